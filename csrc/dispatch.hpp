@@ -1,0 +1,13 @@
+// Which instruction sets this build has and this CPU runs.
+#pragma once
+
+#include <vector>
+
+#include "kernels/table.hpp"
+
+namespace fp8kit::core {
+
+// The fastest comes first.
+const std::vector<const Kernels*>& available_kernels();
+
+}  // namespace fp8kit::core

@@ -1,0 +1,178 @@
+// Floats to codes, divided by their scales on the way where there are any.
+//
+// The header's Encoder does the rounding, in the narrowest lanes that give the exact result.
+#pragma once
+
+#include "floats.hpp"
+
+namespace fp8kit::core::FP8KIT_ISA {
+
+// Loops take whole groups. The last few elements of a run go through a padded copy.
+constexpr Count group = 2 * lanes;
+
+// The elements of a run as float32 bits.
+template <Type type, bool divided>
+struct Floats {
+  const char* source;
+  const float* divisors;
+
+  FP8KIT_INLINE U32 operator[](Count at) const {
+    const F32 values = load_floats<type>(source + at * size_of(type));
+    if constexpr (divided) return as<U32>(values / load<F32>(divisors + at));
+    return as<U32>(values);
+  }
+
+  // The same, with the rules for quotients that are not finite: a finite value stays finite, and
+  // under a NaN scale everything is zero. Hot loops call this only when they meet one.
+  FP8KIT_INLINE U32 careful(Count at) const {
+    if constexpr (!divided) return (*this)[at];
+    const F32 values = load_floats<type>(source + at * size_of(type));
+    const F32 scales = load<F32>(divisors + at);
+    const U32 clamped = lesser(magnitude_of(values / scales), all(float32_max)) | sign_of(values);
+    const U32 bits = magnitude_of(values) > float32_max ? as<U32>(values) : clamped;
+    return magnitude_of(scales) > Float32::infinity ? U32{} : bits;
+  }
+};
+
+// A lane width is a Source layout, a vector type, and a way to fill such a vector.
+template <Type type, bool divided>
+struct Lanes32 {
+  using Source = Float32;
+  using V = U32;
+  static constexpr Count element_size = size_of(type);
+  Floats<type, divided> floats;
+
+  FP8KIT_INLINE V operator[](Count at) const { return floats[at]; }
+  FP8KIT_INLINE V careful(Count at) const { return floats.careful(at); }
+  FP8KIT_INLINE static V random(const char* from) { return load_uint16(from); }
+};
+
+struct Lanes64 {
+  using Source = Float64;
+  using V = U64;
+  static constexpr Count element_size = 8;
+  Floats<Type::float64, false> floats;
+
+  FP8KIT_INLINE V operator[](Count at) const { return load<V>(floats.source + at * 8); }
+  FP8KIT_INLINE V careful(Count at) const { return (*this)[at]; }
+  FP8KIT_INLINE static V random(const char* from) { return load_uint16_wide(from); }
+};
+
+#ifdef FP8KIT_VECTOR_BYTES
+// Twice the lanes: a float32's top half, with its last bit set if the rest is not zero, rounds as
+// the whole does. That needs two bits below the format's last, so at most five mantissa bits.
+template <Type type, bool divided>
+struct Lanes16 {
+  using Source = BFloat16;
+  using V = U16;
+  static constexpr Count element_size = size_of(type);
+  Floats<type, divided> floats;
+
+  FP8KIT_INLINE static V round_to_odd(U32 first, U32 second) {
+    const Split<V> parts = halves(first, second);
+    return parts.kept | lesser(parts.dropped, splat<V>(std::uint16_t(1)));
+  }
+  FP8KIT_INLINE V operator[](Count at) const {
+    if constexpr (type == Type::bfloat16 && !divided) return load<V>(floats.source + at * 2);
+    return round_to_odd(floats[at], floats[at + lanes]);
+  }
+  FP8KIT_INLINE V careful(Count at) const {
+    return divided ? round_to_odd(floats.careful(at), floats.careful(at + lanes)) : (*this)[at];
+  }
+};
+#endif
+
+template <class Lanes, Threshold kind>
+unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
+  using Source = typename Lanes::Source;
+  using Word = typename Source::Bits;
+  using V = typename Lanes::V;
+  constexpr Count step = sizeof(V) / sizeof(Word);
+
+  const EncodeRun run = whole;  // a local copy, which the stores below cannot alias
+  const Lanes values{{run.source, run.divisors}};
+  const Encoder<Source, kind, V> encoder(cast);
+  const bool is_signed = cast.format.is_signed;
+  const V max = splat<V>(Word(Source::infinity - 1));
+  const std::uintptr_t ahead = std::uintptr_t(run.source) + run.prefetch;
+  unsigned findings = 0;
+
+  for (Count at = 0; at < run.count; at += step) {
+    for (Count line = 0; line < step * Lanes::element_size; line += 64)
+      __builtin_prefetch(reinterpret_cast<void*>(ahead + at * Lanes::element_size + line), 0, 2);
+    V random{};
+    if constexpr (kind == Threshold::random) random = Lanes::random(run.random + at * 2);
+    V bits = values[at];
+    if (__builtin_expect(is_signed && !any_above(V(bits & Source::magnitude_mask), max), 1)) {
+      store_uint8(run.codes + at, encoder.round(bits, random));
+    } else {
+      bits = values.careful(at);
+      if (any_above(V(bits & Source::magnitude_mask), V(max + 1))) findings = found_nan;
+      store_uint8(run.codes + at, encoder(bits, random));
+    }
+  }
+  return findings;
+}
+
+using EncodeLoop = unsigned (*)(const Cast&, const EncodeRun&);
+
+template <class Lanes>
+EncodeLoop loop_for(Rounding rounding) {
+  const Threshold kind = threshold_of(rounding);
+  if constexpr (Lanes::Source::width > 16)
+    if (kind == Threshold::random) return encode_groups<Lanes, Threshold::random>;
+  if (kind == Threshold::by_sign) return encode_groups<Lanes, Threshold::by_sign>;
+  return encode_groups<Lanes, Threshold::constant>;
+}
+
+// For formats with normal values among float32's subnormals, such as e8m0fnu.
+template <Type type, bool divided>
+unsigned encode_through_float64(const Cast& cast, const EncodeRun& run) {
+  constexpr Count piece = 512;
+  alignas(64) char wide[piece * 8];
+  const Floats<type, divided> floats{run.source, run.divisors};
+  unsigned findings = 0;
+  for (Count start = 0; start < run.count; start += piece) {
+    const Count count = lesser(piece, run.count - start);
+    for (Count at = 0; at < count; at += lanes)
+      store_float64(wide + at * 8, as<F32>(floats.careful(start + at)));
+    const char* random = run.random ? run.random + start * 2 : nullptr;
+    findings |= loop_for<Lanes64>(cast.rounding)(
+        cast, {wide, Type::float64, nullptr, random, run.codes + start, count, 0});
+  }
+  return findings;
+}
+
+template <Type type, bool divided>
+EncodeLoop loop_for(const Cast& cast) {
+  if (!spans<Float32>(cast.format)) return encode_through_float64<type, divided>;
+#ifdef FP8KIT_VECTOR_BYTES
+  if (cast.format.mantissa_bits <= 5 && cast.rounding != Rounding::stochastic)
+    return loop_for<Lanes16<type, divided>>(cast.rounding);
+#endif
+  return loop_for<Lanes32<type, divided>>(cast.rounding);
+}
+
+inline unsigned encode(const Cast& cast, const EncodeRun& run) {
+  const EncodeLoop loop = run.type == Type::float64
+                              ? loop_for<Lanes64>(cast.rounding)
+                              : with_float_type(run.type, [&](auto type) {
+                                  return run.divisors ? loop_for<type.value, true>(cast)
+                                                      : loop_for<type.value, false>(cast);
+                                });
+  EncodeRun part = run;
+  const Count rest = run.count % group, done = run.count - rest;
+  part.count = done;
+  unsigned findings = done ? loop(cast, part) : 0;
+  if (rest) {
+    char source[group * 8] = {}, random[group * 2] = {}, codes[group];
+    std::memcpy(source, run.source + done * size_of(run.type), rest * size_of(run.type));
+    if (run.random) std::memcpy(random, run.random + done * 2, rest * 2);
+    const float* divisors = run.divisors ? run.divisors + done : nullptr;
+    findings |= loop(cast, {source, run.type, divisors, random, codes, group, 0});
+    std::memcpy(run.codes + done, codes, rest);
+  }
+  return findings;
+}
+
+}  // namespace fp8kit::core::FP8KIT_ISA

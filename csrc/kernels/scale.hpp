@@ -1,0 +1,142 @@
+// Block maxima, the scales that follow from them, and each element's scale.
+//
+// Magnitudes are compared as integers, which puts Inf and NaN above every finite value.
+#pragma once
+
+#include "floats.hpp"
+
+namespace fp8kit::core::FP8KIT_ISA {
+
+// Loads fewer elements than a vector holds, with zeros after them.
+FP8KIT_INLINE const char* padded(char (&buffer)[sizeof(U32)], const char* from, Count bytes) {
+  store(buffer, U32{});
+  return static_cast<char*>(std::memcpy(buffer, from, bytes));
+}
+
+// Lanes whose maximum is the largest of `count` magnitudes.
+template <Type type>
+FP8KIT_INLINE U32 fold(const char* source, Count count) {
+  constexpr Count size = size_of(type);
+  char buffer[sizeof(U32)];
+  if (count < lanes) return magnitude_of(load_floats<type>(padded(buffer, source, count * size)));
+  U32 max = magnitude_of(load_floats<type>(source + (count - lanes) * size));
+  for (Count at = 0; at < count - lanes; at += lanes)
+    max = greater(max, magnitude_of(load_floats<type>(source + at * size)));
+  return max;
+}
+
+// Reduces the vectors `folded(first)` onward side by side: `count` of them leave `lanes / count`
+// lanes each, in order. That takes three operations a block, whatever the vector's width.
+template <Count count, class Folded>
+FP8KIT_INLINE U32 reduce_together(const Folded& folded, Count first) {
+  if constexpr (count == 1) {
+    return folded(first);
+  } else {
+    const U32 left = reduce_together<count / 2>(folded, first);
+    return max_of_pairs(left, reduce_together<count / 2>(folded, first + count / 2));
+  }
+}
+
+template <Type type>
+void measure_blocks(const char* source, Count count, Count block, std::uint32_t* amax) {
+  constexpr Count size = size_of(type);
+  const auto raise = [&](Count at, U32 max) { store(amax + at, greater(load<U32>(amax + at), max)); };
+  if (block == 1) {
+    for (Count at = 0; at < count; at += lanes)
+      raise(at, fold<type>(source + at * size, lesser(lanes, count - at)));
+    return;
+  }
+  for (Count first = 0; first * block < count; first += lanes) {
+    U32 folded[lanes];
+    for (Count lane = 0, at = first * block; lane < lanes; ++lane, at += block)
+      folded[lane] = at < count ? fold<type>(source + at * size, lesser(block, count - at)) : U32{};
+    raise(first, reduce_together<lanes>([&](Count lane) { return folded[lane]; }, 0));
+  }
+}
+
+inline void measure(const char* source, Type type, Count count, Count block, std::uint32_t* amax) {
+  with_float_type(type,
+                  [&](auto known) { measure_blocks<known.value>(source, count, block, amax); });
+}
+
+// The bits of positive floats with subnormals normalised, so that the exponent can be below 1.
+FP8KIT_INLINE I32 normalised(U32 bits) {
+  return as<I32>(bits < Float32::one ? as<U32>(to_float(bits)) - (149 << 23) : bits);
+}
+
+FP8KIT_INLINE U32 power_of_two_scales(const Scaling& scaling, U32 amax) {
+  const I32 value = normalised(amax), max = normalised(all(scaling.max));
+  I32 code = (value >> 23) - (max >> 23) + 127;
+  if (scaling.rule == ScaleRule::ceil)
+    code = (value & 0x7fffff) > (max & 0x7fffff) ? code + 1 : code;
+  const U32 finite = as<U32>(lesser(greater(code, I32{}), splat<I32>(254)));
+  return amax > float32_max ? all(255) : amax == 0 ? all(127) : finite;
+}
+
+// The least values of the type that are not below `scales`, inside its positive finite range.
+FP8KIT_INLINE U32 round_up(Type type, U32 scales) {
+  if (type == Type::float32) return scales;
+  if (type == Type::bfloat16) return lesser(U32(scales + 0xffff), all(float32_max)) & 0xffff0000;
+  const F32 nearest = as<F32>(scales) + 0.5f - 0.5f;  // 0.5's last place is float16's smallest
+  const U32 subnormal = as<U32>(as<U32>(nearest) < scales ? nearest + 0x1p-24f : nearest);
+  const U32 normal = lesser(U32((scales + 0x1fff) & ~0x1fffu), all(as<std::uint32_t>(65504.0f)));
+  return scales < as<std::uint32_t>(0x1p-14f) ? subnormal : normal;
+}
+
+FP8KIT_INLINE F32 float_scales(const Scaling& scaling, U32 amax) {
+  const U32 quotient = as<U32>(as<F32>(amax) / as<F32>(all(scaling.max)));
+  const U32 finite =
+      round_up(scaling.type, lesser(greater(quotient, all(scaling.least)), all(float32_max)));
+  const U32 one = all(as<std::uint32_t>(1.0f));
+  return as<F32>(amax > float32_max ? all(Float32::quiet_nan) : amax == 0 ? one : finite);
+}
+
+inline void choose_scales(const Scaling& scaling, const std::uint32_t* amax, Count count,
+                          char* scales) {
+  const Count size = size_of(scaling.type);
+  for (Count at = 0; at < count; at += lanes) {
+    char last[sizeof(U32)];
+    char* const to = at + lanes <= count ? scales + at * size : last;
+    const U32 maxima = load<U32>(amax + at);
+    if (scaling.type == Type::code) {
+      store_uint8(to, power_of_two_scales(scaling, maxima));
+    } else {
+      const F32 values = float_scales(scaling, maxima);
+      with_float_type(scaling.type, [&](auto known) { store_floats<known.value>(to, values); });
+    }
+    if (to == last) std::memcpy(scales + at * size, last, (count - at) * size);
+  }
+}
+
+// The first `count` scales, or a vector of them if there are more.
+FP8KIT_INLINE F32 load_scales(const char* from, Type type, Count count) {
+  char buffer[sizeof(U32)];
+  if (count < lanes) from = padded(buffer, from, count * size_of(type));
+  if (type != Type::code)
+    return with_float_type(type, [&](auto known) { return load_floats<known.value>(from); });
+  // Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
+  const U32 codes = load_uint8(from);
+  return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::one >> 1 : codes << 23);
+}
+
+inline void spread(const char* scales, Type type, Count phase, Count block, Count count,
+                   float* each) {
+  const Count blocks = (phase + count - 1) / block + 1;
+  Count start = 0, end = block - phase;
+  for (Count first = 0; first < blocks; first += lanes) {
+    const F32 vector = load_scales(scales + first * size_of(type), type, blocks - first);
+    if (block == 1) {
+      store(each + first, vector);
+      continue;
+    }
+    std::uint32_t values[lanes];
+    store(values, vector);
+    for (Count lane = 0; lane < lanes && start < count; ++lane, start = end, end += block) {
+      // The last store may run over into the next block, which then overwrites it.
+      const U32 value = all(values[lane]);
+      for (Count at = start; at < lesser(end, count); at += lanes) store(each + at, value);
+    }
+  }
+}
+
+}  // namespace fp8kit::core::FP8KIT_ISA

@@ -1,0 +1,103 @@
+#include "pool.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace fp8kit::core {
+namespace {
+
+struct Job {
+  const std::function<void(std::int64_t)>& task;
+  const std::int64_t count;
+  const int threads;
+  std::atomic<std::int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
+
+  void work() noexcept {
+    // Consecutive tickets lie far apart, or two threads would both clear the same fresh huge page.
+    const std::int64_t share = (count + threads - 1) / threads;
+    try {
+      for (std::int64_t ticket; (ticket = next++) < share * threads;) {
+        const std::int64_t number = ticket % threads * share + ticket / threads;
+        if (number < count) task(number);
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
+  }
+};
+
+class Pool {
+ public:
+  void run(Job& job) {
+    const std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
+    if (!owner) return job.work();
+    grow(job.threads - 1);
+    std::unique_lock<std::mutex> lock(state_);
+    job_ = &job;
+    seats_ = job.threads - 1;
+    lock.unlock();
+    for (int helper = 1; helper < job.threads; ++helper) seat_opened_.notify_one();
+    job.work();
+    lock.lock();
+    seats_ = 0;  // a worker that has not woken yet is not waited for
+    all_left_.wait(lock, [&] { return working_ == 0; });
+  }
+
+ private:
+  void grow(int size) {
+    try {
+      for (; size_ < size; ++size_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      // At the system's limit, the threads that there are share the work.
+    }
+  }
+
+  void serve() {
+    std::unique_lock<std::mutex> lock(state_);
+    while (true) {
+      seat_opened_.wait(lock, [&] { return seats_ > 0; });
+      --seats_;
+      ++working_;
+      Job* const job = job_;
+      lock.unlock();
+      job->work();
+      lock.lock();
+      if (--working_ == 0) all_left_.notify_one();
+    }
+  }
+
+  std::mutex owner_, state_;
+  std::condition_variable seat_opened_, all_left_;
+  Job* job_ = nullptr;
+  int size_ = 0, seats_ = 0, working_ = 0;
+};
+
+// Never destroyed: its threads wait on it until the process ends. A forked child has none of those
+// threads and may have inherited held locks, so it starts again with a new pool.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
+
+}  // namespace
+
+void run_tasks(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task) {
+  Job job{task, count, int(std::clamp<std::int64_t>(count, 1, threads))};
+  if (job.threads == 1) {
+    job.work();
+  } else {
+    pool->run(job);
+  }
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace fp8kit::core

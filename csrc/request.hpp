@@ -1,0 +1,75 @@
+// What the core is asked to do. `_backends/native/settings.py` packs `Settings` to this layout.
+#pragma once
+
+#include <cstdint>
+#include <fp8kit/format.hpp>
+
+namespace fp8kit::core {
+
+using Count = std::int64_t;
+constexpr int max_rank = 64;
+
+enum class Verb : std::int32_t {
+  encode,           // numbers to codes
+  round,            // numbers to numbers that the format holds
+  decode,           // codes to floats
+  quantize,         // numbers to codes and scales
+  quantize_scaled,  // numbers and given scales to codes
+  dequantize,       // codes and scales to floats
+  round_scales,     // numbers to scales, rounding up
+};
+
+enum class Type : std::int32_t {
+  code,  // of a format; e8m0fnu where it is a scale's type
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  boolean,
+  int8,
+  uint8,
+  int16,
+  uint16,
+  int32,
+  uint32,
+  int64,
+  uint64,
+};
+
+FP8KIT_INLINE constexpr Count size_of(Type type) {
+  constexpr Count sizes[] = {1, 2, 2, 4, 8, 1, 1, 1, 2, 2, 4, 4, 8, 8};
+  return sizes[int(type)];
+}
+
+enum class ScaleRule : std::int32_t { ceil, floor };
+
+// What a run met in the data, as bits. Python decides which of them are errors.
+enum Finding : unsigned { found_nan = 1, found_bad_code = 2, found_bad_scale = 4 };
+
+struct Settings {
+  Verb verb;
+  Cast cast;
+  Type source;
+  Format source_format;  // where the source holds codes
+  std::int32_t source_is_swapped;
+  Type target;
+  Type scale;
+  ScaleRule scale_rule;
+};
+
+// Only the source is strided. The target, scales and random bits are contiguous, in C order.
+struct Request {
+  Settings settings;
+  int rank;
+  Count shape[max_rank];
+  Count strides[max_rank];  // in bytes
+  Count block[max_rank];    // all 1 for verbs without scales
+  const char* source;
+  char* target;
+  char* scales;
+  const char* random_bits;  // replaces the generator where it is not null
+  std::uint64_t seed;
+  std::uint64_t offset;
+};
+
+}  // namespace fp8kit::core

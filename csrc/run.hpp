@@ -1,0 +1,11 @@
+// Carries out a request: chooses tiles and shares them between threads.
+#pragma once
+
+#include "kernels/table.hpp"
+
+namespace fp8kit::core {
+
+// Returns `Finding` bits. The request must have elements, and buffers of the right sizes.
+unsigned run(const Request& request, const Kernels& kernels, int threads);
+
+}  // namespace fp8kit::core

@@ -1,0 +1,103 @@
+// AVX2 with F16C.
+#define FP8KIT_ISA avx2
+#define FP8KIT_VECTOR_BYTES 32
+#include <immintrin.h>
+
+#include "vectors.hpp"
+
+namespace fp8kit::core::avx2 {
+
+using Whole = __m256i;
+using Half = __m128i;
+
+FP8KIT_INLINE Half low_half(Whole v) { return _mm256_castsi256_si128(v); }
+FP8KIT_INLINE Half high_half(Whole v) { return _mm256_extracti128_si256(v, 1); }
+FP8KIT_INLINE Whole in_order(Whole quarters) { return _mm256_permute4x64_epi64(quarters, 0xd8); }
+
+FP8KIT_INLINE bool any_above(U16 a, U16 b) {
+  return _mm256_movemask_epi8(_mm256_cmpgt_epi16(Whole(a), Whole(b)));
+}
+FP8KIT_INLINE bool any_above(U32 a, U32 b) {
+  return _mm256_movemask_epi8(_mm256_cmpgt_epi32(Whole(a), Whole(b)));
+}
+FP8KIT_INLINE bool any_above(U64 a, U64 b) {
+  return _mm256_movemask_epi8(_mm256_cmpgt_epi64(Whole(a), Whole(b)));
+}
+FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return _mm256_movemask_epi8(Whole(a == b)); }
+
+FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
+  const U32 even = U32(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));
+  const U32 odd = U32(_mm256_shuffle_ps(__m256(a), __m256(b), 0xdd));
+  return U32(in_order(Whole(greater(even, odd))));
+}
+
+FP8KIT_INLINE Split<U16> halves(U32 a, U32 b) {
+  const Whole gather = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const Whole x = _mm256_shuffle_epi8(Whole(a), gather), y = _mm256_shuffle_epi8(Whole(b), gather);
+  return {U16(in_order(_mm256_unpackhi_epi64(x, y))), U16(in_order(_mm256_unpacklo_epi64(x, y)))};
+}
+
+FP8KIT_INLINE U32 load_uint8(const char* from) {
+  return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(from))));
+}
+FP8KIT_INLINE U32 load_uint16(const char* from) {
+  return U32(_mm256_cvtepu16_epi32(load<Half>(from)));
+}
+FP8KIT_INLINE U64 load_uint16_wide(const char* from) {
+  return U64(_mm256_cvtepu16_epi64(_mm_cvtsi64_si128(load<long long>(from))));
+}
+
+FP8KIT_INLINE Half pack_words(Whole v) { return _mm_packus_epi32(low_half(v), high_half(v)); }
+FP8KIT_INLINE void store_uint16(char* to, U32 lanes) { store(to, pack_words(Whole(lanes))); }
+FP8KIT_INLINE void store_uint8(char* to, U16 lanes) {
+  store(to, _mm_packus_epi16(low_half(Whole(lanes)), high_half(Whole(lanes))));
+}
+FP8KIT_INLINE void store_uint8(char* to, U32 lanes) {
+  const Half words = pack_words(Whole(lanes));
+  store(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
+}
+FP8KIT_INLINE void store_uint8(char* to, U64 lanes) {
+  const Half bytes = _mm_shuffle_epi8(pack_words(Whole(lanes)), _mm_cvtsi32_si128(0x0c080400));
+  store(to, _mm_cvtsi128_si32(bytes));
+}
+
+FP8KIT_INLINE void store_interleaved(char* to, U64 a, U64 b) {
+  const Whole x = in_order(Whole(a)), y = in_order(Whole(b));
+  store(to, _mm256_unpacklo_epi64(x, y));
+  store(to + 32, _mm256_unpackhi_epi64(x, y));
+}
+
+FP8KIT_INLINE void store_float64(char* to, F32 values) {
+  store(to, _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
+  store(to + 32, _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
+}
+FP8KIT_INLINE F32 load_float16(const char* from) { return _mm256_cvtph_ps(load<Half>(from)); }
+FP8KIT_INLINE void store_float16(char* to, F32 values) {
+  store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace fp8kit::core::avx2
+
+namespace fp8kit::detail {
+
+using core::avx2::U16, core::avx2::U64;
+
+// AVX2 cannot shift 16-bit lanes by different counts, but the two halves of a product with
+// 2^(16 - count) are the two parts. One table holds both bytes of that power.
+template <>
+FP8KIT_INLINE Split<U16> split(U16 bits, U16 count, U16) {
+  const __m256i table = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(1, 0, 0, 0, 0, 0, 0, 0, 0, -128, 64, 32, 16, 8, 4, 2));
+  const __m256i power = _mm256_shuffle_epi8(table, __m256i((count | count << 8) ^ 0x0800));
+  return {U16(_mm256_mulhi_epu16(__m256i(bits), power)), bits * U16(power)};
+}
+
+template <>
+FP8KIT_INLINE U64 multiply_low_words(U64 a, U64 b) {
+  return U64(_mm256_mul_epu32(__m256i(a), __m256i(b)));
+}
+
+}  // namespace fp8kit::detail
+
+#include "../kernels/all.hpp"

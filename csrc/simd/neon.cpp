@@ -1,0 +1,72 @@
+// NEON, which every 64-bit Arm CPU has.
+#define FP8KIT_ISA neon
+#define FP8KIT_VECTOR_BYTES 16
+#include <arm_neon.h>
+
+#include "vectors.hpp"
+
+namespace fp8kit::core::neon {
+
+template <class V>
+FP8KIT_INLINE bool any_above(V a, V b) {
+  return vmaxvq_u32(uint32x4_t(a > b));
+}
+FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return vmaxvq_u32(uint32x4_t(a == b)); }
+
+FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
+  return U32(vpmaxq_u32(uint32x4_t(a), uint32x4_t(b)));
+}
+
+FP8KIT_INLINE Split<U16> halves(U32 a, U32 b) {
+  const uint16x8x2_t parts = vuzpq_u16(uint16x8_t(a), uint16x8_t(b));
+  return {U16(parts.val[1]), U16(parts.val[0])};
+}
+
+FP8KIT_INLINE U32 load_uint8(const char* from) {
+  return U32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from))))));
+}
+FP8KIT_INLINE U32 load_uint16(const char* from) { return U32(vmovl_u16(load<uint16x4_t>(from))); }
+FP8KIT_INLINE U64 load_uint16_wide(const char* from) {
+  return U64{load<std::uint16_t>(from), load<std::uint16_t>(from + 2)};
+}
+
+FP8KIT_INLINE void store_uint16(char* to, U32 lanes) { store(to, vmovn_u32(uint32x4_t(lanes))); }
+FP8KIT_INLINE void store_uint8(char* to, U16 lanes) { store(to, vmovn_u16(uint16x8_t(lanes))); }
+FP8KIT_INLINE void store_uint8(char* to, U32 lanes) {
+  const uint8x8_t bytes = vqtbl1_u8(uint8x16_t(lanes), vcreate_u8(0x0c080400));
+  store(to, vget_lane_u32(vreinterpret_u32_u8(bytes), 0));
+}
+FP8KIT_INLINE void store_uint8(char* to, U64 lanes) {
+  store(to, std::uint16_t(lanes[0] | lanes[1] << 8));
+}
+
+FP8KIT_INLINE void store_interleaved(char* to, U64 a, U64 b) {
+  store(to, vzip1q_u64(uint64x2_t(a), uint64x2_t(b)));
+  store(to + 16, vzip2q_u64(uint64x2_t(a), uint64x2_t(b)));
+}
+
+FP8KIT_INLINE void store_float64(char* to, F32 values) {
+  store(to, vcvt_f64_f32(vget_low_f32(float32x4_t(values))));
+  store(to + 16, vcvt_high_f64_f32(float32x4_t(values)));
+}
+FP8KIT_INLINE F32 load_float16(const char* from) {
+  return F32(vcvt_f32_f16(load<float16x4_t>(from)));
+}
+FP8KIT_INLINE void store_float16(char* to, F32 values) {
+  store(to, vcvt_f16_f32(float32x4_t(values)));
+}
+
+}  // namespace fp8kit::core::neon
+
+namespace fp8kit::detail {
+
+using core::neon::U64;
+
+template <>
+FP8KIT_INLINE U64 multiply_low_words(U64 a, U64 b) {
+  return U64(vmull_u32(vmovn_u64(uint64x2_t(a)), vmovn_u64(uint64x2_t(b))));
+}
+
+}  // namespace fp8kit::detail
+
+#include "../kernels/all.hpp"

@@ -1,0 +1,167 @@
+#include "worker.hpp"
+
+#include <algorithm>
+#include <fp8kit/decode.hpp>
+
+namespace fp8kit::core {
+
+using detail::Float32;
+
+Scaling scaling_of(const Settings& settings) {
+  const Format& format = settings.cast.format;
+  const std::uint32_t max = decode_float32(format.max_code(), format);
+  return {settings.scale, settings.scale_rule, max, Float32::one};
+}
+
+Worker::Worker(const Request& request, const Grid& grid, const Kernels& kernels)
+    : request_(request),
+      settings_(request.settings),
+      grid_(grid),
+      kernels_(kernels),
+      reader_(request, grid, kernels),
+      prefetch_(cached_run * size_of(reader_.type())) {}
+
+void Worker::convert(const Box& tile) {
+  findings_ |= reader_.read(tile);
+  const int last = grid_.last;
+  // Rows that follow one another on both sides are one run.
+  Count step[max_rank], count = tile.size[last];
+  bool joined = reader_.is_packed();
+  for (int axis = last - 1; axis >= 0; --axis) {
+    joined = joined && tile.size[axis + 1] == grid_.shape[axis + 1];
+    step[axis] = joined ? tile.size[axis] : 1;
+    count *= step[axis];
+  }
+  for_each_row(tile, last, step, [&](const Count* index) {
+    convert_run(reader_.at(index), grid_.element_at(index), count);
+  });
+}
+
+void Worker::convert_run(const char* source, Count position, Count count) {
+  const Format& format = settings_.cast.format;
+  char* const target = request_.target + position * size_of(settings_.target);
+  if (settings_.verb == Verb::encode) {
+    encode(source, nullptr, position, count, target);
+  } else if (settings_.verb == Verb::round) {
+    char* const codes = codes_.reserve(count);
+    encode(source, nullptr, position, count, codes);
+    kernels_.decode(format, {codes, nullptr, target, settings_.target, count});
+  } else if (settings_.verb == Verb::decode) {
+    findings_ |= kernels_.decode(format, {source, nullptr, target, settings_.target, count});
+  } else {
+    round_scales(source, count, target);
+  }
+}
+
+void Worker::encode(const char* source, const float* divisors, Count position, Count count,
+                    char* codes) {
+  const char* random = nullptr;
+  if (request_.random_bits) {
+    random = request_.random_bits + position * 2;
+  } else if (settings_.cast.rounding == Rounding::stochastic) {
+    // Split this way, offset + position cannot wrap.
+    const Count start = request_.offset % 8 + position, skipped = start % 8;
+    const Count counters = divide_up(skipped + count, 8);
+    char* const generated = random_.reserve((counters + scratch_margin) * 16);
+    kernels_.generate(request_.seed, request_.offset / 8 + start / 8, counters, generated);
+    random = generated + skipped * 2;
+  }
+  findings_ |= kernels_.encode(settings_.cast,
+                               {source, reader_.type(), divisors, random, codes, count, prefetch_});
+}
+
+// A given scale is rounded as the maximum of a block would be, in a format whose max is 1.
+void Worker::round_scales(const char* source, Count count, char* scales) {
+  std::uint32_t* const values = amax_.reserve(count);
+  std::memcpy(values, source, count * 4);
+  for (Count at = 0; at < count; ++at)
+    if (values[at] == 0 || values[at] >= Float32::infinity) findings_ |= found_bad_scale;
+  kernels_.choose_scales({settings_.target, ScaleRule::ceil, 127 << 23, 0}, values, count, scales);
+}
+
+void Worker::apply_scales(const Box& tile) {
+  findings_ |= reader_.read(tile);
+  scale_rows(tile);
+}
+
+void Worker::scale_rows(const Box& box) {
+  const int last = grid_.last;
+  const Count width = grid_.block[last];
+  for_each_row(box, last, nullptr, [&](const Count* index) {
+    const Count first_block = grid_.block_at(index), first_phase = index[last] % width;
+    const Count first_position = grid_.element_at(index);
+    for (Count at = 0; at < box.size[last]; at += cached_run) {
+      const Count count = std::min(cached_run, box.size[last] - at);
+      const Count along = first_phase + at, position = first_position + at;
+      const float* const scales = spread(first_block + along / width, along % width, count);
+      const char* const source = reader_.at(index) + at * size_of(reader_.type());
+      char* const target = request_.target + position * size_of(settings_.target);
+      if (settings_.verb == Verb::dequantize) {
+        findings_ |= kernels_.decode(settings_.cast.format,
+                                     {source, scales, target, settings_.target, count});
+      } else {
+        encode(source, scales, position, count, target);
+      }
+    }
+  });
+}
+
+// Each element's scale. The runs of a tall or a long block share the result.
+const float* Worker::spread(Count block, Count phase, Count count) {
+  const Count width = grid_.block[grid_.last];
+  if (phase + count <= width) phase = 0;
+  float* const each = each_scale_.reserve(std::min(cached_run, grid_.size));
+  if (block != spread_.block || phase != spread_.phase || count > spread_.count) {
+    const char* const scales = request_.scales + block * size_of(settings_.scale);
+    kernels_.spread(scales, settings_.scale, phase, width, count, each);
+    spread_ = {block, phase, count};
+  }
+  return each;
+}
+
+void Worker::quantize(const Box& tile) {
+  findings_ |= reader_.read(tile);
+  const int last = grid_.last;
+  const Count length = tile.size[last], blocks = divide_up(length, grid_.block[last]);
+  const Scaling scaling = scaling_of(settings_);
+  prefetch_ = length * size_of(reader_.type());
+  for_each_row(tile, last, grid_.block, [&](const Count* corner) {
+    Box band;  // one row of blocks
+    for (int axis = 0; axis <= last; ++axis) {
+      band.start[axis] = corner[axis];
+      band.size[axis] = std::min(grid_.block[axis], grid_.shape[axis] - corner[axis]);
+    }
+    band.size[last] = length;
+    std::uint32_t* const amax = amax_.zeroed(blocks);
+    for_each_row(band, last, nullptr, [&](const Count* index) {
+      kernels_.measure(reader_.at(index), reader_.type(), length, grid_.block[last], amax);
+    });
+    char* const scales = request_.scales + grid_.block_at(corner) * size_of(settings_.scale);
+    kernels_.choose_scales(scaling, amax, blocks, scales);
+    scale_rows(band);
+  });
+}
+
+void Worker::measure(const Box& tile, std::atomic<std::uint32_t>* amax) {
+  findings_ |= reader_.read(tile);
+  const int last = grid_.last;
+  const Count length = tile.size[last], width = grid_.block[last];
+  // A row may begin with the end of a block.
+  const Count head = std::min(length, width - tile.start[last] % width);
+  const Count blocks = 1 + divide_up(length - head, width);
+  for_each_row(tile, last, nullptr, [&](const Count* index) {
+    std::uint32_t* const found = amax_.zeroed(blocks);
+    const char* const source = reader_.at(index);
+    const Type type = reader_.type();
+    kernels_.measure(source, type, head, head, found);
+    kernels_.measure(source + head * size_of(type), type, length - head, width, found + 1);
+    std::atomic<std::uint32_t>* const shared = amax + grid_.block_at(index);
+    for (Count at = 0; at < blocks; ++at) {
+      std::uint32_t known = shared[at].load(std::memory_order_relaxed);
+      while (known < found[at] && !shared[at].compare_exchange_weak(known, found[at])) {
+      }
+    }
+  });
+}
+
+}  // namespace fp8kit::core

@@ -1,0 +1,27 @@
+"""Exact, fast conversions and scaling for 8-bit floats of every kind."""
+
+from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
+from fp8kit._ops.casts import cast, decode, encode, round
+from fp8kit._ops.config import show_config
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import dequantize, quantize
+from fp8kit._spec.format import Format, formats
+from fp8kit._spec.scheme import Scheme
+from fp8kit._version import __version__
+
+__all__ = [
+    "Format",
+    "ScaledArray",
+    "Scheme",
+    "__version__",
+    "cast",
+    "decode",
+    "dequantize",
+    "encode",
+    "formats",
+    "get_num_threads",
+    "quantize",
+    "round",
+    "set_num_threads",
+    "show_config",
+]

@@ -1,0 +1,61 @@
+"""JAX arrays on the CPU, outside `jit` and the other transformations."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from fp8kit._backends.libraries.numpy import NumPy, element_named
+from fp8kit._backends.protocol import Array, Operand
+from fp8kit._spec.elements import Element
+from fp8kit._spec.scheme import Shape
+from fp8kit._spec.spellings import SPELLINGS
+
+# JAX takes over NumPy memory without a copy only if it is aligned to this many bytes.
+_ALIGNMENT = 64
+
+
+class Jax(NumPy):
+    """The `Library` of JAX arrays."""
+
+    name = "JAX"
+
+    def adopt(self, array: Any) -> Operand:
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError("fp8kit takes concrete JAX arrays: call it outside jit, vmap and grad")
+        return Operand(array, element_named(array.dtype.name), self)
+
+    def has_dtype(self, element: Element) -> bool:
+        if isinstance(element, str):
+            return element != "float64" or bool(jax.config.read("jax_enable_x64"))
+        name = element._canonical_name
+        return name in SPELLINGS["jax"] and hasattr(jax.numpy, name)
+
+    def view(self, array: Array, element: Element) -> Array:
+        return self.publish(np.asarray(array).view(self.dtype(element)), array)
+
+    def device(self, array: Array) -> str:
+        return str(next(iter(array.devices())).platform)
+
+    def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
+        dtype = self.dtype(element)
+        size = math.prod(shape) * dtype.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        array = memory[start : start + size].view(dtype).reshape(shape)
+        return array, array
+
+    def publish(self, allocated: Array, like: Array) -> Array:
+        sharding = like.sharding
+        if allocated.shape != like.shape and isinstance(sharding, jax.sharding.NamedSharding):
+            # Scales need not divide between devices as their data does.
+            sharding = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+        return jax.device_put(allocated, sharding, may_alias=True)
+
+    def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
+        raise TypeError("JAX arrays are immutable, so they take no out")
+
+
+JAX = Jax()

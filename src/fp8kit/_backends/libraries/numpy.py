@@ -1,0 +1,111 @@
+"""NumPy arrays, with ml_dtypes' types or as raw words."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fp8kit._backends.protocol import Array, Gradient, Operand
+from fp8kit._spec.catalogue import ML_DTYPES
+from fp8kit._spec.elements import WIDE, Element, element_of, size_of
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Shape
+
+
+def element_named(name: str) -> Element:
+    """What an array holds, from the name of its dtype."""
+    if name not in WIDE and name not in ML_DTYPES:
+        hint = " (integers beyond 64 bits and Fractions give those)" if name == "object" else ""
+        raise TypeError(
+            f"cannot convert an array of {name}{hint}: it must hold float64, float32, float16, "
+            "bfloat16, integers of 8 to 64 bits, bool or one of the formats"
+        )
+    return element_of(name)
+
+
+@functools.lru_cache(maxsize=128)
+def _element_in(dtype: np.dtype[Any]) -> Element:
+    return element_named(dtype.name)
+
+
+@functools.lru_cache(maxsize=128)
+def dtype_for(element: Element) -> np.dtype[Any]:
+    """The NumPy dtype of a type. Only bfloat16 and the formats import ml_dtypes."""
+    if isinstance(element, Format):
+        return element.dtype
+    if element == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(element)
+
+
+class NumPy:
+    """The `Library` of NumPy arrays."""
+
+    name = "NumPy"
+
+    def dtype(self, element: Element) -> np.dtype[Any]:
+        """How arrays of this library store a type."""
+        return dtype_for(element)
+
+    def adopt(self, array: Any) -> Operand:
+        if type(array) is not np.ndarray:
+            if isinstance(array, np.ndarray) and isinstance(array, np.ma.MaskedArray):
+                raise TypeError("a masked array would lose its mask: pass x.filled(value)")
+            array = np.asarray(array)
+        return Operand(array, _element_in(array.dtype), self)
+
+    def has_dtype(self, element: Element) -> bool:
+        return isinstance(element, str) or element._canonical_name in ML_DTYPES
+
+    def view(self, array: Array, element: Element) -> Array:
+        return array.view(self.dtype(element))
+
+    def permute(self, array: Array, axes: Shape) -> Array:
+        return array.transpose(axes)
+
+    def device(self, array: Array) -> str:
+        return "cpu"
+
+    def host(self, array: Array) -> npt.NDArray[Any]:
+        return np.asarray(array)
+
+    def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
+        array = np.empty(shape, self.dtype(element))
+        return array, array
+
+    def publish(self, allocated: Array, like: Array) -> Array:
+        return allocated
+
+    def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be a NumPy array; got {type(out).__name__}")
+        if not out.flags.writeable:
+            raise ValueError("out is read-only")
+        if not (out.flags.c_contiguous and out.dtype.isnative):
+            raise ValueError("out must be C-contiguous, in this machine's byte order")
+        if any(np.shares_memory(out, source.library.host(source.array)) for source in sources):
+            raise ValueError("out overlaps an input")
+
+    def fresh_seed(self, like: Array) -> int:
+        return int.from_bytes(os.urandom(8))
+
+    def differentiable(
+        self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
+    ) -> Any:
+        return compute()
+
+
+class RawWords(NumPy):
+    """Every type as unsigned words of its size, so that streaming a file needs no ml_dtypes."""
+
+    def dtype(self, element: Element) -> np.dtype[Any]:
+        return np.dtype(f"u{size_of(element)}")
+
+
+NUMPY = NumPy()
+RAW_WORDS = RawWords()

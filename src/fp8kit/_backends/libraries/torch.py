@@ -1,0 +1,126 @@
+"""torch tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fp8kit._backends.libraries.numpy import NUMPY, element_named
+from fp8kit._backends.native import _core
+from fp8kit._backends.protocol import Array, Gradient, Operand
+from fp8kit._spec.elements import Element
+from fp8kit._spec.scheme import Shape
+from fp8kit._spec.spellings import SPELLINGS
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
+
+
+@functools.cache
+def _element_in(dtype: torch.dtype) -> Element:
+    return element_named(str(dtype).removeprefix("torch."))
+
+
+def dtype_for(element: Element) -> torch.dtype:
+    """The torch dtype of a type that torch has."""
+    name = element if isinstance(element, str) else element._canonical_name
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+class _Verb(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
+    ) -> Any:
+        ctx.verb, ctx.gradient = verb, gradient
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if ctx.gradient == "undefined":
+            raise RuntimeError(
+                f"fp8kit.{ctx.verb} has no gradient: detach its input, or use fp8kit.round, "
+                "whose gradient is 1"
+            )
+        return None, None, None, gradients[0]  # autograd converts it to the input's dtype
+
+
+def _extent(tensor: torch.Tensor) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return range(tensor.data_ptr(), tensor.data_ptr() + size)
+
+
+class Torch:
+    """The `Library` of torch tensors."""
+
+    name = "torch"
+
+    def adopt(self, array: Any) -> Operand:
+        if array.layout != torch.strided or array.is_nested:
+            raise TypeError("cannot convert a sparse or nested tensor: pass a dense one")
+        return Operand(array.resolve_neg(), _element_in(array.dtype), self)
+
+    def has_dtype(self, element: Element) -> bool:
+        return isinstance(element, str) or element._canonical_name in SPELLINGS["torch"]
+
+    def view(self, array: Array, element: Element) -> Array:
+        return array.view(dtype_for(element))
+
+    def permute(self, array: Array, axes: Shape) -> Array:
+        return array.permute(axes)
+
+    def device(self, array: Array) -> str:
+        return "cpu" if array.is_cpu else str(array.device)
+
+    def host(self, array: Array) -> npt.NDArray[Any]:
+        # An integer view also leaves autograd behind. Unlike DLPack, `Tensor.numpy` would forbid
+        # resizing the tensor for good.
+        return np.from_dlpack(array.view(_WORDS[array.element_size()]))
+
+    def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
+        tensor = torch.empty(shape, dtype=dtype_for(element), device="cpu")
+        memory = self.host(tensor)
+        if memory.nbytes >= _HUGE_PAGES_FROM:
+            _core.prefer_huge_pages(memory)
+        return tensor, memory
+
+    def publish(self, allocated: Array, like: Array) -> Array:
+        return allocated
+
+    def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
+        tensors = [source.array for source in sources if source.library is self]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (out, *tensors)):
+            raise ValueError("out cannot be differentiated: drop it, or use torch.no_grad()")
+        if not out.is_contiguous() or out.is_neg():
+            raise ValueError("out must be contiguous")
+        if out.is_cpu:
+            NUMPY.claim(self.host(out), sources)
+        else:
+            mine = _extent(out)
+            if any(
+                max(mine.start, e.start) < min(mine.stop, e.stop) for e in map(_extent, tensors)
+            ):
+                raise ValueError("out overlaps an input")
+        # Autograd must learn that a tensor which it saved has changed.
+        torch.autograd.graph.increment_version(out)
+
+    def fresh_seed(self, like: Array) -> int | Array:
+        # On a device the seed stays there: nothing waits, and a CUDA graph draws anew each replay.
+        seed = torch.randint(-(2**63), 2**63 - 1, (), device=like.device)
+        return int(seed) % 2**64 if like.is_cpu else seed
+
+    def differentiable(
+        self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
+    ) -> Any:
+        if not any(getattr(tensor, "requires_grad", False) for tensor in inputs):
+            return compute()
+        return _Verb.apply(verb, gradient, compute, *inputs)  # type: ignore[no-untyped-call]
+
+
+TORCH = Torch()

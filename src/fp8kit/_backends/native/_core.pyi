@@ -1,0 +1,20 @@
+from typing import Any
+
+import numpy.typing as npt
+
+def run(
+    isa: int,
+    threads: int,
+    settings: bytes,
+    source: npt.NDArray[Any],
+    target: npt.NDArray[Any],
+    scales: npt.NDArray[Any] | None,
+    block: tuple[int, ...],
+    random_bits: npt.NDArray[Any] | None,
+    seed: int,
+    offset: int,
+    /,
+) -> int: ...
+def instruction_sets() -> tuple[str, ...]: ...
+def prefer_huge_pages(memory: npt.NDArray[Any], /) -> None: ...
+def compiler() -> str: ...

@@ -1,0 +1,115 @@
+"""What the verbs ask of an array library and of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy.typing as npt
+
+from fp8kit._spec.cast import Cast
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme, Shape
+
+# A NumPy, torch or JAX array.
+Array: TypeAlias = Any
+
+# What differentiating a verb does: pass the gradient on unchanged, or raise.
+Gradient = Literal["identity", "undefined"]
+
+
+class Operand(NamedTuple):
+    """An array, with what it holds and the library that it belongs to."""
+
+    array: Array
+    element: Element
+    library: Library
+
+
+class Random(NamedTuple):
+    """Where stochastic rounding gets its bits: `bits` if there are any, or else the generator."""
+
+    seed: int | Array = 0
+    offset: int = 0
+    bits: Operand | None = None
+
+
+class Library(Protocol):
+    """One kind of array."""
+
+    name: str
+
+    def adopt(self, array: Any) -> Operand:
+        """Find what an array holds, or raise if no verb can take it."""
+
+    def has_dtype(self, element: Element) -> bool:
+        """Whether its arrays can hold this type."""
+
+    def view(self, array: Array, element: Element) -> Array:
+        """The same bytes as another type of the same size."""
+
+    def permute(self, array: Array, axes: Shape) -> Array:
+        """The same elements with the axes in another order."""
+
+    def device(self, array: Array) -> str:
+        """Where an array is, such as "cpu" or "cuda:0"."""
+
+    def host(self, array: Array) -> npt.NDArray[Any]:
+        """A NumPy view of an array on the CPU. Only its item size and byte order are meaningful."""
+
+    def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
+        """Uninitialised C-ordered memory on the CPU, for `publish`, and its `host` view."""
+
+    def publish(self, allocated: Array, like: Array) -> Array:
+        """Turn memory that has been filled into a result that belongs beside `like`."""
+
+    def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
+        """Raise unless `out` is contiguous, writable and apart from the sources."""
+
+    def fresh_seed(self, like: Array) -> int | Array:
+        """A seed for a call that was given none."""
+
+    def differentiable(
+        self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
+    ) -> Any:
+        """Call `compute`, and tell the library's autograd how its result depends on the inputs."""
+
+
+class Backend(Protocol):
+    """One place where conversions run. Arguments have been checked, except for their values.
+
+    Results are C-ordered arrays of the first operand's library, and hold the type `result`.
+    """
+
+    def encode(
+        self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
+    ) -> Array:
+        """Codes."""
+
+    def round(
+        self, x: Operand, cast: Cast, random: Random, result: str, out: Array | None
+    ) -> Array:
+        """The values of those codes."""
+
+    def decode(self, codes: Operand, format: Format, result: str, out: Array | None) -> Array:
+        """Values."""
+
+    def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
+        """Given scales, broadcast to `shape` and rounded up to the scheme's type, beside `like`."""
+
+    def quantize(
+        self,
+        x: Operand,
+        scheme: Scheme,
+        cast: Cast,
+        random: Random,
+        result: Element,
+        scale: Array | None,
+    ) -> tuple[Array, Array]:
+        """Codes and scales. A `scale` from `round_scales` is used and returned as it is."""
+
+    def dequantize(
+        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
+    ) -> Array:
+        """Products."""

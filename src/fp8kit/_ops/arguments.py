@@ -1,0 +1,79 @@
+"""Checks of the arguments that several verbs take."""
+
+from typing import Any
+
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import Array, Library, Operand, Random
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.options import require_integer
+
+_NO_RANDOM = Random()
+
+
+def random_source(
+    x: Operand, rounding: str, seed: int | None, offset: int, random_bits: Array | None = None
+) -> Random:
+    """Where the random bits of a call come from."""
+    if rounding != "stochastic":
+        if seed is None and random_bits is None and offset == 0:
+            return _NO_RANDOM
+        given = "seed" if seed is not None else "offset" if random_bits is None else "random_bits"
+        raise ValueError(f"{given} needs rounding='stochastic'; rounding is {rounding!r}")
+    if random_bits is None:
+        offset = _word("offset", offset)
+        return Random(
+            x.library.fresh_seed(x.array) if seed is None else _word("seed", seed), offset
+        )
+    if seed is not None or offset != 0:
+        raise ValueError("random_bits replaces the generator, so it takes no seed or offset")
+    bits = adopt(random_bits)
+    require_like("random_bits", bits, x, "uint16")
+    return Random(bits=bits)
+
+
+def _word(option: str, value: Any) -> int:
+    number = require_integer(option, value)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{option} must lie in [0, 2**64); got {number}")
+    return number
+
+
+def require_like(option: str, operand: Operand, x: Operand, element: Element) -> None:
+    """Raise unless an operand holds `element` and has x's shape and device."""
+    if operand.element != element:
+        raise TypeError(f"{option} must have dtype {element}; got {operand.element}")
+    shape, wanted = tuple(operand.array.shape), tuple(x.array.shape)
+    if shape != wanted:
+        raise ValueError(f"{option} must have the input's shape {wanted}; got {shape}")
+    require_same_device(option, operand, x)
+
+
+def require_same_device(option: str, operand: Operand, x: Operand) -> None:
+    """Raise unless an operand is on x's device."""
+    device, wanted = operand.library.device(operand.array), x.library.device(x.array)
+    if device != wanted:
+        raise ValueError(f"{option} must be on the data's device, {wanted}; it is on {device}")
+
+
+def require_result(x: Operand, result: Element, out: Array | None, *others: Operand | None) -> None:
+    """Raise unless x's library can hold the result, and `out`, if given, can take it."""
+    library = x.library
+    if not library.has_dtype(result):
+        if isinstance(result, Format):
+            remedy = "use round() for its values, or encode() for its codes"
+        else:
+            remedy = "turn on jax_enable_x64, or ask for float32"
+        raise TypeError(f"{library.name} has no dtype for {result}: {remedy}")
+    if out is None:
+        return
+    target = adopt(out)
+    if target.library is not library:
+        raise TypeError(f"out must be a {library.name} array like the input; got {type(out)}")
+    require_like("out", target, x, result)
+    library.claim(out, (x, *filter(None, others)))
+
+
+def storage_of(format: Format, library: Library) -> Element:
+    """How scaled data is held: in the format's dtype if the library has one, or else as codes."""
+    return format if library.has_dtype(format) else "uint8"

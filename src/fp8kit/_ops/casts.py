@@ -1,0 +1,176 @@
+"""`cast`, `round`, `encode` and `decode`: conversions without scales."""
+
+from typing import Any
+
+import numpy as np
+
+from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import Array, Operand, Random
+from fp8kit._ops.arguments import random_source, require_result
+from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
+from fp8kit._spec.elements import FLOATS, INTEGERS, FloatLike, element_of, float_of
+from fp8kit._spec.format import Format, FormatLike
+
+
+def cast(
+    x: Any,
+    to: FormatLike | FloatLike,
+    *,
+    rounding: Rounding = "nearest_even",
+    overflow: Overflow = "nonfinite",
+    seed: int | None = None,
+    offset: int = 0,
+    random_bits: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Round each value once to a format and return that dtype, or widen a format to a float type.
+
+    The sign is kept, on zero too where the format has -0. NaN gives NaN, and raises `ValueError`
+    in a format without one. Widening is exact where the type holds the value, rounds to nearest
+    even otherwise, and takes no option but `out`.
+
+    Args:
+        x: A NumPy, torch or JAX array of any real type and layout, a list or a number. The result
+            is a C-ordered array of the same library, on the same device.
+        to: A format, or `"float16"`, `"bfloat16"`, `"float32"` or `"float64"`, by name or dtype.
+        rounding: A tie goes to the even code under `"nearest_even"`. `"stochastic"` takes the
+            larger magnitude with a probability equal to the position between the two.
+        overflow: `"nonfinite"` gives Inf, or NaN if the format has no Inf. `"saturate"` gives the
+            max, for Inf too. `"propagate"` gives the max for finite values alone.
+        seed: For stochastic rounding, in [0, 2**64). By default a fresh one, which torch tensors
+            draw from torch's generator.
+        offset: The position of the first element in the random stream, so that a slice can be cast
+            as it would be in the whole array.
+        random_bits: A uint16 array of x's shape, to use instead of the generator.
+        out: A C-contiguous array of the result's shape and dtype, apart from the input.
+
+    >>> cast([0.3, 465.0], "e4m3fn")
+    array([0.3125, nan], dtype=float8_e4m3fn)
+    >>> cast(cast([0.3, 465.0], "e4m3fn", overflow="saturate"), "float32").tolist()
+    [0.3125, 448.0]
+    """
+    source, result = adopt(x), element_of(to)
+    backend = backend_for(source)
+    if isinstance(result, Format):
+        rule = make_cast(result, rounding, overflow)
+        random = random_source(source, rounding, seed, offset, random_bits)
+        require_result(source, result, out, random.bits)
+        return source.library.differentiable(
+            "cast", "identity", lambda: backend.encode(source, rule, random, result, out), x
+        )
+
+    wide, format = float_of("to, unless it is a format,", result), source.element
+    if not isinstance(format, Format):
+        raise TypeError(
+            f"cast widens arrays of a format, and this one holds {format}: use decode() for codes, "
+            "or the array library's own conversion"
+        )
+    defaults = (rounding, overflow, seed, offset) == ("nearest_even", "nonfinite", None, 0)
+    if not defaults or random_bits is not None:
+        raise ValueError(f"widening to {wide} takes no option but out")
+    require_result(source, wide, out)
+    return source.library.differentiable(
+        "cast", "identity", lambda: backend.decode(source, format, wide, out), x
+    )
+
+
+def encode(
+    x: Any,
+    format: FormatLike,
+    *,
+    rounding: Rounding = "nearest_even",
+    overflow: Overflow = "nonfinite",
+    seed: int | None = None,
+    offset: int = 0,
+    random_bits: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Round each value once to a format, and return the codes as uint8.
+
+    It takes every format in every array library. Options and special values are as in `cast`.
+
+    >>> encode([1.0, -0.0, float("nan")], "e4m3fn").tolist()
+    [56, 128, 127]
+    """
+    source = adopt(x)
+    backend = backend_for(source)
+    rule = make_cast(Format.of(format), rounding, overflow)
+    random = random_source(source, rounding, seed, offset, random_bits)
+    require_result(source, "uint8", out, random.bits)
+    return backend.encode(source, rule, random, "uint8", out)
+
+
+def round(
+    x: Any,
+    format: FormatLike,
+    *,
+    rounding: Rounding = "nearest_even",
+    overflow: Overflow = "nonfinite",
+    seed: int | None = None,
+    offset: int = 0,
+    random_bits: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Round each value once to a format, and keep x's dtype: float32 for integers and bool.
+
+    Options and special values are as in `cast`. A finite result that x's dtype cannot hold is an
+    overflow, the max being the largest value that both hold. The gradient is 1 everywhere.
+
+    >>> round([0.3, 1000.0], "binary8p4se").tolist()
+    [0.3125, inf]
+    """
+    source = adopt(x)
+    backend = backend_for(source)
+    kept = isinstance(source.element, Format) or source.element in FLOATS
+    result = source.element if kept else "float32"
+    rule = make_cast(Format.of(format), rounding, overflow, result)
+    random = random_source(source, rounding, seed, offset, random_bits)
+    require_result(source, result, out, random.bits)
+
+    def compute() -> Array:
+        if isinstance(result, Format):
+            return _round_within(result, source, rule, random, out)
+        return backend.round(source, rule, random, result, out)
+
+    return source.library.differentiable("round", "identity", compute, x)
+
+
+def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Array | None) -> Array:
+    """`round` for an array that holds a format itself. Going back changes no finite value."""
+    backend = backend_for(x)
+    codes = Operand(backend.encode(x, rule, random, "uint8", None), rule.format, x.library)
+    return backend.encode(codes, make_cast(own, "nearest_even", "nonfinite"), Random(), own, out)
+
+
+def decode(
+    codes: Any, format: FormatLike, *, dtype: FloatLike = "float32", out: Array | None = None
+) -> Array:
+    """The values that uint8 codes stand for in a format.
+
+    They are exact where `dtype` holds them, as float32 and float64 always do, and rounded to
+    nearest even otherwise. A code with more bits than the format raises `ValueError`.
+
+    >>> decode([56, 128, 127], "e4m3fn").tolist()
+    [1.0, -0.0, nan]
+    """
+    source, known, result = _as_codes(adopt(codes)), Format.of(format), float_of("dtype", dtype)
+    backend = backend_for(source)
+    if source.element not in ("uint8", known):
+        raise TypeError(f"the codes of {known} must be uint8; got an array of {source.element}")
+    require_result(source, result, out)
+    return source.library.differentiable(
+        "decode", "undefined", lambda: backend.decode(source, known, result, out), codes
+    )
+
+
+def _as_codes(source: Operand) -> Operand:
+    """Lists and Python numbers arrive as int64."""
+    array = source.array
+    if source.element == "uint8" or not isinstance(array, np.ndarray):
+        return source
+    if array.size and source.element not in INTEGERS:
+        return source
+    if array.size and not 0 <= array.min() <= array.max() <= 255:
+        raise ValueError(f"codes lie in 0..255; got {array.min()}..{array.max()}")
+    return adopt(array.astype(np.uint8))

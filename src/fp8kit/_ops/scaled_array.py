@@ -1,0 +1,116 @@
+"""`ScaledArray`: elements and their scales."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import Array, Operand
+from fp8kit._ops.arguments import require_same_device, storage_of
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scheme_of
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class ScaledArray:
+    """An array held as `element * scale`, with one scale for each block of the scheme.
+
+    `quantize` makes one, and `dequantize` gives its values. It has no arithmetic of its own.
+
+    Args:
+        data: The elements, in the format's dtype or as uint8 codes. `.data` has the format's dtype
+            where the array library has one.
+        scale: Of the data's library and rank, with `ceil(size / block)` entries along each axis, in
+            the scheme's `scale_format`. e8m0fnu scales may be given as uint8 codes.
+        scheme: A `Scheme`, or a preset's name.
+
+    >>> import numpy as np
+    >>> ScaledArray(np.zeros((4, 64), "uint8"), np.full((4, 2), 127, "uint8"), "mxfp8").T.scale.shape
+    (2, 4)
+    """
+
+    __module__ = "fp8kit"
+    __array_ufunc__ = None
+
+    data: Array
+    scale: Array
+    scheme: Scheme
+
+    def __init__(self, data: Array, scale: Array, scheme: SchemeLike) -> None:
+        scheme = scheme_of(scheme)
+        elements, scales = adopt(data), adopt(scale)
+        if scales.library is not elements.library:
+            libraries = f"{elements.library.name} and {scales.library.name}"
+            raise TypeError(f"data and scale must belong to one array library; got {libraries}")
+        require_same_device("scale", scales, elements)
+        shape, found = tuple(elements.array.shape), tuple(scales.array.shape)
+        if found != scheme._scale_shape(shape):
+            raise ValueError(
+                f"data of shape {shape} with block {scheme.block} needs a scale of shape "
+                f"{scheme._scale_shape(shape)}; got {found}"
+            )
+        vars(self).update(
+            data=_holding("data", elements, scheme.format),
+            scale=_holding("scale", scales, scheme._scale_element),
+            scheme=scheme,
+        )
+
+    @property
+    def shape(self) -> Shape:
+        """The data's shape."""
+        return tuple(self.data.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the data and the scales together."""
+        return int(self.data.nbytes + self.scale.nbytes)
+
+    @property
+    def T(self) -> ScaledArray:  # noqa: N802
+        """A view with the axes of the data, the scales and the block reversed."""
+        return self._reordered(lambda axes: axes[::-1])
+
+    @property
+    def mT(self) -> ScaledArray:  # noqa: N802
+        """A view with the last two axes swapped."""
+        if len(self.shape) < 2:
+            raise ValueError(f"mT needs at least two axes; the shape is {self.shape}")
+        return self._reordered(lambda axes: (*axes[:-2], axes[-1], axes[-2]))
+
+    def _reordered(self, reorder: Callable[[Shape], Shape]) -> ScaledArray:
+        rank, scheme = len(self.shape), self.scheme
+        if scheme.block is not None:
+            scheme = dataclasses.replace(scheme, block=reorder(scheme._block_at_rank(rank)))
+        axes, library = reorder(tuple(range(rank))), adopt(self.data).library
+        return ScaledArray(
+            library.permute(self.data, axes), library.permute(self.scale, axes), scheme
+        )
+
+    def __repr__(self) -> str:
+        return f"ScaledArray(shape={self.shape}, scheme={self.scheme!r})"
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a ScaledArray is not converted implicitly: use fp8kit.dequantize()")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As codes, because torch cannot unpickle its own FP8 tensors.
+        data, scale = map(_as_codes, (self.data, self.scale))
+        return ScaledArray, (data, scale, self.scheme)
+
+
+def _holding(option: str, operand: Operand, element: Element) -> Array:
+    array, found, library = operand
+    if isinstance(element, Format) and found == "uint8":
+        return library.view(array, storage_of(element, library))
+    if found != element:
+        also = " or uint8 codes" if isinstance(element, Format) else ""
+        raise TypeError(f"the scheme says that {option} holds {element}{also}; got {found}")
+    return array
+
+
+def _as_codes(array: Array) -> Array:
+    _, element, library = adopt(array)
+    return library.view(array, "uint8") if isinstance(element, Format) else array

@@ -1,0 +1,97 @@
+"""`quantize` and `dequantize`: conversions with a scale for each block."""
+
+from typing import Any
+
+from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import Array, Operand
+from fp8kit._ops.arguments import random_source, require_result, require_same_device, storage_of
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.cast import Rounding, make_cast
+from fp8kit._spec.elements import FloatLike, float_of
+from fp8kit._spec.scheme import SchemeLike, Shape, scheme_of
+
+
+def quantize(
+    x: Any,
+    scheme: SchemeLike = "channel",
+    *,
+    scale: Any = None,
+    rounding: Rounding = "nearest_even",
+    seed: int | None = None,
+    offset: int = 0,
+) -> ScaledArray:
+    """Scale each block into the format's range: `scale = amax / max`, `element = x / scale`.
+
+    The arithmetic is float32, and finite input gives a finite result. A block of zeros has scale 1.
+    A block that holds NaN or Inf gets a NaN scale and codes of 0, and the others are untouched.
+
+    Args:
+        x: An array, as for `cast`.
+        scheme: A `Scheme`, or `"tensor"`, `"channel"`, `"tile"`, `"block"` or `"mxfp8"`.
+        scale: Positive, finite scales to use instead. They are broadcast to the scales' shape and
+            rounded up to the scheme's `scale_format`. Finite values that overflow give the max.
+        rounding: Of the elements, as for `cast`.
+        seed: As for `cast`.
+        offset: As for `cast`.
+
+    >>> q = quantize([[896.0, 1.0], [0.0, 0.0]], "channel")
+    >>> q.data.tolist(), q.scale.tolist()
+    ([[448.0, 0.5], [0.0, 0.0]], [[2.0], [1.0]])
+    """
+    source, known = adopt(x), scheme_of(scheme)
+    backend = backend_for(source)
+    rule = make_cast(known.format, rounding, "propagate")
+    random = random_source(source, rounding, seed, offset)
+    storage = storage_of(known.format, source.library)
+
+    def compute() -> tuple[Array, Array]:
+        rounded = None
+        if scale is not None:
+            shape = known._scale_shape(source.array.shape)
+            rounded = backend.round_scales(_given_scale(scale, shape, source), known, shape, source)
+        return backend.quantize(source, known, rule, random, storage, rounded)
+
+    data, scales = source.library.differentiable("quantize", "undefined", compute, x, scale)
+    return ScaledArray(data, scales, known)
+
+
+def _given_scale(scale: Any, shape: Shape, x: Operand) -> Operand:
+    given = adopt(scale)
+    if given.library.device(given.array) != "cpu":
+        require_same_device("scale", given, x)
+    found = tuple(given.array.shape)
+    pairs = zip(reversed(found), reversed(shape), strict=False)
+    if len(found) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(
+            f"a scale of shape {found} does not broadcast to the scales' shape {shape}"
+        )
+    return given
+
+
+def dequantize(
+    scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Array | None = None
+) -> Array:
+    """The values `element * scale`: the float32 product, rounded to `dtype`.
+
+    A finite element times a finite scale is clamped to the range of `dtype`. A NaN scale makes its
+    whole block NaN.
+
+    >>> dequantize(quantize([[896.0, 1.1]])).tolist()
+    [[896.0, 1.125]]
+    """
+    if not isinstance(scaled, ScaledArray):
+        raise TypeError(
+            f"dequantize takes a ScaledArray; got {type(scaled).__name__}. "
+            "For an array without scales, use cast(x, 'float32')"
+        )
+    codes, scale, result = adopt(scaled.data), adopt(scaled.scale), float_of("dtype", dtype)
+    backend = backend_for(codes)
+    require_result(codes, result, out, scale)
+    return codes.library.differentiable(
+        "dequantize",
+        "undefined",
+        lambda: backend.dequantize(codes, scale.array, scaled.scheme, result, out),
+        scaled.data,
+        scaled.scale,
+    )

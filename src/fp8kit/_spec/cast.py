@@ -1,0 +1,56 @@
+"""`Cast`: a format, with how values are brought into it."""
+
+import functools
+import math
+from typing import Literal, NamedTuple, get_args
+
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.options import require_choice
+
+Rounding = Literal[
+    "nearest_even",
+    "nearest_away",
+    "toward_zero",
+    "toward_positive",
+    "toward_negative",
+    "stochastic",
+]
+Overflow = Literal["nonfinite", "saturate", "propagate"]
+
+ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
+OVERFLOWS: tuple[Overflow, ...] = get_args(Overflow)
+
+
+class Cast(NamedTuple):
+    """Codes above `max_code` overflow."""
+
+    format: Format
+    rounding: Rounding
+    overflow: Overflow
+    max_code: int
+
+
+def make_cast(
+    format: Format, rounding: Rounding, overflow: Overflow, result: Element = "float32"
+) -> Cast:
+    """Check the options of a cast whose values have to fit the type `result` as well."""
+    if rounding not in ROUNDINGS or overflow not in OVERFLOWS:
+        require_choice("rounding", rounding, ROUNDINGS)
+        require_choice("overflow", overflow, OVERFLOWS)
+    return Cast(format, rounding, overflow, _largest_shared_code(format, result))
+
+
+@functools.lru_cache(maxsize=1024)
+def _largest_shared_code(format: Format, other: Element) -> int:
+    codes = range(format._max_code, -1, -1)
+    return next((code for code in codes if _holds(other, format._magnitude(code))), 0)
+
+
+def _holds(element: Element, value: float) -> bool:
+    if isinstance(element, Format):
+        return value in element.values
+    # A format's values have at most 8 significant bits, so only the range can be too small.
+    if element == "float16":
+        return value <= 65504 and math.ldexp(value, 24).is_integer()
+    return element != "bfloat16" or math.ldexp(value, 133).is_integer()

@@ -1,0 +1,164 @@
+"""The numerical contract of `docs/numerics.md`, one value at a time, in exact arithmetic.
+
+It is slow on purpose, and shares no method with the back ends that are tested against it.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from fp8kit._spec.cast import Overflow, Rounding
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme
+
+Number = float | Fraction
+
+# Significant bits, smallest positive value and largest finite value.
+_FLOATS = {
+    "float16": (11, 2.0**-24, 65504.0),
+    "bfloat16": (8, 2.0**-133, 2.0**128 - 2.0**120),
+    "float32": (24, 2.0**-149, 2.0**128 - 2.0**104),
+}
+
+
+def encode(
+    value: Number,
+    format: Format,
+    rounding: Rounding = "nearest_even",
+    overflow: Overflow = "nonfinite",
+    random: int = 0,
+    max_code: int | None = None,
+) -> int:
+    """The code of a value. `random` is 16 bits, and `max_code` lowers the format's max."""
+    max_code = format._max_code if max_code is None else max_code
+    negative = math.copysign(1, value) < 0 if isinstance(value, float) else value < 0
+    sign = format._sign_code if negative else 0
+    nan = format._nan_code | sign
+    nonfinite = (format._max_code + 1) | sign if format.infinity else nan
+    if format.nan is None:
+        nonfinite = max_code | sign
+
+    if value != value:
+        if format.nan is None:
+            raise ValueError(f"{format.name} has no NaN")
+        return nan
+    if not format.signed and (value < 0 or (value == 0 and not format.zero)):
+        stays_nan = overflow == "nonfinite" or (overflow == "propagate" and value == -math.inf)
+        return nan if stays_nan else 0
+    if abs(value) == math.inf:
+        return max_code | sign if overflow == "saturate" else nonfinite
+
+    code = _round_magnitude(abs(Fraction(value)), negative, format, rounding, random)
+    if code > max_code:
+        if overflow == "nonfinite" and not _is_inward(rounding, negative):
+            return nonfinite
+        code = max_code
+    return 0 if code == 0 and format.nan == "negative_zero" else code | sign
+
+
+def _is_inward(rounding: Rounding, negative: bool) -> bool:
+    return rounding in ("toward_zero", "toward_positive" if negative else "toward_negative")
+
+
+@functools.cache
+def _ladder(format: Format) -> list[Fraction]:
+    """The finite magnitudes by code, and the next one as if the exponent went on."""
+    return [Fraction(format._magnitude(code)) for code in range(format._max_code + 2)]
+
+
+def _round_magnitude(
+    magnitude: Fraction, negative: bool, format: Format, rounding: Rounding, random: int
+) -> int:
+    ladder = _ladder(format)
+    below = bisect.bisect_right(ladder, magnitude) - 1
+    if below < 0:  # under the lowest value of a format without zero
+        return 0
+    if below == len(ladder) - 1:
+        return below
+    position = (magnitude - ladder[below]) / (ladder[below + 1] - ladder[below])
+    if rounding == "stochastic":
+        up = math.floor(position * 65536) + random >= 65536
+    elif rounding in ("nearest_even", "nearest_away"):
+        tie_goes_up = rounding == "nearest_away" or below % 2 == 1 or not format.zero
+        up = 2 * position > 1 or (2 * position == 1 and tie_goes_up)
+    else:
+        up = position > 0 and not _is_inward(rounding, negative)
+    return below + up
+
+
+def random_bits(seed: int, index: int) -> int:
+    """The 16 random bits of element `index`: a half word of Philox4x32-10."""
+    word = 1 << 32
+    counter = [index // 8 % word, index // 8 // word, 0, 0]
+    key = [seed % word, seed // word]
+    for _ in range(10):
+        high0, low0 = divmod(0xD2511F53 * counter[0], word)
+        high1, low1 = divmod(0xCD9E8D57 * counter[2], word)
+        counter = [high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0]
+        key = [(key[0] + 0x9E3779B9) % word, (key[1] + 0xBB67AE85) % word]
+    return counter[index % 8 // 2] >> 16 * (index % 2) & 0xFFFF
+
+
+def _floor_log2(value: Fraction) -> int:
+    estimate = value.numerator.bit_length() - value.denominator.bit_length()
+    return estimate - (value < Fraction(2) ** estimate)
+
+
+def to_float(value: Number, dtype: str = "float32", *, up: bool = False) -> float:
+    """The nearest value of a float type, or the next one away from zero. Finite stays finite."""
+    if value == 0 or value != value or abs(value) == math.inf:
+        return float(value)
+    precision, smallest, largest = _FLOATS[dtype]
+    magnitude = abs(Fraction(value))
+    spacing = max(Fraction(2) ** (_floor_log2(magnitude) + 1 - precision), Fraction(smallest))
+    steps = math.ceil(magnitude / spacing) if up else round(magnitude / spacing)
+    return math.copysign(min(steps * spacing, Fraction(largest)), -1 if value < 0 else 1)
+
+
+def round_scale(scale: Number, scale_format: str) -> float:
+    """A positive scale, rounded up to a scale format and kept inside its range."""
+    if scale_format != "e8m0fnu":
+        return to_float(scale, scale_format, up=True)
+    exponent = -_floor_log2(1 / Fraction(scale))
+    return math.ldexp(1, min(max(exponent, -127), 127))
+
+
+def block_scale(block: Sequence[Number], scheme: Scheme) -> float:
+    """The scale of one block."""
+    values = [to_float(value) for value in block]
+    if not all(map(math.isfinite, values)):
+        return math.nan
+    amax, limit = Fraction(max(map(abs, values), default=0)), Fraction(scheme.format.max)
+    if amax == 0:
+        return 1.0
+    if scheme.scale_format != "e8m0fnu":
+        return round_scale(max(to_float(amax / limit), 2.0**-126), scheme.scale_format)
+    if scheme.scale_rule == "ceil":
+        return round_scale(amax / limit, "e8m0fnu")
+    return round_scale(Fraction(2) ** (_floor_log2(amax) - _floor_log2(limit)), "e8m0fnu")
+
+
+def quantize(
+    value: Number,
+    scale: float,
+    format: Format,
+    rounding: Rounding = "nearest_even",
+    random: int = 0,
+) -> int:
+    """The code of one element under its scale."""
+    if math.isnan(scale):
+        return 0
+    quotient = to_float(value)
+    if math.isfinite(quotient) and quotient != 0:
+        quotient = to_float(Fraction(quotient) / Fraction(scale))
+    return encode(quotient, format, rounding, "propagate", random)
+
+
+def dequantize(code: int, scale: float, format: Format, dtype: str = "float32") -> float:
+    """The value of one element under its scale."""
+    product = to_float(float(format.values[code]) * scale)  # exact in float64, then rounded
+    if math.isnan(product):
+        return math.nan
+    return product if dtype == "float64" else to_float(product, dtype)

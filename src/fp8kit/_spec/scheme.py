@@ -1,0 +1,137 @@
+"""`Scheme`: a format, the shape of the blocks that share a scale, and the scale's type."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, cast, get_args
+
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.options import require_choice, require_integer
+from fp8kit._spec.spellings import ALIASES, type_name
+
+Preset = Literal["tensor", "channel", "tile", "block", "mxfp8"]
+ScaleFormat = Literal["float32", "bfloat16", "float16", "e8m0fnu"]
+ScaleRule = Literal["ceil", "floor"]
+Shape: TypeAlias = tuple[int, ...]
+
+_PRESETS: dict[str, tuple[Shape | None, ScaleFormat]] = {
+    "tensor": (None, "float32"),
+    "channel": ((1, -1), "float32"),
+    "tile": ((1, 128), "float32"),
+    "block": ((128, 128), "float32"),
+    "mxfp8": ((1, 32), "e8m0fnu"),
+}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """How an array is scaled into a format: `value = element * scale`, with a scale per block.
+
+    Args:
+        format: The elements' format.
+        block: The block's size along the last axes. -1 is a whole axis, earlier axes have size 1,
+            and `None` is the whole array. Blocks start at index 0, and the last may be partial.
+        scale_format: `"float32"`, `"bfloat16"`, `"float16"` or `"e8m0fnu"`, or such a dtype.
+        scale_rule: For e8m0fnu scales. `"ceil"` takes the smallest power of two that clips nothing;
+            `"floor"` is the rule of OCP MX 1.0, which can clip the largest values.
+
+    >>> Scheme("e4m3fn", (1, 32), scale_format="e8m0fnu") == Scheme.of("mxfp8")
+    True
+    """
+
+    __module__ = "fp8kit"
+
+    format: Format
+    block: Shape | None
+    scale_format: ScaleFormat
+    scale_rule: ScaleRule
+
+    def __init__(
+        self,
+        format: FormatLike = "e4m3fn",
+        block: Sequence[int] | None = None,
+        *,
+        scale_format: ScaleFormat | FormatLike = "float32",
+        scale_rule: ScaleRule = "ceil",
+    ) -> None:
+        if isinstance(format, str) and format in _PRESETS:
+            raise ValueError(f"{format!r} is a preset, not a format: use Scheme.of({format!r})")
+        if block is not None:
+            if not isinstance(block, Sequence) or isinstance(block, str):
+                raise TypeError(f"block must be None or a tuple such as (1, 32); got {block!r}")
+            block = tuple(require_integer("a block size", size) for size in block)
+            if any(size < 1 and size != -1 for size in block):
+                raise ValueError(f"block sizes must be positive, or -1 for a whole axis: {block}")
+        name = type_name(scale_format) or str(scale_format)
+        name = "e8m0fnu" if ALIASES.get(name) == "float8_e8m0fnu" else name
+        require_choice("scale_format", name, get_args(ScaleFormat))
+        require_choice("scale_rule", scale_rule, get_args(ScaleRule))
+        if scale_rule == "floor" and name != "e8m0fnu":
+            raise ValueError(f"scale_rule='floor' is for e8m0fnu scales; {name} ones round up")
+        vars(self).update(
+            format=Format.of(format), block=block, scale_format=name, scale_rule=scale_rule
+        )
+
+    @staticmethod
+    def of(name: Preset, *, format: FormatLike = "e4m3fn") -> Scheme:
+        """A preset: `"tensor"`, `"channel"`, `"tile"`, `"block"` or `"mxfp8"`.
+
+        >>> Scheme.of("tile", format="e5m2")
+        Scheme('float8_e5m2', (1, 128))
+        """
+        if isinstance(name, Format) or (spelling := type_name(name)) in ALIASES:
+            spelling = repr(name if isinstance(name, Format) else spelling)
+            raise ValueError(
+                f"{spelling} is a format, and a scheme also says which values share a scale: "
+                f"use Scheme.of('channel', format={spelling}), or cast() for no scaling"
+            )
+        require_choice("scheme", name, _PRESETS)
+        return _preset(name, Format.of(format))
+
+    def __repr__(self) -> str:
+        arguments = [repr(self.format._canonical_name or self.format), repr(self.block)]
+        if self.scale_format != "float32":
+            arguments.append(f"scale_format={self.scale_format!r}")
+        if self.scale_rule != "ceil":
+            arguments.append(f"scale_rule={self.scale_rule!r}")
+        return f"Scheme({', '.join(arguments)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {"scale_format": self.scale_format, "scale_rule": self.scale_rule}
+        return functools.partial(Scheme, **options), (self.format, self.block)
+
+    @property
+    def _scale_element(self) -> Element:
+        return Format.of("e8m0fnu") if self.scale_format == "e8m0fnu" else self.scale_format
+
+    def _block_at_rank(self, rank: int) -> Shape:
+        """One entry for each axis, -1 included."""
+        if self.block is None:
+            return (-1,) * rank
+        return ((1,) * rank + self.block)[len(self.block) :]
+
+    def _block_shape(self, shape: Shape) -> Shape:
+        """The size of a whole block of an array of this shape: at least 1, at most the axis."""
+        pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
+        return tuple(max(1, length if size == -1 else min(size, length)) for size, length in pairs)
+
+    def _scale_shape(self, shape: Shape) -> Shape:
+        pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
+        return tuple(1 if size == -1 else -(-length // size) for size, length in pairs)
+
+
+SchemeLike: TypeAlias = Scheme | Preset
+
+
+def scheme_of(scheme: SchemeLike | str) -> Scheme:
+    """A scheme as it is, or a preset by its name."""
+    return scheme if isinstance(scheme, Scheme) else Scheme.of(cast("Preset", scheme))
+
+
+@functools.lru_cache(maxsize=256)
+def _preset(name: str, format: Format) -> Scheme:
+    block, scale_format = _PRESETS[name]
+    return Scheme(format, block, scale_format=scale_format)

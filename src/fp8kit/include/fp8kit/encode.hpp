@@ -1,0 +1,166 @@
+// Rounding a float's bits to a code.
+#pragma once
+
+#include "format.hpp"
+
+namespace fp8kit {
+namespace detail {
+
+// Every rounding is "go up when the dropped bits exceed a threshold". They differ in what the
+// threshold depends on: nothing, the sign, or the random bits.
+enum class Threshold { constant, by_sign, random };
+
+FP8KIT_INLINE constexpr Threshold threshold_of(Rounding rounding) {
+  if (rounding == Rounding::stochastic) return Threshold::random;
+  const bool by_sign =
+      rounding == Rounding::toward_positive || rounding == Rounding::toward_negative;
+  return by_sign ? Threshold::by_sign : Threshold::constant;
+}
+
+// An Encoder needs the format's normal values to be normal in the source too.
+template <class Source>
+FP8KIT_INLINE constexpr bool spans(const Format& format) {
+  return format.min_exponent() + Source::bias >= 1;
+}
+
+template <class Source, Threshold kind, class V = typename Source::Bits>
+class Encoder {
+  using Word = typename Source::Bits;
+  static constexpr int fraction_bits = Source::fraction_bits;
+
+ public:
+  FP8KIT_INLINE explicit Encoder(const Cast& cast) : is_signed_(cast.format.is_signed) {
+    const Format& format = cast.format;
+    const int normal_exponent = format.min_exponent() + Source::bias;
+    normal_exponent_ = all(normal_exponent);
+    cut_base_ = all(fraction_bits - format.mantissa_bits + normal_exponent);
+
+    // A format without zero is rounded as if it had one, below code 0; `finish` takes it away.
+    const int phantom = !format.zero;
+    phantom_ = all(phantom);
+    max_code_ = all(cast.max_code + phantom);
+    tie_to_even_ = all(cast.rounding == Rounding::nearest_even && format.zero);
+
+    const bool has_nan = format.nan != Nan::none;
+    const int nonfinite = format.infinity ? format.max_code() + 1
+                          : has_nan       ? format.nan_code()
+                                          : cast.max_code;
+    const int overflow = cast.overflow == Overflow::nonfinite ? nonfinite : cast.max_code;
+    for (int negative = 0; negative < 2; ++negative) {
+      const Rounding out = negative ? Rounding::toward_negative : Rounding::toward_positive;
+      const Rounding in = negative ? Rounding::toward_positive : Rounding::toward_negative;
+      const bool inward = cast.rounding == in || cast.rounding == Rounding::toward_zero;
+      const bool ties_stay = cast.rounding == Rounding::nearest_even && format.zero;
+      const Word nearest = Word(Source::magnitude_mask + ties_stay);
+      threshold_[negative] = all(inward ? Word(~Word(0)) : cast.rounding == out ? 0 : nearest);
+      overflow_[negative] = all((inward ? cast.max_code : overflow) + phantom);
+    }
+
+    sign_code_ = all(format.sign_code());
+    first_signed_code_ = all(format.nan == Nan::negative_zero);
+    infinity_code_ = all(cast.overflow == Overflow::saturate ? cast.max_code : nonfinite);
+    nan_code_ = all(format.nan_code());
+    nan_sign_ = all(has_nan ? format.sign_code() : 0);
+    below_code_ = all(cast.overflow == Overflow::nonfinite ? format.nan_code() : 0);
+    minus_infinity_code_ = all(cast.overflow == Overflow::saturate ? 0 : format.nan_code());
+  }
+
+  // `random` holds 16 random bits in each lane, and is read by stochastic rounding alone.
+  FP8KIT_INLINE V operator()(V bits, V random = V{}) const {
+    return finish(bits, round(bits, random));
+  }
+
+  // The whole answer for finite values in a signed format, so hot loops can often skip `finish`.
+  FP8KIT_INLINE V round(V bits, V random) const {
+    const V magnitude = bits & Source::magnitude_mask;
+    const auto negative = bits > Source::magnitude_mask;
+
+    // Rebias so that the code sits just above the cut, and a carry walks into its exponent. Below
+    // the normal range this leaves the bare significand, and the cut moves up instead.
+    const V exponent = lesser(greater(V(magnitude >> fraction_bits), all(1)), normal_exponent_);
+    V aligned = magnitude + Source::one - (exponent << fraction_bits);
+    const V cut = cut_base_ - exponent;
+    const V last = all(Source::width - 1);
+    const V reachable_cut = lesser(cut, last);
+    // Only stochastic rounding cares how far below one half such a small value lies.
+    if constexpr (kind == Threshold::random) aligned >>= lesser(V(cut - reachable_cut), last);
+    const Split<V> parts = split(aligned, reachable_cut, all(Source::width));
+
+    V code = parts.kept;
+    V overflow = overflow_[0];
+    if constexpr (kind == Threshold::random) {
+      code += ((parts.dropped >> (Source::width - 16)) + random) >> 16;
+    } else if constexpr (kind == Threshold::by_sign) {
+      code = parts.dropped > (negative ? threshold_[1] : threshold_[0]) ? code + 1 : code;
+      overflow = negative ? overflow_[1] : overflow_[0];
+    } else {
+      code = (parts.dropped | (code & tie_to_even_)) > threshold_[0] ? code + 1 : code;
+    }
+    code = code > max_code_ ? overflow : code;
+    const V sign = negative ? sign_code_ : V{};
+    return code >= first_signed_code_ ? code | sign : code;
+  }
+
+  // Corrects `round` for Inf, NaN and unsigned formats.
+  FP8KIT_INLINE V finish(V bits, V code) const {
+    const V magnitude = bits & Source::magnitude_mask;
+    const V sign = bits > Source::magnitude_mask ? sign_code_ : V{};
+    code = greater(code, phantom_) - phantom_;
+    code = magnitude == Source::infinity ? infinity_code_ | sign : code;
+    if (!is_signed_) {
+      const Word minus_zero = Word(~Source::magnitude_mask);
+      code = bits > minus_zero ? below_code_ : code;
+      code = magnitude < phantom_ ? below_code_ : code;
+      code = bits == Word(minus_zero | Source::infinity) ? minus_infinity_code_ : code;
+    }
+    return magnitude > Source::infinity ? nan_code_ | (sign & nan_sign_) : code;
+  }
+
+ private:
+  template <class Number>
+  FP8KIT_INLINE static V all(Number number) {
+    return splat<V>(Word(number));
+  }
+
+  V normal_exponent_, cut_base_, tie_to_even_, max_code_, sign_code_, first_signed_code_;
+  V threshold_[2], overflow_[2];  // for positive and for negative values
+  V phantom_, infinity_code_, nan_code_, nan_sign_, below_code_, minus_infinity_code_;
+  bool is_signed_;
+};
+
+template <class Source>
+FP8KIT_INLINE std::uint8_t encode_bits(typename Source::Bits bits, const Cast& cast,
+                                       std::uint16_t random) {
+  const Threshold kind = threshold_of(cast.rounding);
+  if (kind == Threshold::constant) return Encoder<Source, Threshold::constant>(cast)(bits);
+  if (kind == Threshold::by_sign) return Encoder<Source, Threshold::by_sign>(cast)(bits);
+  return Encoder<Source, Threshold::random>(cast)(bits, random);
+}
+
+// The float64 with the same value as a float32.
+FP8KIT_INLINE std::uint64_t widen_bits(std::uint32_t bits) {
+  const std::uint64_t sign = std::uint64_t(bits >> 31) << 63;
+  std::uint64_t magnitude = bits & Float32::magnitude_mask;
+  if (magnitude == 0) return sign;
+  std::uint64_t rebias = magnitude >= Float32::infinity ? 2047 - 255 : 1023 - 127;
+  for (; magnitude < Float32::one; magnitude <<= 1) --rebias;
+  return sign | ((magnitude << 29) + (rebias << 52));
+}
+
+}  // namespace detail
+
+// The code of the float64 that has these bits. NaN gives 0 in a format without one.
+FP8KIT_INLINE std::uint8_t encode_float64(std::uint64_t bits, const Cast& cast,
+                                          std::uint16_t random = 0) {
+  return detail::encode_bits<detail::Float64>(bits, cast, random);
+}
+
+// The code of the float32 that has these bits. NaN gives 0 in a format without one.
+FP8KIT_INLINE std::uint8_t encode_float32(std::uint32_t bits, const Cast& cast,
+                                          std::uint16_t random = 0) {
+  if (detail::spans<detail::Float32>(cast.format))
+    return detail::encode_bits<detail::Float32>(bits, cast, random);
+  return encode_float64(detail::widen_bits(bits), cast, random);
+}
+
+}  // namespace fp8kit
