@@ -71,7 +71,8 @@ Tiling::Tiling(const Grid& grid, Count target, bool whole_blocks) : grid_(grid) 
   grow(grid.last, std::clamp<Count>((128 << 10) / rows, 64, 1024), target);
   for (int axis = grid.last - 1; axis >= 0; --axis) grow(axis, 1, target);
 
-  for (int axis = 0; axis <= grid.last; ++axis) count_ *= divide_up(grid.shape[axis], extent_[axis]);
+  for (int axis = 0; axis <= grid.last; ++axis)
+    count_ *= divide_up(grid.shape[axis], extent_[axis]);
 }
 
 void Tiling::find(Count number, Box& tile) const {

@@ -38,7 +38,8 @@ void transform(const char* from, Count count, char* to, Convert convert) {
   }
 }
 
-// `height` strided rows, each `pitch` bytes after the last in the source and `to_pitch` in the copy.
+// `height` strided rows, each `pitch` bytes after the last in the source and `to_pitch` in the
+// copy.
 struct Rows {
   Count height, pitch, to_pitch, length, stride;
 };

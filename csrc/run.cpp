@@ -12,7 +12,7 @@ namespace {
 
 // Tile sizes in elements: for runs that need no scratch, and the most that cache holds for a
 // second pass.
-constexpr Count long_run = 16 << 10;
+constexpr Count long_run = 32 << 10;
 constexpr Count largest_fused_tile = 512 << 10;
 // Waking a thread takes about as long as this many elements do.
 constexpr Count least_task = 128 << 10;
@@ -57,7 +57,7 @@ struct Runner {
 
   unsigned convert() const {
     const bool stochastic = request.settings.cast.rounding == Rounding::stochastic;
-    return for_each_tile(Tiling(grid, stochastic ? cached_run : long_run, false),
+    return for_each_tile(Tiling(grid, stochastic ? 2 * cached_run : long_run, false),
                          std::mem_fn(&Worker::convert));
   }
 
@@ -66,15 +66,15 @@ struct Runner {
   }
 
   unsigned quantize() const {
-    const Tiling fused(grid, cached_run, true);
+    const Tiling fused(grid, least_task, true);
     if (fused.tile_size() <= largest_fused_tile)
       return for_each_tile(fused, std::mem_fn(&Worker::quantize));
 
     // Blocks too large for the cache are read twice, and each pass is shared between threads.
     std::vector<std::atomic<std::uint32_t>> shared(grid.block_count);
-    const unsigned findings =
-        for_each_tile(Tiling(grid, long_run, false),
-                      [&](Worker& worker, const Box& tile) { worker.measure(tile, shared.data()); });
+    const unsigned findings = for_each_tile(
+        Tiling(grid, long_run, false),
+        [&](Worker& worker, const Box& tile) { worker.measure(tile, shared.data()); });
     Scratch<std::uint32_t> scratch;
     std::uint32_t* const amax = scratch.reserve(grid.block_count);
     std::copy(shared.begin(), shared.end(), amax);

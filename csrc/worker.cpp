@@ -18,6 +18,7 @@ Worker::Worker(const Request& request, const Grid& grid, const Kernels& kernels)
       settings_(request.settings),
       grid_(grid),
       kernels_(kernels),
+      scaling_(scaling_of(settings_)),
       reader_(request, grid, kernels),
       prefetch_(cached_run * size_of(reader_.type())) {}
 
@@ -112,8 +113,7 @@ const float* Worker::spread(Count block, Count phase, Count count) {
   if (phase + count <= width) phase = 0;
   float* const each = each_scale_.reserve(std::min(cached_run, grid_.size));
   if (block != spread_.block || phase != spread_.phase || count > spread_.count) {
-    const char* const scales = request_.scales + block * size_of(settings_.scale);
-    kernels_.spread(scales, settings_.scale, phase, width, count, each);
+    kernels_.spread(scale_at(block), settings_.scale, phase, width, count, each);
     spread_ = {block, phase, count};
   }
   return each;
@@ -122,24 +122,44 @@ const float* Worker::spread(Count block, Count phase, Count count) {
 void Worker::quantize(const Box& tile) {
   findings_ |= reader_.read(tile);
   const int last = grid_.last;
-  const Count length = tile.size[last], blocks = divide_up(length, grid_.block[last]);
-  const Scaling scaling = scaling_of(settings_);
-  prefetch_ = length * size_of(reader_.type());
   for_each_row(tile, last, grid_.block, [&](const Count* corner) {
-    Box band;  // one row of blocks
-    for (int axis = 0; axis <= last; ++axis) {
+    Box band;
+    Count rows = 1;
+    for (int axis = 0; axis < last; ++axis) {
       band.start[axis] = corner[axis];
       band.size[axis] = std::min(grid_.block[axis], grid_.shape[axis] - corner[axis]);
+      rows *= band.size[axis];
     }
-    band.size[last] = length;
-    std::uint32_t* const amax = amax_.zeroed(blocks);
-    for_each_row(band, last, nullptr, [&](const Count* index) {
-      kernels_.measure(reader_.at(index), reader_.type(), length, grid_.block[last], amax);
-    });
-    char* const scales = request_.scales + grid_.block_at(corner) * size_of(settings_.scale);
-    kernels_.choose_scales(scaling, amax, blocks, scales);
-    scale_rows(band);
+    const Count width = grid_.block[last], end = corner[last] + tile.size[last];
+    band.start[last] = corner[last];
+    if (rows == 1) {
+      const QuantizeRun run{reader_.at(corner),
+                            reader_.type(),
+                            width,
+                            request_.target + grid_.element_at(corner),
+                            scale_at(grid_.block_at(corner)),
+                            tile.size[last]};
+      band.start[last] += kernels_.quantize(settings_.cast, scaling_, run);
+    }
+    const Count piece = rows == 1 ? divide_up(cached_run, width) * width : tile.size[last];
+    prefetch_ = piece * size_of(reader_.type());
+    for (; band.start[last] < end; band.start[last] += piece) {
+      band.size[last] = std::min(piece, end - band.start[last]);
+      quantize_band(band);
+    }
   });
+}
+
+// A band is one row of blocks.
+void Worker::quantize_band(const Box& band) {
+  const int last = grid_.last;
+  const Count length = band.size[last], blocks = divide_up(length, grid_.block[last]);
+  std::uint32_t* const amax = amax_.zeroed(blocks);
+  for_each_row(band, last, nullptr, [&](const Count* index) {
+    kernels_.measure(reader_.at(index), reader_.type(), length, grid_.block[last], amax);
+  });
+  kernels_.choose_scales(scaling_, amax, blocks, scale_at(grid_.block_at(band.start)));
+  scale_rows(band);
 }
 
 void Worker::measure(const Box& tile, std::atomic<std::uint32_t>* amax) {

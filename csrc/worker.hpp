@@ -31,15 +31,18 @@ class Worker {
 
  private:
   void convert_run(const char* source, Count position, Count count);
+  void quantize_band(const Box& band);
   void scale_rows(const Box& box);
   void encode(const char* source, const float* divisors, Count position, Count count, char* codes);
   void round_scales(const char* source, Count count, char* scales);
   const float* spread(Count block, Count phase, Count count);
+  char* scale_at(Count block) const { return request_.scales + block * size_of(settings_.scale); }
 
   const Request& request_;
   const Settings& settings_;
   const Grid& grid_;
   const Kernels& kernels_;
+  const Scaling scaling_;
   Reader reader_;
   unsigned findings_ = 0;
   Count prefetch_;

@@ -6,6 +6,7 @@
 
 #include "decode.hpp"
 #include "encode.hpp"
+#include "quantize.hpp"
 #include "random.hpp"
 #include "scale.hpp"
 
@@ -15,7 +16,7 @@
 namespace fp8kit::core::FP8KIT_ISA {
 
 const Kernels kernels = {
-    FP8KIT_NAME(FP8KIT_ISA), encode, decode, generate, measure, choose_scales, spread,
+    FP8KIT_NAME(FP8KIT_ISA), encode, decode, generate, measure, choose_scales, spread, quantize,
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -5,92 +5,164 @@
 
 namespace fp8kit::core::FP8KIT_ISA {
 
-// A shortcut for the finite codes of formats that lie well inside float32's normal range.
-class FiniteDecoder {
+// Decoders hand `use(i, values)` the vectors of `step` codes, and return `Finding` bits.
+class ArithmeticDecoder {
  public:
-  FP8KIT_INLINE explicit FiniteDecoder(const Format& format)
-      : applies_(format.zero && format.bias < 127),
+  static constexpr Count step = lanes;
+
+  FP8KIT_INLINE explicit ArithmeticDecoder(const Format& format)
+      : format_(format),
         magnitude_mask_(all(0xff & ~format.sign_code())),
-        max_code_(all(format.max_code())),
+        // The shortcut needs a format that lies inside float32's normal range.
+        max_plain_(
+            all(format.zero && format.bias > -127 && format.bias < 127 ? format.max_code() : -1)),
         lone_nan_(all(format.nan == Nan::negative_zero ? format.sign_code() : 256)),
         shift_(all(23 - format.mantissa_bits)),
         sign_shift_(all(31 - format.exponent_bits - format.mantissa_bits)),
         rebias_(all(std::uint32_t(127 - format.bias) << 23)),
         smallest_normal_(as<F32>(rebias_ + Float32::one)) {}
 
-  FP8KIT_INLINE bool takes(U32 codes) const {
-    return applies_ && !any_above(U32(codes & magnitude_mask_), max_code_) &&
-           !any_equal(codes, lone_nan_);
-  }
-
-  FP8KIT_INLINE F32 operator()(U32 codes) const {
+  template <class Use>
+  FP8KIT_INLINE unsigned operator()(const char* from, Use use) const {
+    const U32 codes = load_uint8(from), magnitude = codes & magnitude_mask_;
+    if (__builtin_expect(any_above(magnitude, max_plain_) || any_equal(codes, lone_nan_), 0)) {
+      use(0, as<F32>(decode_lanes(codes, format_)));
+      return any_above(codes, all(format_.last_code())) ? unsigned(found_bad_code) : 0;
+    }
     // Read every code as normal. A subnormal's true value is then 2 * normal - smallest_normal,
     // which is the smaller of the two for subnormals alone.
-    const F32 normal = as<F32>(((codes & magnitude_mask_) << shift_) + rebias_);
-    const U32 magnitude = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
-    return as<F32>(magnitude | ((codes << sign_shift_) & ~Float32::magnitude_mask));
+    const F32 normal = as<F32>((magnitude << shift_) + rebias_);
+    const U32 bits = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
+    use(0, as<F32>(bits | (codes ^ magnitude) << sign_shift_));
+    return 0;
   }
 
  private:
-  bool applies_;
-  U32 magnitude_mask_, max_code_, lone_nan_, shift_, sign_shift_, rebias_;
+  Format format_;
+  U32 magnitude_mask_, max_plain_, lone_nan_, shift_, sign_shift_, rebias_;
   F32 smallest_normal_;
 };
 
+#ifdef FP8KIT_BYTE_LOOKUP
+// Looks up the top two bytes of each value, in tables that fit in registers.
+class TableDecoder {
+ public:
+  static constexpr Count step = 4 * lanes;
+
+  // Every byte must be a code, and every value a bfloat16.
+  FP8KIT_INLINE static bool takes(const Format& format) {
+    return format.last_code() == 255 && format.min_exponent() - format.mantissa_bits >= -133;
+  }
+
+  FP8KIT_INLINE explicit TableDecoder(const Format& format) {
+    static thread_local struct {
+      Format format;
+      std::uint8_t high[256], low[256];
+    } latest;
+    if (!(latest.format == format)) {
+      latest.format = format;
+      for (int code = 0; code < 256; ++code) {
+        const std::uint32_t bits = decode_float32(code, format);
+        latest.high[code] = bits >> 24;
+        latest.low[code] = bits >> 16;
+      }
+    }
+    std::memcpy(high_, latest.high, 256);
+    std::memcpy(low_, latest.low, 256);
+  }
+
+  template <class Use>
+  FP8KIT_INLINE unsigned operator()(const char* from, Use use) const {
+    const U32 codes = load<U32>(from);
+    const U32 high = look_up_bytes(high_, codes), low = look_up_bytes(low_, codes);
+#pragma GCC unroll 4
+    for (Count quarter = 0; quarter < 4; ++quarter)
+      use(quarter * lanes, as<F32>(join_top_bytes(high, low, quarter)));
+    return 0;
+  }
+
+ private:
+  U32 high_[4], low_[4];
+};
+#endif
+
 // A product of finite factors stays inside the type, and every NaN is the positive quiet one.
 template <Type type>
-FP8KIT_INLINE F32 multiply(F32 values, F32 scales) {
-  const U32 max = all(type == Type::float16    ? as<std::uint32_t>(65504.0f)
-                      : type == Type::bfloat16 ? float32_max & 0xffff0000
-                                               : float32_max);
-  const F32 product = values * scales;
-  const U32 magnitude = magnitude_of(product);
-  if (__builtin_expect(!any_above(magnitude, max), 1)) return product;
-  const U32 larger_factor = greater(magnitude_of(values), magnitude_of(scales));
-  const U32 clamped = larger_factor > float32_max ? magnitude : lesser(magnitude, max);
-  return as<F32>(magnitude > Float32::infinity ? all(Float32::quiet_nan)
-                                               : clamped | sign_of(product));
+struct Multiplier {
+  U32 max = all(type == Type::float16    ? as<std::uint32_t>(65504.0f)
+                : type == Type::bfloat16 ? float32_max & 0xffff0000
+                                         : float32_max);
+  U32 magnitude_mask = all(Float32::magnitude_mask);
+
+  FP8KIT_INLINE F32 operator()(F32 values, F32 scales) const {
+    const F32 product = values * scales;
+    const U32 magnitude = as<U32>(product) & magnitude_mask;
+    if (__builtin_expect(!any_above(magnitude, max), 1)) return product;
+    const U32 larger_factor = greater(magnitude_of(values), magnitude_of(scales));
+    const U32 clamped = larger_factor > float32_max ? magnitude : lesser(magnitude, max);
+    return as<F32>(magnitude > Float32::infinity ? all(Float32::quiet_nan)
+                                                 : clamped | sign_of(product));
+  }
+};
+
+template <class Decoder, Type type, bool multiplied>
+unsigned decode_groups(const Format& format, const DecodeRun& whole) {
+  const DecodeRun run = whole;  // a local copy, which the stores below cannot alias
+  const auto decoder = opaque(Decoder(format));
+  const auto multiply = opaque(Multiplier<type>());
+  unsigned findings = 0;
+  for (Count first = 0; first < run.count; first += Decoder::step) {
+    prefetch<Decoder::step>(run.codes + first, 2048);
+    findings |=
+        decoder(run.codes + first, [&](Count within, F32 values) __attribute__((always_inline)) {
+          const Count at = first + within;
+          if constexpr (multiplied) values = multiply(values, load<F32>(run.factors + at));
+          store_floats<type>(run.target + at * size_of(type), values);
+        });
+  }
+  return findings;
 }
 
-template <Type type, bool multiplied>
-unsigned decode_vectors(const Format& shared_format, const DecodeRun& whole) {
-  const Format format = shared_format;  // local copies, which the stores below cannot alias
-  const DecodeRun run = whole;
-  const FiniteDecoder finite(format);
+template <class Decoder>
+unsigned decode_with(const Format& format, const DecodeRun& run) {
+  const auto loop_for = [&](auto type) {
+    return run.factors ? decode_groups<Decoder, type.value, true>
+                       : decode_groups<Decoder, type.value, false>;
+  };
+  const auto loop = run.type == Type::float64 ? loop_for(Known<Type::float64>{})
+                                              : with_float_type(run.type, loop_for);
+  const Count size = size_of(run.type);
   unsigned findings = 0;
-  for (Count at = 0; at < run.count; at += lanes) {
-    const U32 codes = load_uint8(run.codes + at);
-    F32 values;
-    if (__builtin_expect(finite.takes(codes), 1)) {
-      values = finite(codes);
-    } else {
-      if (any_above(codes, all(format.last_code()))) findings = found_bad_code;
-      values = as<F32>(decode_lanes(codes, format));
+  const auto decode_part = [&](Count at, Count count) {
+    const float* factors = run.factors ? run.factors + at : nullptr;
+    if (count % Decoder::step == 0) {
+      if (count)
+        findings |=
+            loop(format, {run.codes + at, factors, run.target + at * size, run.type, count});
+      return;
     }
-    if constexpr (multiplied) values = multiply<type>(values, load<F32>(run.factors + at));
-    store_floats<type>(run.target + at * size_of(type), values);
-  }
+    char codes[Decoder::step] = {}, target[Decoder::step * 8];
+    std::memcpy(codes, run.codes + at, count);
+    findings |= loop(format, {codes, factors, target, run.type, Decoder::step});
+    std::memcpy(run.target + at * size, target, count * size);
+  };
+  // A store that straddles two cache lines costs two, so a long run first gets to a boundary.
+  const Count to_boundary = -std::uintptr_t(run.target) % sizeof(U32) / size;
+  const Count head = run.count < 1024 ? 0 : to_boundary % Decoder::step;
+  const Count tail = (run.count - head) % Decoder::step;
+  decode_part(0, head);
+  decode_part(head, run.count - head - tail);
+  decode_part(run.count - tail, tail);
   return findings;
 }
 
 inline unsigned decode(const Format& format, const DecodeRun& run) {
-  const auto loop_for = [&](auto type) {
-    return run.factors ? decode_vectors<type.value, true> : decode_vectors<type.value, false>;
-  };
-  const auto loop = run.type == Type::float64 ? loop_for(Known<Type::float64>{})
-                                              : with_float_type(run.type, loop_for);
-  DecodeRun part = run;
-  const Count rest = run.count % lanes, done = run.count - rest;
-  part.count = done;
-  unsigned findings = done ? loop(format, part) : 0;
-  if (rest) {
-    char codes[lanes] = {}, target[lanes * 8];
-    std::memcpy(codes, run.codes + done, rest);
-    const float* factors = run.factors ? run.factors + done : nullptr;
-    findings |= loop(format, {codes, factors, target, run.type, lanes});
-    std::memcpy(run.target + done * size_of(run.type), target, rest * size_of(run.type));
-  }
-  return findings;
+#ifdef FP8KIT_BYTE_LOOKUP
+  // Short runs would not repay building the tables.
+  if (run.count >= 256 && TableDecoder::takes(format))
+    return decode_with<TableDecoder>(format, run);
+#endif
+  return decode_with<ArithmeticDecoder>(format, run);
 }
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -1,14 +1,15 @@
 // Floats to codes, divided by their scales on the way where there are any.
-//
-// The header's Encoder does the rounding, in the narrowest lanes that give the exact result.
 #pragma once
 
 #include "floats.hpp"
+#ifdef FP8KIT_VECTOR_BYTES
+#include "byte_rounder.hpp"
+#endif
 
 namespace fp8kit::core::FP8KIT_ISA {
 
 // Loops take whole groups. The last few elements of a run go through a padded copy.
-constexpr Count group = 2 * lanes;
+constexpr Count group = 4 * lanes;
 
 // The elements of a run as float32 bits.
 template <Type type, bool divided>
@@ -58,30 +59,6 @@ struct Lanes64 {
   FP8KIT_INLINE static V random(const char* from) { return load_uint16_wide(from); }
 };
 
-#ifdef FP8KIT_VECTOR_BYTES
-// Twice the lanes: a float32's top half, with its last bit set if the rest is not zero, rounds as
-// the whole does. That needs two bits below the format's last, so at most five mantissa bits.
-template <Type type, bool divided>
-struct Lanes16 {
-  using Source = BFloat16;
-  using V = U16;
-  static constexpr Count element_size = size_of(type);
-  Floats<type, divided> floats;
-
-  FP8KIT_INLINE static V round_to_odd(U32 first, U32 second) {
-    const Split<V> parts = halves(first, second);
-    return parts.kept | lesser(parts.dropped, splat<V>(std::uint16_t(1)));
-  }
-  FP8KIT_INLINE V operator[](Count at) const {
-    if constexpr (type == Type::bfloat16 && !divided) return load<V>(floats.source + at * 2);
-    return round_to_odd(floats[at], floats[at + lanes]);
-  }
-  FP8KIT_INLINE V careful(Count at) const {
-    return divided ? round_to_odd(floats.careful(at), floats.careful(at + lanes)) : (*this)[at];
-  }
-};
-#endif
-
 template <class Lanes, Threshold kind>
 unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
   using Source = typename Lanes::Source;
@@ -91,23 +68,22 @@ unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
 
   const EncodeRun run = whole;  // a local copy, which the stores below cannot alias
   const Lanes values{{run.source, run.divisors}};
-  const Encoder<Source, kind, V> encoder(cast);
-  const bool is_signed = cast.format.is_signed;
-  const V max = splat<V>(Word(Source::infinity - 1));
-  const std::uintptr_t ahead = std::uintptr_t(run.source) + run.prefetch;
+  const auto encoder = opaque(Encoder<Source, kind, V>(cast));
+  const V infinity = opaque(splat<V>(Source::infinity));
+  // In an unsigned format, no value can skip `finish`.
+  const V max_plain = cast.format.is_signed ? infinity - 1 : ~V{};
   unsigned findings = 0;
 
   for (Count at = 0; at < run.count; at += step) {
-    for (Count line = 0; line < step * Lanes::element_size; line += 64)
-      __builtin_prefetch(reinterpret_cast<void*>(ahead + at * Lanes::element_size + line), 0, 2);
+    prefetch<step * Lanes::element_size>(run.source + at * Lanes::element_size, run.prefetch);
     V random{};
     if constexpr (kind == Threshold::random) random = Lanes::random(run.random + at * 2);
     V bits = values[at];
-    if (__builtin_expect(is_signed && !any_above(V(bits & Source::magnitude_mask), max), 1)) {
+    if (__builtin_expect(!any_above(encoder.magnitude_of(bits), max_plain), 1)) {
       store_uint8(run.codes + at, encoder.round(bits, random));
     } else {
       bits = values.careful(at);
-      if (any_above(V(bits & Source::magnitude_mask), V(max + 1))) findings = found_nan;
+      if (any_above(encoder.magnitude_of(bits), infinity)) findings = found_nan;
       store_uint8(run.codes + at, encoder(bits, random));
     }
   }
@@ -119,11 +95,39 @@ using EncodeLoop = unsigned (*)(const Cast&, const EncodeRun&);
 template <class Lanes>
 EncodeLoop loop_for(Rounding rounding) {
   const Threshold kind = threshold_of(rounding);
-  if constexpr (Lanes::Source::width > 16)
-    if (kind == Threshold::random) return encode_groups<Lanes, Threshold::random>;
+  if (kind == Threshold::random) return encode_groups<Lanes, Threshold::random>;
   if (kind == Threshold::by_sign) return encode_groups<Lanes, Threshold::by_sign>;
   return encode_groups<Lanes, Threshold::constant>;
 }
+
+#ifdef FP8KIT_VECTOR_BYTES
+template <Type type, bool divided>
+unsigned encode_in_bytes(const Cast& cast, const EncodeRun& whole) {
+  constexpr Count size = size_of(type);
+  constexpr bool loaded = type == Type::bfloat16 && !divided;
+  const EncodeRun run = whole;
+  const Floats<type, divided> floats{run.source, run.divisors};
+  const auto rounder = opaque(ByteRounder(cast));
+  const auto top_halves = [&](Count at) {
+    if constexpr (loaded) return load<U16>(run.source + at * size);
+    return rounder.round_to_odd(floats[at], floats[at + lanes]);
+  };
+  for (Count at = 0; at < run.count; at += group) {
+    prefetch<group * size>(run.source + at * size, run.prefetch);
+    const U16 first = top_halves(at), second = top_halves(at + 2 * lanes);
+    if (__builtin_expect(!rounder.are_finite(first, second), 0)) {
+      // Where there is one Inf or NaN there are often more, so the rest takes the general loop.
+      const float* divisors = divided ? run.divisors + at : nullptr;
+      return encode_groups<Lanes32<type, divided>, Threshold::constant>(
+          cast, {run.source + at * size, type, divisors, nullptr, run.codes + at, run.count - at,
+                 run.prefetch});
+    }
+    const U8 codes = rounder(first, second);
+    store(run.codes + at, loaded ? in_order(codes) : in_order_twice(codes));
+  }
+  return 0;
+}
+#endif
 
 // For formats with normal values among float32's subnormals, such as e8m0fnu.
 template <Type type, bool divided>
@@ -147,8 +151,7 @@ template <Type type, bool divided>
 EncodeLoop loop_for(const Cast& cast) {
   if (!spans<Float32>(cast.format)) return encode_through_float64<type, divided>;
 #ifdef FP8KIT_VECTOR_BYTES
-  if (cast.format.mantissa_bits <= 5 && cast.rounding != Rounding::stochastic)
-    return loop_for<Lanes16<type, divided>>(cast.rounding);
+  if (ByteRounder::takes(cast)) return encode_in_bytes<type, divided>;
 #endif
   return loop_for<Lanes32<type, divided>>(cast.rounding);
 }

@@ -22,6 +22,21 @@ FP8KIT_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Asks for the `bytes` that lie `ahead` of an address. They may be outside the array.
+template <Count bytes>
+FP8KIT_INLINE void prefetch(const char* address, Count ahead) {
+  for (Count line = 0; line < bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(address) + ahead + line), 0, 2);
+}
+
+// Hides how a value was made. GCC otherwise rebuilds vector constants from general registers in
+// every pass of a loop, which costs a third of the speed.
+template <class T>
+FP8KIT_INLINE T opaque(T value) {
+  asm("" : "+m"(value));
+  return value;
+}
+
 template <class To, class From>
 FP8KIT_INLINE To as(From value) {
   static_assert(sizeof(To) == sizeof(From));

@@ -25,22 +25,24 @@ FP8KIT_INLINE U32 fold(const char* source, Count count) {
   return max;
 }
 
-// Reduces the vectors `folded(first)` onward side by side: `count` of them leave `lanes / count`
-// lanes each, in order. That takes three operations a block, whatever the vector's width.
-template <Count count, class Folded>
-FP8KIT_INLINE U32 reduce_together(const Folded& folded, Count first) {
+// Reduces vectors side by side: `count` of them leave `lanes / count` lanes each, in order. That
+// takes three operations a block, whatever the vector's width.
+template <Count count>
+FP8KIT_INLINE U32 reduce_together(const U32* folded) {
   if constexpr (count == 1) {
-    return folded(first);
+    return *folded;
   } else {
-    const U32 left = reduce_together<count / 2>(folded, first);
-    return max_of_pairs(left, reduce_together<count / 2>(folded, first + count / 2));
+    return max_of_pairs(reduce_together<count / 2>(folded),
+                        reduce_together<count / 2>(folded + count / 2));
   }
 }
 
 template <Type type>
 void measure_blocks(const char* source, Count count, Count block, std::uint32_t* amax) {
   constexpr Count size = size_of(type);
-  const auto raise = [&](Count at, U32 max) { store(amax + at, greater(load<U32>(amax + at), max)); };
+  const auto raise = [&](Count at, U32 max) {
+    store(amax + at, greater(load<U32>(amax + at), max));
+  };
   if (block == 1) {
     for (Count at = 0; at < count; at += lanes)
       raise(at, fold<type>(source + at * size, lesser(lanes, count - at)));
@@ -50,7 +52,7 @@ void measure_blocks(const char* source, Count count, Count block, std::uint32_t*
     U32 folded[lanes];
     for (Count lane = 0, at = first * block; lane < lanes; ++lane, at += block)
       folded[lane] = at < count ? fold<type>(source + at * size, lesser(block, count - at)) : U32{};
-    raise(first, reduce_together<lanes>([&](Count lane) { return folded[lane]; }, 0));
+    raise(first, reduce_together<lanes>(folded));
   }
 }
 

@@ -26,6 +26,15 @@ struct DecodeRun {
   Count count;
 };
 
+struct QuantizeRun {
+  const char* source;
+  Type type;  // a float type, not float64
+  Count block;
+  char* codes;
+  char* scales;
+  Count count;
+};
+
 // How the largest magnitude of a block becomes its scale. Floats are given as their bits.
 struct Scaling {
   Type type;
@@ -47,6 +56,9 @@ struct Kernels {
   void (*choose_scales)(const Scaling&, const std::uint32_t* amax, Count count, char* scales);
   // Writes each element's scale to scratch, for a run that starts `phase` elements into a block.
   void (*spread)(const char* scales, Type, Count phase, Count block, Count count, float* each);
+  // A faster way through `measure`, `choose_scales`, `spread` and `encode` for common schemes.
+  // Returns how many elements it took: whole blocks from the start of the run, or none.
+  Count (*quantize)(const Cast&, const Scaling&, const QuantizeRun&);
 };
 
 namespace portable {

@@ -31,11 +31,32 @@ FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
   return U32(in_order(Whole(greater(even, odd))));
 }
 
+// These work within each 128-bit half, and the order is put right once, at the end.
 FP8KIT_INLINE Split<U16> halves(U32 a, U32 b) {
   const Whole gather = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
   const Whole x = _mm256_shuffle_epi8(Whole(a), gather), y = _mm256_shuffle_epi8(Whole(b), gather);
-  return {U16(in_order(_mm256_unpackhi_epi64(x, y))), U16(in_order(_mm256_unpacklo_epi64(x, y)))};
+  return {U16(_mm256_unpackhi_epi64(x, y)), U16(_mm256_unpacklo_epi64(x, y))};
+}
+FP8KIT_INLINE Split<U8> halves(U16 a, U16 b) {
+  const Whole gather = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+  const Whole x = _mm256_shuffle_epi8(Whole(a), gather), y = _mm256_shuffle_epi8(Whole(b), gather);
+  return {U8(_mm256_unpackhi_epi64(x, y)), U8(_mm256_unpacklo_epi64(x, y))};
+}
+FP8KIT_INLINE I8 sign_bytes(U16 a, U16 b) { return I8(_mm256_packs_epi16(Whole(a), Whole(b))); }
+FP8KIT_INLINE U8 in_order(U8 bytes) { return U8(in_order(Whole(bytes))); }
+FP8KIT_INLINE U8 in_order_twice(U8 bytes) {
+  return U8(_mm256_permutevar8x32_epi32(Whole(bytes), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+FP8KIT_INLINE U16 subtract_or_zero(U16 a, U16 b) {
+  return U16(_mm256_subs_epu16(Whole(a), Whole(b)));
+}
+// AVX2 cannot shift 16-bit lanes by different counts, so this multiplies by a power from a table.
+FP8KIT_INLINE U16 shift_left(U16 a, U16 counts) {
+  const Whole powers = _mm256_set1_epi64x(0x8040201008040201);
+  return a * U16(_mm256_shuffle_epi8(powers, Whole(counts | 0x8000)));
 }
 
 FP8KIT_INLINE U32 load_uint8(const char* from) {
@@ -50,9 +71,6 @@ FP8KIT_INLINE U64 load_uint16_wide(const char* from) {
 
 FP8KIT_INLINE Half pack_words(Whole v) { return _mm_packus_epi32(low_half(v), high_half(v)); }
 FP8KIT_INLINE void store_uint16(char* to, U32 lanes) { store(to, pack_words(Whole(lanes))); }
-FP8KIT_INLINE void store_uint8(char* to, U16 lanes) {
-  store(to, _mm_packus_epi16(low_half(Whole(lanes)), high_half(Whole(lanes))));
-}
 FP8KIT_INLINE void store_uint8(char* to, U32 lanes) {
   const Half words = pack_words(Whole(lanes));
   store(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
@@ -81,17 +99,7 @@ FP8KIT_INLINE void store_float16(char* to, F32 values) {
 
 namespace fp8kit::detail {
 
-using core::avx2::U16, core::avx2::U64;
-
-// AVX2 cannot shift 16-bit lanes by different counts, but the two halves of a product with
-// 2^(16 - count) are the two parts. One table holds both bytes of that power.
-template <>
-FP8KIT_INLINE Split<U16> split(U16 bits, U16 count, U16) {
-  const __m256i table = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(1, 0, 0, 0, 0, 0, 0, 0, 0, -128, 64, 32, 16, 8, 4, 2));
-  const __m256i power = _mm256_shuffle_epi8(table, __m256i((count | count << 8) ^ 0x0800));
-  return {U16(_mm256_mulhi_epu16(__m256i(bits), power)), bits * U16(power)};
-}
+using core::avx2::U64;
 
 template <>
 FP8KIT_INLINE U64 multiply_low_words(U64 a, U64 b) {

@@ -1,6 +1,7 @@
 // AVX-512 with BW, DQ, VL and VBMI: Ice Lake, Zen 4 and later.
 #define FP8KIT_ISA avx512
 #define FP8KIT_VECTOR_BYTES 64
+#define FP8KIT_BYTE_LOOKUP
 // GCC 12 takes the deliberately undefined operands in its own header for mistakes.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -34,6 +35,36 @@ FP8KIT_INLINE Split<U16> halves(U32 a, U32 b) {
           U16(_mm512_permutex2var_epi16(Whole(a), Whole(even), Whole(b)))};
 }
 
+FP8KIT_INLINE Split<U8> halves(U16 a, U16 b) {
+  const U16 lane = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                    16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+  const U16 even = lane * 0x0404 + 0x0200;
+  return {U8(_mm512_permutex2var_epi8(Whole(a), Whole(even + 0x0101), Whole(b))),
+          U8(_mm512_permutex2var_epi8(Whole(a), Whole(even), Whole(b)))};
+}
+FP8KIT_INLINE I8 sign_bytes(U16 a, U16 b) { return I8(halves(a, b).kept); }
+FP8KIT_INLINE U8 in_order(U8 bytes) { return bytes; }
+FP8KIT_INLINE U8 in_order_twice(U8 bytes) { return bytes; }
+
+FP8KIT_INLINE U16 subtract_or_zero(U16 a, U16 b) {
+  return U16(_mm512_subs_epu16(Whole(a), Whole(b)));
+}
+FP8KIT_INLINE U16 shift_left(U16 a, U16 counts) { return a << counts; }
+
+// The entries of a table of 256 bytes that the bytes of `index` name.
+FP8KIT_INLINE U32 look_up_bytes(const U32 (&table)[4], U32 index) {
+  const Whole low = _mm512_permutex2var_epi8(Whole(table[0]), Whole(index), Whole(table[1]));
+  const Whole high = _mm512_permutex2var_epi8(Whole(table[2]), Whole(index), Whole(table[3]));
+  return U32(_mm512_mask_blend_epi8(_mm512_movepi8_mask(Whole(index)), low, high));
+}
+
+// Lanes with a byte of `high` and a byte of `low` at the top, from the given quarter of each.
+FP8KIT_INLINE U32 join_top_bytes(U32 high, U32 low, std::uint32_t quarter) {
+  const U32 lane = U32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + 16 * quarter;
+  const Whole index = Whole((lane + 64) << 24 | lane << 16);
+  return U32(_mm512_maskz_permutex2var_epi8(0xcccccccccccccccc, Whole(low), index, Whole(high)));
+}
+
 FP8KIT_INLINE U32 load_uint8(const char* from) {
   return U32(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 }
@@ -46,9 +77,6 @@ FP8KIT_INLINE U64 load_uint16_wide(const char* from) {
 
 FP8KIT_INLINE void store_uint16(char* to, U32 lanes) {
   store(to, _mm512_cvtepi32_epi16(Whole(lanes)));
-}
-FP8KIT_INLINE void store_uint8(char* to, U16 lanes) {
-  store(to, _mm512_cvtepi16_epi8(Whole(lanes)));
 }
 FP8KIT_INLINE void store_uint8(char* to, U32 lanes) {
   store(to, _mm512_cvtepi32_epi8(Whole(lanes)));

@@ -9,7 +9,8 @@ namespace fp8kit::core::neon {
 
 template <class V>
 FP8KIT_INLINE bool any_above(V a, V b) {
-  return vmaxvq_u32(uint32x4_t(a > b));
+  using Signed = decltype(a > b);
+  return vmaxvq_u32(uint32x4_t(Signed(a) > Signed(b)));
 }
 FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return vmaxvq_u32(uint32x4_t(a == b)); }
 
@@ -21,6 +22,18 @@ FP8KIT_INLINE Split<U16> halves(U32 a, U32 b) {
   const uint16x8x2_t parts = vuzpq_u16(uint16x8_t(a), uint16x8_t(b));
   return {U16(parts.val[1]), U16(parts.val[0])};
 }
+FP8KIT_INLINE Split<U8> halves(U16 a, U16 b) {
+  const uint8x16x2_t parts = vuzpq_u8(uint8x16_t(a), uint8x16_t(b));
+  return {U8(parts.val[1]), U8(parts.val[0])};
+}
+FP8KIT_INLINE I8 sign_bytes(U16 a, U16 b) { return I8(halves(a, b).kept); }
+FP8KIT_INLINE U8 in_order(U8 bytes) { return bytes; }
+FP8KIT_INLINE U8 in_order_twice(U8 bytes) { return bytes; }
+
+FP8KIT_INLINE U16 subtract_or_zero(U16 a, U16 b) {
+  return U16(vqsubq_u16(uint16x8_t(a), uint16x8_t(b)));
+}
+FP8KIT_INLINE U16 shift_left(U16 a, U16 counts) { return a << counts; }
 
 FP8KIT_INLINE U32 load_uint8(const char* from) {
   return U32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from))))));
@@ -31,7 +44,6 @@ FP8KIT_INLINE U64 load_uint16_wide(const char* from) {
 }
 
 FP8KIT_INLINE void store_uint16(char* to, U32 lanes) { store(to, vmovn_u32(uint32x4_t(lanes))); }
-FP8KIT_INLINE void store_uint8(char* to, U16 lanes) { store(to, vmovn_u16(uint16x8_t(lanes))); }
 FP8KIT_INLINE void store_uint8(char* to, U32 lanes) {
   const uint8x8_t bytes = vqtbl1_u8(uint8x16_t(lanes), vcreate_u8(0x0c080400));
   store(to, vget_lane_u32(vreinterpret_u32_u8(bytes), 0));

@@ -1,5 +1,7 @@
 // One lane: the header's scalar code, for any CPU. This file also says what each operation means.
 #define FP8KIT_ISA portable
+#include <type_traits>
+
 #include "../kernels/memory.hpp"
 
 namespace fp8kit::core::portable {
@@ -11,10 +13,10 @@ using F32 = float;
 
 FP8KIT_INLINE F32 to_float(U32 integer) { return F32(I32(integer)); }
 
-// Whether any lane of `a` is above that of `b`, or equal to it. No lane has its top bit set.
+// Whether any lane of `a` is above that of `b`, both read as signed; or equal to it.
 template <class V>
 FP8KIT_INLINE bool any_above(V a, V b) {
-  return a > b;
+  return std::make_signed_t<V>(a) > std::make_signed_t<V>(b);
 }
 FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return a == b; }
 

@@ -1,16 +1,30 @@
 // The lane types of an instruction set whose registers hold FP8KIT_VECTOR_BYTES.
-// `portable.cpp` documents the operations that each set adds to them.
+//
+// Each set adds the operations of `portable.cpp`, and these for `ByteRounder`:
+//   halves(a, b)            the lanes of a and then b, split in two
+//   sign_bytes(a, b)        a byte with the sign of each of those lanes
+//   subtract_or_zero(a, b)  unsigned saturating subtraction
+//   shift_left(a, counts)   by less than 8
+// The first two may shuffle their results, in a way that `in_order` undoes for 16-bit lanes that
+// were loaded, and `in_order_twice` for those that came from `halves` themselves.
 #pragma once
 
 #include "../kernels/memory.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
 
+using U8 = std::uint8_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
+using I8 = std::int8_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U16 = std::uint16_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U32 = std::uint32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U64 = std::uint64_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using I32 = std::int32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using F32 = float __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
+
+template <class V>
+struct Split {
+  V kept, dropped;  // the high and the low halves of wider lanes
+};
 
 FP8KIT_INLINE F32 to_float(U32 integers) { return __builtin_convertvector(I32(integers), F32); }
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -22,8 +23,9 @@ ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 OVERFLOWS: tuple[Overflow, ...] = get_args(Overflow)
 
 
-class Cast(NamedTuple):
-    """Codes above `max_code` overflow."""
+@dataclass(frozen=True, eq=False)
+class Cast:
+    """Codes above `max_code` overflow. `make_cast` shares instances, so they hash by identity."""
 
     format: Format
     rounding: Rounding
@@ -38,13 +40,14 @@ def make_cast(
     if rounding not in ROUNDINGS or overflow not in OVERFLOWS:
         require_choice("rounding", rounding, ROUNDINGS)
         require_choice("overflow", overflow, OVERFLOWS)
-    return Cast(format, rounding, overflow, _largest_shared_code(format, result))
+    return _cast(format, rounding, overflow, result)
 
 
 @functools.lru_cache(maxsize=1024)
-def _largest_shared_code(format: Format, other: Element) -> int:
+def _cast(format: Format, rounding: Rounding, overflow: Overflow, result: Element) -> Cast:
     codes = range(format._max_code, -1, -1)
-    return next((code for code in codes if _holds(other, format._magnitude(code))), 0)
+    shared = next((code for code in codes if _holds(result, format._magnitude(code))), 0)
+    return Cast(format, rounding, overflow, shared)
 
 
 def _holds(element: Element, value: float) -> bool:

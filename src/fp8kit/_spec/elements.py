@@ -1,5 +1,6 @@
 """The types that arrays hold: a `Format`, or the name of a wider type."""
 
+import functools
 from typing import Any, TypeAlias
 
 from fp8kit._spec.format import Format
@@ -24,6 +25,13 @@ def size_of(element: Element) -> int:
 
 def element_of(name_or_dtype: object) -> Element:
     """The wide type or the format that a name or dtype stands for."""
+    if isinstance(name_or_dtype, Format) or type(name_or_dtype).__hash__ is None:
+        return Format.of(name_or_dtype)
+    return _element_named(name_or_dtype)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _element_named(name_or_dtype: object) -> Element:
     name = type_name(name_or_dtype)
     return name if name is not None and name in WIDE else Format.of(name_or_dtype)
 

@@ -185,7 +185,7 @@ class Format:
         return self._fields == other._fields if isinstance(other, Format) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._fields)
+        return self._hash
 
     def __str__(self) -> str:
         return self.name
@@ -208,7 +208,11 @@ class Format:
     def _fields(self) -> Fields:
         return Fields(*(getattr(self, field) for field in Fields._fields))
 
-    @property
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._fields)
+
+    @functools.cached_property
     def _canonical_name(self) -> str:
         """Empty for a format that is not built in."""
         return CANONICAL_NAMES.get(self._fields, "")

@@ -30,8 +30,8 @@ class Jax(NumPy):
     def has_dtype(self, element: Element) -> bool:
         if isinstance(element, str):
             return element != "float64" or bool(jax.config.read("jax_enable_x64"))
-        name = element._canonical_name
-        return name in SPELLINGS["jax"] and hasattr(jax.numpy, name)
+        # JAX names the 6-bit types, but cannot make arrays of them.
+        return element._canonical_name in SPELLINGS["jax"] and element.bits != 6
 
     def view(self, array: Array, element: Element) -> Array:
         return self.publish(np.asarray(array).view(self.dtype(element)), array)

@@ -33,13 +33,16 @@ class Encoder {
     const Format& format = cast.format;
     const int normal_exponent = format.min_exponent() + Source::bias;
     normal_exponent_ = all(normal_exponent);
-    cut_base_ = all(fraction_bits - format.mantissa_bits + normal_exponent);
+    const int kept_bits = format.mantissa_bits + (kind == Threshold::random ? 16 : 0);
+    cut_base_ = all(fraction_bits - kept_bits + normal_exponent);
 
     // A format without zero is rounded as if it had one, below code 0; `finish` takes it away.
     const int phantom = !format.zero;
     phantom_ = all(phantom);
     max_code_ = all(cast.max_code + phantom);
-    tie_to_even_ = all(cast.rounding == Rounding::nearest_even && format.zero);
+    const bool to_even = cast.rounding == Rounding::nearest_even && format.zero;
+    const Word nearest = Word(Source::magnitude_mask + to_even);
+    tie_to_even_ = all(to_even);
 
     const bool has_nan = format.nan != Nan::none;
     const int nonfinite = format.infinity ? format.max_code() + 1
@@ -50,14 +53,12 @@ class Encoder {
       const Rounding out = negative ? Rounding::toward_negative : Rounding::toward_positive;
       const Rounding in = negative ? Rounding::toward_positive : Rounding::toward_negative;
       const bool inward = cast.rounding == in || cast.rounding == Rounding::toward_zero;
-      const bool ties_stay = cast.rounding == Rounding::nearest_even && format.zero;
-      const Word nearest = Word(Source::magnitude_mask + ties_stay);
       threshold_[negative] = all(inward ? Word(~Word(0)) : cast.rounding == out ? 0 : nearest);
       overflow_[negative] = all((inward ? cast.max_code : overflow) + phantom);
     }
 
     sign_code_ = all(format.sign_code());
-    first_signed_code_ = all(format.nan == Nan::negative_zero);
+    unsigned_code_ = all(format.nan == Nan::negative_zero ? 0 : 256);  // takes no sign
     infinity_code_ = all(cast.overflow == Overflow::saturate ? cast.max_code : nonfinite);
     nan_code_ = all(format.nan_code());
     nan_sign_ = all(has_nan ? format.sign_code() : 0);
@@ -70,41 +71,41 @@ class Encoder {
     return finish(bits, round(bits, random));
   }
 
+  FP8KIT_INLINE V magnitude_of(V bits) const { return bits & magnitude_mask_; }
+
   // The whole answer for finite values in a signed format, so hot loops can often skip `finish`.
   FP8KIT_INLINE V round(V bits, V random) const {
-    const V magnitude = bits & Source::magnitude_mask;
-    const auto negative = bits > Source::magnitude_mask;
+    const V magnitude = magnitude_of(bits);
+    const auto positive = bits == magnitude;
 
     // Rebias so that the code sits just above the cut, and a carry walks into its exponent. Below
     // the normal range this leaves the bare significand, and the cut moves up instead.
-    const V exponent = lesser(greater(V(magnitude >> fraction_bits), all(1)), normal_exponent_);
-    V aligned = magnitude + Source::one - (exponent << fraction_bits);
-    const V cut = cut_base_ - exponent;
-    const V last = all(Source::width - 1);
-    const V reachable_cut = lesser(cut, last);
-    // Only stochastic rounding cares how far below one half such a small value lies.
-    if constexpr (kind == Threshold::random) aligned >>= lesser(V(cut - reachable_cut), last);
-    const Split<V> parts = split(aligned, reachable_cut, all(Source::width));
+    const V exponent = lesser(greater(V(magnitude >> fraction_bits), unit_), normal_exponent_);
+    const V aligned = magnitude + implicit_one_ - (exponent << fraction_bits);
+    const V cut = lesser(V(cut_base_ - exponent), last_bit_);
 
-    V code = parts.kept;
+    V code = aligned >> cut;
     V overflow = overflow_[0];
     if constexpr (kind == Threshold::random) {
-      code += ((parts.dropped >> (Source::width - 16)) + random) >> 16;
-    } else if constexpr (kind == Threshold::by_sign) {
-      code = parts.dropped > (negative ? threshold_[1] : threshold_[0]) ? code + 1 : code;
-      overflow = negative ? overflow_[1] : overflow_[0];
+      code = (code + random) >> 16;
     } else {
-      code = (parts.dropped | (code & tie_to_even_)) > threshold_[0] ? code + 1 : code;
+      const V dropped = aligned << (width_ - cut);
+      if constexpr (kind == Threshold::by_sign) {
+        code = dropped > (positive ? threshold_[0] : threshold_[1]) ? code + unit_ : code;
+        overflow = positive ? overflow_[0] : overflow_[1];
+      } else {
+        code = (dropped | (code & tie_to_even_)) > threshold_[0] ? code + unit_ : code;
+      }
     }
     code = code > max_code_ ? overflow : code;
-    const V sign = negative ? sign_code_ : V{};
-    return code >= first_signed_code_ ? code | sign : code;
+    const V sign = positive ? V{} : sign_code_;
+    return code == unsigned_code_ ? code : code | sign;
   }
 
   // Corrects `round` for Inf, NaN and unsigned formats.
   FP8KIT_INLINE V finish(V bits, V code) const {
-    const V magnitude = bits & Source::magnitude_mask;
-    const V sign = bits > Source::magnitude_mask ? sign_code_ : V{};
+    const V magnitude = magnitude_of(bits);
+    const V sign = bits == magnitude ? V{} : sign_code_;
     code = greater(code, phantom_) - phantom_;
     code = magnitude == Source::infinity ? infinity_code_ | sign : code;
     if (!is_signed_) {
@@ -122,7 +123,10 @@ class Encoder {
     return splat<V>(Word(number));
   }
 
-  V normal_exponent_, cut_base_, tie_to_even_, max_code_, sign_code_, first_signed_code_;
+  // Constants are members too, so that a caller can make the compiler keep them in registers.
+  V magnitude_mask_ = all(Source::magnitude_mask), implicit_one_ = all(Source::one);
+  V unit_ = all(1), width_ = all(Source::width), last_bit_ = all(Source::width - 1);
+  V normal_exponent_, cut_base_, tie_to_even_, max_code_, sign_code_, unsigned_code_;
   V threshold_[2], overflow_[2];  // for positive and for negative values
   V phantom_, infinity_code_, nan_code_, nan_sign_, below_code_, minus_infinity_code_;
   bool is_signed_;

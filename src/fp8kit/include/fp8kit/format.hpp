@@ -28,6 +28,12 @@ struct Format {
   bool infinity;
   bool zero;
 
+  FP8KIT_INLINE constexpr bool operator==(const Format& other) const {
+    return exponent_bits == other.exponent_bits && mantissa_bits == other.mantissa_bits &&
+           bias == other.bias && nan == other.nan && is_signed == other.is_signed &&
+           infinity == other.infinity && zero == other.zero;
+  }
+
   FP8KIT_INLINE constexpr int magnitudes() const { return 1 << (exponent_bits + mantissa_bits); }
   FP8KIT_INLINE constexpr int sign_code() const { return is_signed ? magnitudes() : 0; }
   FP8KIT_INLINE constexpr int last_code() const { return sign_code() + magnitudes() - 1; }

@@ -28,7 +28,6 @@ struct Layout {
   static constexpr Word quiet_nan = infinity | (one >> 1);
 };
 
-using BFloat16 = Layout<std::uint16_t, 7, 127>;
 using Float32 = Layout<std::uint32_t, 23, 127>;
 using Float64 = Layout<std::uint64_t, 52, 1023>;
 
@@ -45,18 +44,6 @@ FP8KIT_INLINE V lesser(V a, V b) {
 template <class V>
 FP8KIT_INLINE V greater(V a, V b) {
   return a < b ? b : a;
-}
-
-template <class V>
-struct Split {
-  V kept;     // the bits above the cut, moved to the bottom of the lane
-  V dropped;  // the bits below it, moved to the top
-};
-
-// Cuts each lane above its lowest `count` bits, for 0 < count < width.
-template <class V>
-FP8KIT_INLINE Split<V> split(V bits, V count, V width) {
-  return {bits >> count, bits << (width - count)};
 }
 
 // The 64-bit products of the low 32 bits of each 64-bit lane.

@@ -1,0 +1,119 @@
+"""`fp8kit show`."""
+
+import bisect
+import math
+import sys
+from decimal import Decimal
+from fractions import Fraction
+from typing import Annotated
+
+import typer
+
+from fp8kit._spec import reference
+from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS
+from fp8kit._spec.format import Format
+from fp8kit._spec.spellings import SPELLINGS
+from fp8kit.cli.formats import HEADINGS, describe
+from fp8kit.cli.table import print_table
+
+
+def show(
+    format: Annotated[str, typer.Argument(help="A name from `fp8kit formats`, or a spelling.")],
+    values: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Such as 0.3, -1e-3, 1/3, 0x1.8p3, inf or nan; or a code: 0x7e, 0b101."
+        ),
+    ] = None,
+) -> None:
+    """Show a format's bit fields and limits, or how values round to it."""
+    known = Format.of(format)
+    numbers = [_parse(text, known) for text in values or ()]
+    print_table([HEADINGS, describe(known)])
+    if not values:
+        _show_format(known)
+    for text, number in zip(values or (), numbers, strict=True):
+        print(f"\n{text}")
+        _show_value(number, known)
+
+
+def _parse(text: str, format: Format) -> reference.Number:
+    """Decimals are taken exactly, not through a float, so that they round once."""
+    digits = text.lower().lstrip("+-")
+    try:
+        if digits.startswith("0x") and ("p" in digits or "." in digits):
+            return float.fromhex(text)
+        if digits.startswith(("0x", "0b")):
+            if 0 <= (code := int(text, 0)) < len(format.values):
+                return float(format.values[code])
+        elif "/" in text:
+            return Fraction(text)
+        elif not (decimal := Decimal(text)).is_finite() or decimal == 0:
+            return float(decimal)
+        elif abs(decimal.adjusted()) < sys.float_info.max_10_exp:
+            return Fraction(decimal)
+    except (ArithmeticError, ValueError):
+        pass
+    raise ValueError(f"{text!r} is neither a number in float64's range nor a code of {format.name}")
+
+
+def _show_format(format: Format) -> None:
+    landmarks = {"smallest": int(format.zero)}
+    if format.mantissa_bits and format.smallest_normal <= format.max:
+        landmarks["smallest normal"] = 1 << format.mantissa_bits
+    landmarks["max"] = format._max_code
+    if format.infinity:
+        landmarks["Inf"] = format._max_code + 1
+    if format.nan:
+        landmarks["NaN"] = format._nan_code
+    rows = [(name, *_cells(code, format)) for name, code in landmarks.items()]
+    print()
+    print_table([("", "code", "fields", "value"), *rows])
+    name = format._canonical_name
+    if spellings := [(system, names[name]) for system, names in SPELLINGS.items() if name in names]:
+        print()
+        print_table(spellings)
+
+
+def _show_value(number: reference.Number, format: Format) -> None:
+    finite = [
+        (value, code) for code, value in enumerate(format.values.tolist()) if math.isfinite(value)
+    ]
+    below = max((pair for pair in finite if pair[0] < number), default=None)
+    above = min((pair for pair in finite if pair[0] > number), default=None)
+    codes = [(name, pair[1]) for name, pair in (("below", below), ("above", above)) if pair]
+    codes += [
+        (mode, reference.encode(number, format, mode)) for mode in ROUNDINGS if mode != "stochastic"
+    ]
+    codes += [(f"stochastic, {p:.3%}", code) for code, p in _chances(number, format).items()]
+    if abs(number) > format.max:
+        codes += [
+            (f"overflow={mode}", reference.encode(number, format, overflow=mode))
+            for mode in OVERFLOWS
+        ]
+    rows = [(name, *_cells(code, format), *_errors(code, number, format)) for name, code in codes]
+    print_table([("", "code", "fields", "value", "error", "relative"), *rows])
+
+
+def _chances(number: reference.Number, format: Format) -> dict[int, float]:
+    """How likely stochastic rounding is to give each code."""
+
+    def code(random: int) -> int:
+        return reference.encode(number, format, "stochastic", random=random)
+
+    inner = bisect.bisect(range(65536), False, key=lambda random: code(random) != code(0)) / 65536
+    return {code(65535): 1 - inner, code(0): inner}
+
+
+def _cells(code: int, format: Format) -> tuple[str, str, str]:
+    bits = f"{code:0{format.bits}b}"
+    mantissa = format.bits - format.mantissa_bits
+    fields = bits[: format.signed], bits[format.signed : mantissa], bits[mantissa:]
+    return f"0x{code:02x}", " ".join(filter(None, fields)), repr(float(format.values[code]))
+
+
+def _errors(code: int, number: reference.Number, format: Format) -> tuple[str, str]:
+    if not (math.isfinite(format.values[code]) and math.isfinite(number)):
+        return "", ""
+    error = Fraction(format.values[code]) - Fraction(number)
+    return f"{float(error):+.4g}", f"{float(error) / abs(number):+.3g}" if number else ""

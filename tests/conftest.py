@@ -1,0 +1,74 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from fp8kit._backends.native import _core, runtime
+
+from support import remote
+from support.needs import tool
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+HERE = _core.instruction_sets()
+
+
+def _paths():
+    yield from (pytest.param((name, None), id=name) for name in HERE)
+    if "neon" not in HERE:
+        yield pytest.param(("neon", "arm64"), id="neon-qemu")
+    yield pytest.param((HERE[0], "clang"), id=f"{HERE[0]}-clang", marks=pytest.mark.slow)
+    for name in HERE:
+        yield pytest.param((name, "sanitized"), id=f"{name}-sanitized", marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def remote_core():
+    """Starts each build of the core once."""
+    started = {}
+
+    def start(kind):
+        if kind not in started:
+            emulator = [tool("qemu-aarch64")] if kind == "arm64" else []
+            started[kind] = remote.RemoteCore(*emulator, remote.build(kind))
+        return started[kind]
+
+    yield start
+    for core in started.values():
+        core.close()
+
+
+@pytest.fixture(params=list(_paths()))
+def isa(request, monkeypatch, remote_core):
+    """Runs the test once on each instruction set."""
+    name, kind = request.param
+    available = HERE
+    if kind:
+        core = remote_core(kind)
+        available = core.instruction_sets
+        monkeypatch.setattr(_core, "run", core.run)
+    monkeypatch.setattr(runtime, "isa", available.index(name))
+
+
+def _forbid_skip(report, allowed):
+    if report.skipped and os.environ.get("CI") and not allowed:
+        report.outcome = "failed"
+        report.longrepr = f"only GPU tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip((yield), item.get_closest_marker("gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield), False)
