@@ -49,7 +49,7 @@ class ByteRounder {
     const Split<U8> parts = halves(fixed_point(first), fixed_point(second));
     const U8 threshold = threshold_ - (parts.kept & tie_to_even_);
     const U8 code = parts.dropped > threshold ? parts.kept + unit_byte_ : parts.kept;
-    const U8 sign = sign_bytes(first, second) < 0 ? sign_code_ : U8{};
+    const U8 sign = lesser(U8(sign_bytes(first, second) & top_bit_), sign_code_);
     return code == unsigned_code_ ? code : code | sign;
   }
 
@@ -71,7 +71,8 @@ class ByteRounder {
 
   U16 unit_ = words(1), magnitude_mask_ = words(0x7fff), max_ = words(0x7f7f);
   U16 ceiling_, base_, normal_shift_;
-  U8 unit_byte_ = bytes(1), tie_to_even_, threshold_, sign_code_, unsigned_code_;
+  U8 unit_byte_ = bytes(1), top_bit_ = bytes(0x80), tie_to_even_, threshold_, sign_code_,
+     unsigned_code_;
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

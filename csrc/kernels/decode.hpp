@@ -148,7 +148,7 @@ unsigned decode_with(const Format& format, const DecodeRun& run) {
   };
   // A store that straddles two cache lines costs two, so a long run first gets to a boundary.
   const Count to_boundary = -std::uintptr_t(run.target) % sizeof(U32) / size;
-  const Count head = run.count < 1024 ? 0 : to_boundary % Decoder::step;
+  const Count head = run.count < 8192 ? 0 : to_boundary % Decoder::step;
   const Count tail = (run.count - head) % Decoder::step;
   decode_part(0, head);
   decode_part(head, run.count - head - tail);

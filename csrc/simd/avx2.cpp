@@ -44,7 +44,7 @@ FP8KIT_INLINE Split<U8> halves(U16 a, U16 b) {
   const Whole x = _mm256_shuffle_epi8(Whole(a), gather), y = _mm256_shuffle_epi8(Whole(b), gather);
   return {U8(_mm256_unpackhi_epi64(x, y)), U8(_mm256_unpacklo_epi64(x, y))};
 }
-FP8KIT_INLINE I8 sign_bytes(U16 a, U16 b) { return I8(_mm256_packs_epi16(Whole(a), Whole(b))); }
+FP8KIT_INLINE U8 sign_bytes(U16 a, U16 b) { return U8(_mm256_packs_epi16(Whole(a), Whole(b))); }
 FP8KIT_INLINE U8 in_order(U8 bytes) { return U8(in_order(Whole(bytes))); }
 FP8KIT_INLINE U8 in_order_twice(U8 bytes) {
   return U8(_mm256_permutevar8x32_epi32(Whole(bytes), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));

@@ -42,7 +42,7 @@ FP8KIT_INLINE Split<U8> halves(U16 a, U16 b) {
   return {U8(_mm512_permutex2var_epi8(Whole(a), Whole(even + 0x0101), Whole(b))),
           U8(_mm512_permutex2var_epi8(Whole(a), Whole(even), Whole(b)))};
 }
-FP8KIT_INLINE I8 sign_bytes(U16 a, U16 b) { return I8(halves(a, b).kept); }
+FP8KIT_INLINE U8 sign_bytes(U16 a, U16 b) { return halves(a, b).kept; }
 FP8KIT_INLINE U8 in_order(U8 bytes) { return bytes; }
 FP8KIT_INLINE U8 in_order_twice(U8 bytes) { return bytes; }
 

@@ -26,7 +26,7 @@ FP8KIT_INLINE Split<U8> halves(U16 a, U16 b) {
   const uint8x16x2_t parts = vuzpq_u8(uint8x16_t(a), uint8x16_t(b));
   return {U8(parts.val[1]), U8(parts.val[0])};
 }
-FP8KIT_INLINE I8 sign_bytes(U16 a, U16 b) { return I8(halves(a, b).kept); }
+FP8KIT_INLINE U8 sign_bytes(U16 a, U16 b) { return halves(a, b).kept; }
 FP8KIT_INLINE U8 in_order(U8 bytes) { return bytes; }
 FP8KIT_INLINE U8 in_order_twice(U8 bytes) { return bytes; }
 

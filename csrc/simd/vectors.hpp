@@ -14,7 +14,6 @@
 namespace fp8kit::core::FP8KIT_ISA {
 
 using U8 = std::uint8_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
-using I8 = std::int8_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U16 = std::uint16_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U32 = std::uint32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U64 = std::uint64_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));

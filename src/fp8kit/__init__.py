@@ -1,5 +1,8 @@
 """Exact, fast conversions and scaling for 8-bit floats of every kind."""
 
+import importlib as _importlib
+import typing as _typing
+
 from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
 from fp8kit._ops.casts import cast, decode, encode, round
 from fp8kit._ops.config import show_config
@@ -25,3 +28,13 @@ __all__ = [
     "set_num_threads",
     "show_config",
 ]
+
+if _typing.TYPE_CHECKING:
+    from fp8kit import checkpoint as checkpoint
+else:
+
+    def __getattr__(name: str) -> object:
+        """Subpackages load on first use, which keeps `import fp8kit` quick."""
+        if name == "checkpoint":
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

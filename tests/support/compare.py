@@ -16,5 +16,5 @@ def assert_same_bytes(actual, expected, inputs=None, note=""):
         at = tuple(wrong[0])
         source = "" if inputs is None else f" from {float(inputs[at]).hex()}"
         raise AssertionError(
-            f"{note}: {len(wrong)} differ; at {at}{source}, {actual[at]:#x} is not {expected[at]:#x}"
+            f"{note}: {len(wrong)} differ; at {at}{source}, {actual[at]:#x} != {expected[at]:#x}"
         )

@@ -1,6 +1,7 @@
 """Things that a user's machine may lack. In CI, conftest.py turns these skips into failures."""
 
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -16,4 +17,5 @@ def shared(name):
 
 
 def tool(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    return found or pytest.skip(f"{name} is not installed")

@@ -45,8 +45,8 @@ def cast(
         random_bits: A uint16 array of x's shape, to use instead of the generator.
         out: A C-contiguous array of the result's shape and dtype, apart from the input.
 
-    >>> cast([0.3, 465.0], "e4m3fn")
-    array([0.3125, nan], dtype=float8_e4m3fn)
+    >>> cast([0.3, 465.0], "e4m3fn").tolist()
+    [0.3125, nan]
     >>> cast(cast([0.3, 465.0], "e4m3fn", overflow="saturate"), "float32").tolist()
     [0.3125, 448.0]
     """

@@ -28,7 +28,8 @@ class ScaledArray:
         scheme: A `Scheme`, or a preset's name.
 
     >>> import numpy as np
-    >>> ScaledArray(np.zeros((4, 64), "uint8"), np.full((4, 2), 127, "uint8"), "mxfp8").T.scale.shape
+    >>> codes, scales = np.zeros((4, 64), "uint8"), np.full((4, 2), 127, "uint8")
+    >>> ScaledArray(codes, scales, "mxfp8").T.scale.shape
     (2, 4)
     """
 

@@ -245,7 +245,7 @@ class Format:
         ]
 
     def _magnitude(self, code: int) -> float:
-        """The value of a code without its sign, as if the exponent went on and none were special."""
+        """An unsigned code's value, as if the exponent went on and no code were special."""
         exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
         if exponent == 0 and self.zero:
             return mantissa * self.smallest_subnormal

@@ -100,8 +100,8 @@ class Scheme:
         return f"Scheme({', '.join(arguments)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {"scale_format": self.scale_format, "scale_rule": self.scale_rule}
-        return functools.partial(Scheme, **options), (self.format, self.block)
+        make = functools.partial(Scheme, scale_format=self.scale_format, scale_rule=self.scale_rule)
+        return make, (self.format, self.block)
 
     @property
     def _scale_element(self) -> Element:

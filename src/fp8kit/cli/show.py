@@ -86,7 +86,7 @@ def _show_value(number: reference.Number, format: Format) -> None:
         (mode, reference.encode(number, format, mode)) for mode in ROUNDINGS if mode != "stochastic"
     ]
     codes += [(f"stochastic, {p:.3%}", code) for code, p in _chances(number, format).items()]
-    if abs(number) > format.max:
+    if not -format.max <= number <= format.max:
         codes += [
             (f"overflow={mode}", reference.encode(number, format, overflow=mode))
             for mode in OVERFLOWS
@@ -116,4 +116,4 @@ def _errors(code: int, number: reference.Number, format: Format) -> tuple[str, s
     if not (math.isfinite(format.values[code]) and math.isfinite(number)):
         return "", ""
     error = Fraction(format.values[code]) - Fraction(number)
-    return f"{float(error):+.4g}", f"{float(error) / abs(number):+.3g}" if number else ""
+    return f"{float(error):+.4g}", f"{float(error) / abs(float(number)):+.3g}" if number else ""

@@ -29,7 +29,7 @@ class Jax(NumPy):
 
     def has_dtype(self, element: Element) -> bool:
         if isinstance(element, str):
-            return element != "float64" or bool(jax.config.read("jax_enable_x64"))
+            return element != "float64" or jax.dtypes.canonicalize_dtype(np.float64) == np.float64
         # JAX names the 6-bit types, but cannot make arrays of them.
         return element._canonical_name in SPELLINGS["jax"] and element.bits != 6
 
@@ -51,7 +51,7 @@ class Jax(NumPy):
         sharding = like.sharding
         if allocated.shape != like.shape and isinstance(sharding, jax.sharding.NamedSharding):
             # Scales need not divide between devices as their data does.
-            sharding = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+            sharding = sharding.update(spec=())
         return jax.device_put(allocated, sharding, may_alias=True)
 
     def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:

@@ -39,7 +39,8 @@ def dtype_for(element: Element) -> np.dtype[Any]:
     if element == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
     return np.dtype(element)
 
 
