@@ -1,0 +1,180 @@
+"""Casts and scaling on the CPU, beside their peers: `python benchmarks/cpu.py [--chart FILE]`.
+
+Every call allocates its result. The contenders of a row take turns, so that a busy moment slows
+them alike, and each is given its median.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import apytypes
+import ml_dtypes
+import numkong
+import numpy as np
+import torch
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+import fp8kit as fp8
+
+LARGE, SMALL = 1 << 25, 1 << 18
+E4M3 = ml_dtypes.float8_e4m3fn
+ROUNDS = 21
+
+
+@dataclass
+class Row:
+    """`targets` holds the least ratio to the fastest of some contenders."""
+
+    work: str
+    size: int
+    contenders: dict[str, Callable[[], object]]
+    targets: dict[tuple[str, ...], float]
+    threads: int = 1
+    rates: dict[str, float] = field(default_factory=dict)
+
+    def measure(self) -> None:
+        fp8.set_num_threads(self.threads)
+        torch.set_num_threads(self.threads)
+        calls = max(1, (1 << 23) // self.size)
+        seconds: dict[str, list[float]] = {name: [] for name in self.contenders}
+        for _ in range(ROUNDS):
+            for name, call in self.contenders.items():
+                if sum(seconds[name][1:]) < 3:
+                    seconds[name].append(timeit.timeit(call, number=calls))
+        for name, (_warm_up, *times) in seconds.items():
+            self.rates[name] = self.size * calls / statistics.median(times) / 1e9
+
+    def markdown(self) -> str:
+        peers = ", ".join(f"{name} {rate:.2f}" for name, rate in list(self.rates.items())[1:])
+        verdicts = []
+        for names, target in self.targets.items():
+            best = max(names, key=self.rates.__getitem__)
+            ratio = self.rates["fp8kit"] / self.rates[best]
+            verdict = "target" if ratio >= target else "**short of**"
+            verdicts.append(f"{ratio:.2f}x {best} ({verdict} {target})")
+        return f"| {self.work} | {self.rates['fp8kit']:.2f} | {peers} | {'; '.join(verdicts)} |"
+
+
+def normal(size: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(size, np.float32).reshape(-1, 4096)
+
+
+def cast_rows(size: int, label: str, over_peers: float, of_limit: float | None) -> list[Row]:
+    x = normal(size)
+    q, theirs = x.astype(E4M3), numkong.astype(x, "e4m3")
+    tensor = torch.from_numpy(x)
+    narrow_tensor = tensor.to(torch.float8_e4m3fn)
+    narrowing = {
+        "fp8kit": lambda: fp8.cast(x, "e4m3fn"),
+        "torch": lambda: tensor.to(torch.float8_e4m3fn),
+        "NumKong": lambda: numkong.astype(x, "e4m3"),
+        "ml_dtypes": lambda: x.astype(E4M3),
+        "limit": lambda: x.view("i4").astype("u1"),
+    }
+    widening = {
+        "fp8kit": lambda: fp8.cast(q, "float32"),
+        "torch": narrow_tensor.float,
+        "NumKong": lambda: numkong.astype(theirs, "float32"),
+        "ml_dtypes": lambda: q.astype(np.float32),
+        "limit": lambda: np.full(size, 1, np.float32),
+    }
+    targets = {("torch", "NumKong", "ml_dtypes"): over_peers}
+    targets |= {("limit",): of_limit} if of_limit else {}
+    return [
+        Row(f"float32 to FP8{label}", size, narrowing, targets),
+        Row(f"FP8 to float32{label}", size, widening, targets),
+    ]
+
+
+def beside_torch(work: str, x: torch.Tensor, target: float, threads: int) -> Row:
+    contenders = {
+        "fp8kit": lambda: fp8.cast(x, "e4m3fn"),
+        "torch": lambda: x.to(torch.float8_e4m3fn),
+    }
+    return Row(work, LARGE, contenders, {("torch",): target}, threads)
+
+
+@torch.compile
+def tile_in_torch(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    blocks = x.view(len(x), -1, 128)
+    scale = blocks.abs().amax(-1, keepdim=True) / 448
+    return (blocks / scale).to(torch.float8_e4m3fn), scale
+
+
+def rows() -> list[Row]:
+    x = normal(LARGE)
+    tensor, exact = torch.from_numpy(x), apytypes.APyFloatArray.from_array(x, 8, 23)
+    plain = {"our cast": lambda: fp8.cast(x, "e4m3fn")}
+    stochastic = {
+        "fp8kit": lambda: fp8.cast(x, "e4m3fn", rounding="stochastic", seed=0),
+        "APyTypes": lambda: exact.cast(4, 3, 7, apytypes.QuantizationMode.STOCH_WEIGHTED),
+    }
+    tile = {
+        "fp8kit": lambda: fp8.quantize(x, "tile"),
+        "torch.compile": lambda: tile_in_torch(tensor),
+    }
+    mxfp8 = {
+        "fp8kit": lambda: fp8.quantize(x, "mxfp8"),
+        "torchao": lambda: to_mx(tensor, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL),
+    }
+    return [
+        *cast_rows(LARGE, "", 3, 0.85),
+        *cast_rows(SMALL, ", 2^18", 2, None),
+        beside_torch("bfloat16 to FP8", tensor.bfloat16(), 4, 1),
+        beside_torch("float32 to FP8, two threads", tensor, 3, 2),
+        Row("Stochastic rounding", LARGE, stochastic | plain, {("our cast",): 0.4}),
+        Row("tile quantize", LARGE, tile | plain, {("our cast",): 0.7}),
+        Row("mxfp8 quantize", LARGE, mxfp8 | plain, {("our cast",): 0.7}),
+    ]
+
+
+def print_latencies() -> None:
+    x = np.ones(16, np.float32)
+    for library, array in (("NumPy", x), ("torch", torch.from_numpy(x))):
+        times = timeit.repeat(lambda a=array: fp8.cast(a, "e4m3fn"), number=1000, repeat=101)
+        print(f"A 16-element {library} cast: {statistics.median(times) * 1e3:.1f} µs (target 5)")
+    code = (
+        "import numpy, time; t = time.perf_counter(); import fp8kit; print(time.perf_counter()-t)"
+    )
+    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(11)]
+    print(f"import fp8kit, after NumPy: {statistics.median(times) * 1e3:.0f} ms (target 50)")
+
+
+def draw(measured: list[Row], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for position, row in enumerate(measured):
+        peers = row.rates.keys() - {"fp8kit", "limit", "our cast"}
+        best = max(peers, key=row.rates.__getitem__)
+        for name, shift, colour in (("fp8kit", -0.2, "#1f6feb"), (best, 0.2, "#a8b1bb")):
+            bar = axes.barh(position + shift, row.rates[name], 0.38, color=colour)
+            axes.bar_label(bar, [f"{name} {row.rates[name]:.2f}"], padding=3, fontsize=8)
+    axes.set_yticks(range(len(measured)), [row.work for row in measured])
+    axes.set_xlabel("billion elements a second: fp8kit and the fastest peer")
+    axes.margins(x=0.14, y=0.02)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", help="write a chart to this image file")
+    chart = parser.parse_args().chart
+    fp8.show_config()
+    print("\n| Work | fp8kit | Peers | Ratio |\n|---|---|---|---|")
+    measured = rows()
+    for row in measured:
+        row.measure()
+        print(row.markdown(), flush=True)
+    print_latencies()
+    if chart:
+        draw(measured, chart)
