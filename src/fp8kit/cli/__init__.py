@@ -4,8 +4,13 @@ import sys
 
 import typer
 
+from fp8kit.cli.check import check
+from fp8kit.cli.convert import convert
+from fp8kit.cli.dequantize import dequantize
 from fp8kit.cli.formats import list_formats
+from fp8kit.cli.quantize import quantize
 from fp8kit.cli.show import show
+from fp8kit.cli.text import plain
 
 _app = typer.Typer(
     help="Exact, fast 8-bit floats.",
@@ -16,11 +21,13 @@ _app = typer.Typer(
 _app.command("formats")(list_formats)
 # Otherwise a negative value would be taken for an option.
 _app.command(context_settings={"ignore_unknown_options": True})(show)
+for _command in (quantize, dequantize, convert, check):
+    _app.command()(_command)
 
 
 def main() -> None:
-    """Run the command line. Bad input ends it with one line that names the cause."""
+    """Run the command line. Bad input ends it with a message that names the cause."""
     try:
         _app(prog_name="fp8kit")
     except (OSError, ValueError) as error:
-        sys.exit(f"fp8kit: error: {error}")
+        sys.exit("\n  ".join(map(plain, f"fp8kit: error: {error}".split("\n  "))))

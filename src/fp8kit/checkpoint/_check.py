@@ -1,0 +1,69 @@
+"""`check`: will a checkpoint load correctly?"""
+
+import os
+from collections import Counter
+from typing import get_args
+
+from fp8kit._spec.options import require_choice, require_integer
+from fp8kit.checkpoint import _layers, _rules, _values
+from fp8kit.checkpoint._loaders import LOADERS, LoaderName, loaders_for
+from fp8kit.checkpoint._results import CheckpointError, Finding, Report
+from fp8kit.checkpoint._source import PathLike, load
+
+
+def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: int = 1) -> Report:
+    """Find what would make a checkpoint fail to load, or load with the wrong values.
+
+    Every tensor is read once, in bounded memory. A damaged file is a finding too; only a path that
+    does not exist raises.
+
+    Args:
+        path: A folder, a safetensors file or a name on the Hub.
+        loader: Whose limits to apply. By default, those of all the loaders that the dialect is for:
+            they are then faults if none of them loads it, and warnings otherwise.
+        tensor_parallel: The number of devices that vLLM splits the model over. Above 1, it implies
+            `loader="vllm"`.
+
+    >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     checkpoint.save(f"{folder}/a.safetensors", {"w": fp8kit.quantize([[float("inf")]])})
+    ...     report = check(f"{folder}/a.safetensors")
+    >>> report.ok, report.findings[0].code, report.findings[0].tensor
+    (False, 'nonfinite-scale', 'w_scale')
+    """
+    require_choice("loader", loader, (*get_args(LoaderName), None))
+    ranks = require_integer("tensor_parallel", tensor_parallel)
+    if ranks < 1:
+        raise ValueError(f"tensor_parallel must be at least 1; got {ranks}")
+    if ranks > 1 and (loader := loader or "vllm") != "vllm":
+        raise ValueError(f"the tensor-parallel rules are vllm's, and the loader is {loader}")
+    try:
+        reading = _layers.read(load(path))
+    except CheckpointError as error:
+        remedy = "Nothing else can be checked until this is put right"
+        finding = Finding("unreadable", os.fspath(path), str(error), remedy)
+        return Report("unknown", {}, {}, {}, (finding,))
+
+    loaders = [LOADERS[name] for name in ((loader,) if loader else loaders_for(reading.dialect))]
+    findings = _rules.review(reading, loaders, ranks)
+    if len({f.loader for f in findings if f.loader and f.severity == "fault"}) < len(loaders):
+        findings = [_rules.as_warning(f) if f.loader else f for f in findings]
+    findings += [*_values.scan_scales(reading), *_values.scan_weights(reading)]
+
+    sizes: Counter[str] = Counter()
+    for name, tensor in reading.source.tensors.items():
+        sizes[str(reading.declaration.formats.get(name, tensor.element))] += tensor.nbytes
+    schemes = Counter(map(_scheme_name, reading.layers.values()))
+    return Report(
+        reading.dialect,
+        dict(schemes),
+        dict(sizes.most_common()),
+        {known.name: known.version for known in loaders},
+        tuple(sorted(findings, key=lambda finding: finding.severity)),
+    )
+
+
+def _scheme_name(layer: _layers.Layer) -> str:
+    form, scheme = layer.form, layer.scheme
+    block = f" {'x'.join(map(str, form.block or ()))}" if form.kind == "block" else ""
+    return f"{scheme.format}, {form.kind}{block}, {scheme.scale_format} scales"

@@ -1,0 +1,80 @@
+"""`dequantize`: any dialect back to a plain checkpoint."""
+
+from pathlib import Path
+from typing import Literal, get_args
+
+from fp8kit._spec.format import Format
+from fp8kit._spec.options import require_choice
+from fp8kit._spec.spellings import type_name
+from fp8kit.checkpoint import _layers, _plan, _values
+from fp8kit.checkpoint._results import CheckpointError, Summary
+from fp8kit.checkpoint._run import Progress, run
+from fp8kit.checkpoint._safetensors import Stored, planned
+from fp8kit.checkpoint._source import PathLike, load
+from fp8kit.checkpoint._steps import Dequantize, Step
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+
+
+def dequantize(
+    source: PathLike,
+    out: PathLike,
+    *,
+    dtype: Dtype = "bfloat16",
+    dry_run: bool = False,
+    overwrite: bool = False,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Write an FP8 checkpoint of any dialect as a plain one, without scales or markers.
+
+    Each FP8 weight becomes `element * scale`, as in `fp8kit.dequantize`. No other tensor loses
+    precision: those of 16 bits are widened for `"float32"`, and the rest are copied. A missing,
+    misshapen or non-finite scale raises `CheckpointError`. `out` is a folder or a `.safetensors`
+    file, and the other arguments are as for `quantize`.
+
+    >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     checkpoint.save(f"{folder}/a.safetensors", {"w": fp8kit.quantize([[896.0, 3.0]])})
+    ...     _ = dequantize(f"{folder}/a.safetensors", f"{folder}/b.safetensors", dtype="float32")
+    ...     checkpoint.open(f"{folder}/b.safetensors")["w"].tolist()
+    [[896.0, 3.0]]
+    """
+    wide = type_name(dtype) or repr(dtype)
+    require_choice("dtype", wide, get_args(Dtype))
+    model = load(source)
+    reading = _layers.read(model).require_values()
+    changed = [*reading.layers, *(tensor.name for tensor in reading.unscaled)]
+    if not changed:
+        raise CheckpointError(f"there is nothing to dequantize: {model.path} has no FP8 tensor")
+    warnings = _values.require_finite_scales(reading)
+
+    def step_for(tensor: Stored) -> Step:
+        result = planned(tensor.name, wide, tensor.shape)
+        if layer := reading.layers.get(tensor.name):
+            return Dequantize(layer.weight, result, layer.scale, layer.scheme)
+        tensor = reading.plain[tensor.name]
+        narrow = wide == "float32" and tensor.element in ("bfloat16", "float16")
+        return Step(tensor, result if narrow or isinstance(tensor.element, Format) else tensor)
+
+    config = _plan.configured(model, None)
+    if config is not None:
+        config.setdefault("torch_dtype" if "torch_dtype" in config else "dtype", wide)
+        for place in (config, config.get("text_config")):
+            if isinstance(place, dict):
+                place |= {key: wide for key in ("dtype", "torch_dtype") if key in place}
+    wanted = reading.layers.keys() | reading.plain.keys()
+    plan = _plan.assemble(
+        model,
+        Path(out).expanduser().absolute(),
+        "none",
+        {"command": "dequantize", "dtype": wide},
+        ((tensor, [step_for(tensor)]) for name, tensor in model.tensors.items() if name in wanted),
+        config,
+        changed,
+        {},
+    )
+    findings = warnings + plan.review()
+    return run(
+        plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
+    )

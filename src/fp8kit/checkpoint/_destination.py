@@ -1,0 +1,182 @@
+"""The output folder: what may be written there, what can be resumed, and when it is finished."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from fp8kit._version import __version__
+from fp8kit.checkpoint import _folder, _shard
+from fp8kit.checkpoint._durable import PARTIAL, sync_folder, write_bytes
+from fp8kit.checkpoint._plan import Plan, is_one_file
+from fp8kit.checkpoint._results import CheckpointError
+
+_RECORD_VERSION = 1
+_OVERWRITE = "choose another place, or pass --overwrite"
+
+
+class Destination:
+    """Until a run ends, `staging` holds its record, its partial files and its receipts."""
+
+    def __init__(self, plan: Plan, overwrite: bool) -> None:
+        self._plan, self._overwrite, out = plan, overwrite, plan.out
+        self._alone = is_one_file(out)
+        self.folder = out.parent if self._alone else out
+        self.staging = self.folder / (f".{out.name}" * self._alone + _folder.UNFINISHED)
+        self._record = self.staging / "run.json"
+        self._names = [*(shard.name for shard in plan.shards), *plan.files]
+        if out.exists() and out.is_dir() == self._alone:
+            found, wanted = ("folder", "file") if self._alone else ("file", "folder")
+            raise CheckpointError(f"{out} is a {found}, and the result is a {wanted}")
+        self._require_apart()
+
+    def _require_apart(self) -> None:
+        source = self._plan.source
+        inputs = [*source.shards, *([source.folder / _folder.CONFIG] if source.folder else [])]
+        taken = {p for path in inputs for p in (path.resolve(), path.parent.resolve() / path.name)}
+        folder = self.folder.resolve()
+        if any(folder / path.name in taken for path in self._replaced()) or (
+            source.path.resolve() == folder
+        ):
+            raise CheckpointError(f"{self._plan.out} would change the source: choose another place")
+
+    def _replaced(self) -> list[Path]:
+        """The files here that bear our names or would be loaded with ours, `config.json` first."""
+        paths = [self.folder / name for name in self._names]
+        if not self._alone:
+            stale = (
+                _folder.CONFIG,
+                _folder.MODELOPT_CONFIG,
+                "*.safetensors",
+                "*.safetensors.index.json",
+            )
+            paths = [path for pattern in stale for path in self.folder.glob(pattern)] + paths
+        return [path for path in dict.fromkeys(paths) if path.is_symlink() or path.exists()]
+
+    def looks_finished(self) -> bool:
+        """Whether all is here that would be written. The shards' data is yet to be compared."""
+        if self._overwrite or self.staging.exists():
+            return False
+        if {*self._replaced()} != {self.folder / name for name in self._names}:
+            return False
+        sizes = ((self.folder / s.name).stat().st_size == s.nbytes for s in self._plan.shards)
+        return all(sizes) and all(map(self._holds, self._plan.files))
+
+    def occupied(self) -> CheckpointError:
+        """The refusal to write over something else."""
+        what = "exists and holds something else" if self._alone else "already holds other files"
+        return CheckpointError(f"{self._plan.out} {what}: {_OVERWRITE}")
+
+    def require_free(self) -> None:
+        """Raise unless the run may start or resume here."""
+        if self._overwrite:
+            return
+        record = _folder.read_object(self._record)
+        if record is None or (self._alone and record != self._describe()):
+            if self._replaced() or (not self._alone and any(self.folder.glob("[!.]*"))):
+                raise self.occupied()
+        elif record != self._describe() and self._replaced():
+            same = record.get("settings") == self._plan.settings
+            other = "from another source or version of fp8kit" if same else "with other settings"
+            settings = json.dumps(record.get("settings"))
+            raise CheckpointError(
+                f"{self.folder} holds an unfinished run {other} ({settings}): "
+                f"repeat that command, {_OVERWRITE}"
+            )
+        else:
+            ours = {s.name for s in self._plan.shards if _shard.receipt(s, self.staging).exists()}
+            ours |= set(filter(self._holds, self._plan.files))
+            if {*self._replaced()} - {self.folder / name for name in ours}:
+                raise self.occupied()
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs out, and clear away whatever cannot be resumed."""
+        self.require_free()
+        self.staging.mkdir(parents=True, exist_ok=True)
+        with (self.staging / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(f"another run is writing {self._plan.out}") from None
+            for partial in self.staging.glob(f".*{PARTIAL}"):
+                partial.unlink()
+            resuming = self._record.exists() and self._record.read_bytes() == self._record_text()
+            if not resuming:
+                self._start()
+            self._require_room()
+            yield
+
+    def _start(self) -> None:
+        # A lone file is replaced in one step, so the old one can stay until then.
+        for path in [*self.staging.glob("*.json"), *([] if self._alone else self._replaced())]:
+            path.unlink()
+        write_bytes(self._record, self._record_text(), self.staging)
+        sync_folder(self.staging)
+        sync_folder(self.folder)
+
+    def _require_room(self) -> None:
+        needed = sum(shard.nbytes for shard in self._plan.shards if self.errors(shard) is None)
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            message = f"No space left on device: {needed} more bytes are needed and {free} are free"
+            raise OSError(errno.ENOSPC, message, str(self._plan.out))
+
+    def errors(self, shard: _shard.Shard) -> dict[str, float] | None:
+        """What writing a shard returned, if an earlier run finished it."""
+        path = self.folder / shard.name
+        if self._alone or not path.is_file() or path.stat().st_size != shard.nbytes:
+            return None
+        return _folder.read_object(_shard.receipt(shard, self.staging))
+
+    def finish(self) -> None:
+        """Write the small files. Loaders need `config.json`, so that comes last."""
+        for name in self._plan.files:
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            if name == _folder.CONFIG:
+                sync_folder(self.folder)
+            write_bytes(self.folder / name, self._content(name), self.staging)
+        sync_folder(self.folder)
+        self._remove_staging()
+
+    def discard(self) -> None:
+        """Remove what this run has written."""
+        for shard in self._plan.shards:
+            if self.errors(shard) is not None:
+                (self.folder / shard.name).unlink()
+        self._remove_staging()
+
+    def _remove_staging(self) -> None:
+        # Renamed first, so that a kill leaves all of it or none.
+        spent = self.staging.with_name(f"{self.staging.name}-spent")
+        shutil.rmtree(spent, ignore_errors=True)
+        shutil.rmtree(self.staging.rename(spent), ignore_errors=True)
+
+    def _content(self, name: str) -> bytes:
+        content = self._plan.files[name]
+        return content.read_bytes() if isinstance(content, Path) else content
+
+    def _holds(self, name: str) -> bool:
+        path = self.folder / name
+        return path.is_file() and path.read_bytes() == self._content(name)
+
+    def _record_text(self) -> bytes:
+        return json.dumps(self._describe()).encode()
+
+    def _describe(self) -> dict[str, object]:
+        plan, digest = self._plan, hashlib.sha256()
+        for path in plan.source.shards:
+            status = path.stat()
+            digest.update(repr((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode())
+        for shard in plan.shards:
+            digest.update(shard.name.encode() + shard.layout[0])
+        digest.update(json.dumps(plan.source.config).encode())
+        return {
+            "version": _RECORD_VERSION,
+            "fp8kit": __version__,
+            "settings": plan.settings,
+            "source": digest.hexdigest(),
+        }

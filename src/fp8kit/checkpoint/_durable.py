@@ -1,0 +1,53 @@
+"""Files that appear whole or not at all, even if the power fails."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fp8kit.checkpoint._safetensors import Words
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path, staging: Path) -> Iterator[int]:
+    """The descriptor of a new file in `staging`, which becomes `path` if all goes well."""
+    # The name is unique because a worker that was given up for dead may still be writing.
+    partial = staging / f".fp8kit-{os.urandom(8).hex()}{PARTIAL}"
+    try:
+        with partial.open("xb", buffering=0) as file:
+            yield file.fileno()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)) and error.errno:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_at(descriptor: int, words: Words, position: int) -> None:
+    """Write all of a contiguous array."""
+    rest = words.reshape(-1).view(np.uint8)
+    while rest.size:
+        count = os.pwrite(descriptor, rest.data, position)
+        rest, position = rest[count:], position + count
+
+
+def write_bytes(path: Path, content: bytes, staging: Path) -> None:
+    """Replace a small file."""
+    with replacing(path, staging) as descriptor:
+        write_at(descriptor, np.frombuffer(content, np.uint8), 0)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames and removals so far outlast any that follow."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

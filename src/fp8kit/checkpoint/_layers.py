@@ -1,0 +1,205 @@
+"""Pairs each FP8 weight with its scale, whatever the dialect."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint._dialects import declaration_of
+from fp8kit.checkpoint._dialects.declaration import BLOCK, CHANNEL, MX, Declaration, Form
+from fp8kit.checkpoint._results import CheckpointError, Finding, describe
+from fp8kit.checkpoint._safetensors import Stored
+from fp8kit.checkpoint._source import Source
+
+E8M0 = Format.of("e8m0fnu")
+
+# What follows a module's name. The last is also the name of ordinary parameters.
+_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight", "scale")
+_INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
+# What follows the name of a stack of experts, which has no ".weight".
+_STACK_SCALES = {"_scale": _SCALES[0], "_weight_scale": _SCALES[0], "_scale_inv": _SCALES[1]}
+_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "output_scale", "prob_output_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+
+_AGAIN = "Quantize the original model again"
+
+
+class Layer(NamedTuple):
+    """A scaled tensor. `scale_name` is what the scale is called after the module's name."""
+
+    weight: Stored
+    scale: Stored
+    scheme: Scheme
+    form: Form
+    scale_name: str
+    input_scale: Stored | None = None
+
+
+@dataclass
+class Reading:
+    """A checkpoint's tensors, sorted by what they are.
+
+    Attributes:
+        layers: The scaled tensors.
+        plain: Tensors that stand for themselves, unscaled FP8 included.
+        cache_scales: Scales for the attention cache.
+        faults: Whatever leaves a tensor's values unknown.
+    """
+
+    source: Source
+    declaration: Declaration
+    layers: dict[str, Layer] = field(default_factory=dict)
+    plain: dict[str, Stored] = field(default_factory=dict)
+    cache_scales: list[Stored] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
+
+    @property
+    def unscaled(self) -> list[Stored]:
+        """FP8 tensors whose scale is 1."""
+        return [tensor for tensor in self.plain.values() if isinstance(tensor.element, Format)]
+
+    @property
+    def dialect(self) -> str:
+        """The declared dialect, or else what the tensors amount to."""
+        if self.declaration.dialect != "none":
+            return self.declaration.dialect
+        return "undeclared" if self.layers else "unscaled" if self.unscaled else "none"
+
+    def require_values(self) -> "Reading":
+        """Raise unless the value of every tensor is known."""
+        if self.faults:
+            lines = "\n  ".join(describe(self.faults))
+            raise CheckpointError(f"{self.source.path} cannot be read correctly:\n  {lines}")
+        return self
+
+
+def read(source: Source) -> Reading:
+    """Sort a checkpoint's tensors."""
+    declaration = declaration_of(source)
+    reading = Reading(source, declaration)
+    rest = {name: t for name, t in source.tensors.items() if name not in declaration.markers}
+    if declaration.dialect == "fp8kit":
+        _read_described(reading, rest)
+        return reading
+    for weight in list(rest.values()):
+        if isinstance(weight.element, Format) and weight.element != E8M0 and weight.name in rest:
+            _read_layer(reading, weight, rest)
+    quantized = bool(reading.layers) or declaration.dialect != "none"
+    for name, tensor in rest.items():
+        module, _, leaf = name.rpartition(".")
+        owner = rest.get(f"{module}.weight")
+        packed = leaf == "scale" and owner is not None and owner.element in ("int8", "uint8")
+        if quantized and (leaf in _SCALES[:-1] or packed):
+            found = f"its weight is {owner.element}, not FP8" if owner else "it has no weight"
+            cause = f"this scale is orphaned: {found}"
+            reading.faults.append(Finding("orphaned-scale", name, cause, _AGAIN))
+        elif quantized and leaf in _CACHE_SCALES and tensor.size == 1:
+            reading.cache_scales.append(tensor)
+        else:
+            reading.plain[name] = tensor
+    if declaration.dialect == "none" and reading.layers:
+        # Among scaled weights, nothing says that one without a scale was meant to have none.
+        reading.faults += [_missing(tensor) for tensor in reading.unscaled]
+    return reading
+
+
+def _read_described(reading: Reading, rest: dict[str, Stored]) -> None:
+    declaration = reading.declaration
+    rest |= {name: rest[name]._replace(element=f) for name, f in declaration.formats.items()}
+    for name, (scheme, scale_name) in declaration.schemes.items():
+        weight, scale = rest.pop(name, None), rest.pop(scale_name, None)
+        if weight is None or scale is None:
+            reading.faults.append(_missing(reading.source.tensors[name]))
+        elif (scale.shape, scale.element) != (
+            scheme._scale_shape(weight.shape),
+            scheme._scale_element,
+        ):
+            reading.faults.append(_misshapen(weight, scale, scheme))
+        else:
+            reading.layers[name] = Layer(weight, scale, scheme, Form(scheme.block, "none"), "scale")
+    reading.plain = rest
+
+
+def _read_layer(reading: Reading, weight: Stored, rest: dict[str, Stored]) -> None:
+    declaration, module = reading.declaration, weight.module
+    form = declaration.form_of(module)
+    if module == weight.name:
+        joint, names = "_", {module + end: kind for end, kind in _STACK_SCALES.items()}
+    else:
+        joint, names = ".", {f"{module}.{end}": end for end in _SCALES}
+    present = [name for name in names if name in rest]
+    if not present and form is None and not declaration.by_exception:
+        return
+    del rest[weight.name]
+    scales = [rest.pop(name) for name in present]
+    inputs = [rest.pop(n) for end in _INPUT_SCALES if (n := f"{module}{joint}{end}") in rest]
+    for end in _ZERO_POINTS:
+        if (zero := rest.pop(f"{module}.{end}", None)) and zero.read().any():
+            cause = "FP8 has no zero points, and this one is not zero"
+            reading.faults.append(Finding("zero-point", zero.name, cause, _AGAIN))
+    if len(scales) != 1:
+        cause = f"it has {len(scales)} scales, {' and '.join(present)}"
+        several = Finding("ambiguous-scale", weight.name, cause, "Remove the one that is stale")
+        reading.faults.append(several if scales else _missing(weight))
+        return
+
+    scale = scales[0]._replace(element=E8M0) if scales[0].element == "uint8" else scales[0]
+    if scale.element not in ("float32", "bfloat16", "float16", E8M0):
+        cause = f"a scale cannot be {scale.element}"
+        reading.faults.append(Finding("scale-type", scale.name, cause, _AGAIN))
+        return
+    form = form or _evident_form(weight, scale, bool(inputs))
+    if form is None:
+        cause = f"no config.json says which weights share each of these {list(scale.shape)} scales"
+        remedy = "Name the model's folder, with its config.json"
+        reading.faults.append(Finding("unknown-block", scale.name, cause, remedy))
+        return
+    scheme = Scheme(weight.element, form.block, scale_format=scale_format(scale.element))
+    shape = scheme._scale_shape(weight.shape)
+    accepted = [shape, scale.shape] if form.block is None and scale.size == 1 else [shape]
+    if len(shape) == 2 and declaration.dialect in ("modelopt", "none"):
+        accepted.append(shape[:1] if form.block == CHANNEL else (shape[0], 1, shape[1], 1))
+    if scale.shape not in accepted:
+        reading.faults.append(_misshapen(weight, scale, scheme))
+        return
+    reading.layers[weight.name] = Layer(
+        weight, scale._replace(shape=shape), scheme, form, names[scale.name], *inputs[:1]
+    )
+
+
+def scale_format(element: Element) -> str:
+    """How a `Scheme` names the type of its scales."""
+    return "e8m0fnu" if element == E8M0 else str(element)
+
+
+def _evident_form(weight: Stored, scale: Stored, static: bool) -> Form | None:
+    """The form of an undeclared layer, where its shapes leave no doubt."""
+    if scale.size == 1:
+        return Form(None, "static" if static else "dynamic")
+    if len(weight.shape) == 2:
+        rows, columns = weight.shape
+        shapes: dict[tuple[float, ...], tuple[int, int]] = {
+            (rows / 128, 1, columns / 128, 1): BLOCK,
+            (rows / 128, columns / 128): BLOCK,
+            (rows, columns / 32): MX,
+            (rows, 1): CHANNEL,
+            (rows,): CHANNEL,
+        }
+        if scale.shape in shapes:
+            return Form(shapes[scale.shape], "static" if static else "dynamic")
+    return None
+
+
+def _missing(weight: Stored) -> Finding:
+    cause = "this FP8 weight has no scale, so its values are lost"
+    return Finding("missing-scale", weight.name, cause, _AGAIN)
+
+
+def _misshapen(weight: Stored, scale: Stored, scheme: Scheme) -> Finding:
+    cause = (
+        f"its shape is {list(scale.shape)}, and a weight of {list(weight.shape)} with block "
+        f"{scheme.block} needs {list(scheme._scale_shape(weight.shape))}"
+    )
+    remedy = "Correct the block size in the quantization config, or quantize the original again"
+    return Finding("misshapen-scale", scale.name, cause, remedy)

@@ -1,0 +1,94 @@
+"""Arithmetic on raw words. It needs no ml_dtypes, which is slow to import."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fp8kit._backends.libraries.numpy import RAW_WORDS
+from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.protocol import Operand, Random
+from fp8kit._spec.cast import make_cast
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint._safetensors import Words
+
+# Elements whose float32 copies stay in the cache, and whose float32 sum is accurate.
+_SLICE = 1 << 16
+
+
+def quantize(
+    words: Words, element: Element, scheme: Scheme, scale: Words | None = None
+) -> tuple[Words, Words]:
+    """Codes and scales."""
+    cast = make_cast(scheme.format, "nearest_even", "propagate")
+    source = Operand(words, element, RAW_WORDS)
+    return NATIVE.quantize(source, scheme, cast, Random(), scheme.format, scale)
+
+
+def dequantize(codes: Words, scale: Words, scheme: Scheme, result: str) -> Words:
+    """Products."""
+    source = Operand(codes, scheme.format, RAW_WORDS)
+    products: Words = NATIVE.dequantize(source, scale, scheme, result, None)
+    return products
+
+
+def widen(words: Words, element: Element, result: str = "float32") -> Words:
+    """The same values in a wider type, which is float32 unless they are in a format."""
+    if isinstance(element, Format):
+        values: Words = NATIVE.decode(Operand(words, element, RAW_WORDS), element, result, None)
+        return values
+    if element == "bfloat16":
+        wide = words.astype(np.uint32)
+        wide <<= 16
+        return wide
+    with np.errstate(over="ignore", invalid="ignore"):
+        return words.view(element).astype(np.float32, copy=False).view(np.uint32)
+
+
+def floats(words: Words, element: Element) -> npt.NDArray[np.float32]:
+    """The values as float32."""
+    return widen(words, element).view(np.float32)
+
+
+def largest(words: Words, element: Element) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if not words.size:
+        return 0.0
+    # The bits of floats order as integers do: signed for those above zero, unsigned for the rest.
+    sign = 1 << 8 * words.itemsize - 1
+    top = int(words.max()) & sign - 1
+    if isinstance(element, Format) and element.name not in ("float8_e4m3fn", "float8_e5m2"):
+        return float(np.abs(floats(words, element)).max())
+    top = max(top, int(words.view(f"i{words.itemsize}").max()))
+    if element == "float64":
+        return float(np.array([top], words.dtype).view(np.float64)[0])
+    return float(floats(np.array([top], words.dtype), element)[0])
+
+
+def squared_error(
+    words: Words, element: Element, codes: Words, scale: Words, scheme: Scheme
+) -> tuple[float, float]:
+    """The sums of squares of the error and of the original, for a matrix in blocks."""
+    height = scheme._block_shape(words.shape)[0]
+    step = max(1, _SLICE // words.shape[1])
+    # A slice is whole bands of blocks, or lies within one.
+    step = step // height * height or math.gcd(1 << step.bit_length() - 1, 128)
+    error = norm = 0.0
+    with np.errstate(all="ignore"):
+        for row in range(0, len(words), step):
+            rows = slice(row, row + step)
+            scales = scale[row // height : -(-(row + step) // height)]
+            original = floats(words[rows], element).reshape(-1)
+            difference = dequantize(codes[rows], scales, scheme, "float32").view(np.float32).ravel()
+            difference -= original
+            error += _squares(difference)
+            norm += _squares(original)
+    return error, norm
+
+
+def _squares(values: npt.NDArray[Any]) -> float:
+    total = float(np.dot(values, values))
+    return total if 1e-25 < total < math.inf else float(np.square(values, dtype=float).sum())

@@ -1,0 +1,78 @@
+"""`open`: a checkpoint as a lazy mapping."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fp8kit._backends.libraries.numpy import NUMPY
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.elements import WIDE
+from fp8kit._spec.format import Format
+from fp8kit.checkpoint import _layers
+from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._safetensors import Stored
+from fp8kit.checkpoint._source import PathLike, load
+
+
+def open(path: PathLike) -> Mapping[str, Any]:
+    """A checkpoint of any dialect, as a mapping from names to NumPy arrays and `ScaledArray`s.
+
+    Only headers are read now, and a tensor each time that it is looked up; no file is held open. A
+    weight's scale is part of its `ScaledArray` and has no key of its own, nor have a dialect's
+    markers. FP8 tensors without a scale are plain arrays, and so are the scales of activations.
+    A missing, orphaned or misshapen scale raises `CheckpointError`.
+
+    Args:
+        path: A folder, a safetensors file or a name on the Hub.
+
+    >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     checkpoint.save(f"{folder}/a.safetensors", {"w": fp8kit.quantize([[1.0, 2.0]])})
+    ...     dict(checkpoint.open(f"{folder}/a.safetensors"))
+    {'w': ScaledArray(shape=(1, 2), scheme=Scheme('float8_e4m3fn', (1, -1)))}
+    """
+    return _Tensors(_layers.read(load(path)).require_values())
+
+
+class _Tensors(Mapping[str, Any]):
+    def __init__(self, reading: _layers.Reading) -> None:
+        self._path = reading.source.path
+        self._stamps = {path: _stamp(path.stat()) for path in reading.source.shards}
+        inputs = [layer.input_scale for layer in reading.layers.values() if layer.input_scale]
+        scales = {scale.name: scale for scale in inputs + reading.cache_scales}
+        self._entries = dict(sorted({**reading.layers, **reading.plain, **scales}.items()))
+
+    def __getitem__(self, name: str) -> Any:
+        entry = self._entries[name]
+        if isinstance(entry, _layers.Layer):
+            return ScaledArray(self._array(entry.weight), self._array(entry.scale), entry.scheme)
+        assert isinstance(entry, Stored)
+        return self._array(entry)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<checkpoint {str(self._path)!r} with {len(self)} tensors>"
+
+    def _array(self, tensor: Stored) -> Any:
+        element = tensor.element
+        if _stamp(tensor.path.stat()) != self._stamps[tensor.path]:
+            raise CheckpointError(f"{tensor.path} has changed since it was opened: open it again")
+        if element == "C64":
+            return tensor._replace(element="uint64").read().view(np.complex64).reshape(tensor.shape)
+        if not (isinstance(element, Format) or element in WIDE):
+            raise CheckpointError(f"{tensor.name} is packed as {element}, which fp8kit cannot read")
+        words = tensor.read().reshape(tensor.shape)
+        return NUMPY.view(words, element) if NUMPY.has_dtype(element) else words
+
+
+def _stamp(status: Any) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

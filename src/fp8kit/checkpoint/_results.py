@@ -1,0 +1,101 @@
+"""What the checkpoint functions return and raise."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be read, or cannot be written so that it loads correctly."""
+
+    __module__ = "fp8kit.checkpoint"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a checkpoint, or may be.
+
+    Attributes:
+        code: A lasting name for the kind of finding, such as `"missing-scale"`.
+        tensor: The tensor concerned, or the file where no one tensor is.
+        cause: What is wrong, and what comes of it.
+        remedy: What to do.
+        severity: A `"fault"` means that the checkpoint does not load correctly.
+        loader: The loader whose limit this is, or `None` if it holds for all.
+    """
+
+    __module__ = "fp8kit.checkpoint"
+
+    code: str
+    tensor: str
+    cause: str
+    remedy: str
+    severity: Literal["fault", "warning"] = "fault"
+    loader: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `check` found.
+
+    Attributes:
+        dialect: `"none"` for a checkpoint without FP8, and `"unknown"` for an unreadable one.
+        schemes: The number of scaled tensors under each scheme.
+        sizes: The bytes of tensor data in each type.
+        loaders: The loaders whose rules were applied, with the versions that those describe.
+        findings: Faults first.
+    """
+
+    __module__ = "fp8kit.checkpoint"
+
+    dialect: str
+    schemes: Mapping[str, int]
+    sizes: Mapping[str, int]
+    loaders: Mapping[str, str]
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is a fault."""
+        return all(finding.severity != "fault" for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `quantize`, `dequantize` or `convert` wrote, or would write.
+
+    Attributes:
+        out: The folder or file.
+        dialect: The result's dialect; `"none"` after `dequantize`.
+        source_bytes: The size of the source's safetensors files.
+        output_bytes: The size of the result's.
+        changed: The names of the weights that were quantized, dequantized or converted.
+        skipped: The weights that were left unquantized, each with the reason.
+        errors: For each quantized weight, `norm(dequantized - original) / norm(original)`.
+        warnings: Findings that did not stop the run.
+        resumed: How many shards an earlier run had already finished.
+    """
+
+    __module__ = "fp8kit.checkpoint"
+
+    out: Path
+    dialect: str
+    source_bytes: int
+    output_bytes: int
+    changed: tuple[str, ...]
+    skipped: Mapping[str, str]
+    errors: Mapping[str, float]
+    warnings: tuple[Finding, ...]
+    resumed: int
+
+
+def describe(findings: Iterable[Finding]) -> list[str]:
+    """A line for each kind of finding, which names its first tensor and counts the others."""
+    kinds: dict[tuple[str, str, str | None], list[Finding]] = {}
+    for finding in findings:
+        kinds.setdefault((finding.severity, finding.code, finding.loader), []).append(finding)
+    return [
+        f"{one.tensor}{f' (and {len(more)} more)' if more else ''}: {one.cause}. {one.remedy}."
+        for one, *more in kinds.values()
+    ]

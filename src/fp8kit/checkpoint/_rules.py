@@ -1,0 +1,145 @@
+"""The checks that need only headers, and so apply to a plan as well as to a checkpoint."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+from fp8kit._spec.elements import FLOATS
+from fp8kit.checkpoint import _limits, _structure
+from fp8kit.checkpoint._layers import Reading
+from fp8kit.checkpoint._loaders import Loader
+from fp8kit.checkpoint._results import Finding
+from fp8kit.checkpoint._source import Source
+
+_REPAIR = "Run `fp8kit convert`, which writes the names and the configuration afresh"
+
+# The settings that a weight's rows and columns should equal.
+_SIZES = {
+    "embed_tokens": ("vocab_size", "hidden_size"),
+    "q_proj": (None, "hidden_size"),
+    "o_proj": ("hidden_size", None),
+    "up_proj": ("intermediate_size", "hidden_size"),
+    "down_proj": ("hidden_size", "intermediate_size"),
+}
+
+
+def review(reading: Reading, loaders: Sequence[Loader], ranks: int = 1) -> list[Finding]:
+    """What is wrong for every loader, and then for each of these."""
+    findings = [*reading.faults, *_completeness(reading.source)]
+    if reading.dialect != "fp8kit":
+        findings += [*_layers(reading), *_unlisted(reading)]
+    return findings + [f for loader in loaders for f in _limits.apply(loader, reading, ranks)]
+
+
+def as_warning(finding: Finding) -> Finding:
+    """The same finding, but not as a fault."""
+    return dataclasses.replace(finding, severity="warning")
+
+
+def _layers(reading: Reading) -> Iterator[Finding]:
+    declaration, source = reading.declaration, reading.source
+    has_experts = any("expert" in name for name in source.tensors)
+    for name, layer in reading.layers.items():
+        module = layer.weight.module
+        if declaration.form_of(module) is None:
+            if declaration.by_exception:
+                cause = "it is quantized, but the config skips it, so loaders ignore its scale"
+                yield Finding("wrongly-skipped", name, cause, _REPAIR)
+            else:
+                cause = "no config or marker says that it is scaled, so loaders ignore its scale"
+                yield Finding("undeclared-scale", name, cause, _REPAIR)
+        elif layer.scale_name not in declaration.scale_names:
+            cause = (
+                f"{declaration.dialect} calls this scale {declaration.scale_names[0]}, "
+                "so loaders do not find it"
+            )
+            yield Finding("scale-name", layer.scale.name, cause, _REPAIR)
+        if layer.form.activations == "static" and layer.input_scale is None:
+            cause = "its activations are static, and it has no input scale"
+            remedy = "Declare dynamic activations in the quantization config"
+            yield Finding("missing-input-scale", name, cause, remedy)
+        if layer.form.kind == "mxfp8" and layer.weight.shape[-1:] and layer.weight.shape[-1] % 32:
+            cause = f"MXFP8 needs a multiple of 32 columns, and it has {layer.weight.shape[-1]}"
+            yield Finding("ragged-block", name, cause, "Use channel scales, or skip the layer")
+
+        role = _structure.role_of(layer.weight, source)
+        if len(layer.weight.shape) == 1:
+            role = "norm"
+        if role == "embedding" and "Embedding" in declaration.targets:
+            continue
+        if role == "Conv1D":
+            cause = "it is a Conv1D, stored as [in, out], and no loader applies a scale to one"
+            yield Finding("conv1d", name, cause, "Keep this model in 16 bits")
+        elif declaration.by_exception and (
+            role in ("embedding", "norm", "not a Linear") or (role == "router" and has_experts)
+        ):
+            cause = f"it is no Linear layer ({role}), so loaders drop its scale and return garbage"
+            remedy = "Run `fp8kit dequantize` and then `fp8kit quantize`, which leaves it alone"
+            yield Finding("not-linear", name, cause, remedy)
+
+
+def _unlisted(reading: Reading) -> Iterator[Finding]:
+    """Linear layers that are not quantized, although the configuration says so."""
+    declaration, source = reading.declaration, reading.source
+    if not declaration.by_exception:
+        return
+    roles = {
+        tensor.module: _structure.role_of(tensor, source)
+        for tensor in reading.plain.values()
+        if tensor.element in FLOATS
+    }
+    if source.setting("tie_word_embeddings") and "lm_head" in _structure.tied_heads(source):
+        architectures = str((source.config or {}).get("architectures"))
+        if re.search("CausalLM|LMHead", architectures):
+            roles["lm_head"] = "output head"
+    for module, role in roles.items():
+        if role is None or role in ("embedding", "norm", "Conv1D", "fused experts", "not a Linear"):
+            continue
+        if all(map(declaration.form_of, _structure.aliases(module))):
+            cause = "it is not quantized and not on the skip list, so loaders expect a scale for it"
+            remedy = f"Add {module} to the skip list, or run `fp8kit convert`"
+            finding = Finding("not-on-skip-list", f"{module}.weight", cause, remedy)
+            if role != "router":
+                yield finding
+            elif declaration.dialect == "compressed-tensors":
+                yield as_warning(finding)  # a router is a Linear in some loaders and models only
+
+
+def _completeness(source: Source) -> Iterator[Finding]:
+    """Whether the tensors are those that the index and the configuration describe."""
+    for name in source.absent:
+        cause = "the index lists it, and no shard holds it"
+        yield Finding("missing-tensor", name, cause, "Download or copy the model again")
+    remedy = "Make sure that config.json and the weights belong together"
+    if source.config is not None and source.config.keys() == {"quantization_config"}:
+        cause = "it describes no model, because the source had no config.json"
+        yield Finding("no-model", "config.json", cause, "Add the model's own settings", "warning")
+    layers: dict[int, set[str]] = {}
+    for name, tensor in source.tensors.items():
+        if _structure.tower_of(name):
+            continue
+        bare = _structure.unwrapped(tensor.module)
+        if numbered := re.match(r"layers\.(\d{1,9})\.(.*)", bare):
+            layers.setdefault(int(numbered[1]), set()).add(numbered[2])
+        usual = re.fullmatch(r"(?:layers\.\d+\.(?:self_attn|mlp)\.)?(\w+)", bare)
+        for size, key in zip(tensor.shape, _SIZES.get(usual[1], ()) if usual else (), strict=False):
+            if key and (wanted := source.count(key)) and size != wanted:
+                cause = f"its shape is {list(tensor.shape)}, and config.json has {key} {wanted}"
+                yield Finding("size-mismatch", name, cause, remedy, "warning")
+    count = source.count("num_hidden_layers") or 0
+    if layers and (missing := next((n for n in range(count) if n not in layers), None)) is not None:
+        cause = f"config.json has {count} layers, and there is no tensor of layer {missing}"
+        yield Finding("missing-weight", f"layers.{missing}", cause, remedy, "warning")
+    for number, modules in layers.items():
+        for have, need in (
+            ("self_attn.q_proj", "self_attn.o_proj"),
+            ("mlp.up_proj", "mlp.down_proj"),
+            ("self_attn.v_proj", "self_attn.k_proj"),
+            ("mlp.gate_proj", "mlp.up_proj"),
+        ):
+            others = {"self_attn.out_proj", "self_attn.dense"} if need.endswith("o_proj") else set()
+            if have in modules and not modules & {need, *others}:
+                cause = f"the layer has {have} but not this, so loaders would fill it at random"
+                yield Finding(
+                    "missing-weight", f"layers.{number}.{need}.weight", cause, remedy, "warning"
+                )

@@ -1,0 +1,133 @@
+"""Carries out a plan, on threads or on a Dask cluster."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed
+from typing import Any, TypeAlias
+
+from fp8kit.checkpoint import _shard
+from fp8kit.checkpoint._destination import Destination
+from fp8kit.checkpoint._plan import Plan
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary
+from fp8kit.checkpoint._rules import as_warning
+from fp8kit.checkpoint._steps import UnquantizableError
+
+# Called with the bytes of the source that are done, and their total.
+Progress: TypeAlias = Callable[[int, int], None]
+
+# One shard is computed while the one before it is flushed.
+_SHARDS_AT_ONCE = 2
+
+
+def run(
+    plan: Plan,
+    findings: Iterable[Finding],
+    *,
+    dry_run: bool,
+    overwrite: bool,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> Summary:
+    """Write what is not written yet."""
+    destination = Destination(plan, overwrite)
+    errors: dict[str, float] = {}
+    pending = list(plan.shards)
+    if destination.looks_finished():
+        # The same command may have been killed just before it could report success.
+        if not dry_run:
+            try:
+                with _executor(scheduler) as executor:
+                    errors = _map(executor, _shard.compare, plan, pending, destination, progress)
+            except _shard.DiffersError:
+                raise destination.occupied() from None
+            pending = []
+    elif dry_run:
+        destination.require_free()
+    else:
+        with contextlib.ExitStack() as stack:
+            executor = stack.enter_context(_executor(scheduler))
+            stack.enter_context(destination.claimed())
+            earlier = {shard.name: destination.errors(shard) for shard in plan.shards}
+            pending = [shard for shard in plan.shards if earlier[shard.name] is None]
+            try:
+                errors = _map(executor, _shard.write, plan, pending, destination, progress)
+            except UnquantizableError as error:
+                destination.discard()
+                raise CheckpointError(str(error)) from None
+            for found in earlier.values():
+                errors |= found or {}
+            destination.finish()
+    return Summary(
+        plan.out,
+        plan.dialect,
+        sum(path.stat().st_size for path in plan.source.shards),
+        sum(shard.nbytes for shard in plan.shards),
+        plan.changed,
+        plan.skipped,
+        {name: errors[name] for name in plan.changed if name in errors},
+        tuple(map(as_warning, findings)),
+        len(plan.shards) - len(pending),
+    )
+
+
+@contextlib.contextmanager
+def _executor(scheduler: str | None) -> Iterator[Executor]:
+    if scheduler is None:
+        with ThreadPoolExecutor(_SHARDS_AT_ONCE) as executor:
+            yield executor
+        return
+    try:
+        import distributed
+    except ImportError:
+        raise CheckpointError("--scheduler needs Dask: pip install 'fp8kit[dask]'") from None
+    connect: Callable[..., Any] = distributed.Client
+    with connect(scheduler, set_as_default=False) as client:
+        try:
+            yield client.get_executor(pure=False)
+        except distributed.KilledWorker as error:
+            raise CheckpointError(
+                f"workers kept dying; the same command resumes. {error}"
+            ) from None
+
+
+def _map(
+    executor: Executor,
+    job: Callable[..., dict[str, float]],
+    plan: Plan,
+    shards: list[_shard.Shard],
+    destination: Destination,
+    progress: Progress | None,
+) -> dict[str, float]:
+    """Run a job on each shard. Threads report as they go, and a cluster's workers at the end."""
+    total = sum(shard.work for shard in plan.shards)
+    done = total - sum(shard.work for shard in shards)
+    lock, stopped = threading.Lock(), threading.Event()
+
+    def advance(count: int) -> None:
+        nonlocal done
+        if stopped.is_set():
+            raise CancelledError
+        with lock:
+            done += count
+            if progress:
+                progress(done, total)
+
+    local = isinstance(executor, ThreadPoolExecutor)
+    places = destination.folder, destination.staging
+    errors: dict[str, float] = {}
+    advance(0)
+    try:
+        futures = {executor.submit(job, s, *places, advance if local else None): s for s in shards}
+        for future in as_completed(futures):
+            errors |= future.result()
+            if not local:
+                advance(futures[future].work)
+    except BaseException:
+        stopped.set()
+        if local:
+            executor.shutdown(cancel_futures=True)
+        else:
+            executor.shutdown(wait=False)
+        raise
+    return errors

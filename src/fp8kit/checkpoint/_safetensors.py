@@ -1,0 +1,145 @@
+"""The safetensors container: headers in and out, and tensor data by offset."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import safetensors
+
+from fp8kit._backends.libraries.numpy import RAW_WORDS
+from fp8kit._spec.elements import INTEGERS, Element, size_of
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Shape
+from fp8kit._spec.spellings import SPELLINGS
+from fp8kit.checkpoint._results import CheckpointError
+
+# Elements of any type, as unsigned integers of their size.
+Words: TypeAlias = npt.NDArray[Any]
+
+LARGEST_HEADER = 100_000_000  # safetensors' own limit
+
+# Formats below 8 bits are left out because safetensors packs them, and we hold one to a byte.
+ELEMENTS: dict[str, Element] = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    **{f"{name[0].upper()}{8 * size}": name for name, size in INTEGERS.items()},
+    **{tag: Format.of(tag) for tag in SPELLINGS["safetensors"].values() if tag.startswith("F8")},
+}
+TAGS = {element: tag for tag, element in ELEMENTS.items()}
+
+
+class Stored(NamedTuple):
+    """A tensor in a file, or one that is planned. `content` holds the bytes of a small planned one.
+
+    `element` is safetensors' own tag for a type that can only be copied, such as "C64".
+    """
+
+    name: str
+    element: Element
+    shape: Shape
+    nbytes: int
+    path: Path = Path()
+    offset: int = 0
+    content: bytes | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    def read(self, start: int = 0, count: int | None = None) -> Words:
+        """A run of elements, in C order."""
+        words = np.empty(self.size if count is None else count, RAW_WORDS.dtype(self.element))
+        self.read_into(words, start * words.itemsize)
+        return words
+
+    def read_into(self, words: Words, start: int) -> None:
+        """Fill a contiguous array, from the tensor's byte `start` on."""
+        rest = words.reshape(-1).view(np.uint8)
+        if self.content is not None:
+            rest[:] = np.frombuffer(self.content, np.uint8, rest.size, start)
+            return
+        descriptor, position = os.open(self.path, os.O_RDONLY), self.offset + start
+        try:
+            while rest.size:
+                if not (count := os.preadv(descriptor, [rest.data], position)):
+                    raise CheckpointError(f"{self.path} was cut short while {self.name} was read")
+                rest, position = rest[count:], position + count
+        finally:
+            os.close(descriptor)
+
+
+def planned(name: str, element: Element, shape: Shape, content: bytes | None = None) -> Stored:
+    """A tensor that is yet to be written."""
+    return Stored(name, element, shape, math.prod(shape) * size_of(element), content=content)
+
+
+def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
+    """A file's tensors, in the order of their data, and its metadata."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                header = json.loads(file.read(length))
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"{path} {_diagnose(path, length, str(error))}") from None
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = []
+    for name, entry in header.items():
+        start, stop = entry["data_offsets"]
+        element = ELEMENTS.get(entry["dtype"], entry["dtype"])
+        shape = tuple(entry["shape"])
+        tensors.append(Stored(name, element, shape, stop - start, path, 8 + length + start))
+    return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.name)), metadata
+
+
+def _diagnose(path: Path, length: int, error: str) -> str:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(24)
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights: run `git lfs pull`"
+    if size >= 8 and length > LARGEST_HEADER:
+        return (
+            f"is not a safetensors file: its header claims {length} bytes, "
+            f"and the limit is {LARGEST_HEADER}"
+        )
+    if size < 8 + length or "not fully covered" in error:
+        return (
+            f"is cut short or damaged: its {size} bytes are not what its header describes. "
+            "Download or copy it again"
+        )
+    return f"is not a valid safetensors file: {error}"
+
+
+def lay_out(tensors: Iterable[Stored], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and where each tensor starts. Wider types come first, so all are aligned."""
+    entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
+    starts, end = {}, 0
+    for tensor in sorted(tensors, key=lambda tensor: -(tensor.nbytes // max(tensor.size, 1))):
+        starts[tensor.name], end = end, end + tensor.nbytes
+        element = tensor.element
+        entries[tensor.name] = {
+            "dtype": TAGS.get(element, "U8" if isinstance(element, Format) else element),
+            "shape": tensor.shape,
+            "data_offsets": (starts[tensor.name], end),
+        }
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > LARGEST_HEADER:
+        raise CheckpointError(f"one file's header cannot be over {LARGEST_HEADER} bytes")
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}

@@ -1,0 +1,88 @@
+"""`save`: arrays and `ScaledArray`s to one safetensors file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import Operand
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.format import Format
+from fp8kit.checkpoint import _tiles
+from fp8kit.checkpoint._dialects import own
+from fp8kit.checkpoint._durable import replacing, write_at
+from fp8kit.checkpoint._safetensors import Stored, Words, lay_out, planned
+from fp8kit.checkpoint._source import PathLike
+
+
+def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
+    """Write arrays and `ScaledArray`s of any format and scheme, so that `open` gives them back.
+
+    The file is ordinary safetensors, and replaces `path` in one step. The scale of `name` is stored
+    as `name_scale`, a format that safetensors lacks as `U8` codes, and the schemes as versioned
+    metadata. Only fp8kit reads that: `convert` turns such a file into a loader's dialect.
+
+    Args:
+        path: The file to write.
+        tensors: NumPy, torch or JAX arrays on the CPU, in any layout, and `ScaledArray`s of them.
+
+    >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/a.safetensors", {"w": fp8kit.quantize([[1.0, 2.0]], "mxfp8"), "b": [3]})
+    ...     list(checkpoint.open(f"{folder}/a.safetensors"))
+    ['b', 'w']
+    """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors must map names to arrays; got {type(tensors).__name__}")
+    stored: dict[str, Stored] = {}
+    formats, schemes = {}, {}
+    # Each value is looked up twice and never kept, so that a lazy mapping is not loaded whole.
+    for name in tensors:
+        if not isinstance(name, str) or name == "__metadata__":
+            raise TypeError(f"a tensor's name must be a string other than __metadata__: {name!r}")
+        value = tensors[name]
+        (array, element, _), *scale = _parts(name, value)
+        if isinstance(value, ScaledArray):
+            element, scale_name = value.scheme.format, f"{name}_scale"
+            while scale_name in tensors or scale_name in stored:
+                scale_name += "_"
+            schemes[name] = value.scheme, scale_name
+            shape = tuple(scale[0].array.shape)
+            stored[scale_name] = planned(scale_name, value.scheme._scale_element, shape)
+        if isinstance(element, Format):
+            formats[name] = element
+        stored[name] = planned(name, element, tuple(array.shape))
+
+    metadata = {"format": "pt", own.METADATA_KEY: own.write(formats, schemes)}
+    header, starts = lay_out(stored.values(), metadata)
+    target = Path(path).expanduser().absolute()
+    with replacing(target, target.parent) as descriptor:
+        write_at(descriptor, np.frombuffer(header, np.uint8), 0)
+        for name in tensors:
+            names = (name, schemes[name][1]) if name in schemes else (name,)
+            for part, (array, _, library) in zip(names, _parts(name, tensors[name]), strict=True):
+                _write_array(descriptor, library.host(array), starts[part])
+
+
+def _parts(name: str, value: Any) -> list[Operand]:
+    arrays = (value.data, value.scale) if isinstance(value, ScaledArray) else (value,)
+    try:
+        parts = [adopt(array) for array in arrays]
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"cannot save {name}: {error}") from None
+    if (device := parts[0].library.device(parts[0].array)) != "cpu":
+        raise ValueError(f"cannot save {name} from {device}: move it to the CPU")
+    return parts
+
+
+def _write_array(descriptor: int, array: Words, position: int) -> None:
+    """In C order and little-endian, with a bounded copy for any other layout."""
+    words = array.view(f"{'>' if array.dtype.byteorder == '>' else '<'}u{array.itemsize}")
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    little = np.dtype(f"<u{array.itemsize}")
+    chunks: Any = np.nditer(words, flags, op_dtypes=[little], order="C", buffersize=_tiles.USUAL)
+    for chunk in chunks:
+        write_at(descriptor, np.ascontiguousarray(chunk), position)
+        position += chunk.nbytes

@@ -1,0 +1,53 @@
+"""Which weights to quantize."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+
+from fp8kit._spec.elements import FLOATS
+from fp8kit.checkpoint import _structure
+from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._safetensors import Stored
+from fp8kit.checkpoint._source import Source
+
+
+def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The weights to quantize, by module; and the other matrices, by name, with the reason."""
+    tests = {pattern: _test(pattern) for pattern in skip}
+    for pattern, test in tests.items():
+        if not any(test(t.module) or test(t.name) for t in source.tensors.values()):
+            raise CheckpointError(f"--skip {pattern} matches no tensor of {source.path}")
+    chosen: dict[str, Stored] = {}
+    skipped: dict[str, str] = {}
+    held_back: set[str] = set()
+    for name, tensor in source.tensors.items():
+        role = _structure.role_of(tensor, source)
+        asked = next((p for p, test in tests.items() if test(tensor.module) or test(name)), None)
+        if role is None:
+            continue
+        if role not in ("linear", "Conv1D"):  # the rules then refuse a Conv1D, and say why
+            skipped[name] = role
+        elif asked is not None or tensor.element not in FLOATS or not tensor.size:
+            unfit = f"of type {tensor.element}" if tensor.size else "empty"
+            skipped[name] = unfit if asked is None else f"--skip {asked}"
+            held_back.add(_unit(tensor.module))
+        else:
+            chosen[tensor.module] = tensor
+    for module in [module for module in chosen if _unit(module) in held_back]:
+        skipped[chosen.pop(module).name] = "fused with a skipped layer"
+    return chosen, skipped
+
+
+def _unit(module: str) -> str:
+    """The same name for all modules that loaders need to be quantized together or not at all."""
+    return _structure.experts_of(module) or _structure.fused_group(module)[0]
+
+
+def _test(pattern: str) -> Callable[[str], object]:
+    if not pattern.startswith("re:"):
+        matches = re.compile(fnmatch.translate(f"*.{pattern.strip('.')}.*")).match
+        return lambda name: matches(f".{name}.")
+    try:
+        return re.compile(pattern[3:]).match
+    except re.error as error:
+        raise CheckpointError(f"--skip {pattern} is not a regular expression: {error}") from None

@@ -1,0 +1,130 @@
+"""Writes one safetensors file. A job is a plain function of plain data, so it can run anywhere."""
+
+import functools
+import json
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fp8kit._backends.native.runtime import get_num_threads
+from fp8kit.checkpoint._durable import replacing, write_at, write_bytes
+from fp8kit.checkpoint._safetensors import Stored, Words, lay_out
+from fp8kit.checkpoint._steps import Piece, Step
+
+# Each holds one tile, so this bounds memory.
+_MOST_THREADS = 4
+
+
+class DiffersError(Exception):
+    """A file that was to be compared is not what would be written."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file of the result."""
+
+    name: str
+    steps: tuple[Step, ...]
+    metadata: dict[str, str]
+
+    @functools.cached_property
+    def tensors(self) -> list[Stored]:
+        return [result for step in self.steps for result in step.results]
+
+    @functools.cached_property
+    def layout(self) -> tuple[bytes, dict[str, int]]:
+        return lay_out(self.tensors, self.metadata)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.layout[0]) + sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def work(self) -> int:
+        """The bytes that progress is counted in."""
+        return sum(step.source.nbytes for step in self.steps)
+
+
+def write(
+    shard: Shard, folder: Path, staging: Path, advance: Callable[[int], None] | None = None
+) -> dict[str, float]:
+    """Make a shard in `staging` and move it to `folder`. Returns its quantized weights' errors."""
+    with replacing(folder / shard.name, staging) as descriptor:
+        os.ftruncate(descriptor, shard.nbytes)
+        errors = _Sink(shard, functools.partial(write_at, descriptor)).fill(advance)
+        write_bytes(receipt(shard, staging), json.dumps(errors).encode(), staging)
+    return errors
+
+
+def receipt(shard: Shard, staging: Path) -> Path:
+    """The file that holds a finished shard's errors, and shows that this run made it."""
+    return staging / f"{shard.name}.json"
+
+
+def compare(
+    shard: Shard, folder: Path, staging: Path, advance: Callable[[int], None] | None = None
+) -> dict[str, float]:
+    """As `write`, but only reads the file, and raises `DiffersError` unless it is the same."""
+    with (folder / shard.name).open("rb") as file:
+
+        def require_equal(content: Words, position: int) -> None:
+            if os.pread(file.fileno(), content.nbytes, position) != content.tobytes():
+                raise DiffersError
+
+        return _Sink(shard, require_equal).fill(advance)
+
+
+class _Sink:
+    def __init__(self, shard: Shard, store: Callable[[Words, int], None]) -> None:
+        self.maxima: dict[str, float] = {}
+        self._shard, self._store = shard, store
+        self._squares: dict[str, list[tuple[float, float]]] = {}
+
+    def write(self, tensor: Stored, words: Words, start: int) -> None:
+        self._store(words, self._shard.layout[1][tensor.name] + start)
+
+    def note_error(self, tensor: Stored, error: float, norm: float) -> None:
+        self._squares.setdefault(tensor.name, []).append((error, norm))
+
+    def fill(self, advance: Callable[[int], None] | None) -> dict[str, float]:
+        self._store(np.frombuffer(self._shard.layout[0], np.uint8), 0)
+        _run((piece for step in self._shard.steps for piece in step.pieces(self)), advance)
+        errors = {}
+        for name, squares in sorted(self._squares.items()):
+            error, norm = map(math.fsum, zip(*squares, strict=True))
+            errors[name] = math.sqrt(error / norm) if norm else 0.0
+        return errors
+
+
+def _run(pieces: Iterator[Piece], advance: Callable[[int], None] | None) -> None:
+    """Share pieces among threads. Unlike an executor's `map`, this draws them only as needed."""
+    lock = threading.Lock()
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not failures:
+                with lock:
+                    piece = next(pieces, None)
+                if piece is None:
+                    return
+                done = piece()
+                if advance:
+                    advance(done)
+        except BaseException as failure:
+            failures.append(failure)
+
+    count = min(get_num_threads(), _MOST_THREADS)
+    helpers = [threading.Thread(target=work) for _ in range(count - 1)]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]

@@ -1,0 +1,96 @@
+"""Cuts a tensor into rectangles of bounded size that respect its blocks."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8kit._backends.libraries.numpy import RAW_WORDS
+from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit.checkpoint._safetensors import Stored, Words
+
+# In elements. A tile is larger than usual only to keep whole rows, which are one read and write.
+USUAL = 1 << 20
+LARGEST = 1 << 22
+
+
+class Window(NamedTuple):
+    """A rectangle of a tensor that is seen as a matrix of `width` columns."""
+
+    rows: range
+    columns: range
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    def runs(self, words: Words) -> Iterator[tuple[Words, int]]:
+        """The parts of its array that are contiguous in the tensor, with their offsets."""
+        whole = len(self.columns) == self.width
+        for part, row in zip([words] if whole else words, self.rows, strict=False):
+            yield part, (row * self.width + self.columns.start) * words.itemsize
+
+    def read(self, tensor: Stored) -> Words:
+        words = np.empty(self.shape, RAW_WORDS.dtype(tensor.element))
+        for part, start in self.runs(words):
+            tensor.read_into(part, start)
+        return words
+
+
+class Tile(NamedTuple):
+    """Along each axis, whole blocks or a part of one. `block` is the shape of one in the matrix."""
+
+    data: Window
+    scale: Window
+    block: tuple[int, int]
+
+
+def tiles(shape: Shape, scheme: Scheme) -> Iterator[Tile]:
+    """Tiles that cover a tensor of any rank."""
+    if 0 in shape:
+        return
+    block = scheme._block_shape(shape)
+    if block == shape:
+        shape = block = (math.prod(shape),)
+    shape, block = (1, *shape), (1, *block)
+    if set(block[:-1]) == {1}:
+        shape, block = (math.prod(shape[:-1]), shape[-1]), (1, block[-1])
+    *counts, scale_height, scale_width = (-(-n // b) for n, b in zip(shape, block, strict=True))
+    height, width = shape[-2:]
+    most_rows = max(min(block[-2], 128), USUAL // width)
+    for number, index in enumerate(itertools.product(*map(range, shape[:-2]))):
+        scale_number = 0
+        for position, size, count in zip(index, block, counts, strict=False):
+            scale_number = scale_number * count + position // size
+        for rows, scale_rows in _cuts(height, block[-2], most_rows):
+            for columns, scale_columns in _cuts(width, block[-1], LARGEST // most_rows):
+                yield Tile(
+                    Window(_shift(rows, number * height), columns, width),
+                    Window(
+                        _shift(scale_rows, scale_number * scale_height), scale_columns, scale_width
+                    ),
+                    (block[-2], block[-1]),
+                )
+
+
+def _cuts(length: int, block: int, most: int) -> Iterator[tuple[range, range]]:
+    """Ranges along one axis of at most `most` elements, each with the range of its blocks."""
+    step = length if length <= most else max(most // block, 1) * block
+    for first in range(0, length, step):
+        end = min(first + step, length)
+        for start in range(first, end, most):
+            stop = min(start + most, end)
+            yield range(start, stop), range(start // block, -(-stop // block))
+
+
+def _shift(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
+
+
+def spans(count: int, start: int = 0) -> Iterator[tuple[int, int]]:
+    """The start and length of each piece of a flat run."""
+    for first in range(start, start + count, USUAL):
+        yield first, min(USUAL, start + count - first)

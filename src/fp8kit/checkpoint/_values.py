@@ -1,0 +1,66 @@
+"""The checks that read tensor data."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fp8kit._spec.elements import FLOATS
+from fp8kit._spec.format import Format
+from fp8kit.checkpoint import _numbers
+from fp8kit.checkpoint._layers import Reading
+from fp8kit.checkpoint._results import CheckpointError, Finding, describe
+from fp8kit.checkpoint._rules import as_warning
+from fp8kit.checkpoint._safetensors import Stored
+from fp8kit.checkpoint._tiles import spans
+
+_AGAIN = "Quantize the original model again"
+
+
+def scan_scales(reading: Reading) -> Iterator[Finding]:
+    """Scales that are not positive and finite."""
+    scales = [s for layer in reading.layers.values() for s in (layer.scale, layer.input_scale) if s]
+    for scale in filter(_holds_floats, scales + reading.cache_scales):
+        counts = np.zeros(3, np.int64)
+        for span in spans(scale.size):
+            values = _numbers.floats(scale.read(*span), scale.element)
+            finite = np.isfinite(values)
+            counts += [np.count_nonzero(m) for m in (~finite, values == 0, finite & (values < 0))]
+        kinds = (
+            ("nonfinite-scale", "NaN or Inf, and so is all that they scale"),
+            ("zero-scale", "zero, which erases what they scale, or is divided by"),
+            ("negative-scale", "negative"),
+        )
+        for (code, what), count in zip(kinds, counts, strict=True):
+            if count:
+                yield Finding(
+                    code, scale.name, f"{count} of its {scale.size} values are {what}", _AGAIN
+                )
+
+
+def scan_weights(reading: Reading) -> Iterator[Finding]:
+    """Weights with NaN or Inf. Inf is allowed in tensors such as masks, which are no weights."""
+    weights = [layer.weight for layer in reading.layers.values()]
+    for tensor in filter(_holds_floats, [*weights, *reading.plain.values()]):
+        for span in spans(tensor.size):
+            top = _numbers.largest(tensor.read(*span), tensor.element)
+            if math.isnan(top) or (math.isinf(top) and tensor.name != tensor.module):
+                cause = (
+                    f"it holds {'NaN' if math.isnan(top) else 'Inf'}, which spreads to every output"
+                )
+                remedy = "Check the original model, and quantize it with a cast that saturates"
+                yield Finding("nonfinite-weight", tensor.name, cause, remedy)
+                break
+
+
+def require_finite_scales(reading: Reading) -> list[Finding]:
+    """Raise if a scale has lost its weights' values. What else is odd is returned as warnings."""
+    findings = list(scan_scales(reading))
+    own = {layer.scale.name for layer in reading.layers.values()}
+    if lost := [f for f in findings if f.code == "nonfinite-scale" and f.tensor in own]:
+        raise CheckpointError("\n  ".join([f"{reading.source.path} is damaged:", *describe(lost)]))
+    return list(map(as_warning, findings))
+
+
+def _holds_floats(tensor: Stored) -> bool:
+    return isinstance(tensor.element, Format) or tensor.element in FLOATS

@@ -1,0 +1,59 @@
+"""`fp8kit check`."""
+
+import dataclasses
+import json
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from fp8kit import checkpoint
+from fp8kit.checkpoint._loaders import LoaderName
+from fp8kit.cli import writing
+from fp8kit.cli.text import plain, size
+
+_JSON_VERSION = 1
+_SHOWN_OF_A_KIND = 10
+
+
+def check(
+    path: writing.Source,
+    loader: Annotated[
+        LoaderName | None,
+        typer.Option(help="Whose limits to apply. By default, every loader of the dialect."),
+    ] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option(metavar="N", help="The number of devices that vLLM is to use.")
+    ] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every finding as JSON.")] = False,
+) -> None:
+    """Tell whether a checkpoint will load correctly. The exit status is 1 if it will not."""
+    report = checkpoint.check(path, loader=loader, tensor_parallel=tensor_parallel)
+    if as_json:
+        content = {"version": _JSON_VERSION, "ok": report.ok, **dataclasses.asdict(report)}
+        print(json.dumps(content, indent=2))
+    else:
+        print("\n".join(map(plain, _lines(report))))
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def _lines(report: checkpoint.Report) -> list[str]:
+    lines = [f"Dialect: {report.dialect}"]
+    lines += [f"Scaled: {count} x {scheme}" for scheme, count in report.schemes.items()]
+    if report.sizes:
+        parts = ", ".join(f"{size(count)} {element}" for element, count in report.sizes.items())
+        lines.append(f"Size: {size(sum(report.sizes.values()))} ({parts})")
+    lines += [f"Loader: {name} {version}" for name, version in report.loaders.items()]
+    kinds: dict[object, list[checkpoint.Finding]] = {}
+    for finding in report.findings:
+        kinds.setdefault((finding.severity, finding.code, finding.loader), []).append(finding)
+    for findings in kinds.values():
+        lines.append("")
+        shown = findings[:_SHOWN_OF_A_KIND]
+        lines += [f"{f.severity} ({f.code}): {f.tensor}: {f.cause}." for f in shown]
+        if more := len(findings) - len(shown):
+            lines.append(f"  and {more} more of this kind, which --json lists")
+        lines += [f"  Remedy: {remedy}." for remedy in dict.fromkeys(f.remedy for f in shown)]
+    counts = Counter(finding.severity for finding in report.findings)
+    verdict = "No fault found" if report.ok else "It will not load correctly"
+    return [*lines, "", f"{verdict} (faults: {counts['fault']}, warnings: {counts['warning']})"]

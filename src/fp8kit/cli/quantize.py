@@ -1,0 +1,52 @@
+"""`fp8kit quantize`."""
+
+from typing import Annotated
+
+import typer
+
+from fp8kit import checkpoint
+from fp8kit.checkpoint._dialects import Dialect
+from fp8kit.checkpoint._quantize import SchemeName
+from fp8kit.cli import writing
+
+
+def quantize(
+    source: writing.Source,
+    out: writing.Out,
+    scheme: Annotated[
+        SchemeName | None,
+        typer.Option(help="By default channel; block for --dialect fp8, and tensor for comfyui."),
+    ] = None,
+    dialect: Annotated[
+        Dialect | None,
+        typer.Option(help="By default compressed-tensors, or comfyui if OUT is a file."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Keep these modules: a glob, or re:REGEX. Repeatable."
+        ),
+    ] = None,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Tell loaders not to quantize activations.")
+    ] = False,
+    dry_run: writing.DryRun = False,
+    force: writing.Force = False,
+    overwrite: writing.Overwrite = False,
+    scheduler: writing.Scheduler = None,
+) -> None:
+    """Turn a model into an FP8 checkpoint. Run it again to resume."""
+    summary = checkpoint.quantize(
+        source,
+        out,
+        scheme=scheme,
+        dialect=dialect,
+        skip=skip or (),
+        weights_only=weights_only,
+        dry_run=dry_run,
+        force=force,
+        overwrite=overwrite,
+        scheduler=scheduler,
+        progress=writing.Progress(),
+    )
+    writing.print_summary(summary, "Quantized", dry_run)

@@ -1,0 +1,48 @@
+"""Loading checkpoints in transformers, and comparing them with an independent dequantization."""
+
+import tempfile
+
+import torch
+import transformers
+
+from support.checkpoints import config_of, dequantized, write_model
+
+TOKENS = torch.arange(3, 19)[None]
+
+
+def load(folder, *, dense=False, **options):
+    """The model, which must have taken every tensor and lacked none.
+
+    `dense` has compressed-tensors multiply the scales in on loading, and leave activations alone.
+    """
+    config = config_of(folder)
+    if dense and config.get("quantization_config", {}).get("quant_method") == "compressed-tensors":
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    kind = getattr(transformers, config["architectures"][0])
+    model, info = kind.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def logits(model):
+    extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(input_ids=TOKENS, **extra).logits
+
+
+def assert_loads_exactly(folder, dtype=torch.bfloat16):
+    """Weights and logits equal those of a plain model that is given the dequantized weights."""
+    config = config_of(folder)
+    config.pop("quantization_config", None)
+    with tempfile.TemporaryDirectory() as plain:
+        expected = load(write_model(plain, dequantized(folder, dtype), config), dtype=dtype)
+        model = load(folder, dense=True, dtype=dtype)
+        found = model.state_dict()
+        for name, weight in expected.state_dict().items():
+            assert torch.equal(found[name], weight), name
+        wanted = logits(expected)
+    assert wanted.isfinite().all()
+    assert torch.equal(logits(model), wanted)
+    # As users load it, with quantized activations, it runs and stays near.
+    served = logits(load(folder, dtype=dtype)).float()
+    assert (served - wanted).norm() < 0.25 * wanted.float().norm()
