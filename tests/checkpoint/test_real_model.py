@@ -44,5 +44,5 @@ def test_smollm2_by_its_hub_name(original, tmp_path):
     prompt = tokenizer.apply_chat_template(
         question, add_generation_prompt=True, return_tensors="pt"
     )
-    answer = models.load(out, dense=True).generate(**prompt, max_new_tokens=10, do_sample=False)
+    answer = models.load(out).generate(**prompt, max_new_tokens=10, do_sample=False)
     assert "Paris" in tokenizer.decode(answer[0])

@@ -42,7 +42,7 @@ def edit_config(folder, **changes):
 def expanded(scale, shape):
     """A float32 scale for each element of a matrix, for any layout in use."""
     if scale.dtype == torch.uint8:
-        return torch.ldexp(torch.tensor(1.0), scale.int() - 127).repeat_interleave(32, 1)
+        return (2.0 ** (scale.double() - 127)).float().repeat_interleave(32, 1)
     scale = scale.float()
     if scale.numel() == 1 or scale.shape in ((shape[0],), (shape[0], 1)):
         return scale.reshape(-1, 1)

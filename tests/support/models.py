@@ -37,12 +37,17 @@ def assert_loads_exactly(folder, dtype=torch.bfloat16):
     with tempfile.TemporaryDirectory() as plain:
         expected = load(write_model(plain, dequantized(folder, dtype), config), dtype=dtype)
         model = load(folder, dense=True, dtype=dtype)
-        found = model.state_dict()
-        for name, weight in expected.state_dict().items():
-            assert torch.equal(found[name], weight), name
+        assert_same_weights(model, expected)
         wanted = logits(expected)
     assert wanted.isfinite().all()
     assert torch.equal(logits(model), wanted)
-    # As users load it, with quantized activations, it runs and stays near.
-    served = logits(load(folder, dtype=dtype)).float()
-    assert (served - wanted).norm() < 0.25 * wanted.float().norm()
+    # As users load it, activations are quantized, and the first call multiplies the scales in.
+    served = load(folder, dtype=dtype)
+    assert logits(served).isfinite().all()
+    assert_same_weights(served, expected)
+
+
+def assert_same_weights(model, expected):
+    found = model.state_dict()
+    for name, weight in expected.state_dict().items():
+        assert torch.equal(found[name], weight), name

@@ -24,17 +24,22 @@ _SPLIT_COLUMNS = ("o_proj", "out_proj", "down_proj", "w2", "fc2", "dense", "dens
 def apply(loader: Loader, reading: Reading, ranks: int) -> Iterator[Finding]:
     """What this loader would refuse or get wrong, on `ranks` devices."""
     name, source = loader.name, reading.source
+    model = source.setting("dtype", "torch_dtype")
     for tensor, layer in reading.layers.items():
         problems = list(_form_problems(loader, reading, layer))
         if loader.fuses and not problems:
             problems = [*_fusion_problems(reading, layer), *_split_problems(reading, layer, ranks)]
         yield from (Finding(code, tensor, f"{name} {c}", r, loader=name) for code, c, r in problems)
-        model = source.setting("dtype", "torch_dtype")
         rounds = reading.dialect in loader.rounds_scales and model in ("bfloat16", "float16")
         if rounds and layer.scheme.scale_format not in (model, "e8m0fnu"):
             cause = f"{name} may round this {layer.scale.element} scale to the model's {model}"
             remedy = "Load the model in float32 for the exact values"
             yield Finding("rounded-scale", layer.scale.name, cause, remedy, "warning", name)
+    forms = {(reading.dialect, layer.form.kind) for layer in reading.layers.values()}
+    if model in ("float16", "float32") and forms.intersection(loader.bfloat16_only):
+        cause = f"{name} turns these weights into bfloat16, and then raises in a {model} model"
+        remedy = "Load it in bfloat16, or with CompressedTensorsConfig(dequantize=True)"
+        yield Finding("needs-bfloat16", "config.json", cause, remedy, "warning", name)
     heads = source.count("num_attention_heads")
     if loader.fuses and heads and heads % ranks:
         cause = f"{name} cannot share {heads} attention heads among {ranks} devices"

@@ -21,6 +21,7 @@ class Loader:
         guesses_blocks: Forms for which it divides the weight's shape by the scale's.
         whole_input_blocks: Forms that need K to be whole blocks if activations are quantized.
         no_experts: Forms that it cannot load for mixture-of-experts layers.
+        bfloat16_only: Forms that it multiplies out in bfloat16, whatever the model's type.
         rounds_scales: Dialects whose scales it rounds to the model's type.
         stacked_experts: Whether it finds the scales of experts that are stacked in 3-D tensors.
         fuses: Whether it joins q/k/v and gate/up, and splits layers for tensor parallelism.
@@ -35,6 +36,7 @@ class Loader:
     guesses_blocks: tuple[tuple[str, str], ...] = ()
     whole_input_blocks: tuple[tuple[str, str], ...] = ()
     no_experts: tuple[tuple[str, str], ...] = ()
+    bfloat16_only: tuple[tuple[str, str], ...] = ()
     rounds_scales: tuple[str, ...] = ()
     stacked_experts: bool = False
     fuses: bool = False
@@ -54,6 +56,7 @@ LOADERS: dict[str, Loader] = {
         guesses_blocks=(("fp8", "block"),),
         whole_input_blocks=(("compressed-tensors", "block"),),
         no_experts=(("compressed-tensors", "block"), ("compressed-tensors", "mxfp8")),
+        bfloat16_only=(("compressed-tensors", "mxfp8"),),
         rounds_scales=("compressed-tensors",),
     ),
     "vllm": Loader(
