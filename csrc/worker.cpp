@@ -10,7 +10,7 @@ using detail::Float32;
 Scaling scaling_of(const Settings& settings) {
   const Format& format = settings.cast.format;
   const std::uint32_t max = decode_float32(format.max_code(), format);
-  return {settings.scale, settings.scale_rule, max, Float32::one};
+  return {settings.scale, settings.scale_rule, max, Float32::implicit_bit};
 }
 
 Worker::Worker(const Request& request, const Grid& grid, const Kernels& kernels)

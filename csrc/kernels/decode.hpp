@@ -20,7 +20,7 @@ class ArithmeticDecoder {
         shift_(all(23 - format.mantissa_bits)),
         sign_shift_(all(31 - format.exponent_bits - format.mantissa_bits)),
         rebias_(all(std::uint32_t(127 - format.bias) << 23)),
-        smallest_normal_(as<F32>(rebias_ + Float32::one)) {}
+        smallest_normal_(as<F32>(rebias_ + Float32::implicit_bit)) {}
 
   template <class Use>
   FP8KIT_INLINE unsigned operator()(const char* from, Use use) const {

@@ -63,7 +63,7 @@ inline void measure(const char* source, Type type, Count count, Count block, std
 
 // The bits of positive floats with subnormals normalised, so that the exponent can be below 1.
 FP8KIT_INLINE I32 normalised(U32 bits) {
-  return as<I32>(bits < Float32::one ? as<U32>(to_float(bits)) - (149 << 23) : bits);
+  return as<I32>(bits < Float32::implicit_bit ? as<U32>(to_float(bits)) - (149 << 23) : bits);
 }
 
 FP8KIT_INLINE U32 power_of_two_scales(const Scaling& scaling, U32 amax) {
@@ -118,7 +118,7 @@ FP8KIT_INLINE F32 load_scales(const char* from, Type type, Count count) {
     return with_float_type(type, [&](auto known) { return load_floats<known.value>(from); });
   // Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
   const U32 codes = load_uint8(from);
-  return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::one >> 1 : codes << 23);
+  return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::implicit_bit >> 1 : codes << 23);
 }
 
 inline void spread(const char* scales, Type type, Count phase, Count block, Count count,

@@ -50,6 +50,9 @@ def test_show_gives_neighbours_and_each_roundings_error():
         ("1.06250000000000000000000001", "nearest_even", "0x39"),  # a float64 would make it a tie
         ("1/3", "nearest_even", "0x2b"),
         ("0x1.8p3", "nearest_even", "0x54"),
+        ("0x1.00000000000000001p0", "toward_positive", "0x39"),
+        ("1e308", "toward_zero", "0x7e"),
+        ("1e-30", "below", "0x00"),
         ("0x7e", "nearest_even", "0x7e"),
         ("-0", "nearest_even", "0x80"),
         ("-1e-30", "nearest_even", "0x80"),
@@ -69,6 +72,7 @@ def test_show_reads_values_exactly(text, row, code):
         (["e4m3fn", "one"], "'one' is neither"),
         (["e4m3fn", "1/0"], "'1/0' is neither"),
         (["e4m3fn", "1e999999999"], "float64's range"),
+        (["e4m3fn", "1/1" + "0" * 400], "float64's range"),
         (["e2m1fn", "0x10"], "code of float4_e2m1fn"),
         (["e2m1fn", "nan"], "has no NaN"),
     ],

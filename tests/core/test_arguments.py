@@ -36,6 +36,8 @@ def test_rounding_an_array_of_a_format_keeps_its_dtype():
     assert fp8.round(x, "e3m4").tolist() == [0.625, 14, np.inf, np.inf]
     assert fp8.round(x, "e2m1fn").tolist() == [0.5, 6, 6, 6]
     assert fp8.round(x, "e2m1fn").dtype == x.dtype
+    six = np.float32([6]).astype(ml_dtypes.float4_e2m1fn)  # a type that has no Inf to give
+    assert fp8.round(six, fp8.Format(2, 1, bias=1)).tolist() == [3]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,16 @@ def test_scale_shapes(shape, preset, scale_shape):
     q = fp8.quantize(np.zeros(shape), preset)
     assert_same_bytes(q.scale, np.ones(scale_shape, np.float32))
     assert fp8.dequantize(q).shape == q.shape == shape
+
+
+def test_schemes_that_mean_the_same_are_equal():
+    q = fp8.quantize(np.ones((2, 3, 4)), "tile")
+    assert len({q.scheme, q.T.T.scheme, Scheme(block=[128])}) == 1
+    assert len({Scheme(), Scheme(block=(1,)), Scheme(block=(-1,)), Scheme(block=(-1, 1))}) == 4
+
+
+def test_a_lone_scale_needs_no_axes():
+    assert_same_bytes(fp8.dequantize(ScaledArray(Q, np.float32(2), "tensor")), Q.astype("f4") * 2)
 
 
 def test_transposes_are_views():
@@ -162,6 +174,8 @@ def test_scaled_arrays_pickle(scheme):
         (lambda: fp8.quantize(X, scale=[[1], [-1], [1], [1]]), ValueError, "positive and finite"),
         (lambda: fp8.quantize(X, scale=np.nan), ValueError, "positive and finite"),
         (lambda: fp8.quantize(X, scale=np.ones(4)), ValueError, r"broadcast.*\(4, 1\)"),
+        (lambda: fp8.quantize(X, "mxfp8", scale=np.uint8(127)), TypeError, "looks like codes"),
+        (lambda: Scheme(block=()), TypeError, "None or a tuple"),
         (lambda: fp8.dequantize(Q), TypeError, "takes a ScaledArray"),
         (lambda: fp8.cast(fp8.quantize(X), "float32"), TypeError, "dequantize"),
         (lambda: X * fp8.quantize(X), TypeError, "unsupported operand"),

@@ -71,6 +71,7 @@ def test_formats_cannot_change():
         format.values[0] = math.pi
     with pytest.raises(ValueError, match="belongs to another format"):
         dataclasses.replace(format, bias=3)
+    assert dataclasses.replace(Format(3, 4, bias=1), bias=2).name == "float8_e3m4b2"
     assert dataclasses.replace(format, bias=3, name=None) == Format(5, 2, bias=3)
 
 
@@ -105,6 +106,8 @@ def test_impossible_formats_are_refused(bits, options, cause):
         ("e4m3", "'float8_e4m3fn'.*448.*'float8_e4m3'.*240"),
         ("E5M2", "did you mean 'e5m2'"),
         ("float8_e4m3fnz", "did you mean 'float8_e4m3fn"),
+        ("f8_e4m3", r"'f8E4M3' \(float8_e4m3\)"),
+        ("float32", "no format of at most 8 bits"),
         ("banana", "unknown format 'banana'"),
     ],
 )

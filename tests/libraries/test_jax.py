@@ -59,3 +59,15 @@ def test_neither_input_nor_result_is_copied():
 def test_refusals(call, cause):
     with pytest.raises(TypeError, match=cause):
         call(jnp.asarray(X))
+
+
+def test_a_result_is_committed_only_if_its_input_is():
+    x = jnp.asarray(X)
+    assert not fp8.round(x, "e5m2").committed
+    assert fp8.round(jax.device_put(x, jax.devices()[0]), "e5m2").committed
+
+
+def test_no_seed_is_frozen_into_a_trace():
+    constant = jnp.asarray(X)
+    with pytest.raises(ValueError, match="pass seed"):
+        jax.jit(lambda: fp8.round(constant, "e5m2", rounding="stochastic"))()

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fp8kit as fp8
 
@@ -46,7 +49,9 @@ def test_scaling_gives_numpys_bytes(preset):
     file = io.BytesIO()
     torch.save(q, file)
     file.seek(0)
-    for copy in (pickle.loads(pickle.dumps(q)), torch.load(file, weights_only=False)):
+    with torch.serialization.safe_globals([fp8.ScaledArray, fp8.Scheme, fp8.Format]):
+        loaded = torch.load(file)
+    for copy in (pickle.loads(pickle.dumps(q)), loaded):
         assert torch.equal(fp8.dequantize(copy), fp8.dequantize(q))
 
 
@@ -122,3 +127,48 @@ def test_autograd_notices_a_write_through_out():
 def test_refusals(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+def rounded(x):
+    return fp8.round(x, "e4m3fn")
+
+
+def with_a_tangent():
+    with forward_ad.dual_level():
+        rounded(forward_ad.make_dual(X, X))
+
+
+def freed():
+    x = X.clone()
+    x.untyped_storage().resize_(0)
+    rounded(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: rounded(TwoTensor(X, X)), "a TwoTensor"),
+        (lambda: fp8.round(X, "e5m2", out=TwoTensor(X + 1, X + 1)), "a TwoTensor"),
+        (lambda: torch.func.functionalize(rounded)(X), "torch.func"),
+        (lambda: torch.vmap(rounded)(X), "vmap"),
+        (lambda: make_fx(rounded)(X), "traced"),
+        (lambda: torch.jit.trace(rounded, X), "traced"),
+        (with_a_tangent, "forward-mode"),
+        (freed, "freed"),
+    ],
+)
+def test_what_relies_on_the_dispatcher_is_refused(call, cause):
+    with pytest.raises(TypeError, match=cause):
+        call()
+
+
+def test_torch_compile_breaks_its_graph_around_the_verbs():
+    def function(x):
+        scaled = fp8.dequantize(fp8.quantize(x.detach() * 2, "tile").T).T
+        return rounded(x + 1) * fp8.decode(fp8.encode(x, "e5m2"), "e5m2") + scaled
+
+    compiled = torch.compile(function, backend="aot_eager")
+    for x in (X, X * 3, torch.nn.Parameter(X)):
+        assert torch.equal(compiled(x), function(x))
+    assert torch.equal(*(torch.autograd.grad(f(x).sum(), x)[0] for f in (compiled, function)))

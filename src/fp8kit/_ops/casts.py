@@ -8,11 +8,13 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Random
 from fp8kit._ops.arguments import random_source, require_result
+from fp8kit._ops.eager import eager
 from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
 from fp8kit._spec.elements import FLOATS, INTEGERS, FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 
 
+@eager
 def cast(
     x: Any,
     to: FormatLike | FloatLike,
@@ -60,7 +62,7 @@ def cast(
             "cast", "identity", lambda: backend.encode(source, rule, random, result, out), x
         )
 
-    wide, format = float_of("to, unless it is a format,", result), source.element
+    wide, format = float_of("a target that is no format", result), source.element
     if not isinstance(format, Format):
         raise TypeError(
             f"cast widens arrays of a format, and this one holds {format}: use decode() for codes, "
@@ -75,6 +77,7 @@ def cast(
     )
 
 
+@eager
 def encode(
     x: Any,
     format: FormatLike,
@@ -101,6 +104,7 @@ def encode(
     return backend.encode(source, rule, random, "uint8", out)
 
 
+@eager
 def round(
     x: Any,
     format: FormatLike,
@@ -139,10 +143,13 @@ def round(
 def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Array | None) -> Array:
     """`round` for an array that holds a format itself. Going back changes no finite value."""
     backend = backend_for(x)
+    if own.nan is None:  # it has nothing to show an overflow with
+        rule = make_cast(rule.format, rule.rounding, "saturate", own)
     codes = Operand(backend.encode(x, rule, random, "uint8", None), rule.format, x.library)
     return backend.encode(codes, make_cast(own, "nearest_even", "nonfinite"), Random(), own, out)
 
 
+@eager
 def decode(
     codes: Any, format: FormatLike, *, dtype: FloatLike = "float32", out: Array | None = None
 ) -> Array:

@@ -24,7 +24,8 @@ class ScaledArray:
         data: The elements, in the format's dtype or as uint8 codes. `.data` has the format's dtype
             where the array library has one.
         scale: Of the data's library and rank, with `ceil(size / block)` entries along each axis, in
-            the scheme's `scale_format`. e8m0fnu scales may be given as uint8 codes.
+            the scheme's `scale_format`. e8m0fnu scales may be given as uint8 codes, and a lone
+            scale without axes.
         scheme: A `Scheme`, or a preset's name.
 
     >>> import numpy as np
@@ -48,7 +49,9 @@ class ScaledArray:
             raise TypeError(f"data and scale must belong to one array library; got {libraries}")
         require_same_device("scale", scales, elements)
         shape, found = tuple(elements.array.shape), tuple(scales.array.shape)
-        if found != scheme._scale_shape(shape):
+        if found == () and set(scheme._scale_shape(shape)) == {1}:
+            scales = scales._replace(array=scales.array.reshape((1,) * len(shape)))
+        elif found != scheme._scale_shape(shape):
             raise ValueError(
                 f"data of shape {shape} with block {scheme.block} needs a scale of shape "
                 f"{scheme._scale_shape(shape)}; got {found}"
@@ -83,7 +86,7 @@ class ScaledArray:
 
     def _reordered(self, reorder: Callable[[Shape], Shape]) -> ScaledArray:
         rank, scheme = len(self.shape), self.scheme
-        if scheme.block is not None:
+        if scheme.block is not None and rank:
             scheme = dataclasses.replace(scheme, block=reorder(scheme._block_at_rank(rank)))
         axes, library = reorder(tuple(range(rank))), adopt(self.data).library
         return ScaledArray(

@@ -6,12 +6,14 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand
 from fp8kit._ops.arguments import random_source, require_result, require_same_device, storage_of
+from fp8kit._ops.eager import eager
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.cast import Rounding, make_cast
 from fp8kit._spec.elements import FloatLike, float_of
-from fp8kit._spec.scheme import SchemeLike, Shape, scheme_of
+from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scheme_of
 
 
+@eager
 def quantize(
     x: Any,
     scheme: SchemeLike = "channel",
@@ -49,15 +51,21 @@ def quantize(
         rounded = None
         if scale is not None:
             shape = known._scale_shape(source.array.shape)
-            rounded = backend.round_scales(_given_scale(scale, shape, source), known, shape, source)
+            rounded = backend.round_scales(
+                _given_scale(scale, known, shape, source), known, shape, source
+            )
         return backend.quantize(source, known, rule, random, storage, rounded)
 
     data, scales = source.library.differentiable("quantize", "undefined", compute, x, scale)
     return ScaledArray(data, scales, known)
 
 
-def _given_scale(scale: Any, shape: Shape, x: Operand) -> Operand:
+def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operand:
     given = adopt(scale)
+    if given.element == "uint8" and scheme.scale_format == "e8m0fnu":
+        raise TypeError(
+            "scale takes values, and uint8 looks like codes: use decode(scale, 'e8m0fnu')"
+        )
     if given.library.device(given.array) != "cpu":
         require_same_device("scale", given, x)
     found = tuple(given.array.shape)
@@ -69,6 +77,7 @@ def _given_scale(scale: Any, shape: Shape, x: Operand) -> Operand:
     return given
 
 
+@eager
 def dequantize(
     scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Array | None = None
 ) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args, overload
 
@@ -193,16 +194,15 @@ class Format:
     def __repr__(self) -> str:
         if self.name in BUILT_IN:
             return f"Format.of({self.name!r})"
-        options = ", ".join(f"{option}={value!r}" for option, value in self._options().items())
+        names = ("bias", "signed", "infinity", "nan", "zero", "name")
+        options = ", ".join(f"{option}={getattr(self, option)!r}" for option in names)
         return f"Format({self.exponent_bits}, {self.mantissa_bits}, {options})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        constructor = functools.partial(Format, **self._options())
-        return constructor, (self.exponent_bits, self.mantissa_bits)
+    def __getstate__(self) -> dict[str, Any]:
+        return self._fields._asdict() | {"name": self.name}
 
-    def _options(self) -> dict[str, Any]:
-        names = ("bias", "signed", "infinity", "nan", "zero", "name")
-        return {option: getattr(self, option) for option in names}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Format.__init__(self, **state)
 
     @functools.cached_property
     def _fields(self) -> Fields:
@@ -271,7 +271,8 @@ def _choose_name(fields: Fields, name: str | None) -> str:
         raise TypeError(f"name must be a string; got {name!r}")
     if name in ALIASES and BUILT_IN[ALIASES[name]] != fields:
         raise ValueError(f"the name {name!r} belongs to another format; choose another, or None")
-    if name is not None:
+    # `dataclasses.replace` passes on a name that was made for the old fields.
+    if name is not None and not re.match(r"float\d_e\dm\db-?\d", name):
         return ALIASES.get(name, name)
     if fields in CANONICAL_NAMES:
         return CANONICAL_NAMES[fields]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, cast, get_args
 
 from fp8kit._spec.elements import Element
@@ -26,7 +27,7 @@ _PRESETS: dict[str, tuple[Shape | None, ScaleFormat]] = {
 }
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Scheme:
     """How an array is scaled into a format: `value = element * scale`, with a scale per block.
 
@@ -60,7 +61,7 @@ class Scheme:
         if isinstance(format, str) and format in _PRESETS:
             raise ValueError(f"{format!r} is a preset, not a format: use Scheme.of({format!r})")
         if block is not None:
-            if not isinstance(block, Sequence) or isinstance(block, str):
+            if not isinstance(block, Sequence) or isinstance(block, str) or not block:
                 raise TypeError(f"block must be None or a tuple such as (1, 32); got {block!r}")
             block = tuple(require_integer("a block size", size) for size in block)
             if any(size < 1 and size != -1 for size in block):
@@ -82,14 +83,16 @@ class Scheme:
         >>> Scheme.of("tile", format="e5m2")
         Scheme('float8_e5m2', (1, 128))
         """
-        if isinstance(name, Format) or (spelling := type_name(name)) in ALIASES:
-            spelling = repr(name if isinstance(name, Format) else spelling)
+        spelling = None if isinstance(name, Format) else type_name(name)
+        if isinstance(name, Format) or spelling in ALIASES or spelling == "e4m3":
+            spelling = repr(spelling or name)
             raise ValueError(
                 f"{spelling} is a format, and a scheme also says which values share a scale: "
                 f"use Scheme.of('channel', format={spelling}), or cast() for no scaling"
             )
         require_choice("scheme", name, _PRESETS)
-        return _preset(name, Format.of(format))
+        known = Format.of(format)
+        return _preset(name, known, known.name)
 
     def __repr__(self) -> str:
         arguments = [repr(self.format._canonical_name or self.format), repr(self.block)]
@@ -99,9 +102,23 @@ class Scheme:
             arguments.append(f"scale_rule={self.scale_rule!r}")
         return f"Scheme({', '.join(arguments)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        make = functools.partial(Scheme, scale_format=self.scale_format, scale_rule=self.scale_rule)
-        return make, (self.format, self.block)
+    def __eq__(self, other: object) -> bool:
+        return self._meaning == other._meaning if isinstance(other, Scheme) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._meaning)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Scheme.__init__(self, **state)
+
+    @functools.cached_property
+    def _meaning(self) -> tuple[object, ...]:
+        """Leading 1s in a block change nothing."""
+        block = self.block and tuple(itertools.dropwhile(lambda size: size == 1, self.block))
+        return self.format, block, self.scale_format, self.scale_rule
 
     @property
     def _scale_element(self) -> Element:
@@ -132,6 +149,7 @@ def scheme_of(scheme: SchemeLike | str) -> Scheme:
 
 
 @functools.lru_cache(maxsize=256)
-def _preset(name: str, format: Format) -> Scheme:
+def _preset(name: str, format: Format, _label: str) -> Scheme:
+    """The label keeps equal formats with different names apart in the cache."""
     block, scale_format = _PRESETS[name]
     return Scheme(format, block, scale_format=scale_format)

@@ -1,5 +1,6 @@
 """What other systems call the built-in formats."""
 
+import re
 from typing import Literal
 
 from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, ML_DTYPES
@@ -77,12 +78,21 @@ def canonical_name(spelling: str) -> str:
             f"{spelling!r} is ambiguous: use 'float8_e4m3fn' for NVIDIA's and OCP's format "
             "(max 448, no Inf), or 'float8_e4m3' for LLVM's (max 240, with Inf)"
         )
+    if re.fullmatch(r"b?float(16|32|64)|[<>]?f[248]", spelling):
+        raise ValueError(
+            f"{spelling!r} is no format of at most 8 bits; where a wide type is taken, it is "
+            "'float16', 'bfloat16', 'float32' or 'float64'"
+        )
     import difflib
 
     by_lower_case = {alias.lower(): alias for alias in ALIASES}
     near = [by_lower_case[n] for n in difflib.get_close_matches(spelling.lower(), by_lower_case)]
-    hint = f"did you mean {' or '.join(map(repr, near))}? " if near else ""
+    hint = f"did you mean {' or '.join(map(_explained, near))}? " if near else ""
     raise ValueError(f"unknown format {spelling!r}: {hint}`fp8kit formats` lists the built-in ones")
+
+
+def _explained(alias: str) -> str:
+    return repr(alias) if ALIASES[alias].endswith(alias) else f"{alias!r} ({ALIASES[alias]})"
 
 
 def type_name(name_or_dtype: object) -> str | None:

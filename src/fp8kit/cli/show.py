@@ -2,7 +2,7 @@
 
 import bisect
 import math
-import sys
+import re
 from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated
@@ -38,21 +38,29 @@ def show(
 
 
 def _parse(text: str, format: Format) -> reference.Number:
-    """Decimals are taken exactly, not through a float, so that they round once."""
-    digits = text.lower().lstrip("+-")
+    """Numbers are taken exactly, not through a float, so that they round once."""
     try:
-        if digits.startswith("0x") and ("p" in digits or "." in digits):
-            return float.fromhex(text)
-        if digits.startswith(("0x", "0b")):
-            if 0 <= (code := int(text, 0)) < len(format.values):
-                return float(format.values[code])
+        if re.fullmatch(r"0x[\da-f]+|0b[01]+", text.lower()):
+            return float(format.values[int(text, 0)])
+        if found := re.fullmatch(
+            r"([+-]?)0x([\da-f]*)\.?([\da-f]*)(?:p([+-]?\d{1,4}))?", text.lower()
+        ):
+            sign, whole, fraction, exponent = found.groups("0")
+            power = int(exponent) - 4 * len(fraction)
+            number = int(sign + whole + fraction, 16) * Fraction(2) ** power
         elif "/" in text:
-            return Fraction(text)
-        elif not (decimal := Decimal(text)).is_finite() or decimal == 0:
-            return float(decimal)
-        elif abs(decimal.adjusted()) < sys.float_info.max_10_exp:
-            return Fraction(decimal)
-    except (ArithmeticError, ValueError):
+            number = Fraction(text)
+        elif not math.isfinite(rough := float(text)) and text[-1].isalpha():
+            return rough
+        elif abs(Decimal(text).adjusted()) < 1000:
+            number = Fraction(text)
+        else:
+            raise OverflowError
+        if number == 0:
+            return -0.0 if text.startswith("-") else 0.0
+        if float(number):
+            return number
+    except (ArithmeticError, IndexError, ValueError):
         pass
     raise ValueError(f"{text!r} is neither a number in float64's range nor a code of {format.name}")
 
@@ -79,7 +87,7 @@ def _show_value(number: reference.Number, format: Format) -> None:
     finite = [
         (value, code) for code, value in enumerate(format.values.tolist()) if math.isfinite(value)
     ]
-    below = max((pair for pair in finite if pair[0] < number), default=None)
+    below = max((pair for pair in finite if pair[0] < number), key=lambda p: p[0], default=None)
     above = min((pair for pair in finite if pair[0] > number), default=None)
     codes = [(name, pair[1]) for name, pair in (("below", below), ("above", above)) if pair]
     codes += [

@@ -48,11 +48,16 @@ class Jax(NumPy):
         return array, array
 
     def publish(self, allocated: Array, like: Array) -> Array:
-        sharding = like.sharding
+        sharding = like.sharding if like.committed else None
         if allocated.shape != like.shape and isinstance(sharding, jax.sharding.NamedSharding):
             # Scales need not divide between devices as their data does.
             sharding = sharding.update(spec=())
         return jax.device_put(allocated, sharding, may_alias=True)
+
+    def fresh_seed(self, like: Array) -> int:
+        if isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
+            raise ValueError("under jit, a fresh seed would be drawn once for all calls: pass seed")
+        return super().fresh_seed(like)
 
     def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
         raise TypeError("JAX arrays are immutable, so they take no out")

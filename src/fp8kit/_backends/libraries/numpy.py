@@ -18,7 +18,7 @@ from fp8kit._spec.scheme import Shape
 def element_named(name: str) -> Element:
     """What an array holds, from the name of its dtype."""
     if name not in WIDE and name not in ML_DTYPES:
-        hint = " (integers beyond 64 bits and Fractions give those)" if name == "object" else ""
+        hint = " (as NumPy makes of None, Fractions or huge integers)" if name == "object" else ""
         raise TypeError(
             f"cannot convert an array of {name}{hint}: it must hold float64, float32, float16, "
             "bfloat16, integers of 8 to 64 bits, bool or one of the formats"

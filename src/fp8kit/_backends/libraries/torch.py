@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.autograd import forward_ad
 
 from fp8kit._backends.libraries.numpy import NUMPY, element_named
 from fp8kit._backends.native import _core
@@ -16,6 +17,7 @@ from fp8kit._spec.scheme import Shape
 from fp8kit._spec.spellings import SPELLINGS
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
@@ -29,6 +31,11 @@ def dtype_for(element: Element) -> torch.dtype:
     name = element if isinstance(element, str) else element._canonical_name
     dtype: torch.dtype = getattr(torch, name)
     return dtype
+
+
+def words_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which also leaves autograd behind."""
+    return tensor.view(_WORDS[tensor.element_size()])
 
 
 class _Verb(torch.autograd.Function):
@@ -49,6 +56,25 @@ class _Verb(torch.autograd.Function):
         return None, None, None, gradients[0]  # autograd converts it to the input's dtype
 
 
+def _why_unreadable(tensor: torch.Tensor) -> str:
+    """The kernels bypass torch's dispatcher, so all that relies on it would go silently wrong."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "a sparse or nested one: pass a dense one"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}: pass the plain tensor, such as a DTensor's .to_local()"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
+        tensor
+    ):
+        return "one inside vmap or another torch.func transform"
+    if torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        return "one that is being traced or exported"
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        return "a dual tensor of forward-mode differentiation"
+    if not (tensor.data_ptr() or tensor.is_meta or tensor.numel() == 0):
+        return "one whose storage is absent or has been freed"
+    return ""
+
+
 def _extent(tensor: torch.Tensor) -> range:
     """The addresses from a tensor's first byte to its last."""
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -62,8 +88,8 @@ class Torch:
     name = "torch"
 
     def adopt(self, array: Any) -> Operand:
-        if array.layout != torch.strided or array.is_nested:
-            raise TypeError("cannot convert a sparse or nested tensor: pass a dense one")
+        if reason := _why_unreadable(array):
+            raise TypeError(f"fp8kit reads a tensor's own memory, so it cannot take {reason}")
         return Operand(array.resolve_neg(), _element_in(array.dtype), self)
 
     def has_dtype(self, element: Element) -> bool:
@@ -79,9 +105,8 @@ class Torch:
         return "cpu" if array.is_cpu else str(array.device)
 
     def host(self, array: Array) -> npt.NDArray[Any]:
-        # An integer view also leaves autograd behind. Unlike DLPack, `Tensor.numpy` would forbid
-        # resizing the tensor for good.
-        return np.from_dlpack(array.view(_WORDS[array.element_size()]))
+        # Unlike DLPack, `Tensor.numpy` would forbid resizing the tensor for good.
+        return np.from_dlpack(words_of(array))
 
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         tensor = torch.empty(shape, dtype=dtype_for(element), device="cpu")

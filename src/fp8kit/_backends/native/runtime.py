@@ -7,6 +7,9 @@ from fp8kit._spec.options import require_choice, require_integer
 
 _MOST_THREADS = 1024
 
+threads: int
+isa: int  # a position in `_core.instruction_sets()`
+
 
 def set_num_threads(n: int) -> None:
     """Set how many threads large conversions on the CPU use. Results never depend on it.
@@ -25,7 +28,7 @@ def get_num_threads() -> int:
     >>> get_num_threads() >= 1
     True
     """
-    return threads
+    return threads if "threads" in globals() else __getattr__("threads")
 
 
 def _thread_count(option: str, count: int | str) -> int:
@@ -50,5 +53,9 @@ def _default_isa() -> int:
     return available.index(name)
 
 
-threads = _default_threads()
-isa = _default_isa()  # a position in `_core.instruction_sets()`
+def __getattr__(name: str) -> int:
+    """The environment is read on first use, so that a mistake in it does not break the import."""
+    if name not in ("threads", "isa"):
+        raise AttributeError(name)
+    value = globals()[name] = _default_threads() if name == "threads" else _default_isa()
+    return value

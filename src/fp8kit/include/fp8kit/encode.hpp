@@ -81,7 +81,7 @@ class Encoder {
     // Rebias so that the code sits just above the cut, and a carry walks into its exponent. Below
     // the normal range this leaves the bare significand, and the cut moves up instead.
     const V exponent = lesser(greater(V(magnitude >> fraction_bits), unit_), normal_exponent_);
-    const V aligned = magnitude + implicit_one_ - (exponent << fraction_bits);
+    const V aligned = magnitude + implicit_bit_ - (exponent << fraction_bits);
     const V cut = lesser(V(cut_base_ - exponent), last_bit_);
 
     V code = aligned >> cut;
@@ -124,7 +124,7 @@ class Encoder {
   }
 
   // Constants are members too, so that a caller can make the compiler keep them in registers.
-  V magnitude_mask_ = all(Source::magnitude_mask), implicit_one_ = all(Source::one);
+  V magnitude_mask_ = all(Source::magnitude_mask), implicit_bit_ = all(Source::implicit_bit);
   V unit_ = all(1), width_ = all(Source::width), last_bit_ = all(Source::width - 1);
   V normal_exponent_, cut_base_, tie_to_even_, max_code_, sign_code_, unsigned_code_;
   V threshold_[2], overflow_[2];  // for positive and for negative values
@@ -147,7 +147,7 @@ FP8KIT_INLINE std::uint64_t widen_bits(std::uint32_t bits) {
   std::uint64_t magnitude = bits & Float32::magnitude_mask;
   if (magnitude == 0) return sign;
   std::uint64_t rebias = magnitude >= Float32::infinity ? 2047 - 255 : 1023 - 127;
-  for (; magnitude < Float32::one; magnitude <<= 1) --rebias;
+  for (; magnitude < Float32::implicit_bit; magnitude <<= 1) --rebias;
   return sign | ((magnitude << 29) + (rebias << 52));
 }
 

@@ -23,9 +23,9 @@ struct Layout {
   static constexpr int fraction_bits = FractionBits;
   static constexpr int bias = Bias;
   static constexpr Word magnitude_mask = Word(~Word(0)) >> 1;
-  static constexpr Word one = Word(1) << FractionBits;
-  static constexpr Word infinity = magnitude_mask - (one - 1);
-  static constexpr Word quiet_nan = infinity | (one >> 1);
+  static constexpr Word implicit_bit = Word(1) << FractionBits;
+  static constexpr Word infinity = magnitude_mask - (implicit_bit - 1);
+  static constexpr Word quiet_nan = infinity | (implicit_bit >> 1);
 };
 
 using Float32 = Layout<std::uint32_t, 23, 127>;
