@@ -5,6 +5,7 @@ python benchmarks/checkpoint.py shard 2 20     # one shard of each size, in GB
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -13,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import fp8kit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FP8KIT = [sys.executable, "-m", "fp8kit"]
@@ -175,6 +178,8 @@ def main():
     big.add_argument("--quantize-only", action="store_true")
     big.set_defaults(job=shard)
     arguments = parser.parse_args()
+    # An editable install may lack the bytecode that pip gives every other package.
+    compileall.compile_dir(Path(fp8kit.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         arguments.job(arguments, Path(scratch))
 

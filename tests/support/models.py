@@ -20,14 +20,19 @@ def load(folder, *, dense=False, **options):
         options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
     kind = getattr(transformers, config["architectures"][0])
     model, info = kind.from_pretrained(folder, output_loading_info=True, **options)
+    if "quantization_config" in options:  # it has no use for static activation scales
+        info["unexpected_keys"] = [k for k in info["unexpected_keys"] if "input_scale" not in k]
     assert not any(info.values()), info
     return model.eval()
 
 
 def logits(model):
     extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    inputs = {"input_ids": TOKENS}
+    if model.main_input_name == "input_features":
+        inputs = {"input_features": torch.ones(1, 80, 3000, dtype=model.dtype)}
     with torch.no_grad():
-        return model(input_ids=TOKENS, **extra).logits
+        return model(**inputs, **extra).logits
 
 
 def assert_loads_exactly(folder, dtype=torch.bfloat16):

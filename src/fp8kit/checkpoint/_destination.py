@@ -27,6 +27,7 @@ class Destination:
         self._alone = is_one_file(out)
         self.folder = out.parent if self._alone else out
         self.staging = self.folder / (f".{out.name}" * self._alone + _folder.UNFINISHED)
+        self._spent = self.staging.with_name(f"{self.staging.name}-spent")
         self._record = self.staging / "run.json"
         self._names = [*(shard.name for shard in plan.shards), *plan.files]
         if out.exists() and out.is_dir() == self._alone:
@@ -151,9 +152,13 @@ class Destination:
 
     def _remove_staging(self) -> None:
         # Renamed first, so that a kill leaves all of it or none.
-        spent = self.staging.with_name(f"{self.staging.name}-spent")
-        shutil.rmtree(spent, ignore_errors=True)
-        shutil.rmtree(self.staging.rename(spent), ignore_errors=True)
+        self.sweep()
+        self.staging.rename(self._spent)
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Remove what a finished run had no more use for."""
+        shutil.rmtree(self._spent, ignore_errors=True)
 
     def _content(self, name: str) -> bytes:
         content = self._plan.files[name]

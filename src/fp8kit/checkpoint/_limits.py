@@ -70,6 +70,10 @@ def _form_problems(loader: Loader, reading: Reading, layer: Layer) -> Iterator[_
     if len(shape) == 3 and not loader.stacked_experts and loader.name != "comfyui":
         cause = "drops the scales of experts that are stacked in one tensor"
         yield "stacked-experts", cause, "Run `fp8kit dequantize`"
+    split = loader.splits.get(str((reading.source.config or {}).get("model_type")), ())
+    if layer.weight.module.rpartition(".")[2] in split:
+        cause = "splits this layer on loading, and loses its scale"
+        yield "split-layer", cause, "Keep this model in 16 bits, or serve it with another loader"
     if form in loader.no_experts and _structure.experts_of(layer.weight.module):
         cause = f"raises on experts with {form[1]} scales in {form[0]}"
         yield "unsupported-experts", cause, "Use the fp8 dialect"

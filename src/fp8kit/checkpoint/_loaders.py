@@ -1,7 +1,7 @@
 """What each loader can load, as data, with the version that it was taken from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 LoaderName = Literal["transformers", "vllm", "comfyui"]
@@ -23,6 +23,7 @@ class Loader:
         no_experts: Forms that it cannot load for mixture-of-experts layers.
         bfloat16_only: Forms that it multiplies out in bfloat16, whatever the model's type.
         rounds_scales: Dialects whose scales it rounds to the model's type.
+        splits: By model type, layers that it splits on loading, without their scales.
         stacked_experts: Whether it finds the scales of experts that are stacked in 3-D tensors.
         fuses: Whether it joins q/k/v and gate/up, and splits layers for tensor parallelism.
         exact_skip_list: Whether the fp8 dialect's skip list must hold full names.
@@ -38,6 +39,7 @@ class Loader:
     no_experts: tuple[tuple[str, str], ...] = ()
     bfloat16_only: tuple[tuple[str, str], ...] = ()
     rounds_scales: tuple[str, ...] = ()
+    splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stacked_experts: bool = False
     fuses: bool = False
     exact_skip_list: bool = False
@@ -58,6 +60,16 @@ LOADERS: dict[str, Loader] = {
         no_experts=(("compressed-tensors", "block"), ("compressed-tensors", "mxfp8")),
         bfloat16_only=(("compressed-tensors", "mxfp8"),),
         rounds_scales=("compressed-tensors",),
+        splits={
+            "gte": ("qkv_proj", "up_gate_proj"),
+            "hrm_text": ("gqkv_proj", "gate_up_proj"),
+            "inkling_mm_model": ("w13_dn",),
+            "jina_embeddings_v3": ("Wqkv",),
+            "lara_mini": ("in_proj",),
+            "nomic_bert": ("Wqkv",),
+            "radio": ("qkv",),
+            "sapiens2": ("w12",),
+        },
     ),
     "vllm": Loader(
         "vllm",

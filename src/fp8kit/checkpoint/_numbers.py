@@ -15,8 +15,8 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._safetensors import Words
 
-# Elements whose float32 copies stay in the cache, and whose float32 sum is accurate.
-_SLICE = 1 << 16
+# Elements that are widened at once. With fewer, threads spend their time waiting for the GIL.
+_SLICE = 1 << 20
 
 
 def quantize(

@@ -16,6 +16,7 @@ from fp8kit.checkpoint._safetensors import Stored, planned
 from fp8kit.checkpoint._selection import select
 from fp8kit.checkpoint._source import PathLike, Source, load
 from fp8kit.checkpoint._steps import Quantize, Step
+from fp8kit.checkpoint._unstack import unstack
 
 SchemeName = Literal["tensor", "channel", "block", "mxfp8"]
 
@@ -95,7 +96,7 @@ def quantize(
         raise CheckpointError(obstacle)
     patterns = sorted({skip} if isinstance(skip, str) else set(skip))
 
-    model = load(source)
+    model = unstack(load(source))
     reading = _layers.read(model)
     if reading.layers or reading.unscaled or reading.dialect not in ("none", "fp8kit"):
         raise CheckpointError(

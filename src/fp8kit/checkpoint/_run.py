@@ -41,6 +41,7 @@ def run(
                     errors = _map(executor, _shard.compare, plan, pending, destination, progress)
             except _shard.DiffersError:
                 raise destination.occupied() from None
+            destination.sweep()
             pending = []
     elif dry_run:
         destination.require_free()

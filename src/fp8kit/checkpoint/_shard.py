@@ -86,6 +86,7 @@ class _Sink:
         self._squares: dict[str, list[tuple[float, float]]] = {}
 
     def write(self, tensor: Stored, words: Words, start: int) -> None:
+        assert start + words.nbytes <= tensor.nbytes, f"a write runs past the end of {tensor.name}"
         self._store(words, self._shard.layout[1][tensor.name] + start)
 
     def note_error(self, tensor: Stored, error: float, norm: float) -> None:

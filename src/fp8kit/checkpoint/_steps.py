@@ -114,8 +114,9 @@ class Quantize(Step):
 
     def _work(self, sink: Sink, tile: Tile, given: Words | None) -> int:
         words, element = tile.data.read(self.source), self.source.element
-        codes, scale = _numbers.quantize(words, element, self.scheme, given)
-        error, norm = _numbers.squared_error(words, element, codes, scale, self.scheme)
+        scheme = _in_matrix(self.scheme, tile.block)
+        codes, scale = _numbers.quantize(words, element, scheme, given)
+        error, norm = _numbers.squared_error(words, element, codes, scale, scheme)
         if not math.isfinite(error):
             raise _not_finite(self.source)
         _write(sink, self.result, tile.data, codes)

@@ -15,6 +15,7 @@ Role = Literal[
     "output head",
     "vision or audio tower",
     "projector",
+    "shared between layers",
     "Conv1D",
     "fused experts",
     "not a Linear",
@@ -30,6 +31,8 @@ _TOWER = re.compile(
     r"|image_(encoder|tower)|codec_model"
 )
 _PROJECTOR = re.compile(r"\w*(projector|connector|resampler|merger)\w*|mlp1|language_projection")
+# Loaders tie the weights of these, and not their scales.
+_SHARED = re.compile(r"shared_transf(ormer)?")
 
 # Model types whose layers of these names look like Linears and are not.
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -40,6 +43,10 @@ _OWN_LINEAR_MODELS = ("ibert",)
 _TIED_HEADS = {
     "whisper": "proj_out",
     "moonshine": "proj_out",
+    "t5gemma": "lm_head.out_proj",
+    "t5gemma2": "lm_head.out_proj",
+    "speecht5": "text_decoder_postnet.lm_head",
+    "neomme": "unembedding_projection",
     "biogpt": "output_projection",
     "trocr": "output_projection",
     "gpt_neox": "embed_out",
@@ -82,6 +89,8 @@ def role_of(tensor: Stored, source: Source) -> Role | None:
         return "projector"
     if any(map(_TOWER.fullmatch, parts)):
         return "vision or audio tower"
+    if any(map(_SHARED.fullmatch, parts)):
+        return "shared between layers"
     if not numbered and tensor.shape[0] == source.count("vocab_size"):
         return "embedding" if leaf == "w" else "output head"
     model_type = source.setting("model_type")
@@ -107,18 +116,18 @@ def experts_of(module: str) -> str | None:
 
 
 def tower_of(module: str) -> str | None:
-    """The name of the tower or projector that a module is in."""
-    parts = module.split(".")
-    return next((p for p in parts if _TOWER.fullmatch(p) or _PROJECTOR.fullmatch(p)), None)
+    """The name of the tower, projector or shared block that a module is in."""
+    kinds = _TOWER, _PROJECTOR, _SHARED
+    return next((p for p in module.split(".") if any(kind.fullmatch(p) for kind in kinds)), None)
 
 
 def tied_heads(source: Source) -> list[str]:
     """Linear modules that the model may have although the files hold no weight for them."""
-    heads = ["lm_head", _TIED_HEADS.get(str(source.setting("model_type")), "lm_head")]
+    heads = ["lm_head", _TIED_HEADS.get(str((source.config or {}).get("model_type")), "lm_head")]
     for name in source.tensors:
         if name.startswith("language_model."):
             heads.append("language_model.lm_head")
-        if name.endswith(("predictions.bias", "lm_head.bias")):
+        if re.search(r"(predictions|\blm_head)\.bias$", name):
             heads.append(f"{name.removesuffix('bias')}decoder")
         elif name.endswith(".bias") and not re.search(r"\.\d+\.", name):
             heads.append(name.removesuffix(".bias"))

@@ -61,12 +61,13 @@ def tiles(shape: Shape, scheme: Scheme) -> Iterator[Tile]:
     *counts, scale_height, scale_width = (-(-n // b) for n, b in zip(shape, block, strict=True))
     height, width = shape[-2:]
     most_rows = max(min(block[-2], 128), USUAL // width)
+    most_columns = min(USUAL, LARGEST // most_rows)
     for number, index in enumerate(itertools.product(*map(range, shape[:-2]))):
         scale_number = 0
         for position, size, count in zip(index, block, counts, strict=False):
             scale_number = scale_number * count + position // size
         for rows, scale_rows in _cuts(height, block[-2], most_rows):
-            for columns, scale_columns in _cuts(width, block[-1], LARGEST // most_rows):
+            for columns, scale_columns in _cuts(width, block[-1], most_columns):
                 yield Tile(
                     Window(_shift(rows, number * height), columns, width),
                     Window(

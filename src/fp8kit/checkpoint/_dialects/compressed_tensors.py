@@ -130,6 +130,9 @@ def _patterns(quantized: list[str], kept: list[str]) -> list[str]:
         bare = re.escape(_structure.unwrapped(module))
         if tower := _structure.tower_of(module):
             patterns.append(rf"(.*\.)?{re.escape(tower)}(\.|$)")
+            patterns.append(r"(.*\.)?((vision|audio)_tower|\w*projector)(\.|$)")
+        elif module.endswith("_moe.gate"):
+            patterns.append(r".*\.mlp\.(gate|router)$")
         elif module.endswith(".experts"):
             patterns.append(rf"(.*\.)?{bare}\.")
         elif multimodal and not _structure.experts_of(module):
