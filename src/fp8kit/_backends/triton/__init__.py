@@ -1,0 +1,1 @@
+"""The GPU back end: Triton kernels for torch tensors. It loads with the first such tensor."""

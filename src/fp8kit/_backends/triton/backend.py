@@ -1,0 +1,196 @@
+"""The `Backend` for torch tensors on a GPU. Nothing here waits for the device."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
+from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.protocol import Array, Operand, Random
+from fp8kit._backends.triton import constants, kernels
+from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
+from fp8kit._spec.cast import Cast
+from fp8kit._spec.elements import INTEGERS, Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme, Shape
+
+
+class Triton:
+    """Allocates results and launches kernels on the current stream."""
+
+    def encode(
+        self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
+    ) -> Array:
+        out = _result(x, result, out)
+        _narrow(x, out, cast, random, flat_tiling(out.numel()))
+        return out
+
+    def round(
+        self, x: Operand, cast: Cast, random: Random, result: str, out: Array | None
+    ) -> Array:
+        out = _result(x, result, out)
+        types = {"CODE": constants.stored(cast.format), "TARGET": constants.stored(result)}
+        _narrow(x, out, cast, random, flat_tiling(out.numel()), None, **types)
+        return out
+
+    def decode(self, codes: Operand, format: Format, result: str, out: Array | None) -> Array:
+        out = _result(codes, result, out)
+        _widen(codes, out, format, result, flat_tiling(out.numel()))
+        return out
+
+    def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
+        rounded = _empty(shape, scheme._scale_element, like)
+        if scales.library is TORCH and scales.array.device == like.array.device:
+            _make_scales(scales._replace(array=scales.array.expand(shape)), rounded, scheme, True)
+            return rounded
+        # Values on the host are checked and rounded there. A single one travels as an argument.
+        given = words_of(NATIVE.round_scales(scales, scheme, scales.array.shape, like))
+        if given.numel() == 1:
+            words_of(rounded).fill_(given.item())
+        else:
+            words_of(rounded).copy_(given)
+        return rounded
+
+    def quantize(
+        self,
+        x: Operand,
+        scheme: Scheme,
+        cast: Cast,
+        random: Random,
+        result: Element,
+        scale: Array | None,
+    ) -> tuple[Array, Array]:
+        x = x._replace(array=_source(x))
+        out, shape = _result(x, result, None), tuple(x.array.shape)
+        given = scale is not None
+        tiles, scaling = _tiling(shape, scheme, fuse=not given), None
+        if scale is None:
+            scale = _empty(scheme._scale_shape(shape), scheme._scale_element, x)
+            if tiles.whole_blocks:
+                scaling = constants.scaling(scheme)
+            else:
+                _measure(x, scale, scheme)
+        types = {"SCALE": constants.stored(scheme._scale_element), "SCALING": scaling}
+        _narrow(x, out, cast, random, tiles, words_of(scale), GIVEN=given, **types)
+        return out, scale
+
+    def dequantize(
+        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
+    ) -> Array:
+        out = _result(codes, result, out)
+        tiles = _tiling(tuple(out.shape), scheme, fuse=False)
+        scales = words_of(scale).contiguous(), scheme._scale_element
+        _widen(codes, out, scheme.format, result, tiles, scales)
+        return out
+
+
+def _empty(shape: Shape, element: Element, like: Operand) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype_for(element), device=like.array.device)
+
+
+def _result(x: Operand, element: Element, out: torch.Tensor | None) -> torch.Tensor:
+    return _empty(x.array.shape, element, x) if out is None else out
+
+
+def _source(x: Operand) -> torch.Tensor:
+    """Integers as they are and all else as words, copied if they are not contiguous."""
+    words = words_of(x.array).contiguous()
+    return words.view(x.array.dtype) if x.element in INTEGERS else words
+
+
+def _tiling(shape: Shape, scheme: Scheme, fuse: bool, size: int = TILE) -> Tiling:
+    return flat_tiling(0) if 0 in shape else tiling(shape, scheme._block_shape(shape), fuse, size)
+
+
+def _measure(x: Operand, scale: torch.Tensor, scheme: Scheme) -> None:
+    """Fill `scale` in a pass of its own. Larger tiles there mean fewer atomic operations."""
+    amax = torch.zeros(scale.shape, dtype=torch.int32, device=scale.device)
+    tiles = _tiling(tuple(x.array.shape), scheme, False, 4 * TILE)
+    _launch(kernels.measure, tiles, x.array, amax, SOURCE=constants.stored(x.element))
+    _make_scales(Operand(amax, "float32", TORCH), scale, scheme, False)
+
+
+def _make_scales(source: Operand, scale: torch.Tensor, scheme: Scheme, given: bool) -> None:
+    _launch(
+        kernels.make_scales,
+        flat_tiling(scale.numel()),
+        _source(source),
+        words_of(scale),
+        SOURCE=constants.stored(source.element),
+        SCALE=constants.stored(scheme._scale_element),
+        SCALING=constants.GIVEN_SCALES if given else constants.scaling(scheme),
+        GIVEN=given,
+    )
+
+
+def _narrow(
+    x: Operand,
+    out: torch.Tensor,
+    cast: Cast,
+    random: Random,
+    tiles: Tiling,
+    scales: torch.Tensor | None = None,
+    **types: Any,
+) -> None:
+    seed, offset, bits = random
+    kind, pointer = "", None
+    if bits is not None:
+        kind, pointer = "bits", words_of(bits.array).contiguous()
+    elif isinstance(seed, torch.Tensor):
+        kind, pointer, seed = "seed", seed, 0
+    _launch(
+        kernels.narrow,
+        tiles,
+        _source(x),
+        words_of(out),
+        scales,
+        random=pointer,
+        seed=(seed + 2**63) % 2**64 - 2**63,
+        counter=offset // 8,
+        skipped=offset % 8,
+        SOURCE=constants.stored(x.element),
+        CAST=constants.encoding(cast, _has_fp8(out.device)),
+        RANDOM=kind,
+        ALIGNED=cast.rounding == "stochastic" and offset % 8 == 0 and tiles.starts_at_eights,
+        **dict.fromkeys(("SCALE", "SCALING", "GIVEN", "CODE", "TARGET")) | types,
+    )
+
+
+def _widen(
+    codes: Operand,
+    out: torch.Tensor,
+    format: Format,
+    result: str,
+    tiles: Tiling,
+    scales: tuple[torch.Tensor, Element] | None = None,
+) -> None:
+    _launch(
+        kernels.widen,
+        tiles,
+        _source(codes),
+        words_of(out),
+        scales[0] if scales else None,
+        CODE=constants.stored(format),
+        SCALE=constants.stored(scales[1]) if scales else None,
+        TARGET=constants.stored(result),
+    )
+
+
+def _launch(kernel: Any, tiles: Tiling, source: torch.Tensor, *others: Any, **named: Any) -> None:
+    if tiles.programs:
+        with torch.cuda.device_of(source):
+            options = {"num_warps": tiles.warps, "enable_fp_fusion": False}
+            kernel[(tiles.programs,)](
+                source, *others, sizes=tiles.sizes, TILE=tiles.tile, **named, **options
+            )
+
+
+@functools.cache
+def _has_fp8(device: torch.device) -> bool:
+    """Hopper and later. Triton rounds twice on Ada, and AMD's conversions have not been checked."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+TRITON = Triton()

@@ -1,0 +1,138 @@
+"""Formats, casts and types as the constants that kernels are compiled for."""
+
+import functools
+import math
+import struct
+from dataclasses import dataclass
+
+from fp8kit._spec import reference
+from fp8kit._spec.cast import Cast
+from fp8kit._spec.elements import Element
+from fp8kit._spec.scheme import Scheme
+
+_HARDWARE_FORMATS = ("float8_e4m3fn", "float8_e5m2")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What memory holds: a wide type by its name, or `"code"` with how to decode it."""
+
+    name: str
+    bits: int = 0
+    fits_bfloat16: bool = False
+    mantissa_bits: int = 0
+    sign_code: int = 0
+    max_code: int = 0
+    infinity: bool = False
+    lone_nan: bool = False
+    zero: bool = True
+    # Two float32 factors that rebias a code whose fields were moved to float32's places.
+    rebias: float = 1.0
+    rebias_rest: float = 1.0
+
+
+@functools.lru_cache(maxsize=256)
+def stored(element: Element) -> Stored:
+    """The constants of a type."""
+    if isinstance(element, str):
+        return Stored(element)
+    first = min(127 - element.bias, 127)
+    return Stored(
+        "code",
+        element.bits,
+        element.smallest_subnormal >= 2.0**-133,
+        element.mantissa_bits,
+        element._sign_code,
+        element._max_code,
+        element.infinity,
+        element.nan == "negative_zero",
+        element.zero,
+        2.0**first,
+        2.0 ** (127 - element.bias - first),
+    )
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A cast. The codes are those of positive input, unless they are named otherwise."""
+
+    rounding: str
+    hardware: str  # Triton's name for the type, if the GPU's own conversion is used
+    bits: int
+    mantissa_bits: int
+    min_exponent: int
+    zero: bool
+    sign_code: int
+    signs_zero: bool
+    max_code: int
+    overflow_code: int
+    negative_overflow_code: int  # without its sign
+    infinity_code: int
+    nan_code: int
+    nan_sign: int
+    below_code: int  # of a negative value in an unsigned format
+    minus_infinity_code: int
+    largest_inside: int  # the float32 bits of the largest magnitude that `encode_inside` takes
+
+
+@functools.lru_cache(maxsize=1024)
+def encoding(cast: Cast, has_fp8: bool) -> Encoding:
+    """The constants of a cast, on a GPU with or without exact FP8 conversions."""
+    format = cast.format
+
+    def code(value: float) -> int:
+        return reference.encode(value, format, cast.rounding, cast.overflow, 0, cast.max_code)
+
+    def unsigned(code: int) -> int:
+        return code if code == format._nan_code else code & ~format._sign_code
+
+    ordinary = cast.rounding == "nearest_even" and cast.max_code == format._max_code
+    in_hardware = has_fp8 and ordinary and format._canonical_name in _HARDWARE_FORMATS
+    # The hardware always saturates.
+    limited = in_hardware and cast.overflow == "nonfinite"
+    return Encoding(
+        rounding=cast.rounding,
+        hardware=format.name_in("triton") if in_hardware else "",
+        bits=format.bits,
+        mantissa_bits=format.mantissa_bits,
+        min_exponent=format._min_exponent,
+        zero=format.zero,
+        sign_code=format._sign_code,
+        signs_zero=format.nan != "negative_zero",
+        max_code=cast.max_code,
+        overflow_code=code(1e300),
+        negative_overflow_code=unsigned(code(-1e300)),
+        infinity_code=code(math.inf),
+        nan_code=format._nan_code,
+        nan_sign=format._sign_code if format.nan else 0,
+        below_code=code(-1.0),
+        minus_infinity_code=code(-math.inf),
+        largest_inside=struct.unpack("i", struct.pack("f", format.max))[0]
+        if limited
+        else 0x7F7FFFFF,
+    )
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How a block's largest magnitude becomes its scale."""
+
+    ceil: bool
+    max_exponent: int  # of the format's max, with float32's bias
+    max_fraction: int
+    max_bits: int
+    least_bits: int
+
+
+@functools.lru_cache(maxsize=256)
+def scaling(scheme: Scheme) -> Scaling:
+    """The constants of a scheme's scales."""
+    half, exponent = math.frexp(scheme.format.max)
+    exponent += 126
+    significand = int(half * 2**24)
+    bits = ((exponent - 1) << 23) + significand if exponent > 0 else significand >> 1 - exponent
+    return Scaling(scheme.scale_rule == "ceil", exponent, significand - (1 << 23), bits, 1 << 23)
+
+
+# A given scale is rounded as the maximum of a block would be, in a format whose max is 1.
+GIVEN_SCALES = Scaling(True, 127, 0, 127 << 23, 0)

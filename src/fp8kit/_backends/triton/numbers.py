@@ -1,0 +1,112 @@
+"""Device functions that read and write numbers of every type. Memory is seen as integer words.
+
+A GPU's conversions and arithmetic drop the sign of NaN, so signs are moved as bits.
+"""
+
+import triton
+import triton.language as tl
+
+SIGN = tl.constexpr(-0x80000000)
+INFINITY = tl.constexpr(0x7F800000)
+QUIET_NAN = tl.constexpr(0x7FC00000)
+MAX = tl.constexpr(0x7F7FFFFF)
+
+
+@triton.jit
+def bits_of(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitude_of(value: tl.tensor) -> tl.tensor:
+    """As bits, which put Inf and NaN above every finite value."""
+    return bits_of(value) & 0x7FFFFFFF
+
+
+@triton.jit
+def with_sign(magnitude: tl.tensor, signed: tl.tensor) -> tl.tensor:
+    """The float32 with these bits and the top bit of `signed`."""
+    return float_of(magnitude | signed & SIGN)
+
+
+@triton.jit
+def largest(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The `magnitude_of` the largest value along an axis, or of all."""
+    return tl.max(magnitude_of(values), axis, keep_dims=axis is not None)
+
+
+@triton.jit
+def decode(code: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """A code with more bits than its format gives NaN."""
+    SHIFT: tl.constexpr = 23 - TYPE.mantissa_bits
+    fields = code << SHIFT & 255 - TYPE.sign_code << SHIFT
+    # float32's subnormals stand in for the format's, and the product is exact.
+    value = float_of(fields if TYPE.zero else tl.maximum(fields, 1 << 22)) * TYPE.rebias
+    if TYPE.rebias_rest != 1.0:
+        value *= TYPE.rebias_rest
+    bits = tl.where(fields > TYPE.max_code << SHIFT, QUIET_NAN, bits_of(value))
+    if TYPE.infinity:
+        bits = tl.where(fields == TYPE.max_code + 1 << SHIFT, INFINITY, bits)
+    if TYPE.lone_nan:
+        bits = tl.where(code == TYPE.sign_code, QUIET_NAN, bits)
+    return with_sign(bits, code << 32 - TYPE.bits) if TYPE.sign_code else float_of(bits)
+
+
+@triton.jit
+def read(word: tl.tensor, TYPE: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+    """float32, or float64 if the value must be `EXACT` and the type is too wide."""
+    if TYPE.name == "code":
+        value = decode(word.to(tl.int32), TYPE)
+    elif TYPE.name == "float16":
+        value = word.to(tl.float16, bitcast=True).to(tl.float32)
+        value = with_sign(magnitude_of(value), word.to(tl.int32))
+    elif TYPE.name == "bfloat16":
+        value = float_of(word.to(tl.int32) << 16)
+    elif TYPE.name == "float32":
+        value = float_of(word)
+    elif TYPE.name == "float64":
+        value = word.to(tl.float64, bitcast=True)
+        if not EXACT:
+            bits = magnitude_of(value.to(tl.float32))
+            bits = tl.where(word >> 52 & 0x7FF == 0x7FF, bits, tl.minimum(bits, MAX))
+            value = with_sign(bits, (word >> 32).to(tl.int32))
+    elif TYPE.name == "bool":
+        value = (word != 0).to(tl.float32)
+    elif not EXACT or word.dtype.primitive_bitwidth <= 16:
+        value = word.to(tl.float32)
+    elif word.dtype.primitive_bitwidth == 32:
+        value = word.to(tl.float64)
+    else:
+        # Bits that float64 cannot hold become one set bit, which rounds as they would.
+        sticky = (word >> 11 | (word & 0x7FF != 0).to(word.dtype)) << 11
+        value = word.to(tl.float64)
+        value = tl.where(tl.abs(value) < 2.0**53, value, sticky.to(tl.float64))
+    return value
+
+
+@triton.jit
+def write(value: tl.tensor, TYPE: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+    """The word of the nearest value of a wide float type. A NaN must be `QUIET_NAN`, with any sign.
+
+    `EXACT` promises that bfloat16 holds the values.
+    """
+    bits = bits_of(value)
+    if TYPE.name == "float32":
+        word = bits
+    elif TYPE.name == "bfloat16":
+        word = ((bits if EXACT else bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16)
+    elif TYPE.name == "float16":
+        half = value.to(tl.float16).to(tl.int16, bitcast=True)
+        nan = (bits >> 16 | 0x7E00) & 0xFE00
+        word = tl.where(magnitude_of(value) > INFINITY, nan.to(tl.int16), half)
+    else:
+        double = value.to(tl.float64).to(tl.int64, bitcast=True)
+        word = tl.where(
+            magnitude_of(value) > INFINITY, (bits | 0x380000).to(tl.int64) << 32, double
+        )
+    return word

@@ -1,0 +1,155 @@
+"""Device functions that round to a code, by the method of the C++ header's `Encoder`."""
+
+import triton
+import triton.language as tl
+
+from fp8kit._backends.triton.numbers import INFINITY, bits_of, float_of, magnitude_of
+
+
+@triton.jit
+def _round_bits(
+    bits: tl.tensor,
+    negative: tl.tensor,
+    random: tl.tensor,
+    CAST: tl.constexpr,
+    FRACTION: tl.constexpr,
+    BIAS: tl.constexpr,
+) -> tl.tensor:
+    """The code of a finite magnitude, as if the exponent went on and there were a zero."""
+    WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
+    NORMAL: tl.constexpr = CAST.min_exponent + BIAS
+    KEPT: tl.constexpr = CAST.mantissa_bits + 16 * (CAST.rounding == "stochastic")
+    exponent = tl.minimum(tl.maximum(bits >> FRACTION, 1), NORMAL)
+    aligned = bits - ((exponent - 1) << FRACTION)
+    cut = tl.minimum(FRACTION - KEPT + NORMAL - exponent, WIDTH - 2)
+    if CAST.rounding == "stochastic":
+        code = ((aligned >> cut) + random >> 16).to(tl.int32)
+    else:
+        unit = tl.full(bits.shape, 1, bits.dtype) << cut
+        if CAST.rounding == "nearest_even" and CAST.zero:
+            aligned += (unit >> 1) - 1 + (aligned >> cut & 1)
+        elif CAST.rounding == "nearest_even" or CAST.rounding == "nearest_away":
+            aligned += unit >> 1
+        elif CAST.rounding != "toward_zero":
+            aligned += tl.where(negative == (CAST.rounding == "toward_negative"), unit - 1, 0)
+        code = (aligned >> cut).to(tl.int32)
+    return code
+
+
+@triton.jit
+def _round_stochastically(bits: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
+    """As `_round_bits`, with the subnormals' share of the work moved to the idle float units."""
+    NORMAL: tl.constexpr = CAST.min_exponent + 127 << 23
+    above = tl.maximum(bits - NORMAL, 0) >> 7 - CAST.mantissa_bits
+    below = float_of(tl.minimum(bits, NORMAL)) * 2.0 ** (
+        CAST.mantissa_bits + 16 - CAST.min_exponent
+    )
+    return above + below.to(tl.int32) + random >> 16
+
+
+@triton.jit
+def _in_integers(
+    value: tl.tensor, random: tl.tensor, CAST: tl.constexpr, FINITE: tl.constexpr
+) -> tl.tensor:
+    if value.dtype == tl.float64:
+        top_word = (value.to(tl.int64, bitcast=True) >> 32).to(tl.int32)
+    else:
+        top_word = bits_of(value)
+    negative = top_word < 0
+    # A format with normal values among float32's subnormals needs float64's range.
+    if value.dtype == tl.float64 or CAST.min_exponent < -126:
+        bits = value.to(tl.float64).to(tl.int64, bitcast=True) & 0x7FFFFFFFFFFFFFFF
+        code = _round_bits(bits, negative, random, CAST, 52, 1023)
+    else:
+        bits = magnitude_of(value)
+        if CAST.rounding == "stochastic" and CAST.min_exponent > -100 and CAST.min_exponent < 100:
+            code = _round_stochastically(bits, random, CAST)
+        else:
+            code = _round_bits(bits, negative, random, CAST, 23, 127)
+    TOP: tl.constexpr = INFINITY if bits.dtype == tl.int32 else 0x7FF << 52
+
+    if not CAST.zero:
+        code = tl.maximum(code, 1) - 1
+    OVERFLOW: tl.constexpr = CAST.overflow_code
+    if CAST.negative_overflow_code == OVERFLOW and CAST.max_code + 1 >= OVERFLOW:
+        code = tl.minimum(code, OVERFLOW)
+    else:
+        overflow = tl.where(negative, CAST.negative_overflow_code, OVERFLOW)
+        code = tl.where(code > CAST.max_code, overflow, code)
+    if not FINITE:
+        code = tl.where(bits == TOP, CAST.infinity_code, code)
+
+    sign = top_word >> 32 - CAST.bits & CAST.sign_code
+    if CAST.sign_code == 0:
+        code = tl.where(negative & (bits != 0), CAST.below_code, code)
+        code = tl.where(negative & (bits == TOP), CAST.minus_infinity_code, code)
+        if not CAST.zero:
+            code = tl.where(bits == 0, CAST.below_code, code)
+    elif CAST.signs_zero:
+        code |= sign
+    else:
+        code = tl.where(code == 0, 0, code | sign)
+    if not FINITE:
+        code = tl.where(bits > TOP, CAST.nan_code | sign & CAST.nan_sign, code)
+    return code.to(tl.uint8)
+
+
+@triton.jit
+def encode_inside(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
+    """For finite float32 values that lie inside the format's range, or that the cast clips."""
+    if CAST.hardware != "":
+        narrow = value.to(tl.float8e4nv if CAST.hardware == "fp8e4nv" else tl.float8e5)
+        code = narrow.to(tl.uint8, bitcast=True)
+    else:
+        code = _in_integers(value, random, CAST, True)
+    return code
+
+
+@triton.jit
+def encode_any(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
+    """For every float32 and float64 value."""
+    return _in_integers(value, random, CAST, False)
+
+
+@triton.jit
+def _philox(
+    seed: tl.tensor, counter: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`tl.philox` takes two multiplications for each product, and this takes one."""
+    a, b = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    c, d = a * 0, a * 0
+    key0, key1 = seed.to(tl.uint32), (seed.to(tl.uint64) >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        first, second = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, c = (second >> 32).to(tl.uint32) ^ b ^ key0, (first >> 32).to(tl.uint32) ^ d ^ key1
+        b, d = second.to(tl.uint32), first.to(tl.uint32)
+        key0 = tl.add(key0, 0x9E3779B9, sanitize_overflow=False)
+        key1 = tl.add(key1, 0xBB67AE85, sanitize_overflow=False)
+    return a, b, c, d
+
+
+@triton.jit
+def generate(
+    seed: tl.tensor,
+    counter: tl.tensor,
+    starts: tl.tensor,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """The random bits of the `WIDTH` elements that follow each of `starts`, after `counter`.
+
+    If every start is `ALIGNED` to eight elements, each counter is computed once.
+    """
+    if ALIGNED:
+        a, b, c, d = _philox(seed, counter + (starts >> 3) + tl.arange(0, WIDTH // 8))
+        words = tl.join(tl.join(a, c), tl.join(b, d))
+        halves = tl.join(words & 0xFFFF, words >> 16)
+        bits = tl.reshape(halves, (starts.shape[0], starts.shape[1], starts.shape[2], WIDTH))
+    else:
+        index = starts + tl.arange(0, WIDTH)
+        a, b, c, d = _philox(seed, counter + (index >> 3))
+        word = tl.where(
+            index & 4 == 0, tl.where(index & 2 == 0, a, b), tl.where(index & 2 == 0, c, d)
+        )
+        bits = tl.where(index & 1 == 0, word & 0xFFFF, word >> 16)
+    return bits.to(tl.int32)

@@ -1,0 +1,95 @@
+"""Device functions that choose scales and apply them."""
+
+import triton
+import triton.language as tl
+
+from fp8kit._backends.triton.numbers import (
+    INFINITY,
+    MAX,
+    QUIET_NAN,
+    bits_of,
+    float_of,
+    largest,
+    magnitude_of,
+    with_sign,
+    write,
+)
+
+
+@triton.jit
+def choose(amax: tl.tensor, SCALING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """The stored words of the scales of blocks whose largest magnitudes have these bits."""
+    if TYPE.name == "code":
+        normalised = tl.where(amax < 1 << 23, bits_of(amax.to(tl.float32)) - (149 << 23), amax)
+        code = (normalised >> 23) - SCALING.max_exponent + 127
+        if SCALING.ceil:
+            code += (normalised & 0x7FFFFF > SCALING.max_fraction).to(tl.int32)
+        code = tl.where(amax == 0, 127, tl.minimum(tl.maximum(code, 0), 254))
+        word = tl.where(amax > MAX, 255, code).to(tl.uint8)
+    else:
+        limit = float_of(tl.full(amax.shape, SCALING.max_bits, tl.int32))
+        bits = bits_of(tl.div_rn(float_of(tl.minimum(amax, MAX)), limit))
+        bits = tl.minimum(tl.maximum(bits, SCALING.least_bits), MAX)
+        if TYPE.name == "bfloat16":
+            bits = tl.minimum(bits + 0xFFFF, MAX) >> 16 << 16
+        elif TYPE.name == "float16":
+            half = float_of(tl.minimum(bits, 0x477FE000)).to(tl.float16)
+            step = (bits_of(half.to(tl.float32)) < bits).to(tl.int16)
+            up = tl.minimum(half.to(tl.int16, bitcast=True) + step, 0x7BFF).to(tl.int16)
+            bits = bits_of(up.to(tl.float16, bitcast=True).to(tl.float32))
+        bits = tl.where(amax > MAX, QUIET_NAN, tl.where(amax == 0, 127 << 23, bits))
+        word = write(float_of(bits), TYPE, True)
+    return word
+
+
+@triton.jit
+def _reciprocal(value: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(value.shape, 1, tl.float32), value)
+
+
+@triton.jit
+def divide(
+    value: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr, FUSED: tl.constexpr
+) -> tl.tensor:
+    """The correctly rounded quotient, which `/` is not.
+
+    `FUSED` is three times as fast. It needs a normal scale and a finite quotient, and of a quotient
+    below 2^-100 it gets only the sign and the smallness right.
+    """
+    if TYPE.name == "code":  # the reciprocal of a power of two is exact
+        quotient = value * _reciprocal(scale)
+    elif FUSED:
+        # With a correctly rounded reciprocal, one correction gives the correctly rounded quotient.
+        # Both sides are first scaled so that nothing underflows, and the signs are arranged so that
+        # -0 stays -0.
+        power = float_of((254 << 23) - (bits_of(scale) & INFINITY))
+        divisor = tl.broadcast_to(scale * power, value.shape)
+        minus_reciprocal = tl.broadcast_to(_reciprocal(scale * power) * -1.0, value.shape)
+        minus_dividend = value * (power * -1.0)
+        estimate = minus_dividend * minus_reciprocal
+        quotient = tl.fma(tl.fma(divisor, estimate, minus_dividend), minus_reciprocal, estimate)
+    else:
+        quotient = tl.div_rn(value, tl.broadcast_to(scale, value.shape))
+    return quotient
+
+
+@triton.jit
+def keep_finite(quotient: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Under a given scale, a finite value can overflow float32. It gives the max instead."""
+    clamped = with_sign(tl.minimum(magnitude_of(quotient), MAX), bits_of(value))
+    return tl.where(magnitude_of(value) > MAX, value, clamped)
+
+
+@triton.jit
+def multiply(value: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """A product of finite factors stays inside the type, and every NaN is the positive one."""
+    LIMIT: tl.constexpr = (
+        0x477FE000 if TYPE.name == "float16" else 0x7F7F0000 if TYPE.name == "bfloat16" else MAX
+    )
+    product = value * scale
+    if largest(product, None) > LIMIT:
+        bits = magnitude_of(product)
+        finite = tl.maximum(magnitude_of(value), magnitude_of(scale)) <= MAX
+        clamped = tl.where(finite, tl.minimum(bits, LIMIT), bits) | bits_of(product) ^ bits
+        product = float_of(tl.where(bits > INFINITY, QUIET_NAN, clamped))
+    return product
