@@ -192,7 +192,10 @@ def test_a_conversion_that_would_misload_is_refused(tmp_path):
         ({"modules_to_not_convert": ["("]}, "invalid pattern"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4 is not one of its FP8 forms"),
         ({"quant_method": CT, "transform_config": {"R1": {}}}, "rotated"),
-        ({"quant_method": CT, "config_groups": {"g": {"weights": {"num_bits": 4}}}}, "4-bit"),
+        (
+            {"quant_method": CT, "config_groups": {"g": {"weights": {"num_bits": 4}}}},
+            "'num_bits': 4",
+        ),
     ],
 )
 def test_values_are_never_guessed(tmp_path, change, cause):

@@ -143,8 +143,9 @@ def test_other_files_are_kept(source, unfinished, wanted, tmp_path):
             checkpoint.quantize(source, out, force=True)
         assert (out / name).read_text() == "mine"
     (tmp_path / "notes" / "model.safetensors").write_text("loaders would prefer this to the shards")
+    (tmp_path / "notes" / "notes.txt").rename(tmp_path / "notes" / "lora.safetensors")
     checkpoint.quantize(source, tmp_path / "notes", overwrite=True)
-    assert files_in(tmp_path / "notes") == wanted | {"notes.txt": b"mine"}
+    assert files_in(tmp_path / "notes") == wanted | {"lora.safetensors": b"mine"}
 
 
 @pytest.mark.parametrize(("out", "file"), [("out", f"out/{FIRST}"), ("o.safetensors",) * 2])

@@ -52,8 +52,9 @@ class Destination:
             stale = (
                 _folder.CONFIG,
                 _folder.MODELOPT_CONFIG,
-                "*.safetensors",
-                "*.safetensors.index.json",
+                _folder.WEIGHTS,
+                "model-*-of-*.safetensors",
+                _folder.INDEX,
             )
             paths = [path for pattern in stale for path in self.folder.glob(pattern)] + paths
         return [path for path in dict.fromkeys(paths) if path.is_symlink() or path.exists()]

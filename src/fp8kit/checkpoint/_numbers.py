@@ -14,6 +14,7 @@ from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._safetensors import Words
+from fp8kit.checkpoint._scratch import scratch
 
 # Elements that are widened at once. With fewer, threads spend their time waiting for the GIL.
 _SLICE = 1 << 20
@@ -29,27 +30,29 @@ def quantize(
 
 
 def dequantize(codes: Words, scale: Words, scheme: Scheme, result: str) -> Words:
-    """Products."""
+    """Products, in scratch memory."""
     source = Operand(codes, scheme.format, RAW_WORDS)
-    products: Words = NATIVE.dequantize(source, scale, scheme, result, None)
+    products = scratch("products", codes.shape, result)
+    NATIVE.dequantize(source, scale, scheme, result, products)
     return products
 
 
 def widen(words: Words, element: Element, result: str = "float32") -> Words:
-    """The same values in a wider type, which is float32 unless they are in a format."""
+    """The same values in scratch memory, as float32 unless they are in a format."""
+    wide = scratch("wide", words.shape, result)
     if isinstance(element, Format):
-        values: Words = NATIVE.decode(Operand(words, element, RAW_WORDS), element, result, None)
-        return values
-    if element == "bfloat16":
-        wide = words.astype(np.uint32)
+        NATIVE.decode(Operand(words, element, RAW_WORDS), element, result, wide)
+    elif element == "bfloat16":
+        wide[...] = words
         wide <<= 16
-        return wide
-    with np.errstate(over="ignore", invalid="ignore"):
-        return words.view(element).astype(np.float32, copy=False).view(np.uint32)
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            wide.view(np.float32)[...] = words.view(element)
+    return wide
 
 
 def floats(words: Words, element: Element) -> npt.NDArray[np.float32]:
-    """The values as float32."""
+    """The values as float32, in scratch memory."""
     return widen(words, element).view(np.float32)
 
 

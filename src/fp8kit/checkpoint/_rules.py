@@ -99,10 +99,10 @@ def _unlisted(reading: Reading) -> Iterator[Finding]:
             cause = "it is not quantized and not on the skip list, so loaders expect a scale for it"
             remedy = f"Add {module} to the skip list, or run `fp8kit convert`"
             finding = Finding("not-on-skip-list", f"{module}.weight", cause, remedy)
-            if role != "router":
+            if role not in ("router", "never quantized by vLLM") and "shared_head" not in module:
                 yield finding
             elif declaration.dialect == "compressed-tensors":
-                yield as_warning(finding)  # a router is a Linear in some loaders and models only
+                yield as_warning(finding)  # only some loaders and models have a Linear there
 
 
 def _completeness(source: Source) -> Iterator[Finding]:

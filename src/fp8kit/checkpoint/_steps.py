@@ -74,7 +74,7 @@ class Dequantize(Step):
 
     def pieces(self, sink: Sink) -> Iterator[Piece]:
         def work(tile: Tile) -> int:
-            codes, scale = tile.data.read(self.source), tile.scale.read(self.scale)
+            codes, scale = tile.data.read(self.source, "data"), tile.scale.read(self.scale, "scale")
             scheme = _in_matrix(self.scheme, tile.block)
             values = _numbers.dequantize(codes, scale, scheme, str(self.result.element))
             _write(sink, self.result, tile.data, values)
@@ -113,7 +113,7 @@ class Quantize(Step):
         return _numbers.quantize(np.array([[amax]]).view(np.uint64), "float64", self.scheme)[1]
 
     def _work(self, sink: Sink, tile: Tile, given: Words | None) -> int:
-        words, element = tile.data.read(self.source), self.source.element
+        words, element = tile.data.read(self.source, "data"), self.source.element
         scheme = _in_matrix(self.scheme, tile.block)
         codes, scale = _numbers.quantize(words, element, scheme, given)
         error, norm = _numbers.squared_error(words, element, codes, scale, scheme)

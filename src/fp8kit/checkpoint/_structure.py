@@ -16,6 +16,7 @@ Role = Literal[
     "vision or audio tower",
     "projector",
     "shared between layers",
+    "never quantized by vLLM",
     "Conv1D",
     "fused experts",
     "not a Linear",
@@ -85,6 +86,8 @@ def role_of(tensor: Stored, source: Source) -> Role | None:
         return "router"
     if leaf.endswith("expert_gate"):
         return "gate"
+    if leaf == "eh_proj" or parts[-2:] == ["indexer", "weights_proj"]:
+        return "never quantized by vLLM"
     if any(map(_PROJECTOR.fullmatch, parts)):
         return "projector"
     if any(map(_TOWER.fullmatch, parts)):

@@ -5,11 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from fp8kit._backends.libraries.numpy import RAW_WORDS
 from fp8kit._spec.scheme import Scheme, Shape
 from fp8kit.checkpoint._safetensors import Stored, Words
+from fp8kit.checkpoint._scratch import scratch
 
 # In elements. A tile is larger than usual only to keep whole rows, which are one read and write.
 USUAL = 1 << 20
@@ -33,8 +31,9 @@ class Window(NamedTuple):
         for part, row in zip([words] if whole else words, self.rows, strict=False):
             yield part, (row * self.width + self.columns.start) * words.itemsize
 
-    def read(self, tensor: Stored) -> Words:
-        words = np.empty(self.shape, RAW_WORDS.dtype(tensor.element))
+    def read(self, tensor: Stored, purpose: str) -> Words:
+        """Its elements, in scratch memory."""
+        words = scratch(purpose, self.shape, tensor.element)
         for part, start in self.runs(words):
             tensor.read_into(part, start)
         return words

@@ -56,8 +56,8 @@ def _matcher(entries: list[str]) -> Callable[[str], bool]:
 def _form(name: str, group: dict[str, Any]) -> Form:
     weights, inputs = object_in(group, "weights"), object_in(group, "input_activations")
     if any(weights.get(key, key == "symmetric") != value for key, value in _FP8.items()):
-        found = f"{weights.get('num_bits')}-bit {weights.get('type')}"
-        raise CheckpointError(f"config group {name} holds {found} weights, not symmetric FP8")
+        found = {key: weights.get(key) for key in _FP8}
+        raise CheckpointError(f"config group {name} has {found}, and FP8 is {_FP8}")
     activations: Activations = "dynamic" if inputs.get("dynamic") else "static"
     activations = activations if inputs else "none"
     match weights.get("strategy") or "tensor":
