@@ -15,14 +15,9 @@ from support.compare import assert_same_bytes, words
 
 pytestmark = pytest.mark.usefixtures("isa")
 
-SCALINGS = [
-    {"scale_format": "float32"},
-    {"scale_format": "bfloat16"},
-    {"scale_format": "float16"},
-    {"scale_format": "e8m0fnu"},
-    {"scale_format": "e8m0fnu", "scale_rule": "floor"},
-]
-every_scaling = pytest.mark.parametrize("scaling", SCALINGS, ids=lambda s: "-".join(s.values()))
+every_scaling = pytest.mark.parametrize(
+    "scaling", inputs.SCALINGS, ids=lambda s: "-".join(s.values())
+)
 
 
 def check(x, scheme, rounding="nearest_even", scale=None):

@@ -14,13 +14,6 @@ from support.tensors import to_torch, to_words
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 ROUNDINGS = [*oracle.DETERMINISTIC, "stochastic"]
-SCALINGS = [
-    {"scale_format": "float32"},
-    {"scale_format": "bfloat16"},
-    {"scale_format": "float16"},
-    {"scale_format": "e8m0fnu"},
-    {"scale_format": "e8m0fnu", "scale_rule": "floor"},
-]
 
 
 def same(verb, x, device, *arguments, **options):
@@ -156,7 +149,7 @@ def test_any_block(shape, block, device):
     same_scaling(x, device, Scheme(block=block))
 
 
-@pytest.mark.parametrize("scaling", SCALINGS, ids=lambda s: "-".join(s.values()))
+@pytest.mark.parametrize("scaling", inputs.SCALINGS, ids=lambda s: "-".join(s.values()))
 @pytest.mark.parametrize("format", ["e4m3fn", *inputs.UNUSUAL[:4:3]], ids=str)
 def test_scales_over_the_whole_of_float32(format, scaling, device):
     scheme = Scheme(format, (2,), **scaling)
@@ -167,7 +160,7 @@ def test_scales_over_the_whole_of_float32(format, scaling, device):
     same_scaling(np.stack([amax * 0.3, -amax], axis=1), device, scheme, dtype="float16")
 
 
-@pytest.mark.parametrize("scaling", SCALINGS[:4], ids=lambda s: s["scale_format"])
+@pytest.mark.parametrize("scaling", inputs.SCALINGS[:4], ids=lambda s: s["scale_format"])
 def test_given_scales(scaling, device):
     scale = np.float32(2.0 ** np.linspace(-149, 127.9, 301))[:, None]
     x = np.tile(np.float32([0, -1e-40, 1, -3e38, np.inf, -np.inf, -np.nan, 7]), (301, 1))

@@ -25,6 +25,10 @@ UNUSUAL = (
 )
 FORMATS = fp8.formats() + UNUSUAL
 WITH_DTYPE = fp8.formats()[:12]
+SCALINGS = [
+    *({"scale_format": name} for name in ("float32", "bfloat16", "float16", "e8m0fnu")),
+    {"scale_format": "e8m0fnu", "scale_rule": "floor"},
+]
 
 
 def accepted(x, format):

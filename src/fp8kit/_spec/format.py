@@ -151,7 +151,7 @@ class Format:
             values[self._sign_code] = -math.nan
         return np.frombuffer(np.array(values).tobytes(), np.float64)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype, which is ml_dtypes' own. Raises `TypeError` where that has none."""
         if self._canonical_name not in ML_DTYPES:

@@ -11,7 +11,6 @@ import numpy.typing as npt
 from fp8kit._backends.protocol import Array, Gradient, Operand
 from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.elements import WIDE, Element, element_of, size_of
-from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Shape
 
 
@@ -31,17 +30,14 @@ def _element_in(dtype: np.dtype[Any]) -> Element:
     return element_named(dtype.name)
 
 
-@functools.lru_cache(maxsize=128)
-def dtype_for(element: Element) -> np.dtype[Any]:
-    """The NumPy dtype of a type. Only bfloat16 and the formats import ml_dtypes."""
-    if isinstance(element, Format):
-        return element.dtype
-    if element == "bfloat16":
-        import ml_dtypes
+@functools.cache
+def _wide_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # slow to import, so only when it is needed
 
         dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return dtype
-    return np.dtype(element)
+    return np.dtype(name)
 
 
 class NumPy:
@@ -51,7 +47,7 @@ class NumPy:
 
     def dtype(self, element: Element) -> np.dtype[Any]:
         """How arrays of this library store a type."""
-        return dtype_for(element)
+        return _wide_dtype(element) if isinstance(element, str) else element.dtype
 
     def adopt(self, array: Any) -> Operand:
         if type(array) is not np.ndarray:
