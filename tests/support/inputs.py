@@ -86,7 +86,9 @@ def schemes(draw):
     scale_format = draw(st.sampled_from(["float32", "bfloat16", "float16", "e8m0fnu"]))
     return fp8.Scheme(
         draw(st.sampled_from(fp8.formats()) | formats()),
-        draw(st.none() | st.lists(st.sampled_from([-1, 1, 2, 3, 16, 32, 40]), max_size=4)),
+        draw(
+            st.none() | st.lists(st.sampled_from([-1, 1, 2, 3, 16, 32, 40]), min_size=1, max_size=4)
+        ),
         scale_format=scale_format,
         scale_rule=draw(st.sampled_from(["ceil", "floor"]))
         if scale_format == "e8m0fnu"
