@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fp8kit.checkpoint._safetensors import Words
 
 PARTIAL = ".partial"
+_FLUSH_EVERY = 32 << 20
 
 
 @contextlib.contextmanager
@@ -36,6 +37,21 @@ def write_at(descriptor: int, words: Words, position: int) -> None:
     while rest.size:
         count = os.pwrite(descriptor, rest.data, position)
         rest, position = rest[count:], position + count
+
+
+def eager_writer(descriptor: int) -> Callable[[Words, int], None]:
+    """`write_at` for a large file. The disk works while the rest is computed, not only after."""
+    pending = 0
+
+    def write(words: Words, position: int) -> None:
+        nonlocal pending
+        write_at(descriptor, words, position)
+        pending += words.nbytes
+        if pending > _FLUSH_EVERY and hasattr(os, "posix_fadvise"):
+            pending = 0
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)  # flushes without waiting
+
+    return write
 
 
 def write_bytes(path: Path, content: bytes, staging: Path) -> None:

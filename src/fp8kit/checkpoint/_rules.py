@@ -21,6 +21,13 @@ _SIZES = {
     "up_proj": ("intermediate_size", "hidden_size"),
     "down_proj": ("hidden_size", "intermediate_size"),
 }
+# A layer that has the first has one of the others too.
+_PARTNERS = {
+    "self_attn.q_proj": ("self_attn.o_proj", "self_attn.out_proj", "self_attn.dense"),
+    "self_attn.v_proj": ("self_attn.k_proj",),
+    "mlp.gate_proj": ("mlp.up_proj",),
+    "mlp.up_proj": ("mlp.down_proj",),
+}
 
 
 def review(reading: Reading, loaders: Sequence[Loader], ranks: int = 1) -> list[Finding]:
@@ -131,15 +138,8 @@ def _completeness(source: Source) -> Iterator[Finding]:
         cause = f"config.json has {count} layers, and there is no tensor of layer {missing}"
         yield Finding("missing-weight", f"layers.{missing}", cause, remedy, "warning")
     for number, modules in layers.items():
-        for have, need in (
-            ("self_attn.q_proj", "self_attn.o_proj"),
-            ("mlp.up_proj", "mlp.down_proj"),
-            ("self_attn.v_proj", "self_attn.k_proj"),
-            ("mlp.gate_proj", "mlp.up_proj"),
-        ):
-            others = {"self_attn.out_proj", "self_attn.dense"} if need.endswith("o_proj") else set()
-            if have in modules and not modules & {need, *others}:
+        for have, needs in _PARTNERS.items():
+            if have in modules and modules.isdisjoint(needs):
+                name = f"layers.{number}.{needs[0]}.weight"
                 cause = f"the layer has {have} but not this, so loaders would fill it at random"
-                yield Finding(
-                    "missing-weight", f"layers.{number}.{need}.weight", cause, remedy, "warning"
-                )
+                yield Finding("missing-weight", name, cause, remedy, "warning")

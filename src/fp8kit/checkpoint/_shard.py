@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fp8kit._backends.native.runtime import get_num_threads
-from fp8kit.checkpoint._durable import replacing, write_at, write_bytes
+from fp8kit.checkpoint._durable import eager_writer, replacing, write_bytes
 from fp8kit.checkpoint._safetensors import Stored, Words, lay_out
 from fp8kit.checkpoint._steps import Piece, Step
 
@@ -56,7 +56,7 @@ def write(
     """Make a shard in `staging` and move it to `folder`. Returns its quantized weights' errors."""
     with replacing(folder / shard.name, staging) as descriptor:
         os.ftruncate(descriptor, shard.nbytes)
-        errors = _Sink(shard, functools.partial(write_at, descriptor)).fill(advance)
+        errors = _Sink(shard, eager_writer(descriptor)).fill(advance)
         write_bytes(receipt(shard, staging), json.dumps(errors).encode(), staging)
     return errors
 
