@@ -37,11 +37,13 @@ def remote_core():
     def start(kind):
         if kind not in started:
             emulator = [tool("qemu-aarch64")] if kind == "arm64" else []
-            started[kind] = remote.RemoteCore(*emulator, remote.build(kind))
+            driver = remote.build(kind)
+            started[kind] = driver and remote.RemoteCore(*emulator, driver)
+        assert started[kind], f"the {kind} build failed; the first test that needed it shows why"
         return started[kind]
 
     yield start
-    for core in started.values():
+    for core in filter(None, started.values()):
         core.close()
 
 

@@ -59,7 +59,6 @@ class ByteRounder {
     return format.min_exponent() - format.mantissa_bits - 2 + Float32::bias;
   }
   FP8KIT_INLINE static U16 words(int value) { return splat<U16>(std::uint16_t(value)); }
-  FP8KIT_INLINE static U8 bytes(int value) { return splat<U8>(std::uint8_t(value)); }
 
   // Each binade from half the smallest value up doubles the significand, until the normal range,
   // where the exponent counts on instead. Lower values give some fraction below one half.

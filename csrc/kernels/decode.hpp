@@ -8,15 +8,16 @@ namespace fp8kit::core::FP8KIT_ISA {
 // Decoders hand `use(i, values)` the vectors of `step` codes, and return `Finding` bits.
 class ArithmeticDecoder {
  public:
-  static constexpr Count step = lanes;
+  static constexpr Count step = sizeof(U8);
 
   FP8KIT_INLINE explicit ArithmeticDecoder(const Format& format)
       : format_(format),
-        magnitude_mask_(all(0xff & ~format.sign_code())),
+        byte_mask_(bytes(0xff & ~format.sign_code())),
         // The shortcut needs a format that lies inside float32's normal range.
-        max_plain_(
-            all(format.zero && format.bias > -127 && format.bias < 127 ? format.max_code() : -1)),
-        lone_nan_(all(format.nan == Nan::negative_zero ? format.sign_code() : 256)),
+        first_special_(bytes(
+            format.zero && format.bias > -127 && format.bias < 127 ? format.max_code() + 1 : 0)),
+        nan_code_(bytes(format.nan == Nan::none ? 255 : format.nan_code())),
+        magnitude_mask_(all(0xff & ~format.sign_code())),
         shift_(all(23 - format.mantissa_bits)),
         sign_shift_(all(31 - format.exponent_bits - format.mantissa_bits)),
         rebias_(all(std::uint32_t(127 - format.bias) << 23)),
@@ -24,22 +25,32 @@ class ArithmeticDecoder {
 
   template <class Use>
   FP8KIT_INLINE unsigned operator()(const char* from, Use use) const {
-    const U32 codes = load_uint8(from), magnitude = codes & magnitude_mask_;
-    if (__builtin_expect(any_above(magnitude, max_plain_) || any_equal(codes, lone_nan_), 0)) {
-      use(0, as<F32>(decode_lanes(codes, format_)));
-      return any_above(codes, all(format_.last_code())) ? unsigned(found_bad_code) : 0;
+    const U8 group = load<U8>(from);
+    const U8 checked = group == nan_code_ ? first_special_ : U8(group & byte_mask_);
+    unsigned findings = 0;
+    if (__builtin_expect(any(checked >= first_special_), 0)) {
+      for (Count at = 0; at < step; at += lanes) {
+        const U32 codes = load_uint8(from + at);
+        if (any_above(codes, all(format_.last_code()))) findings = found_bad_code;
+        use(at, as<F32>(decode_lanes(codes, format_)));
+      }
+      return findings;
     }
-    // Read every code as normal. A subnormal's true value is then 2 * normal - smallest_normal,
-    // which is the smaller of the two for subnormals alone.
-    const F32 normal = as<F32>((magnitude << shift_) + rebias_);
-    const U32 bits = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
-    use(0, as<F32>(bits | (codes ^ magnitude) << sign_shift_));
-    return 0;
+    for (Count at = 0; at < step; at += lanes) {
+      // Read every code as normal. A subnormal's true value is then 2 * normal - smallest_normal,
+      // which is the smaller of the two for subnormals alone.
+      const U32 codes = load_uint8(from + at), magnitude = codes & magnitude_mask_;
+      const F32 normal = as<F32>((magnitude << shift_) + rebias_);
+      const U32 bits = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
+      use(at, as<F32>(bits | (codes ^ magnitude) << sign_shift_));
+    }
+    return findings;
   }
 
  private:
   Format format_;
-  U32 magnitude_mask_, max_plain_, lone_nan_, shift_, sign_shift_, rebias_;
+  U8 byte_mask_, first_special_, nan_code_;
+  U32 magnitude_mask_, shift_, sign_shift_, rebias_;
   F32 smallest_normal_;
 };
 

@@ -23,7 +23,7 @@ FP8KIT_INLINE bool any_above(U32 a, U32 b) {
 FP8KIT_INLINE bool any_above(U64 a, U64 b) {
   return _mm256_movemask_epi8(_mm256_cmpgt_epi64(Whole(a), Whole(b)));
 }
-FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return _mm256_movemask_epi8(Whole(a == b)); }
+FP8KIT_INLINE bool any(Comparison bytes) { return _mm256_movemask_epi8(Whole(bytes)); }
 
 FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
   const U32 even = U32(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));

@@ -20,7 +20,7 @@ using Whole = __m512i;
 FP8KIT_INLINE bool any_above(U16 a, U16 b) { return _mm512_cmpgt_epi16_mask(Whole(a), Whole(b)); }
 FP8KIT_INLINE bool any_above(U32 a, U32 b) { return _mm512_cmpgt_epi32_mask(Whole(a), Whole(b)); }
 FP8KIT_INLINE bool any_above(U64 a, U64 b) { return _mm512_cmpgt_epi64_mask(Whole(a), Whole(b)); }
-FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return _mm512_cmpeq_epi32_mask(Whole(a), Whole(b)); }
+FP8KIT_INLINE bool any(Comparison bytes) { return _mm512_movepi8_mask(Whole(bytes)); }
 
 FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
   const U32 even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};

@@ -12,7 +12,7 @@ FP8KIT_INLINE bool any_above(V a, V b) {
   using Signed = decltype(a > b);
   return vmaxvq_u32(uint32x4_t(Signed(a) > Signed(b)));
 }
-FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return vmaxvq_u32(uint32x4_t(a == b)); }
+FP8KIT_INLINE bool any(Comparison bytes) { return vmaxvq_u32(uint32x4_t(bytes)); }
 
 FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
   return U32(vpmaxq_u32(uint32x4_t(a), uint32x4_t(b)));

@@ -6,6 +6,7 @@
 
 namespace fp8kit::core::portable {
 
+using U8 = std::uint8_t;
 using U32 = std::uint32_t;
 using U64 = std::uint64_t;
 using I32 = std::int32_t;
@@ -13,12 +14,14 @@ using F32 = float;
 
 FP8KIT_INLINE F32 to_float(U32 integer) { return F32(I32(integer)); }
 
-// Whether any lane of `a` is above that of `b`, both read as signed; or equal to it.
+// Whether any lane of `a` is above that of `b`, both read as signed.
 template <class V>
 FP8KIT_INLINE bool any_above(V a, V b) {
   return std::make_signed_t<V>(a) > std::make_signed_t<V>(b);
 }
-FP8KIT_INLINE bool any_equal(U32 a, U32 b) { return a == b; }
+
+// Whether a comparison of bytes holds in any lane.
+FP8KIT_INLINE bool any(bool comparison) { return comparison; }
 
 // The maxima of neighbouring lanes, in order, of `a` followed by `b`.
 FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) { return greater(a, b); }

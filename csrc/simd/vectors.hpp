@@ -19,6 +19,7 @@ using U32 = std::uint32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U64 = std::uint64_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using I32 = std::int32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using F32 = float __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
+using Comparison = decltype(U8{} < U8{1});
 
 template <class V>
 struct Split {

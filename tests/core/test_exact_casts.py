@@ -102,7 +102,7 @@ def test_integers_round_once(dtype):
 def test_decoding(format):
     # Repeats fill whole vectors with one code, so that each takes the shortcut if it can.
     every = np.arange(2**format.bits, dtype=np.uint8)
-    codes = np.concatenate([every, every.repeat(32)])
+    codes = np.concatenate([every, every.repeat(128)])
     for dtype in (np.float64, np.float32, np.float16, ml_dtypes.bfloat16):
         with np.errstate(over="ignore"):
             expected = format.values[codes].astype(np.float32).astype(dtype)

@@ -27,7 +27,7 @@ BUILDS = {
 
 
 def build(kind):
-    """The driver's path. Warnings are errors here."""
+    """The driver's path, or None if it does not compile. Warnings are errors here."""
     cmake, folder = tool("cmake"), ROOT / "build" / f"driver-{kind}"
     for option in BUILDS[kind]:
         if option.startswith("-DCMAKE_CXX_COMPILER="):
@@ -38,8 +38,8 @@ def build(kind):
         fcntl.flock(lock, fcntl.LOCK_EX)  # test workers share the folder
         source = ROOT / "tests" / "support" / "driver"
         subprocess.run([cmake, "-S", source, "-B", folder, *options], check=True)
-        subprocess.run([cmake, "--build", folder, "-j2"], check=True)
-    return folder / "driver"
+        failed = subprocess.run([cmake, "--build", folder, "-j2"], check=False).returncode
+    return None if failed else folder / "driver"
 
 
 class RemoteCore:
