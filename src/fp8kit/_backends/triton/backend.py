@@ -106,7 +106,7 @@ def _tiling(shape: Shape, scheme: Scheme, fuse: bool, size: int = TILE) -> Tilin
 def _measure(x: Operand, scale: torch.Tensor, scheme: Scheme) -> None:
     """Fill `scale` in a pass of its own. Larger tiles there mean fewer atomic operations."""
     amax = torch.zeros(scale.shape, dtype=torch.int32, device=scale.device)
-    tiles = _tiling(tuple(x.array.shape), scheme, False, 4 * TILE)
+    tiles = _tiling(tuple(x.array.shape), scheme, False, 8 * TILE)
     _launch(kernels.measure, tiles, x.array, amax, SOURCE=constants.stored(x.element))
     _make_scales(Operand(amax, "float32", TORCH), scale, scheme, False)
 

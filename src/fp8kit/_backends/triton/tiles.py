@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from fp8kit._spec.scheme import Shape
 
-TILE = 4096  # elements
-_WARP = 1024  # elements for each warp
+TILE = 2048  # elements
+_WARP = 512  # elements for each warp
 _LARGEST_FUSED_BLOCK = 32768  # what a program's registers hold
 
 
