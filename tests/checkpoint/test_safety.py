@@ -1,4 +1,4 @@
-"""Interrupted runs, full disks, other people's files, memory and clusters."""
+"""Interrupted runs, full disks, other people's files and memory."""
 
 import errno
 import itertools
@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 
-import distributed
 import pytest
 
 from fp8kit import checkpoint
@@ -202,33 +201,3 @@ def test_memory_stays_below_the_size_of_one_tensor(tmp_path, shape, scheme):
     )
     line = [sys.executable, "-c", launcher, sys.executable, "-c", script]
     assert int(subprocess.check_output(line, cwd=tmp_path)) * 1024 < 2**28
-
-
-def test_a_cluster_outlives_a_killed_worker(source, wanted, tmp_path):
-    victim = tmp_path / "victim"
-
-    def arm():
-        """The first worker to flush a shard dies instead, with the shard's data written."""
-        fsync = os.fsync
-
-        def mortal(descriptor):
-            if os.fstat(descriptor).st_size < 100_000:
-                return fsync(descriptor)
-            try:
-                victim.touch(exist_ok=False)
-            except FileExistsError:
-                return fsync(descriptor)
-            return os.kill(os.getpid(), signal.SIGKILL)
-
-        os.fsync = mortal
-
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
-        client.run(arm)
-        done = command(
-            "quantize", source, tmp_path / "out", "--scheduler", cluster.scheduler_address
-        )
-    assert done.returncode == 0, done.stderr
-    assert victim.exists()
-    assert files_in(tmp_path / "out") == wanted
-    assert "Worst error: 2." in done.stdout

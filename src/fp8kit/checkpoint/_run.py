@@ -2,9 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from fp8kit.checkpoint import _shard
 from fp8kit.checkpoint._destination import Destination
@@ -72,24 +72,12 @@ def run(
     )
 
 
-@contextlib.contextmanager
-def _executor(scheduler: str | None) -> Iterator[Executor]:
+def _executor(scheduler: str | None) -> contextlib.AbstractContextManager[Executor]:
     if scheduler is None:
-        with ThreadPoolExecutor(_SHARDS_AT_ONCE) as executor:
-            yield executor
-        return
-    try:
-        import distributed
-    except ImportError:
-        raise CheckpointError("--scheduler needs Dask: pip install 'fp8kit[dask]'") from None
-    connect: Callable[..., Any] = distributed.Client
-    with connect(scheduler, set_as_default=False) as client:
-        try:
-            yield client.get_executor(pure=False)
-        except distributed.KilledWorker as error:
-            raise CheckpointError(
-                f"workers kept dying; the same command resumes. {error}"
-            ) from None
+        return ThreadPoolExecutor(_SHARDS_AT_ONCE)
+    from fp8kit.checkpoint._cluster import connect  # asyncio is slow to import
+
+    return connect(scheduler)
 
 
 def _map(
