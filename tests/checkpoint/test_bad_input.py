@@ -143,3 +143,21 @@ def test_names_are_printed_as_text(tmp_path):
 def test_bad_options(tmp_path, options, cause):
     with pytest.raises(ValueError, match=cause):
         checkpoint.quantize(write_llama(tmp_path / "source", layers=1), tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "out", "cause"),
+    [
+        ("~no-such-user/model", "out", "does not exist"),
+        ("", "out", "a path is empty"),
+        ("source", "", "a path is empty"),
+        ("source", "out.gguf", "writes no .gguf files"),
+        ("source/config.json", "out", "name the model's folder"),
+    ],
+)
+def test_bad_paths(tmp_path, monkeypatch, source, out, cause):
+    monkeypatch.chdir(tmp_path)
+    write_llama("source", layers=1)
+    with pytest.raises((OSError, ValueError), match=cause):
+        checkpoint.quantize(source, out, overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]

@@ -201,3 +201,12 @@ def test_memory_stays_below_the_size_of_one_tensor(tmp_path, shape, scheme):
     )
     line = [sys.executable, "-c", launcher, sys.executable, "-c", script]
     assert int(subprocess.check_output(line, cwd=tmp_path)) * 1024 < 2**28
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors.index.json"])
+def test_a_file_that_the_source_links_to_is_never_replaced(source, tmp_path, name):
+    (out := tmp_path / "out").mkdir()
+    (source / name).rename(out / name)
+    (source / name).symlink_to(out / name)
+    with pytest.raises(checkpoint.CheckpointError, match="would change the source"):
+        checkpoint.quantize(source, out, overwrite=True)

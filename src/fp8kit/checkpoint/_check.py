@@ -7,8 +7,9 @@ from typing import get_args
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit.checkpoint import _layers, _rules, _values
 from fp8kit.checkpoint._loaders import LOADERS, LoaderName, loaders_for
+from fp8kit.checkpoint._paths import PathLike
 from fp8kit.checkpoint._results import CheckpointError, Finding, Report
-from fp8kit.checkpoint._source import PathLike, load
+from fp8kit.checkpoint._source import load
 
 
 def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: int = 1) -> Report:

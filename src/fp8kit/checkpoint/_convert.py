@@ -14,10 +14,11 @@ from fp8kit.checkpoint import _layers, _plan, _structure, _values
 from fp8kit.checkpoint._dialects import WRITERS, Dialect
 from fp8kit.checkpoint._dialects.declaration import Form, Writer
 from fp8kit.checkpoint._layers import E8M0, Layer, Reading
+from fp8kit.checkpoint._paths import PathLike
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, describe
 from fp8kit.checkpoint._run import Progress, run
 from fp8kit.checkpoint._safetensors import Stored, planned
-from fp8kit.checkpoint._source import PathLike, load
+from fp8kit.checkpoint._source import load
 from fp8kit.checkpoint._steps import Step
 
 _REQUANTIZE = "use `fp8kit dequantize` and then `fp8kit quantize`, which rounds again"
@@ -48,8 +49,8 @@ def convert(
     ('fc.weight',)
     """
     require_choice("dialect", dialect, get_args(Dialect))
+    target = _plan.out_path(out)
     reading = _layers.read(load(source)).require_values()
-    target = Path(out).expanduser().absolute()
     plan = _make_plan(reading, target, WRITERS[dialect])
     findings = [*_values.require_finite_scales(reading), *_losses(reading, dialect), *plan.review()]
     if not force and (faults := [finding for finding in findings if finding.severity == "fault"]):

@@ -1,16 +1,16 @@
 """`dequantize`: any dialect back to a plain checkpoint."""
 
-from pathlib import Path
 from typing import Literal, get_args
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
 from fp8kit.checkpoint import _layers, _plan, _values
+from fp8kit.checkpoint._paths import PathLike
 from fp8kit.checkpoint._results import CheckpointError, Summary
 from fp8kit.checkpoint._run import Progress, run
 from fp8kit.checkpoint._safetensors import Stored, planned
-from fp8kit.checkpoint._source import PathLike, load
+from fp8kit.checkpoint._source import load
 from fp8kit.checkpoint._steps import Dequantize, Step
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -42,6 +42,7 @@ def dequantize(
     """
     wide = type_name(dtype) or repr(dtype)
     require_choice("dtype", wide, get_args(Dtype))
+    target = _plan.out_path(out)
     model = load(source)
     reading = _layers.read(model).require_values()
     changed = [*reading.layers, *(tensor.name for tensor in reading.unscaled)]
@@ -66,7 +67,7 @@ def dequantize(
     wanted = reading.layers.keys() | reading.plain.keys()
     plan = _plan.assemble(
         model,
-        Path(out).expanduser().absolute(),
+        target,
         "none",
         {"command": "dequantize", "dtype": wide},
         ((tensor, [step_for(tensor)]) for name, tensor in model.tensors.items() if name in wanted),

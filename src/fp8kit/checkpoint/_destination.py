@@ -37,11 +37,18 @@ class Destination:
 
     def _require_apart(self) -> None:
         source = self._plan.source
-        inputs = [*source.shards, *([source.folder / _folder.CONFIG] if source.folder else [])]
-        taken = {p for path in inputs for p in (path.resolve(), path.parent.resolve() / path.name)}
-        folder = self.folder.resolve()
-        if any(folder / path.name in taken for path in self._replaced()) or (
-            source.path.resolve() == folder
+        inputs = [*source.shards, *(p for p in self._plan.files.values() if isinstance(p, Path))]
+        inputs += [source.index] if source.index else []
+        if source.folder:
+            inputs += [source.folder / _folder.CONFIG, source.folder / _folder.MODELOPT_CONFIG]
+
+        def entry(path: Path) -> Path:
+            return path.parent.resolve() / path.name
+
+        taken = {*map(Path.resolve, inputs), *map(entry, inputs)}
+        if (
+            taken & {*map(entry, self._replaced())}
+            or source.path.resolve() == self.folder.resolve()
         ):
             raise CheckpointError(f"{self._plan.out} would change the source: choose another place")
 

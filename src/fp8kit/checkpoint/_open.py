@@ -10,9 +10,10 @@ from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.elements import WIDE
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint import _layers
+from fp8kit.checkpoint._paths import PathLike
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import PathLike, load
+from fp8kit.checkpoint._source import load
 
 
 def open(path: PathLike) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fp8kit.checkpoint import _dialects, _folder, _layers, _rules, _structure
 from fp8kit.checkpoint._loaders import LOADERS, loaders_for
+from fp8kit.checkpoint._paths import PathLike, expanded
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._safetensors import Stored
 from fp8kit.checkpoint._shard import Shard
@@ -42,6 +43,16 @@ class Plan:
             else finding
             for finding in findings
         ]
+
+
+def out_path(out: PathLike) -> Path:
+    """Where a result goes. A name such as `a.gguf` would become a folder, so it is refused."""
+    path = expanded(out).absolute()
+    if path.suffix in _folder.ANY_WEIGHTS and not (is_one_file(path) or path.is_dir()):
+        raise CheckpointError(
+            f"fp8kit writes no {path.suffix} files: name a folder or a .safetensors file"
+        )
+    return path
 
 
 def is_one_file(out: Path) -> bool:

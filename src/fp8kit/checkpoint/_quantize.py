@@ -10,11 +10,12 @@ from fp8kit._spec.scheme import Scheme, scheme_of
 from fp8kit.checkpoint import _layers, _plan, _structure
 from fp8kit.checkpoint._dialects import WRITERS, Dialect
 from fp8kit.checkpoint._dialects.declaration import Form
+from fp8kit.checkpoint._paths import PathLike
 from fp8kit.checkpoint._results import CheckpointError, Summary, describe
 from fp8kit.checkpoint._run import Progress, run
 from fp8kit.checkpoint._safetensors import Stored, planned
 from fp8kit.checkpoint._selection import select
-from fp8kit.checkpoint._source import PathLike, Source, load
+from fp8kit.checkpoint._source import Source, load
 from fp8kit.checkpoint._steps import Quantize, Step
 from fp8kit.checkpoint._unstack import unstack
 
@@ -85,7 +86,7 @@ def quantize(
     ...     quantize(f"{folder}/a.safetensors", f"{folder}/b.safetensors").changed
     ('fc.weight',)
     """
-    target = Path(out).expanduser().absolute()
+    target = _plan.out_path(out)
     if dialect is None:
         dialect = "comfyui" if _plan.is_one_file(target) else "compressed-tensors"
     require_choice("dialect", dialect, get_args(Dialect))

@@ -1,7 +1,6 @@
 """`save`: arrays and `ScaledArray`s to one safetensors file."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from fp8kit._spec.format import Format
 from fp8kit.checkpoint import _tiles
 from fp8kit.checkpoint._dialects import own
 from fp8kit.checkpoint._durable import replacing, write_at
+from fp8kit.checkpoint._paths import PathLike, expanded
 from fp8kit.checkpoint._safetensors import Stored, Words, lay_out, planned
-from fp8kit.checkpoint._source import PathLike
 
 
 def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
@@ -57,7 +56,7 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
 
     metadata = {"format": "pt", own.METADATA_KEY: own.write(formats, schemes)}
     header, starts = lay_out(stored.values(), metadata)
-    target = Path(path).expanduser().absolute()
+    target = expanded(path).absolute()
     with replacing(target, target.parent) as descriptor:
         write_at(descriptor, np.frombuffer(header, np.uint8), 0)
         for name in tensors:

@@ -3,13 +3,12 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from fp8kit.checkpoint import _folder, _hub
+from fp8kit.checkpoint._paths import PathLike, expanded
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._safetensors import Stored, read_header
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 # The stems under which a file is the weights of the `config.json` beside it.
 _CONFIGURED = ("model", "diffusion_pytorch_model")
@@ -43,7 +42,7 @@ class Source:
 
 def load(location: PathLike) -> Source:
     """Read and validate a folder, a safetensors file or a model on the Hub."""
-    path = Path(location).expanduser()
+    path = expanded(location)
     if not (path.exists() or path.is_symlink()):
         if not _hub.could_name_a_model(os.fspath(location)):
             raise FileNotFoundError(f"{path} does not exist")
@@ -61,6 +60,8 @@ def load(location: PathLike) -> Source:
         files = files or _folder.unindexed_shards(path)
     elif path.suffix in _folder.PICKLES:
         raise CheckpointError(f"{path} is a pickle, not a safetensors file. {_folder.PICKLE_HINT}")
+    elif path.suffix == ".json":
+        raise CheckpointError(f"{path} holds no weights: name the model's folder")
     else:
         configured = path.name.partition(".")[0].partition("-0")[0] in _CONFIGURED
         folder = path.parent if configured and (path.parent / _folder.CONFIG).exists() else None
