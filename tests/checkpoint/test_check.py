@@ -160,3 +160,10 @@ def test_the_command(good):
     assert report["dialect"] == "compressed-tensors"
     assert report["sizes"]["float8_e4m3fn"] == 4 * 256 * 256 + 3 * 256 * 384
     assert [finding["tensor"] for finding in report["findings"]] == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens", "layers.0.self_attn.q_proj"])
+def test_a_missing_weight_is_named(good, tmp_path, module):
+    tensors = {name: tensor for name, tensor in tensors_in(good).items() if module not in name}
+    findings = checkpoint.check(write_model(tmp_path / "part", tensors, config_of(good))).findings
+    assert [(f.code, f.tensor) for f in findings] == [("missing-weight", f"{module}.weight")]

@@ -206,3 +206,24 @@ def test_values_are_never_guessed(tmp_path, change, cause):
     save_file(tensors, tmp_path / "alone.safetensors")
     with pytest.raises(checkpoint.CheckpointError, match=r"no config\.json says"):
         checkpoint.dequantize(tmp_path / "alone.safetensors", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale"),
+    [("m.weight._data", "m.weight._scale"), ("m._weight_qdata", "m._weight_scale")],
+)
+def test_a_scale_under_a_foreign_name_is_not_taken_for_one(tmp_path, codes, scale):
+    save_file({codes: CODES, scale: torch.tensor(0.1)}, source := tmp_path / "in.safetensors")
+    with pytest.raises(checkpoint.CheckpointError, match=f"{scale}: it seems to scale {codes}"):
+        checkpoint.dequantize(source, tmp_path / "out.safetensors")
+
+
+def test_float16_never_clips_a_weight(tmp_path):
+    def dequantize(value):
+        source = write_model(tmp_path / f"{value}", {"m.weight": torch.full((2, 32), float(value))})
+        checkpoint.quantize(source, source / "fp8", scheme="mxfp8")
+        return checkpoint.dequantize(source / "fp8", source / "back", dtype="float16").out
+
+    assert (tensors_in(dequantize(65504))["m.weight"] == 65504).all()
+    with pytest.raises(checkpoint.CheckpointError, match=r"m\.weight reaches 73728.*bfloat16"):
+        dequantize(73728)

@@ -15,7 +15,7 @@ from fp8kit.checkpoint._dialects import WRITERS, Dialect
 from fp8kit.checkpoint._dialects.declaration import Form, Writer
 from fp8kit.checkpoint._layers import E8M0, Layer, Reading
 from fp8kit.checkpoint._paths import PathLike
-from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, describe
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, refusal
 from fp8kit.checkpoint._run import Progress, run
 from fp8kit.checkpoint._safetensors import Stored, planned
 from fp8kit.checkpoint._source import load
@@ -58,8 +58,7 @@ def convert(
         advice = (
             f"Use {working}" if working else "`fp8kit dequantize` gives a checkpoint that loads"
         )
-        lines = [*describe(faults), f"{advice}; or pass --force to write it all the same."]
-        raise CheckpointError("the result would not load correctly:\n  " + "\n  ".join(lines))
+        raise refusal(faults, advice)
     return run(
         plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
     )

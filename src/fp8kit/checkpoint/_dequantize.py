@@ -30,8 +30,8 @@ def dequantize(
 
     Each FP8 weight becomes `element * scale`, as in `fp8kit.dequantize`. No other tensor loses
     precision: those of 16 bits are widened for `"float32"`, and the rest are copied. A missing,
-    misshapen or non-finite scale raises `CheckpointError`. `out` is a folder or a `.safetensors`
-    file, and the other arguments are as for `quantize`.
+    misshapen or non-finite scale raises `CheckpointError`, as does a weight beyond the range of
+    `"float16"`. `out` is a folder or a `.safetensors` file; other arguments are as for `quantize`.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """Pairs each FP8 weight with its scale, whatever the dialect."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects import declaration_of
 from fp8kit.checkpoint._dialects.declaration import BLOCK, CHANNEL, MX, Declaration, Form
-from fp8kit.checkpoint._results import CheckpointError, Finding, describe
+from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
 from fp8kit.checkpoint._safetensors import Stored
 from fp8kit.checkpoint._source import Source
 
@@ -21,8 +22,6 @@ _INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
 _STACK_SCALES = {"_scale": _SCALES[0], "_weight_scale": _SCALES[0], "_scale_inv": _SCALES[1]}
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "output_scale", "prob_output_scale")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
-
-_AGAIN = "Quantize the original model again"
 
 
 class Layer(NamedTuple):
@@ -93,7 +92,7 @@ def read(source: Source) -> Reading:
         if quantized and (leaf in _SCALES[:-1] or packed):
             found = f"its weight is {owner.element}, not FP8" if owner else "it has no weight"
             cause = f"this scale is orphaned: {found}"
-            reading.faults.append(Finding("orphaned-scale", name, cause, _AGAIN))
+            reading.faults.append(Finding("orphaned-scale", name, cause, QUANTIZE_AGAIN))
         elif quantized and leaf in _CACHE_SCALES and tensor.size == 1:
             reading.cache_scales.append(tensor)
         else:
@@ -101,7 +100,24 @@ def read(source: Source) -> Reading:
     if declaration.dialect == "none" and reading.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         reading.faults += [_missing(tensor) for tensor in reading.unscaled]
+    else:
+        reading.faults += _foreign_scales(reading)
     return reading
+
+
+def _foreign_scales(reading: Reading) -> Iterator[Finding]:
+    """Scales under another tool's name, without which a weight would pass for unscaled."""
+    weights = {
+        tensor.name.rpartition(".")[0]: tensor.name
+        for tensor in reading.unscaled
+        if "weight" in tensor.name and "scale" not in tensor.name.rpartition(".")[2]
+    }
+    for name in reading.plain:
+        module, _, leaf = name.rpartition(".")
+        if module in weights and "scale" in leaf and leaf not in _INPUT_SCALES + _CACHE_SCALES:
+            cause = f"it seems to scale {weights[module]}, and no known dialect has this name"
+            remedy = "Dequantize the file with the tool that wrote it"
+            yield Finding("orphaned-scale", name, cause, remedy)
 
 
 def _read_described(reading: Reading, rest: dict[str, Stored]) -> None:
@@ -137,7 +153,7 @@ def _read_layer(reading: Reading, weight: Stored, rest: dict[str, Stored]) -> No
     for end in _ZERO_POINTS:
         if (zero := rest.pop(f"{module}.{end}", None)) and zero.read().any():
             cause = "FP8 has no zero points, and this one is not zero"
-            reading.faults.append(Finding("zero-point", zero.name, cause, _AGAIN))
+            reading.faults.append(Finding("zero-point", zero.name, cause, QUANTIZE_AGAIN))
     if len(scales) != 1:
         cause = f"it has {len(scales)} scales, {' and '.join(present)}"
         several = Finding("ambiguous-scale", weight.name, cause, "Remove the one that is stale")
@@ -147,7 +163,7 @@ def _read_layer(reading: Reading, weight: Stored, rest: dict[str, Stored]) -> No
     scale = scales[0]._replace(element=E8M0) if scales[0].element == "uint8" else scales[0]
     if scale.element not in ("float32", "bfloat16", "float16", E8M0):
         cause = f"a scale cannot be {scale.element}"
-        reading.faults.append(Finding("scale-type", scale.name, cause, _AGAIN))
+        reading.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
         return
     form = form or _evident_form(weight, scale, bool(inputs))
     if form is None:
@@ -193,7 +209,7 @@ def _evident_form(weight: Stored, scale: Stored, static: bool) -> Form | None:
 
 def _missing(weight: Stored) -> Finding:
     cause = "this FP8 weight has no scale, so its values are lost"
-    return Finding("missing-scale", weight.name, cause, _AGAIN)
+    return Finding("missing-scale", weight.name, cause, QUANTIZE_AGAIN)
 
 
 def _misshapen(weight: Stored, scale: Stored, scheme: Scheme) -> Finding:

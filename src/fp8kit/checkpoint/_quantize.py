@@ -11,7 +11,7 @@ from fp8kit.checkpoint import _layers, _plan, _structure
 from fp8kit.checkpoint._dialects import WRITERS, Dialect
 from fp8kit.checkpoint._dialects.declaration import Form
 from fp8kit.checkpoint._paths import PathLike
-from fp8kit.checkpoint._results import CheckpointError, Summary, describe
+from fp8kit.checkpoint._results import CheckpointError, Summary, refusal
 from fp8kit.checkpoint._run import Progress, run
 from fp8kit.checkpoint._safetensors import Stored, planned
 from fp8kit.checkpoint._selection import select
@@ -109,8 +109,7 @@ def quantize(
     if not force and (faults := [finding for finding in findings if finding.severity == "fault"]):
         working = " or ".join(map(str, _alternatives(model, target, choice, patterns)))
         advice = f"Use {working}" if working else "No scheme or dialect avoids this"
-        lines = [*describe(faults), f"{advice}; or pass --force to write it all the same."]
-        raise CheckpointError("the result would not load correctly:\n  " + "\n  ".join(lines))
+        raise refusal(faults, advice)
     return run(
         plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+QUANTIZE_AGAIN = "Quantize the original model again"
+
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be read, or cannot be written so that it loads correctly."""
@@ -90,12 +92,23 @@ class Summary:
     resumed: int
 
 
-def describe(findings: Iterable[Finding]) -> list[str]:
-    """A line for each kind of finding, which names its first tensor and counts the others."""
+def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Findings in groups of one severity, code and loader."""
     kinds: dict[tuple[str, str, str | None], list[Finding]] = {}
     for finding in findings:
         kinds.setdefault((finding.severity, finding.code, finding.loader), []).append(finding)
+    return list(kinds.values())
+
+
+def describe(findings: Iterable[Finding]) -> list[str]:
+    """A line for each kind of finding, which names its first tensor and counts the others."""
     return [
         f"{one.tensor}{f' (and {len(more)} more)' if more else ''}: {one.cause}. {one.remedy}."
-        for one, *more in kinds.values()
+        for one, *more in by_kind(findings)
     ]
+
+
+def refusal(faults: Iterable[Finding], advice: str) -> CheckpointError:
+    """The error for a plan whose result would load wrongly."""
+    lines = [*describe(faults), f"{advice}; or pass --force to write it all the same."]
+    return CheckpointError("the result would not load correctly:\n  " + "\n  ".join(lines))

@@ -24,6 +24,7 @@ _SIZES = {
 # A layer that has the first has one of the others too.
 _PARTNERS = {
     "self_attn.q_proj": ("self_attn.o_proj", "self_attn.out_proj", "self_attn.dense"),
+    "self_attn.k_proj": ("self_attn.q_proj",),
     "self_attn.v_proj": ("self_attn.k_proj",),
     "mlp.gate_proj": ("mlp.up_proj",),
     "mlp.up_proj": ("mlp.down_proj",),
@@ -137,9 +138,22 @@ def _completeness(source: Source) -> Iterator[Finding]:
     if layers and (missing := next((n for n in range(count) if n not in layers), None)) is not None:
         cause = f"config.json has {count} layers, and there is no tensor of layer {missing}"
         yield Finding("missing-weight", f"layers.{missing}", cause, remedy, "warning")
+    if layers and "ForCausalLM" in str(source.setting("architectures")):
+        yield from _missing_ends(source, remedy)
     for number, modules in layers.items():
         for have, needs in _PARTNERS.items():
             if have in modules and modules.isdisjoint(needs):
                 name = f"layers.{number}.{needs[0]}.weight"
                 cause = f"the layer has {have} but not this, so loaders would fill it at random"
                 yield Finding("missing-weight", name, cause, remedy, "warning")
+
+
+def _missing_ends(source: Source, remedy: str) -> Iterator[Finding]:
+    """The embedding and the head of a language model in which neither stands in for the other."""
+    if source.setting("tie_word_embeddings") is not False:
+        return
+    roles = {_structure.role_of(tensor, source) for tensor in source.tensors.values()}
+    for role, name in (("embedding", "embed_tokens.weight"), ("output head", "lm_head.weight")):
+        if role not in roles:
+            cause = f"the model has no {role} and ties none, so loaders would fill it at random"
+            yield Finding("missing-weight", name, cause, remedy, "warning")

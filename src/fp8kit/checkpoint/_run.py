@@ -11,7 +11,7 @@ from fp8kit.checkpoint._destination import Destination
 from fp8kit.checkpoint._plan import Plan
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary
 from fp8kit.checkpoint._rules import as_warning
-from fp8kit.checkpoint._steps import UnquantizableError
+from fp8kit.checkpoint._steps import BadValuesError
 
 # Called with the bytes of the source that are done, and their total.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -53,7 +53,7 @@ def run(
             pending = [shard for shard in plan.shards if earlier[shard.name] is None]
             try:
                 errors = _map(executor, _shard.write, plan, pending, destination, progress)
-            except UnquantizableError as error:
+            except BadValuesError as error:
                 destination.discard()
                 raise CheckpointError(str(error)) from None
             for found in earlier.values():

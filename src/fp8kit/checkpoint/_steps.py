@@ -19,7 +19,7 @@ from fp8kit.checkpoint._tiles import Tile, Window, spans, tiles
 Piece: TypeAlias = Callable[[], int]
 
 
-class UnquantizableError(CheckpointError):
+class BadValuesError(CheckpointError):
     """A weight's values rule out the run, so resuming it is of no use."""
 
 
@@ -76,11 +76,21 @@ class Dequantize(Step):
         def work(tile: Tile) -> int:
             codes, scale = tile.data.read(self.source, "data"), tile.scale.read(self.scale, "scale")
             scheme = _in_matrix(self.scheme, tile.block)
+            if self.result.element == "float16":
+                self._require_range(_numbers.dequantize(codes, scale, scheme, "float32"))
             values = _numbers.dequantize(codes, scale, scheme, str(self.result.element))
             _write(sink, self.result, tile.data, values)
             return codes.nbytes
 
         return (functools.partial(work, tile) for tile in tiles(self.source.shape, self.scheme))
+
+    def _require_range(self, products: Words) -> None:
+        # Up to 2^16 is what float16's own largest value can round to in FP8.
+        if (top := _numbers.largest(products, "float32")) > 2**16:
+            raise BadValuesError(
+                f"{self.source.name} reaches {top:g}, which float16 would clip to 65504: "
+                "use --dtype bfloat16 or float32"
+            )
 
 
 @dataclass(frozen=True)
@@ -142,8 +152,8 @@ def _largest(tensor: Stored, start: int, count: int) -> float:
     return max(found)
 
 
-def _not_finite(tensor: Stored) -> UnquantizableError:
-    return UnquantizableError(
+def _not_finite(tensor: Stored) -> BadValuesError:
+    return BadValuesError(
         f"{tensor.name} holds NaN or Inf, which no scale can represent: "
         f"repair the model, or keep the layer as it is with --skip {tensor.module}"
     )

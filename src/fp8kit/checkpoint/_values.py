@@ -9,12 +9,10 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint import _numbers
 from fp8kit.checkpoint._layers import Reading
-from fp8kit.checkpoint._results import CheckpointError, Finding, describe
+from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
 from fp8kit.checkpoint._rules import as_warning
 from fp8kit.checkpoint._safetensors import Stored
 from fp8kit.checkpoint._tiles import spans
-
-_AGAIN = "Quantize the original model again"
 
 
 def scan_scales(reading: Reading) -> Iterator[Finding]:
@@ -34,7 +32,10 @@ def scan_scales(reading: Reading) -> Iterator[Finding]:
         for (code, what), count in zip(kinds, counts, strict=True):
             if count:
                 yield Finding(
-                    code, scale.name, f"{count} of its {scale.size} values are {what}", _AGAIN
+                    code,
+                    scale.name,
+                    f"{count} of its {scale.size} values are {what}",
+                    QUANTIZE_AGAIN,
                 )
 
 
