@@ -1,4 +1,4 @@
-"""The `fp8kit` command. Each module is one subcommand: parse, call, print."""
+"""The `fp8kit` command. Each subcommand is one module: parse, call, print."""
 
 import sys
 
@@ -11,6 +11,7 @@ from fp8kit.cli.formats import list_formats
 from fp8kit.cli.quantize import quantize
 from fp8kit.cli.show import show
 from fp8kit.cli.text import plain
+from fp8kit.cli.version import version_option
 
 _app = typer.Typer(
     help="Exact, fast 8-bit floats.",
@@ -18,6 +19,7 @@ _app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+_app.callback()(version_option)
 _app.command("formats")(list_formats)
 # Otherwise a negative value would be taken for an option.
 _app.command(context_settings={"ignore_unknown_options": True})(show)

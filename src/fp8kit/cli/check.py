@@ -9,7 +9,8 @@ import typer
 
 from fp8kit import checkpoint
 from fp8kit.checkpoint._loaders import LoaderName
-from fp8kit.cli import writing
+from fp8kit.checkpoint._results import by_kind
+from fp8kit.cli import options
 from fp8kit.cli.text import plain, size
 
 _JSON_VERSION = 1
@@ -17,7 +18,7 @@ _SHOWN_OF_A_KIND = 10
 
 
 def check(
-    path: writing.Source,
+    path: options.Source,
     loader: Annotated[
         LoaderName | None,
         typer.Option(help="Whose limits to apply. By default, every loader of the dialect."),
@@ -44,10 +45,7 @@ def _lines(report: checkpoint.Report) -> list[str]:
         parts = ", ".join(f"{size(count)} {element}" for element, count in report.sizes.items())
         lines.append(f"Size: {size(sum(report.sizes.values()))} ({parts})")
     lines += [f"Loader: {name} {version}" for name, version in report.loaders.items()]
-    kinds: dict[object, list[checkpoint.Finding]] = {}
-    for finding in report.findings:
-        kinds.setdefault((finding.severity, finding.code, finding.loader), []).append(finding)
-    for findings in kinds.values():
+    for findings in by_kind(report.findings):
         lines.append("")
         shown = findings[:_SHOWN_OF_A_KIND]
         lines += [f"{f.severity} ({f.code}): {f.tensor}: {f.cause}." for f in shown]

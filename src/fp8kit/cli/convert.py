@@ -6,17 +6,19 @@ import typer
 
 from fp8kit import checkpoint
 from fp8kit.checkpoint._dialects import Dialect
-from fp8kit.cli import writing
+from fp8kit.cli import options
+from fp8kit.cli.progress import Progress
+from fp8kit.cli.summary import print_summary
 
 
 def convert(
-    source: writing.Source,
-    out: writing.Out,
+    source: options.Source,
+    out: options.Out,
     dialect: Annotated[Dialect, typer.Option(help="The dialect to write.")],
-    dry_run: writing.DryRun = False,
-    force: writing.Force = False,
-    overwrite: writing.Overwrite = False,
-    scheduler: writing.Scheduler = None,
+    dry_run: options.DryRun = False,
+    force: options.Force = False,
+    overwrite: options.Overwrite = False,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Write an FP8 checkpoint in another dialect, with the same values."""
     summary = checkpoint.convert(
@@ -27,6 +29,6 @@ def convert(
         force=force,
         overwrite=overwrite,
         scheduler=scheduler,
-        progress=writing.Progress(),
+        progress=Progress(),
     )
-    writing.print_summary(summary, "Converted", dry_run)
+    print_summary(summary, "Converted", dry_run)

@@ -6,16 +6,18 @@ import typer
 
 from fp8kit import checkpoint
 from fp8kit.checkpoint._dequantize import Dtype
-from fp8kit.cli import writing
+from fp8kit.cli import options
+from fp8kit.cli.progress import Progress
+from fp8kit.cli.summary import print_summary
 
 
 def dequantize(
-    source: writing.Source,
-    out: writing.Out,
+    source: options.Source,
+    out: options.Out,
     dtype: Annotated[Dtype, typer.Option(help="The type that FP8 weights become.")] = "bfloat16",
-    dry_run: writing.DryRun = False,
-    overwrite: writing.Overwrite = False,
-    scheduler: writing.Scheduler = None,
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Turn an FP8 checkpoint of any dialect into a plain one."""
     summary = checkpoint.dequantize(
@@ -25,6 +27,6 @@ def dequantize(
         dry_run=dry_run,
         overwrite=overwrite,
         scheduler=scheduler,
-        progress=writing.Progress(),
+        progress=Progress(),
     )
-    writing.print_summary(summary, "Dequantized", dry_run)
+    print_summary(summary, "Dequantized", dry_run)

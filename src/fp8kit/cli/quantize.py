@@ -7,12 +7,14 @@ import typer
 from fp8kit import checkpoint
 from fp8kit.checkpoint._dialects import Dialect
 from fp8kit.checkpoint._quantize import SchemeName
-from fp8kit.cli import writing
+from fp8kit.cli import options
+from fp8kit.cli.progress import Progress
+from fp8kit.cli.summary import print_summary
 
 
 def quantize(
-    source: writing.Source,
-    out: writing.Out,
+    source: options.Source,
+    out: options.Out,
     scheme: Annotated[
         SchemeName | None,
         typer.Option(help="By default channel; block for --dialect fp8, and tensor for comfyui."),
@@ -30,10 +32,10 @@ def quantize(
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Tell loaders not to quantize activations.")
     ] = False,
-    dry_run: writing.DryRun = False,
-    force: writing.Force = False,
-    overwrite: writing.Overwrite = False,
-    scheduler: writing.Scheduler = None,
+    dry_run: options.DryRun = False,
+    force: options.Force = False,
+    overwrite: options.Overwrite = False,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Turn a model into an FP8 checkpoint. Run it again to resume."""
     summary = checkpoint.quantize(
@@ -47,6 +49,6 @@ def quantize(
         force=force,
         overwrite=overwrite,
         scheduler=scheduler,
-        progress=writing.Progress(),
+        progress=Progress(),
     )
-    writing.print_summary(summary, "Quantized", dry_run)
+    print_summary(summary, "Quantized", dry_run)

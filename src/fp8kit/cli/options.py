@@ -1,0 +1,15 @@
+"""The arguments and options that the checkpoint commands share."""
+
+from typing import Annotated
+
+import typer
+
+Source = Annotated[str, typer.Argument(help="A folder, a safetensors file or a name on the Hub.")]
+Out = Annotated[str, typer.Argument(help="A folder, or a .safetensors file.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Plan and check, and write nothing.")]
+Force = Annotated[bool, typer.Option("--force", help="Write a result that would load wrongly.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at OUT.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run the shards on a Dask cluster with shared storage."),
+]
