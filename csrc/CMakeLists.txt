@@ -2,11 +2,12 @@
 find_package(Threads REQUIRED)
 
 add_library(fp8kit_core STATIC
-  dispatch.cpp grid.cpp pool.cpp reader.cpp run.cpp worker.cpp simd/portable.cpp)
+  dispatch.cpp grid.cpp pool.cpp reader.cpp run.cpp worker.cpp
+  product/emulate.cpp product/few_rows.cpp simd/portable.cpp)
 target_include_directories(fp8kit_core PUBLIC . ../src/fp8kit/include)
 target_link_libraries(fp8kit_core PUBLIC Threads::Threads)
 target_compile_features(fp8kit_core PUBLIC cxx_std_17)
-# A fused multiply-add would change results from one CPU to the next.
+# A fused multiply-add that the code does not ask for would change results from one CPU to the next.
 target_compile_options(fp8kit_core PUBLIC -ffp-contract=off -Wall -Wextra)
 set_target_properties(fp8kit_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
@@ -15,7 +16,7 @@ set_target_properties(fp8kit_core PROPERTIES
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(fp8kit_core PRIVATE simd/avx2.cpp simd/avx512.cpp)
   target_compile_definitions(fp8kit_core PRIVATE FP8KIT_X86_64)
-  set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mfma")
   set_source_files_properties(simd/avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

@@ -10,7 +10,8 @@ const std::vector<const Kernels*>& available_kernels() {
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi"))
       found.push_back(&avx512::kernels);
     // Every CPU with AVX2 has F16C, which Clang before 19 cannot ask about.
-    if (__builtin_cpu_supports("avx2")) found.push_back(&avx2::kernels);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      found.push_back(&avx2::kernels);
 #elif defined(FP8KIT_ARM64)
     found.push_back(&neon::kernels);
 #endif

@@ -3,11 +3,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <new>
 
 #include "dispatch.hpp"
 #include "grid.hpp"
+#include "product/product.hpp"
 #include "run.hpp"
 
 namespace fp8kit::core {
@@ -31,6 +33,19 @@ struct Buffer : Py_buffer {
 
 PyObject* refuse(const char* what) {
   return PyErr_Format(PyExc_ValueError, "the native core was given a wrong %s", what);
+}
+
+// Calls `work`, and returns its `Finding` bits.
+template <class Work>
+PyObject* finish(bool release_gil, Work work) {
+  PyThreadState* const state = release_gil ? PyEval_SaveThread() : nullptr;
+  long findings = -1;
+  try {
+    findings = work();
+  } catch (const std::bad_alloc&) {
+  }
+  if (state) PyEval_RestoreThread(state);
+  return findings < 0 ? PyErr_NoMemory() : PyLong_FromLong(findings);
 }
 
 PyObject* run_request(PyObject*, PyObject* arguments) {
@@ -83,14 +98,59 @@ PyObject* run_request(PyObject*, PyObject* arguments) {
   request.seed = seed;
   request.offset = offset;
 
-  PyThreadState* const state = size < least_without_gil ? nullptr : PyEval_SaveThread();
-  long findings = -1;
-  try {
-    findings = run(request, *available_kernels()[isa], threads);
-  } catch (const std::bad_alloc&) {
+  return finish(size >= least_without_gil,
+                [&] { return run(request, *available_kernels()[isa], threads); });
+}
+
+PyObject* run_product(PyObject*, PyObject* arguments) {
+  int isa, threads;
+  PyObject *settings, *data_objects[2], *scale_objects[2], *blocks[2], *result_object;
+  if (!PyArg_ParseTuple(arguments, "iiS(OOO!)(OOO!)O", &isa, &threads, &settings, &data_objects[0],
+                        &scale_objects[0], &PyTuple_Type, &blocks[0], &data_objects[1],
+                        &scale_objects[1], &PyTuple_Type, &blocks[1], &result_object))
+    return nullptr;
+  if (std::size_t(isa) >= available_kernels().size()) return refuse("instruction set");
+  if (threads < 1) return refuse("number of threads");
+  if (PyBytes_Size(settings) != sizeof(ProductSettings)) return refuse("size of settings");
+
+  Product product;
+  std::memcpy(&product.settings, PyBytes_AsString(settings), sizeof(ProductSettings));
+  Buffer result, data[2], scales[2];
+  if (!result.open(result_object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE)) return nullptr;
+  const int rank = result.ndim, outer = rank - 2;
+  if (rank < 2 || rank > max_rank || result.itemsize != 4 || !result.len) return refuse("result");
+  for (int side = 0; side < 2; ++side) {
+    if (!data[side].open(data_objects[side], PyBUF_STRIDES) ||
+        !scales[side].open(scale_objects[side], PyBUF_STRIDES))
+      return nullptr;
+    const bool is_float = side == 0 && !product.settings.core.group;
+    if (data[side].ndim != rank || scales[side].ndim != rank ||
+        PyTuple_Size(blocks[side]) != rank || data[side].itemsize != (is_float ? 4 : 1) ||
+        scales[side].itemsize != size_of(product.settings.scale_types[side]))
+      return refuse("factor");
+    Factor& factor = product.factors[side];
+    factor.data = data[side].data();
+    factor.scales = scales[side].data();
+    for (int axis = 0; axis < rank; ++axis) {
+      const Count length = axis < outer    ? result.shape[axis]
+                           : axis == outer ? result.shape[outer + side]
+                                           : data[0].shape[axis];
+      factor.strides[axis] = data[side].strides[axis];
+      factor.scale_strides[axis] = scales[side].strides[axis];
+      factor.block[axis] = PyLong_AsLongLong(PyTuple_GetItem(blocks[side], axis));
+      if (factor.block[axis] < 1) return PyErr_Occurred() ? nullptr : refuse("block");
+      if (length < 1 || data[side].shape[axis] != length ||
+          scales[side].shape[axis] != divide_up(length, factor.block[axis]))
+        return refuse("shape of factor");
+    }
   }
-  if (state) PyEval_RestoreThread(state);
-  return findings < 0 ? PyErr_NoMemory() : PyLong_FromLong(findings);
+  product.batch_rank = outer;
+  std::copy_n(result.shape, outer, product.batch);
+  product.rows = result.shape[outer];
+  product.columns = result.shape[outer + 1];
+  product.depth = data[0].shape[outer + 1];
+  product.result = static_cast<float*>(result.buf);
+  return finish(true, [&] { return multiply(product, *available_kernels()[isa], threads); });
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -117,6 +177,7 @@ PyObject* compiler(PyObject*, PyObject*) { return PyUnicode_FromString(FP8KIT_CO
 
 PyMethodDef methods[] = {
     {"run", run_request, METH_VARARGS, nullptr},
+    {"multiply", run_product, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},

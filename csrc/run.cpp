@@ -1,9 +1,9 @@
 #include "run.hpp"
 
 #include <algorithm>
-#include <cfenv>
 #include <vector>
 
+#include "environment.hpp"
 #include "pool.hpp"
 #include "worker.hpp"
 
@@ -17,19 +17,6 @@ constexpr Count largest_fused_tile = 512 << 10;
 // Waking a thread takes about as long as this many elements do.
 constexpr Count least_task = 128 << 10;
 constexpr Count most_tasks = 256;
-
-// Rounds to nearest and keeps subnormals while it lives, whatever the thread was set to.
-class DefaultFloatingPoint {
- public:
-  DefaultFloatingPoint() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatingPoint() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-};
 
 struct Runner {
   const Request& request;

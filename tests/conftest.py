@@ -56,6 +56,7 @@ def isa(request, monkeypatch, remote_core):
         core = remote_core(kind)
         available = core.instruction_sets
         monkeypatch.setattr(_core, "run", core.run)
+        monkeypatch.setattr(_core, "multiply", core.multiply)
     monkeypatch.setattr(runtime, "isa", available.index(name))
 
 

@@ -6,9 +6,12 @@
 
 #include "decode.hpp"
 #include "encode.hpp"
+#include "lines.hpp"
+#include "panels.hpp"
 #include "quantize.hpp"
 #include "random.hpp"
 #include "scale.hpp"
+#include "tensor_core.hpp"
 
 #define FP8KIT_QUOTE(name) #name
 #define FP8KIT_NAME(name) FP8KIT_QUOTE(name)
@@ -16,7 +19,9 @@
 namespace fp8kit::core::FP8KIT_ISA {
 
 const Kernels kernels = {
-    FP8KIT_NAME(FP8KIT_ISA), encode, decode, generate, measure, choose_scales, spread, quantize,
+    FP8KIT_NAME(FP8KIT_ISA), encode,      decode,    generate,  measure,
+    choose_scales,           spread,      quantize,  dot_panel, mix_panel,
+    multiply_lines,          widen_lines, add_group,
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -1,27 +1,65 @@
 // Codes to floats, multiplied by their scales on the way where there are any.
 #pragma once
 
-#include "floats.hpp"
+#include "halves.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
 
-// Decoders hand `use(i, values)` the vectors of `step` codes, and return `Finding` bits.
+// Shortcuts hand `use(i, values)` the vectors of `step` finite codes.
+class Rebiased {
+ public:
+  static constexpr Count step = lanes;
+
+  // The format must lie inside float32's normal range.
+  FP8KIT_INLINE static bool takes(const Format& format) {
+    return format.zero && format.bias > -127 && format.bias < 127;
+  }
+
+  FP8KIT_INLINE explicit Rebiased(const Format& format)
+      : magnitude_mask_(all(0xff & ~format.sign_code())),
+        shift_(all(23 - format.mantissa_bits)),
+        sign_shift_(all(31 - format.exponent_bits - format.mantissa_bits)),
+        rebias_(all(std::uint32_t(127 - format.bias) << 23)),
+        smallest_normal_(as<F32>(rebias_ + Float32::implicit_bit)) {}
+
+  // Reads every code as normal. A subnormal's true value is then 2 * normal - smallest_normal,
+  // which is the smaller of the two for subnormals alone.
+  template <class Use>
+  FP8KIT_INLINE void operator()(const char* from, Use use) const {
+    const U32 codes = load_uint8(from), magnitude = codes & magnitude_mask_;
+    const F32 normal = as<F32>((magnitude << shift_) + rebias_);
+    const U32 bits = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
+    use(0, as<F32>(bits | (codes ^ magnitude) << sign_shift_));
+  }
+
+ private:
+  U32 magnitude_mask_, shift_, sign_shift_, rebias_;
+  F32 smallest_normal_;
+};
+
+#ifdef FP8KIT_VECTOR_BYTES
+struct ThroughHalves : Halves {
+  using Halves::Halves;
+
+  template <class Use>
+  FP8KIT_INLINE void operator()(const char* from, Use use) const {
+    Halves::operator()(from, [&](Count at, F32 values) FP8KIT_LAMBDA { use(at, values * gain); });
+  }
+};
+#endif
+
+// Decoders hand `use(i, values)` the vectors of any `step` bytes, and return `Finding` bits.
+template <class Shortcut>
 class ArithmeticDecoder {
  public:
   static constexpr Count step = sizeof(U8);
 
   FP8KIT_INLINE explicit ArithmeticDecoder(const Format& format)
       : format_(format),
+        shortcut_(format),
         byte_mask_(bytes(0xff & ~format.sign_code())),
-        // The shortcut needs a format that lies inside float32's normal range.
-        first_special_(bytes(
-            format.zero && format.bias > -127 && format.bias < 127 ? format.max_code() + 1 : 0)),
-        nan_code_(bytes(format.nan == Nan::none ? 255 : format.nan_code())),
-        magnitude_mask_(all(0xff & ~format.sign_code())),
-        shift_(all(23 - format.mantissa_bits)),
-        sign_shift_(all(31 - format.exponent_bits - format.mantissa_bits)),
-        rebias_(all(std::uint32_t(127 - format.bias) << 23)),
-        smallest_normal_(as<F32>(rebias_ + Float32::implicit_bit)) {}
+        first_special_(bytes(Shortcut::takes(format) ? format.max_code() + 1 : 0)),
+        nan_code_(bytes(format.nan == Nan::none ? 255 : format.nan_code())) {}
 
   template <class Use>
   FP8KIT_INLINE unsigned operator()(const char* from, Use use) const {
@@ -36,22 +74,16 @@ class ArithmeticDecoder {
       }
       return findings;
     }
-    for (Count at = 0; at < step; at += lanes) {
-      // Read every code as normal. A subnormal's true value is then 2 * normal - smallest_normal,
-      // which is the smaller of the two for subnormals alone.
-      const U32 codes = load_uint8(from + at), magnitude = codes & magnitude_mask_;
-      const F32 normal = as<F32>((magnitude << shift_) + rebias_);
-      const U32 bits = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
-      use(at, as<F32>(bits | (codes ^ magnitude) << sign_shift_));
-    }
+#pragma GCC unroll 4
+    for (Count at = 0; at < step; at += Shortcut::step)
+      shortcut_(from + at, [&](Count part, F32 values) FP8KIT_LAMBDA { use(at + part, values); });
     return findings;
   }
 
  private:
   Format format_;
+  Shortcut shortcut_;
   U8 byte_mask_, first_special_, nan_code_;
-  U32 magnitude_mask_, shift_, sign_shift_, rebias_;
-  F32 smallest_normal_;
 };
 
 #ifdef FP8KIT_BYTE_LOOKUP
@@ -124,12 +156,11 @@ unsigned decode_groups(const Format& format, const DecodeRun& whole) {
   unsigned findings = 0;
   for (Count first = 0; first < run.count; first += Decoder::step) {
     prefetch<Decoder::step>(run.codes + first, 2048);
-    findings |=
-        decoder(run.codes + first, [&](Count within, F32 values) __attribute__((always_inline)) {
-          const Count at = first + within;
-          if constexpr (multiplied) values = multiply(values, load<F32>(run.factors + at));
-          store_floats<type>(run.target + at * size_of(type), values);
-        });
+    findings |= decoder(run.codes + first, [&](Count within, F32 values) FP8KIT_LAMBDA {
+      const Count at = first + within;
+      if constexpr (multiplied) values = multiply(values, load<F32>(run.factors + at));
+      store_floats<type>(run.target + at * size_of(type), values);
+    });
   }
   return findings;
 }
@@ -173,7 +204,10 @@ inline unsigned decode(const Format& format, const DecodeRun& run) {
   if (run.count >= 256 && TableDecoder::takes(format))
     return decode_with<TableDecoder>(format, run);
 #endif
-  return decode_with<ArithmeticDecoder>(format, run);
+#ifdef FP8KIT_VECTOR_BYTES
+  if (Halves::takes(format)) return decode_with<ArithmeticDecoder<ThroughHalves>>(format, run);
+#endif
+  return decode_with<ArithmeticDecoder<Rebiased>>(format, run);
 }
 
 }  // namespace fp8kit::core::FP8KIT_ISA

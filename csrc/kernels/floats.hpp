@@ -9,6 +9,7 @@ constexpr Count lanes = sizeof(U32) / 4;
 constexpr std::uint32_t float32_max = Float32::infinity - 1;
 
 FP8KIT_INLINE U32 all(std::uint32_t word) { return splat<U32>(word); }
+FP8KIT_INLINE F32 every(float value) { return value - F32{}; }  // exact for -0 too
 FP8KIT_INLINE U8 bytes(int value) { return splat<U8>(std::uint8_t(value)); }
 FP8KIT_INLINE U32 magnitude_of(F32 values) { return as<U32>(values) & Float32::magnitude_mask; }
 FP8KIT_INLINE U32 sign_of(F32 values) { return as<U32>(values) & ~Float32::magnitude_mask; }

@@ -6,6 +6,8 @@
 
 #include "table.hpp"
 
+#define FP8KIT_LAMBDA __attribute__((always_inline))
+
 namespace fp8kit::core::FP8KIT_ISA {
 
 using namespace detail;

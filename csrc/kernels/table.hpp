@@ -43,6 +43,43 @@ struct Scaling {
   std::uint32_t least;
 };
 
+// A panel holds dequantized lines of a matrix, as floats, this far apart.
+constexpr Count panel_length = 768, panel_stride = panel_length + 16;
+constexpr int dot_lines = 4;
+
+// The float32 factor of a product, in scratch, and the sums that its rows add to.
+struct FloatRows {
+  const float* values;
+  Count stride, count;
+  float* sums;
+  Count sums_stride;
+};
+
+constexpr Count line_step = 32;
+constexpr int most_fused_rows = 4;
+
+// Lines of codes. Their length, and every block that ends inside it, are multiples of `line_step`.
+struct LineRun {
+  Format format;
+  const char* codes;
+  Count stride, lines, length;
+  const float* const* scales;  // for each line, a scale for each block
+  Count block, phase;          // the lines start `phase` elements into a block
+  Count prefetch;
+};
+
+constexpr Count group_tile = 64;
+
+// A group of products for a tile of sums. The factors have a line for each step of K, and lines
+// of every array are `group_tile` apart.
+struct GroupRun {
+  const float* values[2];
+  const std::int32_t* exponents[2];
+  float* sums;
+  Count rows, columns;
+  std::int32_t group, kept_bits;
+};
+
 struct Kernels {
   const char* name;
   // These two return `Finding` bits.
@@ -59,6 +96,16 @@ struct Kernels {
   // A faster way through `measure`, `choose_scales`, `spread` and `encode` for common schemes.
   // Returns how many elements it took: whole blocks from the start of the run, or none.
   Count (*quantize)(const Cast&, const Scaling&, const QuantizeRun&);
+
+  // Adds each row's dot product with each of `dot_lines` lines to its sums.
+  void (*dot_panel)(const FloatRows&, const float* panel, Count length);
+  // Adds the lines, each times one element of a row, to that row's sums.
+  void (*mix_panel)(const FloatRows&, const float* panel, Count lines, Count length);
+  // Shortcuts that do either straight from codes, and that fill a panel. After they return false,
+  // for a format that they do not take or a code that is not finite, their results are worthless.
+  bool (*multiply_lines)(const LineRun&, const FloatRows&, bool along_k);
+  bool (*widen_lines)(const LineRun&, float* panel);
+  void (*add_group)(const GroupRun&);
 };
 
 namespace portable {

@@ -1,4 +1,4 @@
-// AVX2 with F16C.
+// AVX2 with F16C and FMA.
 #define FP8KIT_ISA avx2
 #define FP8KIT_VECTOR_BYTES 32
 #include <immintrin.h>
@@ -58,6 +58,19 @@ FP8KIT_INLINE U16 shift_left(U16 a, U16 counts) {
   const Whole powers = _mm256_set1_epi64x(0x8040201008040201);
   return a * U16(_mm256_shuffle_epi8(powers, Whole(counts | 0x8000)));
 }
+
+FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+FP8KIT_INLINE float sum_of_lanes(F32 values) {
+  const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
+
+FP8KIT_INLINE U16 load_int8(const char* from) {
+  return U16(_mm256_cvtepi8_epi16(load<Half>(from)));
+}
+FP8KIT_INLINE F32 widen_first_halves(U16 a) { return _mm256_cvtph_ps(low_half(Whole(a))); }
+FP8KIT_INLINE F32 widen_last_halves(U16 a) { return _mm256_cvtph_ps(high_half(Whole(a))); }
 
 FP8KIT_INLINE U32 load_uint8(const char* from) {
   return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(from))));

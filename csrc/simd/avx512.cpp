@@ -65,6 +65,19 @@ FP8KIT_INLINE U32 join_top_bytes(U32 high, U32 low, std::uint32_t quarter) {
   return U32(_mm512_maskz_permutex2var_epi8(0xcccccccccccccccc, Whole(low), index, Whole(high)));
 }
 
+FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+FP8KIT_INLINE float sum_of_lanes(F32 values) { return _mm512_reduce_add_ps(values); }
+
+FP8KIT_INLINE U16 load_int8(const char* from) {
+  return U16(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+}
+FP8KIT_INLINE F32 widen_first_halves(U16 a) {
+  return _mm512_cvtph_ps(_mm512_castsi512_si256(Whole(a)));
+}
+FP8KIT_INLINE F32 widen_last_halves(U16 a) {
+  return _mm512_cvtph_ps(_mm512_extracti64x4_epi64(Whole(a), 1));
+}
+
 FP8KIT_INLINE U32 load_uint8(const char* from) {
   return U32(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 }

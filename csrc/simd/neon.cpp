@@ -35,6 +35,17 @@ FP8KIT_INLINE U16 subtract_or_zero(U16 a, U16 b) {
 }
 FP8KIT_INLINE U16 shift_left(U16 a, U16 counts) { return a << counts; }
 
+FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+  return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+FP8KIT_INLINE float sum_of_lanes(F32 values) { return vaddvq_f32(float32x4_t(values)); }
+
+FP8KIT_INLINE U16 load_int8(const char* from) { return U16(vmovl_s8(load<int8x8_t>(from))); }
+FP8KIT_INLINE F32 widen_first_halves(U16 a) {
+  return F32(vcvt_f32_f16(vget_low_f16(float16x8_t(a))));
+}
+FP8KIT_INLINE F32 widen_last_halves(U16 a) { return F32(vcvt_high_f32_f16(float16x8_t(a))); }
+
 FP8KIT_INLINE U32 load_uint8(const char* from) {
   return U32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from))))));
 }

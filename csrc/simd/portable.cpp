@@ -13,6 +13,13 @@ using I32 = std::int32_t;
 using F32 = float;
 
 FP8KIT_INLINE F32 to_float(U32 integer) { return F32(I32(integer)); }
+FP8KIT_INLINE U32 truncate(F32 value) {
+  return value > -0x1p31f && value < 0x1p31f ? I32(value) : 0;
+}
+
+// Rounded once or twice, and in any order: only for sums that promise a bound instead of bits.
+FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+FP8KIT_INLINE float sum_of_lanes(F32 value) { return value; }
 
 // Whether any lane of `a` is above that of `b`, both read as signed.
 template <class V>

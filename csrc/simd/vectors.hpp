@@ -7,6 +7,11 @@
 //   shift_left(a, counts)   by less than 8
 // The first two may shuffle their results, in a way that `in_order` undoes for 16-bit lanes that
 // were loaded, and `in_order_twice` for those that came from `halves` themselves.
+//
+// And these for `Halves`:
+//   load_int8(from)         bytes, extended with their signs to 16 bits
+//   widen_first_halves(a)   float32 from the float16 in the first half of the lanes
+//   widen_last_halves(a)    the same for the rest
 #pragma once
 
 #include "../kernels/memory.hpp"
@@ -27,5 +32,6 @@ struct Split {
 };
 
 FP8KIT_INLINE F32 to_float(U32 integers) { return __builtin_convertvector(I32(integers), F32); }
+FP8KIT_INLINE U32 truncate(F32 values) { return U32(__builtin_convertvector(values, I32)); }
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -6,6 +6,7 @@ import typing as _typing
 from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
 from fp8kit._ops.casts import cast, decode, encode, round
 from fp8kit._ops.config import show_config
+from fp8kit._ops.matmul import matmul
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.format import Format, formats
@@ -23,6 +24,7 @@ __all__ = [
     "encode",
     "formats",
     "get_num_threads",
+    "matmul",
     "quantize",
     "round",
     "set_num_threads",
@@ -31,10 +33,11 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from fp8kit import checkpoint as checkpoint
+    from fp8kit import testing as testing
 else:
 
     def __getattr__(name: str) -> object:
         """Subpackages load on first use, which keeps `import fp8kit` quick."""
-        if name == "checkpoint":
+        if name in ("checkpoint", "testing"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

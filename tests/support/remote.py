@@ -5,7 +5,6 @@ import fcntl
 import struct
 import subprocess
 
-import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from support.needs import ROOT, tool
@@ -43,7 +42,7 @@ def build(kind):
 
 
 class RemoteCore:
-    """Stands in for `_core.run`."""
+    """Stands in for `_core.run` and `_core.multiply`."""
 
     def __init__(self, *command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -56,20 +55,44 @@ class RemoteCore:
     def run(self, isa, threads, settings, source, target, scales, block, random, seed, offset):
         if source.size == 0:
             return 0
-        low, high = byte_bounds(source)
-        axes = [*source.shape, *source.strides, *(block or [1] * source.ndim)]
-        header = isa, threads, source.ndim, source.ctypes.data - low, seed, offset
-        message = [struct.pack("6Q", *header), settings, np.array(axes, np.int64).tobytes()]
-        others = [b"" if array is None else array.tobytes() for array in (target, scales, random)]
-        for data in (ctypes.string_at(low, high - low), *others):
-            message += [struct.pack("q", len(data)), data]
+        message = [
+            _words(0, isa, threads, source.ndim),
+            settings,
+            struct.pack("2Q", seed, offset),
+            _words(*source.shape, *(block or [1] * source.ndim)),
+            _strided(source),
+            *(_sized(b"" if each is None else each.tobytes()) for each in (target, scales, random)),
+        ]
+        return self._ask(message, [each for each in (target, scales) if each is not None])
+
+    def multiply(self, isa, threads, settings, a, b, result):
+        message = [_words(1, isa, threads, result.ndim), settings]
+        message.append(_words(*result.shape, a[0].shape[-1]))
+        for data, scales, block in (a, b):
+            message += [_strided(data), _strided(scales), _words(*block)]
+        return self._ask([*message, _sized(result.tobytes())], [result])
+
+    def _ask(self, message, results):
         self.process.stdin.write(b"".join(message))
         self.process.stdin.flush()
         findings = self.process.stdout.read(1)
         assert findings, "the core died; its report is on standard error"
-        for array in (target, scales):
-            if array is not None:
-                data = self.process.stdout.read(array.nbytes)
-                if data != array.tobytes():  # given scales may be read-only
-                    ctypes.memmove(array.ctypes.data, data, len(data))
+        for array in results:
+            data = self.process.stdout.read(array.nbytes)
+            if data != array.tobytes():  # given scales may be read-only
+                ctypes.memmove(array.ctypes.data, data, len(data))
         return findings[0]
+
+
+def _words(*numbers):
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def _sized(data):
+    return _words(len(data)) + data
+
+
+def _strided(array):
+    low, high = byte_bounds(array)
+    layout = _words(array.ctypes.data - low, *array.strides)
+    return layout + _sized(ctypes.string_at(low, high - low))

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy.typing as npt
 
+from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -33,6 +34,26 @@ class Random(NamedTuple):
     seed: int | Array = 0
     offset: int = 0
     bits: Operand | None = None
+
+
+NO_RANDOM = Random()
+
+
+class Factor(NamedTuple):
+    """One side of a product. The element of scaled data is its format, however it is held."""
+
+    data: Operand
+    scale: Array | None = None
+    scheme: Scheme | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.data.array.shape)
+
+    @property
+    def block(self) -> Shape:
+        """The size of a block along each axis. Without scales, the array is one block."""
+        return self.scheme._block_shape(self.shape) if self.scheme else self.shape
 
 
 class Library(Protocol):
@@ -66,6 +87,9 @@ class Library(Protocol):
 
     def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
         """Raise unless `out` is contiguous, writable and apart from the sources."""
+
+    def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
+        """`np.matmul` in full float32, by the BLAS whose threads the library's users have set."""
 
     def fresh_seed(self, like: Array) -> int | Array:
         """A seed for a call that was given none."""
@@ -113,3 +137,14 @@ class Backend(Protocol):
         self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
     ) -> Array:
         """Products."""
+
+    def matmul(
+        self,
+        a: Factor,
+        b: Factor,
+        shape: Shape,
+        emulation: Emulation | None,
+        initial: Operand | None,
+        result: str,
+    ) -> Array:
+        """A product of this shape, with float32 sums unless a tensor core is emulated."""

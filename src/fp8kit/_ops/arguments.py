@@ -3,12 +3,11 @@
 from typing import Any
 
 from fp8kit._backends.libraries import adopt
-from fp8kit._backends.protocol import Array, Library, Operand, Random
+from fp8kit._backends.protocol import NO_RANDOM, Array, Library, Operand, Random
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
-
-_NO_RANDOM = Random()
+from fp8kit._spec.scheme import Shape
 
 
 def random_source(
@@ -17,7 +16,7 @@ def random_source(
     """Where the random bits of a call come from."""
     if rounding != "stochastic":
         if seed is None and random_bits is None and offset == 0:
-            return _NO_RANDOM
+            return NO_RANDOM
         given = "seed" if seed is not None else "offset" if random_bits is None else "random_bits"
         raise ValueError(f"{given} needs rounding='stochastic'; rounding is {rounding!r}")
     if random_bits is None:
@@ -37,6 +36,12 @@ def _word(option: str, value: Any) -> int:
     if not 0 <= number < 2**64:
         raise ValueError(f"{option} must lie in [0, 2**64); got {number}")
     return number
+
+
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    """Whether an array of one shape can be broadcast to another."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def require_like(option: str, operand: Operand, x: Operand, element: Element) -> None:

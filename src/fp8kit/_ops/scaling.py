@@ -5,7 +5,13 @@ from typing import Any
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand
-from fp8kit._ops.arguments import random_source, require_result, require_same_device, storage_of
+from fp8kit._ops.arguments import (
+    broadcasts,
+    random_source,
+    require_result,
+    require_same_device,
+    storage_of,
+)
 from fp8kit._ops.eager import eager
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.cast import Rounding, make_cast
@@ -68,9 +74,7 @@ def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operan
         )
     if given.library.device(given.array) != "cpu":
         require_same_device("scale", given, x)
-    found = tuple(given.array.shape)
-    pairs = zip(reversed(found), reversed(shape), strict=False)
-    if len(found) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+    if not broadcasts(found := tuple(given.array.shape), shape):
         raise ValueError(
             f"a scale of shape {found} does not broadcast to the scales' shape {shape}"
         )

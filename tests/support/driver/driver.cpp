@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "dispatch.hpp"
+#include "product/product.hpp"
 #include "run.hpp"
 
 using namespace fp8kit::core;
@@ -26,32 +27,62 @@ void send(const std::vector<char>& buffer) {
   if (!buffer.empty()) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
 }
 
+struct Call {
+  std::uint64_t is_product, isa, threads, rank;
+};
+
+// Returns the address of the first element of an array with any strides.
+const char* receive_array(std::vector<char>& memory, Count* strides, Count rank) {
+  Count first = 0;
+  receive(&first);
+  receive(strides, rank);
+  memory = receive_buffer();
+  return memory.data() + first;
+}
+
+void serve_conversion(const Call& call, const Kernels& kernels) {
+  Request request;
+  request.rank = call.rank;
+  receive(&request.settings);
+  receive(&request.seed);
+  receive(&request.offset);
+  receive(request.shape, call.rank);
+  receive(request.block, call.rank);
+  std::vector<char> source;
+  request.source = receive_array(source, request.strides, call.rank);
+  auto target = receive_buffer(), scales = receive_buffer(), random = receive_buffer();
+  request.target = target.data();
+  request.scales = scales.data();
+  request.random_bits = random.empty() ? nullptr : random.data();
+  std::fputc(run(request, kernels, call.threads), stdout);
+  send(target);
+  send(scales);
+}
+
+void serve_product(const Call& call, const Kernels& kernels) {
+  Product product;
+  product.batch_rank = call.rank - 2;
+  receive(&product.settings);
+  receive(product.batch, product.batch_rank);
+  for (Count* size : {&product.rows, &product.columns, &product.depth}) receive(size);
+  std::vector<char> data[2], scales[2];
+  for (int side = 0; side < 2; ++side) {
+    Factor& factor = product.factors[side];
+    factor.data = receive_array(data[side], factor.strides, call.rank);
+    factor.scales = receive_array(scales[side], factor.scale_strides, call.rank);
+    receive(factor.block, call.rank);
+  }
+  auto result = receive_buffer();
+  product.result = reinterpret_cast<float*>(result.data());
+  std::fputc(multiply(product, kernels, call.threads), stdout);
+  send(result);
+}
+
 int main() {
   for (const Kernels* kernels : available_kernels()) std::printf("%s ", kernels->name);
   std::printf("\n");
   std::fflush(stdout);
 
-  struct {
-    std::uint64_t isa, threads, rank, first_element, seed, offset;
-  } call;
-  while (receive(&call)) {
-    Request request;
-    request.rank = call.rank;
-    receive(&request.settings);
-    receive(request.shape, call.rank);
-    receive(request.strides, call.rank);
-    receive(request.block, call.rank);
-    auto source = receive_buffer(), target = receive_buffer();
-    auto scales = receive_buffer(), random = receive_buffer();
-    request.source = source.data() + call.first_element;
-    request.target = target.data();
-    request.scales = scales.data();
-    request.random_bits = random.empty() ? nullptr : random.data();
-    request.seed = call.seed;
-    request.offset = call.offset;
-    std::fputc(run(request, *available_kernels().at(call.isa), call.threads), stdout);
-    send(target);
-    send(scales);
-    std::fflush(stdout);
-  }
+  for (Call call; receive(&call); std::fflush(stdout))
+    (call.is_product ? serve_product : serve_conversion)(call, *available_kernels().at(call.isa));
 }

@@ -50,7 +50,7 @@ class Jax(NumPy):
     def publish(self, allocated: Array, like: Array) -> Array:
         sharding = like.sharding if like.committed else None
         if allocated.shape != like.shape and isinstance(sharding, jax.sharding.NamedSharding):
-            # Scales need not divide between devices as their data does.
+            # Scales and products need not divide between devices as their data does.
             sharding = sharding.update(spec=())
         return jax.device_put(allocated, sharding, may_alias=True)
 

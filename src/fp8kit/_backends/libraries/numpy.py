@@ -88,6 +88,9 @@ class NumPy:
         if any(np.shares_memory(out, source.library.host(source.array)) for source in sources):
             raise ValueError("out overlaps an input")
 
+    def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
+        np.matmul(a, b, out=out)
+
     def fresh_seed(self, like: Array) -> int:
         return int.from_bytes(os.urandom(8))
 

@@ -135,6 +135,14 @@ class Torch:
         # Autograd must learn that a tensor which it saved has changed.
         torch.autograd.graph.increment_version(out)
 
+    def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
+        # Autocast leaves a call with `out` alone, but this setting would round its operands.
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        if precision in ("none", "ieee"):
+            torch.matmul(torch.from_numpy(a), torch.from_numpy(b), out=torch.from_numpy(out))
+        else:
+            NUMPY.multiply(a, b, out)
+
     def fresh_seed(self, like: Array) -> int | Array:
         # On a device the seed stays there: nothing waits, and a CUDA graph draws anew each replay.
         seed = torch.randint(-(2**63), 2**63 - 1, (), device=like.device)

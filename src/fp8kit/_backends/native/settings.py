@@ -1,8 +1,9 @@
-"""Packs the `Settings` of `csrc/request.hpp`. The tuples here follow the order of its enums."""
+"""Packs the core's `Settings` and `ProductSettings`. The tuples follow the order of its enums."""
 
 import functools
 import struct
 
+from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS, Cast
 from fp8kit._spec.elements import WIDE, Element
 from fp8kit._spec.format import Format
@@ -33,6 +34,24 @@ def pack(
         _type(target),
         _type(scheme._scale_element) if scheme else 0,
         bool(scheme and scheme.scale_rule == "floor"),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def pack_product(
+    elements: tuple[Element, Element],
+    schemes: tuple[Scheme | None, Scheme | None],
+    emulation: Emulation | None,
+    along_k: bool,
+) -> bytes:
+    """The settings of one kind of product."""
+    return struct.pack(
+        "20s20s2i2i2q",
+        *(_pack_format(each) if isinstance(each, Format) else b"" for each in elements),
+        *(_type(scheme._scale_element if scheme else "float32") for scheme in schemes),
+        *((emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)),
+        emulation.period if emulation else 0,
+        along_k,
     )
 
 

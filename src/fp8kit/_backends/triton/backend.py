@@ -7,9 +7,10 @@ import torch
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.native.backend import NATIVE
-from fp8kit._backends.protocol import Array, Operand, Random
+from fp8kit._backends.protocol import Array, Factor, Operand, Random
 from fp8kit._backends.triton import constants, kernels
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
+from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import INTEGERS, Element
 from fp8kit._spec.format import Format
@@ -83,6 +84,19 @@ class Triton:
         scales = words_of(scale).contiguous(), scheme._scale_element
         _widen(codes, out, scheme.format, result, tiles, scales)
         return out
+
+    def matmul(
+        self,
+        a: Factor,
+        b: Factor,
+        shape: Shape,
+        emulation: Emulation | None,
+        initial: Operand | None,
+        result: str,
+    ) -> Array:
+        if not a.data.array.is_cpu:
+            raise ValueError(f"matmul runs on the CPU, and a is on {a.data.array.device}")
+        return NATIVE.matmul(a, b, shape, emulation, initial, result)
 
 
 def _empty(shape: Shape, element: Element, like: Operand) -> torch.Tensor:

@@ -1,0 +1,159 @@
+#include <algorithm>
+#include <cmath>
+#include <fp8kit/decode.hpp>
+#include <utility>
+
+#include "../environment.hpp"
+#include "../grid.hpp"
+#include "../pool.hpp"
+#include "../scratch.hpp"
+#include "product.hpp"
+
+namespace fp8kit::core {
+namespace {
+
+constexpr Count area = group_tile * group_tile;
+constexpr Count least_task = 1 << 20;  // products
+// So far below every true exponent that a product with zero never sets the alignment.
+constexpr std::int32_t exponent_of_zero = -1000;
+
+struct Codes {
+  explicit Codes(const Format& format) {
+    for (int code = 0; code < 256; ++code) {
+      const std::uint32_t bits = decode_float32(code, format);
+      std::memcpy(&values[code], &bits, 4);
+      const int exponent = std::max(int(bits >> 23 & 255) - 127, format.min_exponent());
+      exponents[code] = bits << 1 ? exponent : exponent_of_zero;
+    }
+  }
+
+  float values[256];
+  std::int32_t exponents[256];
+};
+
+// One factor's share of a tile: up to `group_tile` rows or columns of one matrix.
+class Side {
+ public:
+  Side(const Product& product, int which, const Codes& codes)
+      : product_(product), factor_(product.factors[which]), which_(which), codes_(codes) {}
+
+  void move_to(Count matrix, Count first, Count end) {
+    const int outer = product_.batch_rank;
+    first_ = first;
+    count = std::min(group_tile, end - first);
+    data_ = factor_.data + first * factor_.strides[outer];
+    scales_ = factor_.scales;
+    for (int axis = outer - 1; axis >= 0; matrix /= product_.batch[axis--]) {
+      const Count index = matrix % product_.batch[axis];
+      data_ += index * factor_.strides[axis];
+      scales_ += index / factor_.block[axis] * factor_.scale_strides[axis];
+    }
+  }
+
+  void read_group(Count start) {
+    const Count* const strides = factor_.strides + product_.batch_rank;
+    const Count across = strides[0], along = strides[1], lines = count;
+    const Count group = product_.settings.core.group;
+    for (Count k = 0; k < group; ++k) {
+      const bool is_padding = start + k >= product_.depth;
+      for (Count at = 0; at < lines; ++at) {
+        const std::uint8_t code = is_padding ? 0 : data_[at * across + (start + k) * along];
+        values[k * group_tile + at] = codes_.values[code];
+        exponents[k * group_tile + at] = codes_.exponents[code];
+      }
+    }
+  }
+
+  void read_scales(Count k, const Kernels& kernels) {
+    const Count* const strides = factor_.scale_strides + product_.batch_rank;
+    const Count* const block = factor_.block + product_.batch_rank;
+    const Type type = product_.settings.scale_types[which_];
+    const char* const line = scales_ + k / block[1] * strides[1];
+    char stored[group_tile * 4];
+    for (Count at = 0; at < count; ++at)
+      std::memcpy(stored + at * size_of(type), line + (first_ + at) / block[0] * strides[0],
+                  size_of(type));
+    kernels.spread(stored, type, 0, 1, count, scales);
+  }
+
+  Count count = 0;
+  alignas(64) float values[area] = {};
+  alignas(64) std::int32_t exponents[area] = {};
+  float scales[group_tile + scratch_margin] = {};
+
+ private:
+  const Product& product_;
+  const Factor& factor_;
+  const int which_;
+  const Codes& codes_;
+  const char *data_ = nullptr, *scales_ = nullptr;
+  Count first_ = 0;
+};
+
+struct Tile {
+  Tile(const Product& product, const Kernels& kernels, const Codes (&codes)[2])
+      : product(product), kernels(kernels), a(product, 0, codes[0]), b(product, 1, codes[1]) {}
+
+  void compute(Count matrix, Count top, Count left) {
+    a.move_to(matrix, top, product.rows);
+    b.move_to(matrix, left, product.columns);
+    float* const result = product.result + (matrix * product.rows + top) * product.columns + left;
+    for_each(result, [](float& sum, float& total, float) { sum = std::exchange(total, 0.0f); });
+
+    const auto [group, kept_bits] = product.settings.core;
+    const Count period = product.settings.period;
+    for (Count start = 0; start < product.depth; start += period) {
+      for (Count k = start; k < std::min(start + period, product.depth); k += group) {
+        a.read_group(k);
+        b.read_group(k);
+        kernels.add_group({{a.values, b.values},
+                           {a.exponents, b.exponents},
+                           sums,
+                           a.count,
+                           b.count,
+                           group,
+                           kept_bits});
+      }
+      a.read_scales(start, kernels);
+      b.read_scales(start, kernels);
+      for_each(result, [](float& sum, float& total, float scale) {
+        total = std::fma(std::exchange(sum, 0.0f), scale, total);
+        if (std::isnan(total)) total = NAN;  // CPUs differ in the sign of a NaN that they make
+      });
+    }
+  }
+
+  template <class Step>
+  void for_each(float* result, Step step) {
+    for (Count row = 0; row < a.count; ++row)
+      for (Count column = 0; column < b.count; ++column)
+        step(sums[row * group_tile + column], result[row * product.columns + column],
+             a.scales[row] * b.scales[column]);
+  }
+
+  const Product& product;
+  const Kernels& kernels;
+  Side a, b;
+  alignas(64) float sums[area] = {};
+};
+
+}  // namespace
+
+void emulate(const Product& product, const Kernels& kernels, int threads) {
+  const Codes codes[2] = {Codes(product.settings.formats[0]), Codes(product.settings.formats[1])};
+  const Count down = divide_up(product.rows, group_tile);
+  const Count across = divide_up(product.columns, group_tile);
+  Count tiles = down * across;
+  for (int axis = 0; axis < product.batch_rank; ++axis) tiles *= product.batch[axis];
+  const Count work = std::min(product.rows, group_tile) * group_tile * product.depth;
+  const Count share = divide_up(least_task, work);
+
+  run_tasks(divide_up(tiles, share), threads, [&](Count task) {
+    const DefaultFloatingPoint environment;
+    const auto tile = std::make_unique<Tile>(product, kernels, codes);
+    for (Count at = task * share; at < std::min((task + 1) * share, tiles); ++at)
+      tile->compute(at / across / down, at / across % down * group_tile, at % across * group_tile);
+  });
+}
+
+}  // namespace fp8kit::core

@@ -1,0 +1,100 @@
+"""A product's factor in host memory, which can be sliced and widened a part at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from fp8kit._backends.libraries.numpy import NUMPY
+from fp8kit._backends.native.calls import convert, plain_cast, plain_words
+from fp8kit._backends.protocol import NO_RANDOM, Factor
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme, Shape
+
+Floats = npt.NDArray[np.float32]
+
+_ONE = np.ones((), np.float32)
+
+
+class Matrices(NamedTuple):
+    """The axes are the batch's, then the result's rows or columns, then K.
+
+    Without a scheme there is one block, whose scale is 1.
+    """
+
+    data: npt.NDArray[Any]
+    element: Element
+    scales: npt.NDArray[Any]
+    block: Shape
+    scheme: Scheme | None
+
+    @staticmethod
+    def of(factor: Factor, rank: int) -> Matrices:
+        """With axes of size 1 in front, up to this rank."""
+        array, element, library = factor.data
+        data = library.host(array)
+        if isinstance(element, str):
+            data = data.view(NUMPY.dtype(element).newbyteorder(data.dtype.byteorder))
+        scales = _ONE if factor.scale is None else library.host(factor.scale)
+        if not scales.dtype.isnative:
+            scales = plain_words(scales)
+        data, scales = (each[(None,) * (rank - each.ndim) + (...,)] for each in (data, scales))
+        block = (1,) * (rank - len(factor.shape)) + factor.block
+        return Matrices(data, element, scales, block, factor.scheme)
+
+    @staticmethod
+    def of_floats(values: Floats) -> Matrices:
+        return Matrices(values, "float32", _ONE.reshape((1,) * values.ndim), values.shape, None)
+
+    @property
+    def is_along_k(self) -> bool:
+        """Whether neighbours in memory are neighbours along K."""
+        (outer, depth), (across, along) = self.data.shape[-2:], self.data.strides[-2:]
+        return outer == 1 or (depth > 1 and abs(along) <= abs(across))
+
+    def swapped(self) -> Matrices:
+        """With the last two axes exchanged."""
+        *batch, outer, depth = self.block
+        return self._replace(data=self.data.mT, scales=self.scales.mT, block=(*batch, depth, outer))
+
+    def part(self, spans: tuple[slice, ...]) -> Matrices:
+        """Each span starts a block or lies inside one. An axis of size 1 is broadcast."""
+        sizes = zip(spans, self.data.shape, strict=True)
+        spans = tuple(slice(0, 1) if size == 1 else span for span, size in sizes)
+        data = self.data[spans]
+        blocks = zip(spans, self.block, strict=True)
+        scales = self.scales[tuple(slice(s.start // n, -(-s.stop // n)) for s, n in blocks)]
+        return self._replace(
+            data=data, scales=scales, block=tuple(map(min, self.block, data.shape))
+        )
+
+    def stacked(self) -> Matrices | None:
+        """All rows as one matrix, if that is a view."""
+        *leading, depth = self.data.shape
+        if self.scales.shape[:-1] == tuple(leading):
+            height = 1
+        elif set(self.scales.shape[:-1]) == {1}:
+            height = math.prod(leading)
+        else:
+            return None
+        try:
+            data = self.data.reshape(-1, depth, copy=False)
+        except ValueError:
+            return None
+        scales = self.scales.reshape(-1, self.scales.shape[-1])
+        return self._replace(data=data, scales=scales, block=(height, self.block[-1]))
+
+    def widen(self, values: Floats) -> Floats:
+        """Fill a C-ordered array of the data's shape."""
+        if not isinstance(self.element, Format):
+            np.copyto(values, self.data, casting="unsafe")
+            return values
+        verb, cast = "dequantize" if self.scheme else "decode", plain_cast(self.element)
+        scales = plain_words(self.scales) if self.scheme else None
+        scaling = NO_RANDOM, self.scheme, scales, self.block
+        convert(verb, self.data, self.element, cast, values, "float32", *scaling)
+        return values

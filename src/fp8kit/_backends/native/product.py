@@ -1,0 +1,85 @@
+"""Chooses how a matrix product is computed on the CPU."""
+
+import math
+
+import numpy as np
+
+from fp8kit._backends.native import _core, panels, runtime, settings
+from fp8kit._backends.native.calls import report
+from fp8kit._backends.native.matrices import Floats, Matrices
+from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.format import Format
+
+# Up to here the core beats BLAS, since it reads codes straight into registers.
+_FEW_ROWS = 64
+# In a batch, smaller matrices are not worth a call each.
+_LEAST_ALONE = 1 << 16
+
+
+def in_float32(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: panels.Blas) -> None:
+    """Add the product to `sums` if they have been started, or else overwrite them."""
+    if sums.ndim > 2 and math.prod(b.data.shape[:-2]) == 1:
+        rows = math.prod(a.data.shape[:-1])
+        if stacked := (Matrices.of_floats(_widened(a)) if rows <= _FEW_ROWS else a).stacked():
+            return in_float32(stacked, _matrix(b), sums.reshape(rows, -1), started, blas)
+    *batch, rows, columns = sums.shape
+    few, many, target = (a, b, sums) if rows <= columns else (b, a, sums.mT)
+    if min(rows, columns) > _FEW_ROWS or not _can_stream(many):
+        return panels.multiply(a, b, sums, started, blas)
+    if not started:
+        sums.fill(0)
+    for index in np.ndindex(*batch):
+        _stream(_widened(_matrix(few, index)), _matrix(many, index), target[index])
+    return None
+
+
+def emulate(a: Matrices, b: Matrices, sums: Floats, emulation: Emulation) -> None:
+    """Continue `sums` as a tensor core would."""
+    a, b = (_broadcast(each, sums.shape[:-2]) for each in (a, b))
+    _call(a, b, sums, emulation, along_k=True)
+
+
+def _can_stream(w: Matrices) -> bool:
+    *batch, outer, depth = w.data.shape
+    return (
+        isinstance(w.element, Format)
+        and w.data.strides[-1 if w.is_along_k else -2] == 1
+        and (not batch or outer * depth >= _LEAST_ALONE)
+    )
+
+
+def _stream(x: Floats, w: Matrices, target: Floats) -> None:
+    scales = np.asarray(w.scales, order="C" if w.is_along_k else "F")
+    sums = np.ascontiguousarray(target)
+    _call(Matrices.of_floats(x), w._replace(scales=scales), sums, None, w.is_along_k)
+    if sums is not target:
+        target[...] = sums
+
+
+def _call(
+    a: Matrices, b: Matrices, sums: Floats, emulation: Emulation | None, along_k: bool
+) -> None:
+    packed = settings.pack_product((a.element, b.element), (a.scheme, b.scheme), emulation, along_k)
+    sides = (a.data, a.scales, a.block), (b.data, b.scales, b.block)
+    findings = _core.multiply(runtime.isa, runtime.threads, packed, *sides, sums)
+    assert isinstance(b.element, Format)
+    report(findings, b.element, b.element)
+
+
+def _widened(x: Matrices) -> Floats:
+    return x.widen(np.empty(x.data.shape, np.float32))
+
+
+def _matrix(x: Matrices, index: tuple[int, ...] | None = None) -> Matrices:
+    """One of the batch, by default the first."""
+    if index:
+        whole = (slice(0, size) for size in x.data.shape[-2:])
+        x = x.part((*(slice(at, at + 1) for at in index), *whole))
+    first = (0,) * (x.data.ndim - 2)
+    return x._replace(data=x.data[first], scales=x.scales[first], block=x.block[-2:])
+
+
+def _broadcast(x: Matrices, batch: tuple[int, ...]) -> Matrices:
+    data = np.broadcast_to(x.data, (*batch, *x.data.shape[-2:]))
+    sizes = zip(x.block, x.data.shape, data.shape, strict=True)
+    return x._replace(data=data, block=tuple(full if n == 1 else b for b, n, full in sizes))

@@ -1,0 +1,119 @@
+"""`matmul`: matrix products of scaled, FP8 and float arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import Array, Factor, Operand
+from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
+from fp8kit._ops.eager import eager
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation
+from fp8kit._spec.elements import FloatLike, float_of
+from fp8kit._spec.options import require_choice
+from fp8kit._spec.scheme import Shape
+
+
+@eager
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    accumulator: Accumulator = "float32",
+    promote_every: int | None = None,
+    initial: Any = None,
+    dtype: FloatLike = "float32",
+) -> Array:
+    """The product of two arrays' values, with the shapes of `np.matmul`.
+
+    A large operand is never copied whole, and a transposed one costs nothing.
+
+    Args:
+        a: A `ScaledArray`, an FP8 array, or a wider array, which is rounded to float32.
+        b: The same, of a's array library.
+        accumulator: `"float32"` is within the error bound of a float32 sum. `"hopper"` and `"ada"`
+            give the bits of those tensor cores, for e4m3fn and e5m2 operands.
+        promote_every: For a tensor core, how many products it sums before the sum is scaled and
+            added to a float32 total. Scales that change along K need it.
+        initial: Where the running sums start, broadcast to the result and rounded to float32. A
+            tensor core's running sums are of elements, so there it is scaled along with them.
+        dtype: What the float32 result is rounded to.
+
+    >>> import numpy as np
+    >>> from fp8kit import quantize
+    >>> weight = quantize([[1.0, 7.0], [0.5, -3.5]], "channel")
+    >>> matmul(np.array([2.0, 1.0]), weight.T).tolist()
+    [9.0, -2.5]
+    """
+    left, right, result = _factor("a", a), _factor("b", b), float_of("dtype", dtype)
+    library = left.data.library
+    if right.data.library is not library:
+        names = f"{library.name} and {right.data.library.name}"
+        raise TypeError(f"a and b must belong to one array library; got {names}")
+    require_same_device("b", right.data, left.data)
+    require_result(left.data, result, None)
+    shape = product_shape(left.shape, right.shape)
+    emulation = _emulation(accumulator, promote_every, left, right)
+    start = None if initial is None else _start(initial, shape, left.data)
+    backend = backend_for(left.data)
+    return library.differentiable(
+        "matmul",
+        "undefined",
+        lambda: backend.matmul(left, right, shape, emulation, start, result),
+        *(left.data.array, left.scale, right.data.array, right.scale, initial),
+    )
+
+
+def product_shape(a: Shape, b: Shape) -> Shape:
+    """The shape that `np.matmul` gives."""
+    refusal = f"cannot multiply shapes {a} and {b}"
+    if not (a and b):
+        raise ValueError(f"{refusal}: each needs at least one axis")
+    if a[-1] != b[-2:][0]:
+        hint = ". For a weight of shape (out, in), pass w.T" if a[-1] == b[-1] else ""
+        raise ValueError(f"{refusal}: K is {a[-1]} in a and {b[-2:][0]} in b{hint}")
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"{refusal}: their batch axes do not broadcast") from None
+    return (*batch, *a[-2:-1], *b[1:][-1:])
+
+
+def _factor(option: str, x: Any) -> Factor:
+    if isinstance(x, ScaledArray):
+        codes = adopt(x.data)._replace(element=x.scheme.format)
+        return Factor(codes, adopt(x.scale).array, x.scheme)
+    data = adopt(x)
+    if data.element == "uint8":
+        raise TypeError(
+            f"{option} holds uint8, which looks like codes: wrap codes in a ScaledArray, or "
+            "convert numbers to a float type"
+        )
+    return Factor(data)
+
+
+def _emulation(
+    accumulator: str, promote_every: int | None, a: Factor, b: Factor
+) -> Emulation | None:
+    require_choice("accumulator", accumulator, ("float32", *TENSOR_CORES))
+    if (core := TENSOR_CORES.get(accumulator)) is None:
+        if promote_every is not None:
+            raise ValueError(
+                f"promote_every needs a tensor core's accumulator; accumulator is {accumulator!r}"
+            )
+        return None
+    core.require_operand("a", a.data.element)
+    core.require_operand("b", b.data.element)
+    blocks = a.block[-1], b.block[-2:][0]
+    return Emulation(core, core.period(promote_every, a.shape[-1], blocks))
+
+
+def _start(initial: Any, shape: Shape, a: Operand) -> Operand:
+    start = adopt(initial)
+    if start.library.device(start.array) != "cpu":
+        require_same_device("initial", start, a)
+    if not broadcasts(found := tuple(start.array.shape), shape):
+        raise ValueError(f"initial has shape {found}, which does not broadcast to {shape}")
+    return start
