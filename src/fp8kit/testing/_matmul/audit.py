@@ -1,0 +1,54 @@
+"""`audit_matmul`."""
+
+from typing import Any
+
+import numpy as np
+
+from fp8kit.testing._matmul.diagnosis import diagnose
+from fp8kit.testing._matmul.product import product_of
+from fp8kit.testing._matmul.report import MatmulAudit
+from fp8kit.testing._matmul.survey import survey_of
+from fp8kit.testing._matmul.wording import describe
+
+
+def audit_matmul(a: Any, b: Any, actual: Any) -> MatmulAudit:
+    """Judge another kernel's `a @ b` output by output, and name the likely cause of its errors.
+
+    An output passes if it is the rounding, to its own type, of a number within
+    `(K + 8) * 2**-24 * (|A| @ |B|) + K * 2**-126` of the exact product of the dequantized operands.
+    A float32 sum does so in any order. NaN and Inf must appear just where the exact product has
+    them, except that they also pass where `|A| @ |B|` overflows float32.
+
+    The causes are `"hopper"`, `"ada"`, `"hopper_promoted"`, `"ada_promoted"`,
+    `"float16_accumulator"`, `"bfloat16_accumulator"` and `"rounded_output"`, which lose precision,
+    and the mistakes `"dropped_tail"`, `"fn_as_fnuz"`, `"fnuz_as_fn"`, `"scales_inverted"`,
+    `"scales_missing"` and `"scales_transposed"`.
+
+    Args:
+        a: As for `matmul`: a float array, an array of a format or a `ScaledArray`, on any device.
+        b: The same.
+        actual: The kernel's output as it wrote it, in float32, bfloat16, float16 or float64.
+
+    Returns:
+        A `MatmulAudit`, which is true if the output passes. A wrong output raises nothing, so
+        write `assert audit_matmul(a, b, actual)`.
+
+    >>> import numpy as np
+    >>> a, b = np.random.default_rng(0).standard_normal((2, 40, 40), np.float32)
+    >>> assert audit_matmul(a, b, a @ b)
+    >>> audit = audit_matmul(a, b, a[:, :32] @ b[:32])
+    >>> audit.ok, audit.causes
+    (False, ('dropped_tail',))
+    """
+    with np.errstate(all="ignore"):  # NaN, Inf and overflow are all part of the job
+        product = product_of(a, b, actual)
+        if 0 in product.shape:
+            nothing = np.zeros(product.shape, bool)
+            return MatmulAudit(True, (), nothing, 0.0, ("ok: the output is empty",))
+        survey = survey_of(product)
+        findings = diagnose(product, survey)
+        # A loss of precision that fits as well as a mistake leaves the mistake unproven.
+        ok = survey.ratio <= 1 and not (findings and all(each.is_mistake for each in findings))
+        causes = tuple(dict.fromkeys(each.cause for each in findings))
+        lines = tuple(describe(product, survey, findings, ok, causes))
+    return MatmulAudit(ok, causes, survey.wrong.reshape(product.shape), survey.ratio, lines)

@@ -1,0 +1,103 @@
+"""Which causes fit a product's errors: the simplest and sharpest explanations are tried first."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8kit.testing._matmul import short_sums
+from fp8kit.testing._matmul.mistakes import Mistake, mistakes_in
+from fp8kit.testing._matmul.precision import BFLOAT16, FLOAT16, Precision
+from fp8kit.testing._matmul.product import Product, Tile
+from fp8kit.testing._matmul.survey import Survey
+from fp8kit.testing._matmul.tensor_cores import settings_for
+
+
+class Finding(NamedTuple):
+    """A cause that fits every output. A mistake computes another product; the rest only round."""
+
+    cause: str
+    detail: str
+    is_mistake: bool = False
+
+
+def diagnose(product: Product, survey: Survey) -> list[Finding]:
+    """Explain errors that float32 does not usually make, whether or not they miss the bound.
+
+    The bound grows with K and float32's errors with its root, so a long sum has room inside the
+    bound for a tensor core's errors, or for a lost product.
+    """
+    samples = [product.tile(survey.suspects), product.tile(survey.spread)]
+    if not product.a.length or (survey.ratio <= 1 and all(map(_is_usual, samples))):
+        return []
+    # Equal outputs err alike, so inside the bound they are one coincidence and not evidence.
+    if survey.ratio <= 1 and np.unique(samples[1].actual).size < short_sums.WITNESSES:
+        return []
+    # An output that was widened afterwards shows its rounding in its values.
+    views = [product, *(replace(product, precision=each) for each in _narrower_types(product))]
+    for view in views:
+        for findings in _rounds(view, survey, widened=view is not product):
+            if found := list(findings):
+                return found
+
+    replays = short_sums.replays_of(samples[1])
+    for test, view in [(short_sums.reproduced, each) for each in views] + [
+        (short_sums.on_a_grid, product)
+    ]:
+        if found := [Finding(*each) for each in test(view, view.tile(survey.spread), replays)]:
+            return found
+    return []
+
+
+def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterable[Finding]]:
+    """Groups of explanations that are equally good. Each is worked out only if it is asked for."""
+
+    def fits(candidate: Product, test: Callable[[Tile], bool]) -> bool:
+        samples = survey.suspects, survey.spread
+        return all(test(candidate.tile(part)) for part in (*samples, *candidate.regions()))
+
+    def tensor_cores(candidate: Product) -> Iterator[Finding]:
+        for setting in settings_for(candidate):
+            if fits(candidate, setting.fits):
+                yield Finding(setting.cause, str(setting))
+
+    def in_float32(test: Callable[[Tile], bool]) -> Iterator[Finding]:
+        for mistake in mistakes:
+            if fits(mistake.product, test):
+                yield Finding(mistake.cause, mistake.detail, is_mistake=True)
+
+    def on_tensor_cores(mistake: Mistake) -> Iterator[Finding]:
+        if _median_error(mistake.product.tile(survey.spread)) <= _median_error(samples[1]):
+            for core in tensor_cores(mistake.product):
+                yield Finding(mistake.cause, f"{mistake.detail}, and {core.detail}", True)
+
+    if widened and fits(product, _is_usual):
+        name = product.precision.name
+        yield [Finding("rounded_output", f"the right sums were rounded to {name} and widened")]
+    samples = [product.tile(survey.suspects), product.tile(survey.spread)]
+    mistakes = list(mistakes_in(product, samples))
+    yield [*tensor_cores(product), *in_float32(_is_usual)]
+    yield (finding for mistake in mistakes for finding in on_tensor_cores(mistake))
+    if not all(map(_is_bounded, samples)):
+        yield in_float32(_is_bounded)
+
+
+def _is_usual(tile: Tile) -> bool:
+    return bool((tile.error <= tile.usual(tile.a.length)).all())
+
+
+def _is_bounded(tile: Tile) -> bool:
+    return bool((tile.error <= tile.bound()).all())
+
+
+def _median_error(tile: Tile) -> float:
+    return float(np.median(tile.error))
+
+
+def _narrower_types(product: Product) -> Iterator[Precision]:
+    """The 16-bit type that holds every value of a wider output, if there is one."""
+    for precision in (BFLOAT16, FLOAT16) if product.precision.bits > FLOAT16.bits else ():
+        if all(precision.holds(product.outputs(part)) for part in product.regions()):
+            yield precision
+            return

@@ -1,0 +1,213 @@
+"""Whether an output was summed in a 16-bit type.
+
+There are too many orders of summation to try, and the worst-case bound of such a sum admits nearly
+any output. So the claim needs evidence: either a common order gives most of a sample's very bits,
+or the sums lie on a 16-bit grid although the output's type is finer. Then every output must have
+an error like those of the sample, so that a second, local fault is not explained away.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from fp8kit.testing._matmul.factor import promotion_span
+from fp8kit.testing._matmul.precision import BFLOAT16, FLOAT16, FLOAT32, Precision, Reals
+from fp8kit.testing._matmul.product import Product, Tile
+
+WITNESSES = 4  # the fewest outputs that count as evidence
+_OUTLIER = 8  # times the 90th percentile of the errors' deviations; 13 sigma if they were normal
+
+
+class Accumulator(NamedTuple):
+    """A running sum's type, and whether it sums the elements before they are scaled."""
+
+    precision: Precision
+    unscaled: bool
+
+    @property
+    def cause(self) -> str:
+        return f"{self.precision.name}_accumulator"
+
+
+class Replay(NamedTuple):
+    """What one order of summation gives for the sample."""
+
+    order: str
+    sums: Reals
+
+
+def replays_of(sample: Tile) -> dict[Accumulator, list[Replay]]:
+    """The sample as each accumulator would sum it, in the common orders."""
+    scaled = sample.a.is_scaled or sample.b.is_scaled
+    accumulators = [
+        Accumulator(precision, unscaled)
+        for precision in (FLOAT16, BFLOAT16)
+        for unscaled in (False, True)[: 1 + scaled]
+    ]
+    return {each: list(_replay(sample, each)) for each in accumulators}
+
+
+def reproduced(
+    product: Product, sample: Tile, replays: dict[Accumulator, list[Replay]]
+) -> Iterator[tuple[str, str]]:
+    """The accumulators for which some order gives most of the sample's wrong bits."""
+    wrong = (sample.error > sample.usual(sample.a.length)) & ~np.isnan(sample.actual)
+    for accumulator, orders in replays.items():
+        hits = [int((wrong & _agrees(sample, each.sums)).sum()) for each in orders]
+        if max(hits) < max(WITNESSES, 0.75 * wrong.sum()):
+            continue
+        best = orders[hits.index(max(hits))]
+        if _errors_are_alike(product, sample, accumulator, best.sums):
+            detail = f"a {accumulator.precision.name} sum {best.order} gives the bits of a sample"
+            yield accumulator.cause, f"{detail}, and all other errors are of that size"
+
+
+def on_a_grid(
+    product: Product, sample: Tile, replays: dict[Accumulator, list[Replay]]
+) -> Iterator[tuple[str, str]]:
+    """The accumulators whose values the outputs are, with errors that some order could make."""
+    for accumulator, orders in replays.items():
+        precision = accumulator.precision
+        if (
+            product.precision.bits > precision.bits
+            and _is_on_grid(sample, accumulator)
+            # float16 holds bfloat16's values too.
+            and not (
+                precision is FLOAT16
+                and _is_on_grid(sample, Accumulator(BFLOAT16, accumulator.unscaled))
+            )
+            and _has_their_size(sample, accumulator, orders)
+            and all(_is_on_grid(product.tile(part), accumulator) for part in product.regions())
+            and _errors_are_alike(product, sample, accumulator, sample.actual)
+        ):
+            value = f"{precision.name} value{' times its scales' * accumulator.unscaled}"
+            detail = f"every output is a {value}, with errors as from some order of such a sum"
+            if precision.holds(sample.actual):
+                detail += f" (if you widened a {precision.name} output, pass it as it was)"
+            yield accumulator.cause, detail
+
+
+def _has_their_size(sample: Tile, accumulator: Accumulator, orders: list[Replay]) -> bool:
+    """Whether the errors are more than one rounding's, and no more than the worst order's."""
+    errors = _errors(sample, accumulator, sample.actual)
+    errors = errors[np.isfinite(errors) & (sample.magnitude > 0)]
+    if errors.size < WITNESSES:
+        return False
+    known = [_errors(sample, accumulator, each.sums) for each in orders]
+    known = [each[np.isfinite(each) & (sample.magnitude > 0)] for each in known]
+    known = [each for each in known if each.size]
+    size = np.quantile(np.abs(errors), 0.9)
+    beyond_one_rounding = np.abs(sample.actual - sample.exact) > (
+        accumulator.precision.roundoff * np.abs(sample.exact)
+    )
+    return bool(
+        known
+        and beyond_one_rounding.sum() >= max(WITNESSES, errors.size / 20)
+        and size <= 2 * max(np.quantile(np.abs(each), 0.9) for each in known)
+        # Rounding to nearest has no bias, but for the small products that a large sum swallows.
+        and abs(errors.mean())
+        <= 2 * max(abs(each.mean()) for each in known) + 4 * errors.std() / math.sqrt(errors.size)
+    )
+
+
+def _replay(tile: Tile, accumulator: Accumulator) -> Iterator[Replay]:
+    """Where scales change along K, an unscaled sum starts anew and is promoted to float32."""
+    factors, length = (tile.a, tile.b), tile.a.length
+    span, scales = length, np.ones((1, 1, 1, 1))
+    if accumulator.unscaled:
+        span = promotion_span(*factors) or length
+        starts = np.arange(0, length, span)
+        scales = _outer(*(each.scale[..., starts // each.block[1]] for each in factors))
+    products = _outer(
+        *(each.elements() if accumulator.unscaled else each.values() for each in factors)
+    )
+    terms = _cut(products, span).swapaxes(0, 1)  # (span, spans, matrices, rows, columns)
+    round = accumulator.precision.round
+
+    def finish(order: str, sums: Reals) -> Replay:
+        return Replay(order, (sums * scales).sum(0))
+
+    for group in (1 << n for n in range((span - 1).bit_length() + 1)):
+        addends = _cut(terms, group).sum(1)
+        # A kernel may or may not round each group before adding it. Both run at once.
+        sums = np.zeros((2, *addends.shape[1:]))
+        for pair in np.stack([addends, round(addends)], axis=1):
+            sums = round(sums + pair)
+        for each in sums:
+            yield finish(f"in groups of {group}" if group > 1 else "of one product at a time", each)
+    terms = round(terms)
+    while len(terms) > 1:
+        terms = round(_cut(terms, 2).sum(1))
+    yield finish("in pairs", terms[0])
+
+
+def _outer(a: npt.NDArray[np.floating], b: npt.NDArray[np.floating]) -> Reals:
+    """Each product, by k, matrix, row and column."""
+    a, b = (np.ascontiguousarray(np.moveaxis(each, 2, 0), np.float64) for each in (a, b))
+    return np.multiply(a[..., :, None], b[..., None, :], dtype=np.float64)
+
+
+def _cut(terms: Reals, size: int) -> Reals:
+    """The first axis as groups of a size, the last one padded with zeros."""
+    if missing := -len(terms) % size:
+        terms = np.concatenate([terms, np.zeros((missing, *terms.shape[1:]))])
+    return terms.reshape(-1, size, *terms.shape[1:])
+
+
+def _agrees(tile: Tile, sums: Reals) -> npt.NDArray[np.bool_]:
+    return tile.distance(sums) <= 16 * FLOAT32.roundoff * tile.reach
+
+
+def _is_on_grid(tile: Tile, accumulator: Accumulator) -> bool:
+    if not accumulator.unscaled:
+        return accumulator.precision.holds(tile.actual)
+    if promotion_span(tile.a, tile.b):
+        return False
+    scale = _outer(tile.a.scale, tile.b.scale)[0]
+    nearest = accumulator.precision.round(tile.actual / scale) * scale
+    slack = 4 * FLOAT32.roundoff * np.abs(nearest)
+    return bool(((tile.distance(nearest) <= slack) | ~np.isfinite(tile.actual)).all())
+
+
+def _errors(tile: Tile, accumulator: Accumulator, sums: Reals) -> Reals:
+    """In units of one rounding of a large partial sum, and positive away from zero."""
+    precision = accumulator.precision
+    floor = FLOAT32.smallest_normal if accumulator.unscaled else precision.smallest_normal
+    unit = precision.roundoff * (tile.reach + floor)
+    return (sums - tile.exact) / np.copysign(unit, tile.exact)
+
+
+def _errors_are_alike(
+    product: Product, sample: Tile, accumulator: Accumulator, sums: Reals
+) -> bool:
+    """Whether no output of the whole product is an outlier beside these sums of the sample."""
+    errors = _errors(sample, accumulator, sums)
+    errors = errors[np.isfinite(errors) & (sample.magnitude > 0)]
+    if errors.size >= WITNESSES:
+        centre = float(np.median(errors))
+        width = _OUTLIER * np.quantile(np.abs(errors - centre), 0.9) + 1
+    else:  # nearly all overflowed
+        centre, width = 0, 2 * math.sqrt(sample.a.length) + 1
+    overflows = bool((~np.isfinite(sums) & np.isfinite(sample.exact)).any())
+    for tile in map(product.tile, product.regions()):
+        errors = _errors(tile, accumulator, tile.actual)
+        rounding = tile.precision.roundoff / accumulator.precision.roundoff
+        low, high = min(centre - width, 0) - rounding, max(centre + width, 0) + rounding
+        fits = ((low <= errors) & (errors <= high)) | (tile.error == 0)
+        if overflows and not fits.all():
+            fits |= ~np.isfinite(tile.actual) & _can_overflow(tile, accumulator)
+        if not fits.all():
+            return False
+    return True
+
+
+def _can_overflow(tile: Tile, accumulator: Accumulator) -> npt.NDArray[np.bool_]:
+    magnitude = tile.magnitude
+    if accumulator.unscaled:
+        a, b = (np.abs(each.elements(), dtype=np.float64) for each in (tile.a, tile.b))
+        magnitude = a @ b.mT
+    # Roundings can carry a sum somewhat above the exact one.
+    return 1.1 * magnitude >= accumulator.precision.overflow
