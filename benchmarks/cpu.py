@@ -1,7 +1,6 @@
 """Casts and scaling on the CPU, beside their peers: `python benchmarks/cpu.py [--chart FILE]`.
 
-Every call allocates its result. The contenders of a row take turns, so that a busy moment slows
-them alike, and each is given its median.
+Every call allocates its result. Figures are billions of elements a second.
 """
 
 import argparse
@@ -9,8 +8,6 @@ import statistics
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import apytypes
 import ml_dtypes
@@ -22,43 +19,10 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import fp8kit as fp8
 
+from rows import Row
+
 LARGE, SMALL = 1 << 25, 1 << 18
 E4M3 = ml_dtypes.float8_e4m3fn
-ROUNDS = 21
-
-
-@dataclass
-class Row:
-    """`targets` holds the least ratio to the fastest of some contenders."""
-
-    work: str
-    size: int
-    contenders: dict[str, Callable[[], object]]
-    targets: dict[tuple[str, ...], float]
-    threads: int = 1
-    rates: dict[str, float] = field(default_factory=dict)
-
-    def measure(self) -> None:
-        fp8.set_num_threads(self.threads)
-        torch.set_num_threads(self.threads)
-        calls = max(1, (1 << 23) // self.size)
-        seconds: dict[str, list[float]] = {name: [] for name in self.contenders}
-        for _ in range(ROUNDS):
-            for name, call in self.contenders.items():
-                if sum(seconds[name][1:]) < 3:
-                    seconds[name].append(timeit.timeit(call, number=calls))
-        for name, (_warm_up, *times) in seconds.items():
-            self.rates[name] = self.size * calls / statistics.median(times) / 1e9
-
-    def markdown(self) -> str:
-        peers = ", ".join(f"{name} {rate:.2f}" for name, rate in list(self.rates.items())[1:])
-        verdicts = []
-        for names, target in self.targets.items():
-            best = max(names, key=self.rates.__getitem__)
-            ratio = self.rates["fp8kit"] / self.rates[best]
-            verdict = "target" if ratio >= target else "**short of**"
-            verdicts.append(f"{ratio:.2f}x {best} ({verdict} {target})")
-        return f"| {self.work} | {self.rates['fp8kit']:.2f} | {peers} | {'; '.join(verdicts)} |"
 
 
 def normal(size: int) -> np.ndarray:

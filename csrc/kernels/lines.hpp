@@ -14,7 +14,8 @@ using Group = std::uint8_t __attribute__((vector_size(group_bytes)));
 
 // Calls `use(line, position, values)` for `count` lines side by side.
 template <int count, class Use>
-FP8KIT_INLINE bool read_lines(const LineRun& run, Count first, Use use) {
+FP8KIT_INLINE bool read_lines(const LineRun& whole, Count first, Use use) {
+  const LineRun run = whole;  // a local copy, which stores cannot alias
   const Format& format = run.format;
   const Halves halves = opaque(Halves(format));
   // This brings the codes of NaN and Inf to the top of the bytes.
@@ -52,7 +53,7 @@ FP8KIT_INLINE bool read_lines(const LineRun& run, Count first, Use use) {
 }
 
 template <int rows, int count>
-FP8KIT_INLINE bool dot_lines_of(const LineRun& run, Count first, const FloatRows& x) {
+[[gnu::noinline]] bool dot_lines_of(const LineRun& run, Count first, const FloatRows& x) {
   constexpr int chains = rows * count > 4 ? 1 : 2;  // enough sums to cover their latency
   F32 sums[rows][count][chains] = {};
   const bool plain = read_lines<count>(
@@ -72,7 +73,7 @@ FP8KIT_INLINE bool dot_lines_of(const LineRun& run, Count first, const FloatRows
 }
 
 template <int rows, int count>
-FP8KIT_INLINE bool mix_lines_of(const LineRun& run, Count first, const FloatRows& x) {
+[[gnu::noinline]] bool mix_lines_of(const LineRun& run, Count first, const FloatRows x) {
   F32 left[rows][count];
   FP8KIT_UNROLLED(int r = 0; r < rows; ++r)
   FP8KIT_UNROLLED(int line = 0; line < count; ++line)
@@ -104,9 +105,7 @@ FP8KIT_INLINE bool for_lines(const LineRun& run, Body body) {
   return true;
 }
 
-inline bool multiply_lines(const LineRun& whole, const FloatRows& all_rows, bool along_k) {
-  const LineRun run = whole;  // local copies, which the stores cannot alias
-  const FloatRows x = all_rows;
+inline bool multiply_lines(const LineRun& run, const FloatRows& x, bool along_k) {
   return with_count<most_fused_rows>(x.count, [&](auto rows) FP8KIT_LAMBDA {
     constexpr int known = rows.value;
     return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
@@ -116,8 +115,7 @@ inline bool multiply_lines(const LineRun& whole, const FloatRows& all_rows, bool
   });
 }
 
-inline bool widen_lines(const LineRun& whole, float* panel) {
-  const LineRun run = whole;
+inline bool widen_lines(const LineRun& run, float* panel) {
   return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
     return read_lines<count.value>(
         run, first, [&](int line, Count at, Count within, F32 values) FP8KIT_LAMBDA {

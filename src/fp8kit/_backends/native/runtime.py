@@ -12,7 +12,7 @@ isa: int  # a position in `_core.instruction_sets()`
 
 
 def set_num_threads(n: int) -> None:
-    """Set how many threads large conversions on the CPU use. Results never depend on it.
+    """Set how many threads the CPU kernels use. Their results never depend on it.
 
     The default is `FP8KIT_NUM_THREADS`, or else the number of CPUs that the process may run on.
 
@@ -23,7 +23,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads large conversions on the CPU use.
+    """How many threads the CPU kernels use.
 
     >>> get_num_threads() >= 1
     True

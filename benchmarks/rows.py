@@ -1,0 +1,60 @@
+"""One row of a benchmark's table.
+
+Contenders take turns, so that a busy moment slows them alike, and each is given its median.
+"""
+
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from threadpoolctl import threadpool_limits
+
+import fp8kit as fp8
+
+ROUNDS = 21
+
+
+@dataclass
+class Row:
+    """`size` is the work in a call. `targets` holds least ratios to the fastest of some peers."""
+
+    work: str
+    size: int
+    contenders: dict[str, Callable[[], object]]
+    targets: dict[tuple[str, ...], float]
+    threads: int = 1
+    pause: float = 0  # seconds for the last contender's threads to stop spinning
+    rates: dict[str, float] = field(default_factory=dict)
+
+    def measure(self) -> None:
+        fp8.set_num_threads(self.threads)
+        torch.set_num_threads(self.threads)
+        threadpool_limits(self.threads, "blas")
+        calls = max(1, (1 << 23) // self.size)
+        seconds: dict[str, list[float]] = {name: [] for name in self.contenders}
+        for _ in range(ROUNDS):
+            for name, call in self.contenders.items():
+                if sum(seconds[name][1:]) + self.pause * len(seconds[name]) < 3:
+                    if self.pause:
+                        time.sleep(self.pause)
+                    seconds[name].append(timeit.timeit(call, number=calls))
+        for name, (_warm_up, *times) in seconds.items():
+            self.rates[name] = self.size * calls / statistics.median(times) / 1e9
+
+    def markdown(self) -> str:
+        peers = ", ".join(f"{name} {_figure(rate)}" for name, rate in list(self.rates.items())[1:])
+        verdicts = []
+        for names, target in self.targets.items():
+            best = max(names, key=self.rates.__getitem__)
+            ratio = self.rates["fp8kit"] / self.rates[best]
+            verdict = "target" if ratio >= target else "**short of**"
+            verdicts.append(f"{ratio:.2f}x {best} ({verdict} {target})")
+        cells = self.work, _figure(self.rates["fp8kit"]), peers, "; ".join(verdicts)
+        return f"| {' | '.join(cells)} |"
+
+
+def _figure(rate: float) -> str:
+    return f"{rate:.2f}" if rate < 10 else f"{rate:.1f}"
