@@ -43,7 +43,7 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
     except CheckpointError as error:
         remedy = "Nothing else can be checked until this is put right"
         finding = Finding("unreadable", os.fspath(path), str(error), remedy)
-        return Report("unknown", {}, {}, {}, (finding,))
+        return Report(dialect="unknown", schemes={}, sizes={}, loaders={}, findings=(finding,))
 
     loaders = [LOADERS[name] for name in ((loader,) if loader else loaders_for(reading.dialect))]
     findings = _rules.review(reading, loaders, ranks)
@@ -56,11 +56,11 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
         sizes[str(reading.declaration.formats.get(name, tensor.element))] += tensor.nbytes
     schemes = Counter(map(_scheme_name, reading.layers.values()))
     return Report(
-        reading.dialect,
-        dict(schemes),
-        dict(sizes.most_common()),
-        {known.name: known.version for known in loaders},
-        tuple(sorted(findings, key=lambda finding: finding.severity)),
+        dialect=reading.dialect,
+        schemes=dict(schemes),
+        sizes=dict(sizes.most_common()),
+        loaders={known.name: known.version for known in loaders},
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity)),
     )
 
 

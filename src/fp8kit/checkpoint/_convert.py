@@ -116,7 +116,7 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
         others = " or ".join(name for name, other in WRITERS.items() if form.kind in other.kinds)
         return (
             f"the {writer.name} dialect has no {form.kind} scales, so the values would change: "
-            f"use --dialect {others}"
+            f"use --dialect {others}, or else {_REQUANTIZE}"
         )
     if form != first.form and not comfy:
         return f"it is scaled differently from {first.weight.name}: {_REQUANTIZE}"

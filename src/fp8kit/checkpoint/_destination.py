@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import filecmp
 import hashlib
 import json
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from fp8kit._version import __version__
 from fp8kit.checkpoint import _folder, _shard
-from fp8kit.checkpoint._durable import PARTIAL, sync_folder, write_bytes
+from fp8kit.checkpoint._durable import PARTIAL, copy_file, sync_folder, write_bytes
 from fp8kit.checkpoint._plan import Plan, is_one_file
 from fp8kit.checkpoint._results import CheckpointError
 
@@ -143,11 +144,14 @@ class Destination:
 
     def finish(self) -> None:
         """Write the small files. Loaders need `config.json`, so that comes last."""
-        for name in self._plan.files:
+        for name, content in self._plan.files.items():
             (self.folder / name).parent.mkdir(exist_ok=True)
             if name == _folder.CONFIG:
                 sync_folder(self.folder)
-            write_bytes(self.folder / name, self._content(name), self.staging)
+            if isinstance(content, Path):
+                copy_file(self.folder / name, content, self.staging)
+            else:
+                write_bytes(self.folder / name, content, self.staging)
         sync_folder(self.folder)
         self._remove_staging()
 
@@ -168,13 +172,11 @@ class Destination:
         """Remove what a finished run had no more use for."""
         shutil.rmtree(self._spent, ignore_errors=True)
 
-    def _content(self, name: str) -> bytes:
-        content = self._plan.files[name]
-        return content.read_bytes() if isinstance(content, Path) else content
-
     def _holds(self, name: str) -> bool:
-        path = self.folder / name
-        return path.is_file() and path.read_bytes() == self._content(name)
+        path, content = self.folder / name, self._plan.files[name]
+        if isinstance(content, Path):
+            return path.is_file() and filecmp.cmp(path, content, shallow=False)
+        return path.is_file() and path.read_bytes() == content
 
     def _record_text(self) -> bytes:
         return json.dumps(self._describe()).encode()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -58,6 +59,16 @@ def write_bytes(path: Path, content: bytes, staging: Path) -> None:
     """Replace a small file."""
     with replacing(path, staging) as descriptor:
         write_at(descriptor, np.frombuffer(content, np.uint8), 0)
+
+
+def copy_file(path: Path, original: Path, staging: Path) -> None:
+    """Replace a file with a copy of another, of any size."""
+    with (
+        original.open("rb") as reader,
+        replacing(path, staging) as descriptor,
+        os.fdopen(descriptor, "wb", closefd=False) as writer,
+    ):
+        shutil.copyfileobj(reader, writer)
 
 
 def sync_folder(folder: Path) -> None:

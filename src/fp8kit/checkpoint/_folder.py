@@ -18,7 +18,7 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 ANY_WEIGHTS = (
     *PICKLES,
     *(".safetensors", ".index.json", ".gguf", ".h5", ".msgpack", ".npz", ".onnx", ".onnx_data"),
-    *(".ot", ".tflite"),
+    *(".ot", ".tflite", ".sft", ".nemo"),
 )
 PICKLE_HINT = (
     "Pickles can run code, so fp8kit does not open them. If you trust this one, load the model "

@@ -93,7 +93,8 @@ LOADERS: dict[str, Loader] = {
         "comfyui",
         "commit 018855e, read from its source",
         {("comfyui", "tensor"): ("weight_scale", "scale_weight")},
-        "Run `fp8kit convert --dialect comfyui`",
+        "Run `fp8kit convert --dialect comfyui` if there is one scale to a tensor, and otherwise "
+        "`fp8kit dequantize` and then `fp8kit quantize --dialect comfyui`",
         formats=("float8_e4m3fn", "float8_e5m2"),
     ),
 }

@@ -37,7 +37,7 @@ class Finding:
     loader: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What `check` found.
 
@@ -63,7 +63,7 @@ class Report:
         return all(finding.severity != "fault" for finding in self.findings)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     """What `quantize`, `dequantize` or `convert` wrote, or would write.
 

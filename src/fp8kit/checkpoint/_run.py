@@ -60,15 +60,15 @@ def run(
                 errors |= found or {}
             destination.finish()
     return Summary(
-        plan.out,
-        plan.dialect,
-        sum(path.stat().st_size for path in plan.source.shards),
-        sum(shard.nbytes for shard in plan.shards),
-        plan.changed,
-        plan.skipped,
-        {name: errors[name] for name in plan.changed if name in errors},
-        tuple(map(as_warning, findings)),
-        len(plan.shards) - len(pending),
+        out=plan.out,
+        dialect=plan.dialect,
+        source_bytes=sum(path.stat().st_size for path in plan.source.shards),
+        output_bytes=sum(shard.nbytes for shard in plan.shards),
+        changed=plan.changed,
+        skipped=plan.skipped,
+        errors={name: errors[name] for name in plan.changed if name in errors},
+        warnings=tuple(map(as_warning, findings)),
+        resumed=len(plan.shards) - len(pending),
     )
 
 

@@ -10,13 +10,18 @@ from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._safetensors import Stored
 from fp8kit.checkpoint._source import Source
 
+_GLOB_HINT = "give one glob each time, for whole parts of a name, as in 'layers.*.mlp'"
+_REGEX_HINT = "it must match from the start of a name, as in 're:.*down_proj'"
+
 
 def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason."""
     tests = {pattern: _test(pattern) for pattern in skip}
+    modules = [*(t.module for t in source.tensors.values()), *_structure.tied_heads(source)]
     for pattern, test in tests.items():
-        if not any(test(t.module) or test(t.name) for t in source.tensors.values()):
-            raise CheckpointError(f"--skip {pattern} matches no tensor of {source.path}")
+        if not any(map(test, [*modules, *source.tensors])):
+            hint = _REGEX_HINT if pattern.startswith("re:") else _GLOB_HINT
+            raise CheckpointError(f"--skip {pattern} matches no tensor of {source.path}: {hint}")
     chosen: dict[str, Stored] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()

@@ -1,4 +1,7 @@
-"""The `fp8kit` command. Each subcommand is one module: parse, call, print."""
+"""The `fp8kit` command. Each subcommand is one module: parse, call, print.
+
+The command line is public, and the modules of this package are not.
+"""
 
 import sys
 
