@@ -134,6 +134,35 @@ def test_a_float32_sum_that_swallows_its_tail_is_correct():
     assert 0.99 < audit.ratio < 1
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_biased_float32_sum_is_not_a_dropped_tail(seed):
+    """Few distinct products, all of one sign, round the same way again and again."""
+    random, signs = np.random.default_rng(seed), np.repeat([1, -1], 16384)
+    a, w = (fp8.quantize((random.random((n, 32768)) + 1) * signs) for n in (2, 3))
+    terms = dense(a)[:, None] * dense(w)
+    assert_plain(audit_matmul(a, w.T, np.cumsum(terms, axis=2)[..., -1]))
+
+
+@pytest.mark.parametrize(("left", "right"), [(1e-20, 1e-20), (1e18, 1e18), (1e-30, 1e30)])
+@pytest.mark.parametrize("scheme", ["tensor", "mxfp8"])
+def test_correct_products_at_the_ends_of_the_range(left, right, scheme):
+    a = fp8.quantize(draw((9, 300), "normal", 1) * left, scheme)
+    b = fp8.quantize(draw((7, 300), "normal", 2) * right, scheme).T
+    x, y = dense(a), dense(b)
+    for result in (summed(x, y, 1), np.asarray(jnp.matmul(x, y)), fp8.matmul(a, b)):
+        for dtype in OUTPUTS:
+            assert_plain(audit_matmul(a, b, stored(result, dtype)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torch_scaled_mm_is_correct(dtype):
+    a, w = (fp8.quantize(torch.tensor(draw((n, 512), "normal", n))) for n in (16, 32))
+    actual = torch._scaled_mm(a.data, w.data.T, a.scale, w.scale, out_dtype=dtype)
+    assert_plain(audit_matmul(a, w.T, actual))
+    actual = torch._scaled_mm(a.data, w.data.T, a.scale, 1 / w.scale, out_dtype=dtype)
+    assert_fails(audit_matmul(a, w.T, actual), "scales_inverted")
+
+
 def test_the_bound_is_exact_for_each_output():
     a, b = draw((6, 50), "normal", 1), draw((50, 7), "normal", 2)
     a[2] *= 2.0**-40  # a global tolerance would not see this row
@@ -398,6 +427,10 @@ def test_16_bit_sums_in_any_order(group, dtype, kind):
     shuffle, name = np.random.default_rng(0).permutation, np.dtype(dtype).name
     actual = summed(dense(a), dense(b), group, dtype, shuffle)
     assert_fails(audit_matmul(a, b, actual.astype(F32)), f"{name}_accumulator")
+    # In its own type, the sum shows nothing but the size of its errors.
+    audit = audit_matmul(a, b, actual)
+    assert_fails(audit)
+    assert f"A {name} accumulator errs this much" in str(audit)
 
 
 def test_16_bit_sums_that_are_scaled_afterwards():
@@ -463,6 +496,12 @@ def test_a_cause_must_fit_outside_the_samples(kernel, monkeypatch):
     assert audit_matmul(a, b, actual).causes
     actual[99, 98] += 8
     assert_fails(audit_matmul(a, b, actual))
+
+
+def test_zeros_are_not_blamed_on_scales_that_would_underflow():
+    a, b = operands(8, 40, 8)
+    large = fp8.ScaledArray(a, F32(1e20), "tensor")
+    assert_fails(audit_matmul(large, b, np.zeros((8, 8), F16)))
 
 
 def test_an_unknown_fault_is_located():

@@ -49,6 +49,6 @@ def audit_matmul(a: Any, b: Any, actual: Any) -> MatmulAudit:
         findings = diagnose(product, survey)
         # A loss of precision that fits as well as a mistake leaves the mistake unproven.
         ok = survey.ratio <= 1 and not (findings and all(each.is_mistake for each in findings))
-        causes = tuple(dict.fromkeys(each.cause for each in findings))
+        causes = tuple(dict.fromkeys(each.cause for each in findings if each.cause))
         lines = tuple(describe(product, survey, findings, ok, causes))
     return MatmulAudit(ok, causes, survey.wrong.reshape(product.shape), survey.ratio, lines)

@@ -13,11 +13,16 @@ from fp8kit.testing._matmul.product import Product, Tile
 from fp8kit.testing._matmul.survey import Survey
 from fp8kit.testing._matmul.tensor_cores import settings_for
 
+_SHARPER = 16  # how many times smaller the errors must become for a mistake to be believed
+
 
 class Finding(NamedTuple):
-    """A cause that fits every output. A mistake computes another product; the rest only round."""
+    """A cause that fits every output. A mistake computes another product; the rest only round.
 
-    cause: str
+    Without a cause, it is a remark that proves nothing.
+    """
+
+    cause: str | None
     detail: str
     is_mistake: bool = False
 
@@ -29,10 +34,12 @@ def diagnose(product: Product, survey: Survey) -> list[Finding]:
     bound for a tensor core's errors, or for a lost product.
     """
     samples = [product.tile(survey.suspects), product.tile(survey.spread)]
-    if not product.a.length or (survey.ratio <= 1 and all(map(_is_usual, samples))):
+    # Zeros are what any underflow leaves, and also a kernel that never ran.
+    if not (product.a.length and any(each.actual.any() for each in samples)):
         return []
     # Equal outputs err alike, so inside the bound they are one coincidence and not evidence.
-    if survey.ratio <= 1 and np.unique(samples[1].actual).size < short_sums.WITNESSES:
+    few = np.unique(samples[1].actual).size < short_sums.WITNESSES
+    if survey.ratio <= 1 and (few or all(map(_is_usual, samples))):
         return []
     # An output that was widened afterwards shows its rounding in its values.
     views = [product, *(replace(product, precision=each) for each in _narrower_types(product))]
@@ -41,13 +48,7 @@ def diagnose(product: Product, survey: Survey) -> list[Finding]:
             if found := list(findings):
                 return found
 
-    replays = short_sums.replays_of(samples[1])
-    for test, view in [(short_sums.reproduced, each) for each in views] + [
-        (short_sums.on_a_grid, product)
-    ]:
-        if found := [Finding(*each) for each in test(view, view.tile(survey.spread), replays)]:
-            return found
-    return []
+    return [Finding(*each) for each in short_sums.explain(views, survey.spread)]
 
 
 def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterable[Finding]]:
@@ -62,9 +63,18 @@ def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterabl
             if fits(candidate, setting.fits):
                 yield Finding(setting.cause, str(setting))
 
+    def is_sharper(candidate: Product) -> bool:
+        # A biased sum can come near the product of a shorter K, but it does not land on it.
+        after = candidate.tile(survey.suspects), candidate.tile(survey.spread)
+        mended = [
+            (_SHARPER * new.error <= old.error)[old.error > old.usual(product.a.length)]
+            for old, new in zip(samples, after, strict=True)
+        ]
+        return bool(4 * sum(map(np.sum, mended)) >= 3 * sum(map(len, mended)))
+
     def in_float32(test: Callable[[Tile], bool]) -> Iterator[Finding]:
         for mistake in mistakes:
-            if fits(mistake.product, test):
+            if is_sharper(mistake.product) and fits(mistake.product, test):
                 yield Finding(mistake.cause, mistake.detail, is_mistake=True)
 
     def on_tensor_cores(mistake: Mistake) -> Iterator[Finding]:

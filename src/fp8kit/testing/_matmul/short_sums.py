@@ -6,6 +6,7 @@ or the sums lie on a 16-bit grid although the output's type is finer. Then every
 an error like those of the sample, so that a second, local fault is not explained away.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import numpy.typing as npt
 
 from fp8kit.testing._matmul.factor import promotion_span
 from fp8kit.testing._matmul.precision import BFLOAT16, FLOAT16, FLOAT32, Precision, Reals
-from fp8kit.testing._matmul.product import Product, Tile
+from fp8kit.testing._matmul.product import Product, Region, Tile
 
 WITNESSES = 4  # the fewest outputs that count as evidence
 _OUTLIER = 8  # times the 90th percentile of the errors' deviations; 13 sigma if they were normal
@@ -39,55 +40,67 @@ class Replay(NamedTuple):
     sums: Reals
 
 
-def replays_of(sample: Tile) -> dict[Accumulator, list[Replay]]:
-    """The sample as each accumulator would sum it, in the common orders."""
-    scaled = sample.a.is_scaled or sample.b.is_scaled
-    accumulators = [
-        Accumulator(precision, unscaled)
-        for precision in (FLOAT16, BFLOAT16)
-        for unscaled in (False, True)[: 1 + scaled]
-    ]
-    return {each: list(_replay(sample, each)) for each in accumulators}
+def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]]:
+    """Causes and their details, or else a remark.
+
+    The views are the product, and the same with a 16-bit output if it may have been widened.
+    """
+    product, sample = views[0], views[0].tile(spread)
+    choices = (False, True) if sample.a.is_scaled or sample.b.is_scaled else (False,)
+    accumulators = itertools.starmap(Accumulator, itertools.product((FLOAT16, BFLOAT16), choices))
+    replays = {each: list(_replay(sample, each)) for each in accumulators}
+    for test, view in [*((_reproduced, each) for each in views), (_on_a_grid, product)]:
+        tile = view.tile(spread)
+        details = {each: test(view, tile, each, orders) for each, orders in replays.items()}
+        if any(details.values()):
+            return [(each.cause, detail) for each, detail in details.items() if detail]
+    # In its own type a sum shows only the size of its errors, which other faults can share.
+    own = Accumulator(product.precision, unscaled=False)
+    if (
+        own in replays
+        and _has_their_size(sample, own, replays[own])
+        and _errors_are_alike(product, sample, own, sample.actual)
+    ):
+        name = own.precision.name
+        return [(None, f"A {name} accumulator errs this much, but no common order gives the bits.")]
+    return []
 
 
-def reproduced(
-    product: Product, sample: Tile, replays: dict[Accumulator, list[Replay]]
-) -> Iterator[tuple[str, str]]:
-    """The accumulators for which some order gives most of the sample's wrong bits."""
+def _reproduced(
+    product: Product, sample: Tile, accumulator: Accumulator, orders: list[Replay]
+) -> str | None:
+    """Some order gives the sample's wrong outputs, and seldom any other."""
     wrong = (sample.error > sample.usual(sample.a.length)) & ~np.isnan(sample.actual)
-    for accumulator, orders in replays.items():
-        hits = [int((wrong & _agrees(sample, each.sums)).sum()) for each in orders]
-        if max(hits) < max(WITNESSES, 0.75 * wrong.sum()):
-            continue
-        best = orders[hits.index(max(hits))]
-        if _errors_are_alike(product, sample, accumulator, best.sums):
-            detail = f"a {accumulator.precision.name} sum {best.order} gives the bits of a sample"
-            yield accumulator.cause, f"{detail}, and all other errors are of that size"
+    best = max(orders, key=lambda each: int(_agrees(sample, each.sums).sum()))
+    agrees = _agrees(sample, best.sums)
+    if (wrong & agrees).sum() < max(WITNESSES, 3 * (~agrees).sum()):
+        return None
+    if not _errors_are_alike(product, sample, accumulator, best.sums):
+        return None
+    detail = f"a {accumulator.precision.name} sum {best.order} gives the bits of a sample"
+    return f"{detail}, and all other errors are of that size"
 
 
-def on_a_grid(
-    product: Product, sample: Tile, replays: dict[Accumulator, list[Replay]]
-) -> Iterator[tuple[str, str]]:
-    """The accumulators whose values the outputs are, with errors that some order could make."""
-    for accumulator, orders in replays.items():
-        precision = accumulator.precision
-        if (
-            product.precision.bits > precision.bits
-            and _is_on_grid(sample, accumulator)
-            # float16 holds bfloat16's values too.
-            and not (
-                precision is FLOAT16
-                and _is_on_grid(sample, Accumulator(BFLOAT16, accumulator.unscaled))
-            )
-            and _has_their_size(sample, accumulator, orders)
-            and all(_is_on_grid(product.tile(part), accumulator) for part in product.regions())
-            and _errors_are_alike(product, sample, accumulator, sample.actual)
-        ):
-            value = f"{precision.name} value{' times its scales' * accumulator.unscaled}"
-            detail = f"every output is a {value}, with errors as from some order of such a sum"
-            if precision.holds(sample.actual):
-                detail += f" (if you widened a {precision.name} output, pass it as it was)"
-            yield accumulator.cause, detail
+def _on_a_grid(
+    product: Product, sample: Tile, accumulator: Accumulator, orders: list[Replay]
+) -> str | None:
+    """The outputs are the accumulator's values, with errors that some order could make."""
+    precision, unscaled = accumulator
+    if not (
+        product.precision.bits > precision.bits
+        and _is_on_grid(sample, accumulator)
+        # float16 holds bfloat16's values too.
+        and not (precision is FLOAT16 and _is_on_grid(sample, Accumulator(BFLOAT16, unscaled)))
+        and _has_their_size(sample, accumulator, orders)
+        and all(_is_on_grid(product.tile(part), accumulator) for part in product.regions())
+        and _errors_are_alike(product, sample, accumulator, sample.actual)
+    ):
+        return None
+    value = f"{precision.name} value{' times its scales' * unscaled}"
+    detail = f"every output is a {value}, with errors as from some order of such a sum"
+    if precision.holds(sample.actual):
+        detail += f" (if you widened a {precision.name} output, pass it as it was)"
+    return detail
 
 
 def _has_their_size(sample: Tile, accumulator: Accumulator, orders: list[Replay]) -> bool:

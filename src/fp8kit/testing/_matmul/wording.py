@@ -29,8 +29,9 @@ def describe(
         verdict += "; no known cause fits"
     yield f"{'ok' if ok else 'FAILED'}: {verdict}"
 
-    details = dict.fromkeys(f"{each.cause}: {each.detail}" for each in findings)
+    details = dict.fromkeys(f"{each.cause}: {each.detail}" for each in findings if each.cause)
     yield from details
+    yield from (each.detail for each in findings if not each.cause)
     if len(details) > 1:
         yield "Each of these fits, and this output cannot tell them apart."
     if causes and np.isfinite(product.outputs(survey.spread)).sum() < _FEW:
