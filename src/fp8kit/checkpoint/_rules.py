@@ -122,13 +122,10 @@ def _completeness(source: Source) -> Iterator[Finding]:
     if source.config is not None and source.config.keys() == {"quantization_config"}:
         cause = "it describes no model, because the source had no config.json"
         yield Finding("no-model", "config.json", cause, "Add the model's own settings", "warning")
-    elif source.config and "quantization_config" in source.config:
-        if not source.setting("model_type"):
-            cause = (
-                "it has no model_type, and no loader but transformers and vLLM is known to read it"
-            )
-            other = "Try its own library's loader, or use --dialect comfyui for ComfyUI"
-            yield Finding("no-model", "config.json", cause, other, "warning")
+    elif "quantization_config" in (source.config or {}) and not source.setting("model_type"):
+        cause = "it has no model_type, and no loader but transformers and vLLM is known to read it"
+        other = "Try its own library's loader, or use --dialect comfyui for ComfyUI"
+        yield Finding("no-model", "config.json", cause, other, "warning")
     layers: dict[int, set[str]] = {}
     for name, tensor in source.tensors.items():
         if _structure.tower_of(name):
