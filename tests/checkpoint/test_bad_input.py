@@ -136,6 +136,7 @@ def test_names_are_printed_as_text(tmp_path):
         ({"dialect": "comfyui", "scheme": "block"}, "use --scheme tensor"),
         ({"dialect": "fp8", "weights_only": True}, "cannot say --weights-only"),
         ({"skip": ["qproj"]}, "--skip qproj matches no tensor"),
+        ({"skip": ["re:down_proj"]}, "it must match from the start"),
         ({"skip": ["re:("]}, "not a regular expression"),
         ({"skip": ["layers"]}, "nothing to quantize"),
     ],

@@ -90,6 +90,19 @@ def test_a_tied_head_must_be_listed(tmp_path):
     assert faults(tmp_path) == {("not-on-skip-list", "lm_head.weight")}
 
 
+def test_a_tied_head_may_be_skipped_though_it_has_no_tensor(tmp_path):
+    checkpoint.quantize(shared("checkpoints/llama-bf16"), tmp_path, skip=["lm_head"])
+    assert "lm_head.weight" not in tensors_in(tmp_path)
+    assert faults(tmp_path) == set()
+
+
+def test_a_config_without_a_model_type_is_a_warning(tmp_path):
+    source = write_model(tmp_path / "source", {WEIGHT: torch.ones(8, 8)}, {"_class_name": "UNet"})
+    checkpoint.quantize(source, tmp_path / "out")
+    report = checkpoint.check(tmp_path / "out")
+    assert [(f.code, f.severity) for f in report.findings] == [("no-model", "warning")]
+
+
 def test_scales_that_nothing_declares(good, tmp_path):
     save_file(tensors_in(good), tmp_path / "bare.safetensors")
     assert codes(tmp_path / "bare.safetensors", loader="comfyui") >= {"undeclared-scale"}
