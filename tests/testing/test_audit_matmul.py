@@ -97,8 +97,9 @@ def stored(x, dtype):
         return x.astype(dtype)
 
 
-def assert_plain(audit):
+def assert_plain(audit, usual=True):
     assert (audit.ok, audit.causes, audit.wrong.any()) == (True, (), False), str(audit)
+    assert audit.is_float32 or not usual, str(audit)
 
 
 def assert_fails(audit, *causes):
@@ -130,7 +131,7 @@ def test_a_float32_sum_that_swallows_its_tail_is_correct():
     result = summed(a, b, 1)
     assert (result == 1).all()
     audit = audit_matmul(a, b, result)
-    assert_plain(audit)
+    assert_plain(audit, usual=False)
     assert 0.99 < audit.ratio < 1
 
 
@@ -140,7 +141,7 @@ def test_a_biased_float32_sum_is_not_a_dropped_tail(seed):
     random, signs = np.random.default_rng(seed), np.repeat([1, -1], 16384)
     a, w = (fp8.quantize((random.random((n, 32768)) + 1) * signs) for n in (2, 3))
     terms = dense(a)[:, None] * dense(w)
-    assert_plain(audit_matmul(a, w.T, np.cumsum(terms, axis=2)[..., -1]))
+    assert_plain(audit_matmul(a, w.T, np.cumsum(terms, axis=2)[..., -1]), usual=False)
 
 
 @pytest.mark.parametrize(("left", "right"), [(1e-20, 1e-20), (1e18, 1e18), (1e-30, 1e30)])
@@ -157,9 +158,9 @@ def test_correct_products_at_the_ends_of_the_range(left, right, scheme):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_torch_scaled_mm_is_correct(dtype):
     a, w = (fp8.quantize(torch.tensor(draw((n, 512), "normal", n))) for n in (16, 32))
-    actual = torch._scaled_mm(a.data, w.data.T, a.scale, w.scale, out_dtype=dtype)
+    actual = torch._scaled_mm(a.data, w.data.T, a.scale, w.scale.T, out_dtype=dtype)
     assert_plain(audit_matmul(a, w.T, actual))
-    actual = torch._scaled_mm(a.data, w.data.T, a.scale, 1 / w.scale, out_dtype=dtype)
+    actual = torch._scaled_mm(a.data, w.data.T, a.scale, 1 / w.scale.T, out_dtype=dtype)
     assert_fails(audit_matmul(a, w.T, actual), "scales_inverted")
 
 
@@ -459,6 +460,43 @@ def test_a_widened_output_is_not_a_16_bit_sum(dtype):
     a, b = operands(*CASES["channel"])
     actual = (dense(a) @ dense(b)).astype(dtype).astype(F32)
     assert_fails(audit_matmul(a, b, actual), "rounded_output")
+
+
+def test_a_sum_that_is_rounded_once_before_scaling_is_not_a_16_bit_sum():
+    x, w = torch.tensor(draw((32, 512), "normal", 1)).bfloat16(), draw((32, 512), "normal", 2)
+    b = fp8.quantize(torch.tensor(w)).T
+    actual = ((x @ b.data.bfloat16()) * b.scale).bfloat16()
+    assert_fails(audit_matmul(x, b, actual), "rounded_output")
+
+
+@pytest.mark.parametrize("output", [F32, BF16])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_operands_that_are_dequantized_to_16_bits(dtype, output):
+    a, b = operands(*CASES["block"])
+    x, y = (dense(each).astype(dtype).astype(F32) for each in (a, b))
+    for who, actual in [("b", dense(a) @ y), ("a and b", x @ y)]:
+        audit = audit_matmul(a, b, actual.astype(output))
+        assert audit.causes == ("rounded_operands",), str(audit)
+        assert f"values of {who} were rounded to {np.dtype(dtype).name}" in str(audit)
+
+
+def test_unknown_faults_inside_the_bound_are_reported():
+    a, b = operands(16, 16384, 16)
+    x, y = dense(a), dense(b)
+    hole = x @ y
+    hole[3, 5] *= 1.01
+    for actual, remark in [(x @ y * 1.02, "are 1.02 times the exact"), (hole, "rows: 3 (1 of 16)")]:
+        audit = audit_matmul(a, b, actual)
+        assert (audit.ok, audit.is_float32, audit.causes) == (True, False, ())
+        assert "unusually large" in repr(audit)
+        assert remark in str(audit)
+
+
+def test_half_the_product_may_also_be_a_wrong_scale():
+    a, b = operands(*CASES["mxfp8"])
+    audit = audit_matmul(a, b, dense(a) @ dense(b) / 2)
+    assert_fails(audit, "fn_as_fnuz")
+    assert "0.5 times the exact ones, as a wrong scale" in str(audit)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -20,9 +20,9 @@ def audit_matmul(a: Any, b: Any, actual: Any) -> MatmulAudit:
     them, except that they also pass where `|A| @ |B|` overflows float32.
 
     The causes are `"hopper"`, `"ada"`, `"hopper_promoted"`, `"ada_promoted"`,
-    `"float16_accumulator"`, `"bfloat16_accumulator"` and `"rounded_output"`, which lose precision,
-    and the mistakes `"dropped_tail"`, `"fn_as_fnuz"`, `"fnuz_as_fn"`, `"scales_inverted"`,
-    `"scales_missing"` and `"scales_transposed"`.
+    `"float16_accumulator"`, `"bfloat16_accumulator"`, `"rounded_operands"` and `"rounded_output"`,
+    which lose precision, and the mistakes `"dropped_tail"`, `"fn_as_fnuz"`, `"fnuz_as_fn"`,
+    `"scales_inverted"`, `"scales_missing"` and `"scales_transposed"`.
 
     Args:
         a: As for `matmul`: a float array, an array of a format or a `ScaledArray`, on any device.
@@ -44,11 +44,12 @@ def audit_matmul(a: Any, b: Any, actual: Any) -> MatmulAudit:
         product = product_of(a, b, actual)
         if 0 in product.shape:
             nothing = np.zeros(product.shape, bool)
-            return MatmulAudit(True, (), nothing, 0.0, ("ok: the output is empty",))
+            return MatmulAudit(True, True, (), nothing, 0.0, ("ok: the output is empty",))
         survey = survey_of(product)
         findings = diagnose(product, survey)
         # A loss of precision that fits as well as a mistake leaves the mistake unproven.
         ok = survey.ratio <= 1 and not (findings and all(each.is_mistake for each in findings))
         causes = tuple(dict.fromkeys(each.cause for each in findings if each.cause))
         lines = tuple(describe(product, survey, findings, ok, causes))
-    return MatmulAudit(ok, causes, survey.wrong.reshape(product.shape), survey.ratio, lines)
+    wrong = survey.wrong.reshape(product.shape)
+    return MatmulAudit(ok, not survey.unusual.any(), causes, wrong, survey.ratio, lines)

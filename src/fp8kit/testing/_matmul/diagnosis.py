@@ -14,6 +14,7 @@ from fp8kit.testing._matmul.survey import Survey
 from fp8kit.testing._matmul.tensor_cores import settings_for
 
 _SHARPER = 16  # how many times smaller the errors must become for a mistake to be believed
+_LEAST_FACTOR = 1e-3  # a factor nearer to 1 can be the bias of a long sum
 
 
 class Finding(NamedTuple):
@@ -33,22 +34,45 @@ def diagnose(product: Product, survey: Survey) -> list[Finding]:
     The bound grows with K and float32's errors with its root, so a long sum has room inside the
     bound for a tensor core's errors, or for a lost product.
     """
+    if not (product.a.length and survey.unusual.any()):
+        return []
     samples = [product.tile(survey.suspects), product.tile(survey.spread)]
     # Zeros are what any underflow leaves, and also a kernel that never ran.
-    if not (product.a.length and any(each.actual.any() for each in samples)):
+    if not any(each.actual.any() for each in samples):
         return []
     # Equal outputs err alike, so inside the bound they are one coincidence and not evidence.
     few = np.unique(samples[1].actual).size < short_sums.WITNESSES
-    if survey.ratio <= 1 and (few or all(map(_is_usual, samples))):
+    if survey.ratio <= 1 and few:
         return []
+    return [*_causes(product, survey), *_common_factor(samples)]
+
+
+def _causes(product: Product, survey: Survey) -> list[Finding]:
     # An output that was widened afterwards shows its rounding in its values.
     views = [product, *(replace(product, precision=each) for each in _narrower_types(product))]
     for view in views:
         for findings in _rounds(view, survey, widened=view is not product):
             if found := list(findings):
                 return found
-
     return [Finding(*each) for each in short_sums.explain(views, survey.spread)]
+
+
+def _common_factor(samples: list[Tile]) -> Iterator[Finding]:
+    """A remark, because many mistakes in a scale or a format's bias have this one effect."""
+    actual, exact = samples[1].actual, samples[1].exact
+    factor = (actual * exact).sum() / (exact * exact).sum()
+    if np.unique(actual).size < short_sums.WITNESSES or not np.isfinite(factor):
+        return
+    if abs(factor - 1) > max(_LEAST_FACTOR, 4 * samples[1].precision.roundoff) and all(
+        (
+            np.abs(tile.actual - factor * tile.exact)
+            <= abs(factor) * tile.usual(tile.a.length)
+            + 2 * tile.precision.roundoff * np.abs(tile.actual)
+        ).all()
+        for tile in samples
+    ):
+        detail = f"The outputs of a sample are {factor:.4g} times the exact ones"
+        yield Finding(None, f"{detail}, as a wrong scale would make them.")
 
 
 def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterable[Finding]]:
@@ -82,6 +106,16 @@ def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterabl
             for core in tensor_cores(mistake.product):
                 yield Finding(mistake.cause, f"{mistake.detail}, and {core.detail}", True)
 
+    def rounded_operands() -> Iterator[Finding]:
+        for precision in (BFLOAT16, FLOAT16):
+            a, b = (replace(each, rounding=precision) for each in (product.a, product.b))
+            for who, left, right in (("a", a, product.b), ("b", product.a, b), ("a and b", a, b)):
+                candidate = replace(product, a=left, b=right)
+                if is_sharper(candidate) and fits(candidate, _is_usual):
+                    detail = f"the values of {who} were rounded to {precision.name} first"
+                    yield Finding("rounded_operands", detail)
+                    return
+
     if widened and fits(product, _is_usual):
         name = product.precision.name
         yield [Finding("rounded_output", f"the right sums were rounded to {name} and widened")]
@@ -89,6 +123,7 @@ def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterabl
     mistakes = list(mistakes_in(product, samples))
     yield [*tensor_cores(product), *in_float32(_is_usual)]
     yield (finding for mistake in mistakes for finding in on_tensor_cores(mistake))
+    yield rounded_operands()
     if not all(map(_is_bounded, samples)):
         yield in_float32(_is_bounded)
 

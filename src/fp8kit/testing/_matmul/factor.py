@@ -14,7 +14,7 @@ from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme
 from fp8kit.testing._host import Stored, parts_to_host, to_host
-from fp8kit.testing._matmul.precision import Reals
+from fp8kit.testing._matmul.precision import Precision, Reals
 
 Indices: TypeAlias = npt.NDArray[np.intp]
 
@@ -28,12 +28,14 @@ class Factor:
         element: The type that they are read as.
         scale: One for each block of each matrix. An operand without scales has ones.
         block: The lines and the length of K that share a scale.
+        rounding: A type that the values are rounded to once they are scaled.
     """
 
     words: npt.NDArray[Any]
     element: Element
     scale: npt.NDArray[np.float32]
     block: tuple[int, int]
+    rounding: Precision | None = None
 
     @property
     def length(self) -> int:
@@ -52,6 +54,7 @@ class Factor:
             self.element,
             self.scale[np.ix_(matrices, lines // self.block[0])],
             (1, self.block[1]),
+            self.rounding,
         )
 
     def head(self, length: int) -> Factor:
@@ -66,7 +69,8 @@ class Factor:
     def values(self) -> Reals:
         """The values after scaling."""
         values = dequantize(self.scaled_array()) if self.is_scaled else self.elements()
-        return values.astype(np.float64)
+        wide = values.astype(np.float64)
+        return self.rounding.round(wide) if self.rounding else wide
 
     def scaled_array(self) -> ScaledArray:
         """As `matmul` takes it, if the elements are of a format."""

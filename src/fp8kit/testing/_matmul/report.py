@@ -12,6 +12,8 @@ class MatmulAudit:
 
     Attributes:
         ok: Whether every output is within the bound, and no mistake was found inside it.
+        is_float32: Whether the errors are also no larger than those of float32 sums usually are.
+            For a long K this is far stricter than the bound.
         causes: The name of each explanation that fits every output; several are alternatives that
             this output cannot tell apart. Empty for a plain float32 product, and if nothing fits.
             An accumulator is named even where it is `ok`. Later releases may add names.
@@ -27,6 +29,7 @@ class MatmulAudit:
     __module__ = "fp8kit.testing"
 
     ok: bool
+    is_float32: bool
     causes: tuple[str, ...]
     wrong: npt.NDArray[np.bool_]
     ratio: float

@@ -38,6 +38,7 @@ class Replay(NamedTuple):
 
     order: str
     sums: Reals
+    is_one_rounding: bool = False
 
 
 def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]]:
@@ -51,9 +52,9 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
     replays = {each: list(_replay(sample, each)) for each in accumulators}
     for test, view in [*((_reproduced, each) for each in views), (_on_a_grid, product)]:
         tile = view.tile(spread)
-        details = {each: test(view, tile, each, orders) for each, orders in replays.items()}
-        if any(details.values()):
-            return [(each.cause, detail) for each, detail in details.items() if detail]
+        found = [test(view, tile, each, orders) for each, orders in replays.items()]
+        if any(found):
+            return list(filter(None, found))
     # In its own type a sum shows only the size of its errors, which other faults can share.
     own = Accumulator(product.precision, unscaled=False)
     if (
@@ -68,7 +69,7 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
 
 def _reproduced(
     product: Product, sample: Tile, accumulator: Accumulator, orders: list[Replay]
-) -> str | None:
+) -> tuple[str, str] | None:
     """Some order gives the sample's wrong outputs, and seldom any other."""
     wrong = (sample.error > sample.usual(sample.a.length)) & ~np.isnan(sample.actual)
     best = max(orders, key=lambda each: int(_agrees(sample, each.sums).sum()))
@@ -77,13 +78,16 @@ def _reproduced(
         return None
     if not _errors_are_alike(product, sample, accumulator, best.sums):
         return None
-    detail = f"a {accumulator.precision.name} sum {best.order} gives the bits of a sample"
-    return f"{detail}, and all other errors are of that size"
+    name = accumulator.precision.name
+    if best.is_one_rounding:
+        return "rounded_output", f"the right sums were rounded to {name}, and then scaled"
+    detail = f"a {name} sum {best.order} gives the bits of a sample"
+    return accumulator.cause, f"{detail}, and all other errors are of that size"
 
 
 def _on_a_grid(
     product: Product, sample: Tile, accumulator: Accumulator, orders: list[Replay]
-) -> str | None:
+) -> tuple[str, str] | None:
     """The outputs are the accumulator's values, with errors that some order could make."""
     precision, unscaled = accumulator
     if not (
@@ -100,7 +104,7 @@ def _on_a_grid(
     detail = f"every output is a {value}, with errors as from some order of such a sum"
     if precision.holds(sample.actual):
         detail += f" (if you widened a {precision.name} output, pass it as it was)"
-    return detail
+    return accumulator.cause, detail
 
 
 def _has_their_size(sample: Tile, accumulator: Accumulator, orders: list[Replay]) -> bool:
@@ -140,8 +144,8 @@ def _replay(tile: Tile, accumulator: Accumulator) -> Iterator[Replay]:
     terms = _cut(products, span).swapaxes(0, 1)  # (span, spans, matrices, rows, columns)
     round = accumulator.precision.round
 
-    def finish(order: str, sums: Reals) -> Replay:
-        return Replay(order, (sums * scales).sum(0))
+    def finish(order: str, sums: Reals, is_one_rounding: bool = False) -> Replay:
+        return Replay(order, (sums * scales).sum(0), is_one_rounding)
 
     for group in (1 << n for n in range((span - 1).bit_length() + 1)):
         addends = _cut(terms, group).sum(1)
@@ -149,8 +153,8 @@ def _replay(tile: Tile, accumulator: Accumulator) -> Iterator[Replay]:
         sums = np.zeros((2, *addends.shape[1:]))
         for pair in np.stack([addends, round(addends)], axis=1):
             sums = round(sums + pair)
-        for each in sums:
-            yield finish(f"in groups of {group}" if group > 1 else "of one product at a time", each)
+        order = f"in groups of {group}" if group > 1 else "of one product at a time"
+        yield from (finish(order, each, group >= length and accumulator.unscaled) for each in sums)
     terms = round(terms)
     while len(terms) > 1:
         terms = round(_cut(terms, 2).sum(1))

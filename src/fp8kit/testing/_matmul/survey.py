@@ -21,6 +21,7 @@ class Survey(NamedTuple):
 
     Attributes:
         wrong: Which outputs miss the bound, by matrix, row and column.
+        unusual: Which err more than float32 sums usually do, those included.
         ratio: The largest error, as a multiple of its bound.
         overflowed: How many outputs pass only because float32 can overflow there.
         worst: The output with that ratio.
@@ -29,6 +30,7 @@ class Survey(NamedTuple):
     """
 
     wrong: npt.NDArray[np.bool_]
+    unusual: npt.NDArray[np.bool_]
     ratio: float
     overflowed: int
     worst: Region
@@ -39,7 +41,7 @@ class Survey(NamedTuple):
 def survey_of(product: Product) -> Survey:
     """Judge a product that has at least one output."""
     sizes = product.actual.words.shape
-    wrong, overflowed = np.zeros(sizes, bool), 0
+    wrong, unusual, overflowed = np.zeros(sizes, bool), np.zeros(sizes, bool), 0
     # The largest ratio of each row, and its column.
     peaks, columns = np.zeros(sizes[:2]), np.zeros(sizes[:2], np.intp)
     for region in product.regions():
@@ -47,6 +49,7 @@ def survey_of(product: Product) -> Survey:
         ratios = np.where(tile.error > 0, tile.error / tile.bound(), 0)
         ratios[(ratios > 1) & np.isinf(tile.actual)] = np.inf
         wrong[np.ix_(*region)] = ratios > 1
+        unusual[np.ix_(*region)] = (ratios > 1) | (tile.error > tile.usual(product.a.length))
         overflowed += int((tile.overflowed & np.isfinite(tile.exact)).sum())
         higher = ratios.max(2) > peaks[rows]
         columns[rows] = np.where(higher, region.columns[ratios.argmax(2)], columns[rows])
@@ -55,7 +58,8 @@ def survey_of(product: Product) -> Survey:
     outputs = max(1, min(_SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS // max(1, product.a.length)))
     worst = _highest(peaks, columns, 1)
     suspects = _highest(peaks, columns, min(_SUSPECTS, math.isqrt(outputs)))
-    return Survey(wrong, float(peaks.max()), overflowed, worst, suspects, _spread(sizes, outputs))
+    spread = _spread(sizes, outputs)
+    return Survey(wrong, unusual, float(peaks.max()), overflowed, worst, suspects, spread)
 
 
 def _highest(peaks: Reals, columns: Indices, count: int) -> Region:

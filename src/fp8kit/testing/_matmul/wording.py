@@ -18,7 +18,7 @@ def describe(
     product: Product, survey: Survey, findings: list[Finding], ok: bool, causes: tuple[str, ...]
 ) -> Iterator[str]:
     """The lines of a report, of which the first can stand alone."""
-    count, size = int(survey.wrong.sum()), survey.wrong.size
+    count, unusual, size = int(survey.wrong.sum()), int(survey.unusual.sum()), survey.wrong.size
     if count:
         verdict = f"{count} of {size} outputs miss the float32 bound"
     else:
@@ -27,6 +27,8 @@ def describe(
         verdict += f"; it fits {' or '.join(causes)}"
     elif count:
         verdict += "; no known cause fits"
+    elif unusual:
+        verdict += f", but {unusual} of {size} errors are unusually large, for no known cause"
     yield f"{'ok' if ok else 'FAILED'}: {verdict}"
 
     details = dict.fromkeys(f"{each.cause}: {each.detail}" for each in findings if each.cause)
@@ -40,8 +42,8 @@ def describe(
         yield f"{survey.overflowed} outputs are NaN or Inf where a float32 sum can overflow."
     if survey.ratio:
         yield _worst(product, survey)
-    if count and not causes:
-        yield from _places(product, survey.wrong)
+    if unusual and not causes:
+        yield from _places(product, survey.wrong if count else survey.unusual)
 
 
 def _worst(product: Product, survey: Survey) -> str:
