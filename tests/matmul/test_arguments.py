@@ -31,6 +31,21 @@ def test_torch_types(dtype):
     assert torch.equal(fp8.matmul(x, w, dtype=torch.bfloat16), fp8.matmul(x, w).bfloat16())
 
 
+@pytest.mark.parametrize("accumulator", ["float32", "hopper"])
+def test_a_bias_is_added_after_the_scales_and_before_the_rounding(accumulator):
+    a, b, bias = fp8.quantize(X), fp8.quantize(W).T, W[:, 0] * 100
+    plain = fp8.matmul(a, b, accumulator=accumulator)
+    actual = fp8.matmul(a, b, accumulator=accumulator, bias=bias, dtype="float16")
+    assert_same_bytes(actual, (plain + bias.astype(np.float32)).astype(np.float16))
+
+
+def test_the_operator_points_to_the_function():
+    w = fp8.quantize(W)
+    for a, b in [(X, w.T), (w, X.T)]:
+        with pytest.raises(TypeError, match=r"use fp8kit\.matmul"):
+            a @ b
+
+
 def test_torchs_settings_do_not_lower_the_precision():
     x, w = torch.tensor(X), torch.tensor(W).T
     with torch.autocast("cpu"):
@@ -65,6 +80,7 @@ def test_codes_that_are_too_wide(rows):
         (X, W.T.astype("u1"), {}, TypeError, "b holds uint8"),
         (X * 1j, W.T, {}, TypeError, "complex64"),
         (X, W.T, {"initial": np.ones(3)}, ValueError, r"initial has shape \(3,\)"),
+        (X, W.T, {"bias": np.ones(3)}, ValueError, r"bias has shape \(3,\)"),
         (X, W.T, {"accumulator": "h100"}, ValueError, "'float32', 'hopper', 'ada'"),
         (X, W.T, {"accumulator": "ada"}, TypeError, "a holds float32"),
         (X, W.T, {"promote_every": 128}, ValueError, "needs a tensor core"),

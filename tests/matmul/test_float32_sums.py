@@ -166,6 +166,16 @@ def test_a_large_operand_is_not_copied(rows, kind):
     assert peak < codes.nbytes / 4
 
 
+def test_a_few_long_rows_are_not_copied():
+    a = np.full((64, 1 << 20), 0x38, np.uint8).view(ml_dtypes.float8_e4m3fn)
+    tracemalloc.start()
+    product = fp8.matmul(a, a.T)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (product == 1 << 20).all()
+    assert peak < a.nbytes / 3
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 @np.errstate(over="ignore")
 def test_the_result_is_rounded_once(dtype):

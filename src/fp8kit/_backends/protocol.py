@@ -145,6 +145,7 @@ class Backend(Protocol):
         shape: Shape,
         emulation: Emulation | None,
         initial: Operand | None,
+        bias: Operand | None,
         result: str,
     ) -> Array:
         """A product of this shape, with float32 sums unless a tensor core is emulated."""

@@ -24,6 +24,7 @@ def matmul(
     accumulator: Accumulator = "float32",
     promote_every: int | None = None,
     initial: Any = None,
+    bias: Any = None,
     dtype: FloatLike = "float32",
 ) -> Array:
     """The product of two arrays' values, with the shapes of `np.matmul`.
@@ -39,6 +40,7 @@ def matmul(
             added to a float32 total. Scales that change along K need it.
         initial: Where the running sums start, broadcast to the result and rounded to float32. A
             tensor core's running sums are of elements, so there it is scaled along with them.
+        bias: Added to the scaled float32 result under every accumulator, and broadcast likewise.
         dtype: What the float32 result is rounded to.
 
     >>> import numpy as np
@@ -56,13 +58,14 @@ def matmul(
     require_result(left.data, result, None)
     shape = product_shape(left.shape, right.shape)
     emulation = _emulation(accumulator, promote_every, left, right)
-    start = None if initial is None else _start(initial, shape, left.data)
+    start = _addend("initial", initial, shape, left.data)
+    last = _addend("bias", bias, shape, left.data)
     backend = backend_for(left.data)
     return library.differentiable(
         "matmul",
         "undefined",
-        lambda: backend.matmul(left, right, shape, emulation, start, result),
-        *(left.data.array, left.scale, right.data.array, right.scale, initial),
+        lambda: backend.matmul(left, right, shape, emulation, start, last, result),
+        *(left.data.array, left.scale, right.data.array, right.scale, initial, bias),
     )
 
 
@@ -110,10 +113,12 @@ def _emulation(
     return Emulation(core, core.period(promote_every, a.shape[-1], blocks))
 
 
-def _start(initial: Any, shape: Shape, a: Operand) -> Operand:
-    start = adopt(initial)
-    if start.library.device(start.array) != "cpu":
-        require_same_device("initial", start, a)
-    if not broadcasts(found := tuple(start.array.shape), shape):
-        raise ValueError(f"initial has shape {found}, which does not broadcast to {shape}")
-    return start
+def _addend(option: str, x: Any, shape: Shape, a: Operand) -> Operand | None:
+    if x is None:
+        return None
+    addend = adopt(x)
+    if addend.library.device(addend.array) != "cpu":
+        require_same_device(option, addend, a)
+    if not broadcasts(found := tuple(addend.array.shape), shape):
+        raise ValueError(f"{option} has shape {found}, which does not broadcast to {shape}")
+    return addend

@@ -99,6 +99,11 @@ class ScaledArray:
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a ScaledArray is not converted implicitly: use fp8kit.dequantize()")
 
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TypeError("a ScaledArray has no @ operator: use fp8kit.matmul()")
+
+    __rmatmul__ = __matmul__
+
     def __reduce__(self) -> tuple[Any, ...]:
         # As codes, because torch cannot unpickle its own FP8 tensors.
         data, scale = map(_as_codes, (self.data, self.scale))

@@ -33,9 +33,10 @@ class TensorCore:
         splitting = [block for block in blocks if block < depth]
         for block in splitting:
             if block % self.group:
+                hint = ". Quantize a weight as (out, in), and then take .T" if block == 1 else ""
                 raise ValueError(
                     f"accumulator={self.name!r} adds {self.group} products at a time, so scales "
-                    f"cannot change every {block} along K"
+                    f"cannot change every {block} along K{hint}"
                 )
         if promote_every is None:
             if splitting:

@@ -76,6 +76,7 @@ class Native:
         shape: Shape,
         emulation: Emulation | None,
         initial: Operand | None,
+        bias: Operand | None,
         result: str,
     ) -> Array:
         library, rank = a.data.library, max(2, len(a.shape), len(b.shape))
@@ -96,6 +97,9 @@ class Native:
                 product.emulate(left, right, stack, emulation)
             else:
                 product.in_float32(left, right, stack, initial is not None, library.multiply)
+        if bias is not None:
+            with np.errstate(all="ignore"):
+                sums += _floats(bias)
         if sums is not target:
             np.copyto(target, sums, casting="unsafe")
         return library.publish(allocated, a.data.array)

@@ -12,6 +12,8 @@ from fp8kit._spec.format import Format
 
 # Up to here the core beats BLAS, since it reads codes straight into registers.
 _FEW_ROWS = 64
+# Those rows are widened whole, so they may hold no more elements than this.
+_MOST_WIDENED = 1 << 21
 # In a batch, smaller matrices are not worth a call each.
 _LEAST_ALONE = 1 << 16
 
@@ -20,11 +22,11 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: pane
     """Add the product to `sums` if they have been started, or else overwrite them."""
     if sums.ndim > 2 and math.prod(b.data.shape[:-2]) == 1:
         rows = math.prod(a.data.shape[:-1])
-        if stacked := (Matrices.of_floats(_widened(a)) if rows <= _FEW_ROWS else a).stacked():
+        if stacked := (Matrices.of_floats(_widened(a)) if _are_few(rows, a) else a).stacked():
             return in_float32(stacked, _matrix(b), sums.reshape(rows, -1), started, blas)
     *batch, rows, columns = sums.shape
     few, many, target = (a, b, sums) if rows <= columns else (b, a, sums.mT)
-    if min(rows, columns) > _FEW_ROWS or not _can_stream(many):
+    if not (_are_few(min(rows, columns), few) and _can_stream(many)):
         return panels.multiply(a, b, sums, started, blas)
     if not started:
         sums.fill(0)
@@ -37,6 +39,10 @@ def emulate(a: Matrices, b: Matrices, sums: Floats, emulation: Emulation) -> Non
     """Continue `sums` as a tensor core would."""
     a, b = (_broadcast(each, sums.shape[:-2]) for each in (a, b))
     _call(a, b, sums, emulation, along_k=True)
+
+
+def _are_few(rows: int, x: Matrices) -> bool:
+    return rows <= _FEW_ROWS and rows * x.data.shape[-1] <= _MOST_WIDENED
 
 
 def _can_stream(w: Matrices) -> bool:

@@ -92,11 +92,12 @@ class Triton:
         shape: Shape,
         emulation: Emulation | None,
         initial: Operand | None,
+        bias: Operand | None,
         result: str,
     ) -> Array:
         if not a.data.array.is_cpu:
             raise ValueError(f"matmul runs on the CPU, and a is on {a.data.array.device}")
-        return NATIVE.matmul(a, b, shape, emulation, initial, result)
+        return NATIVE.matmul(a, b, shape, emulation, initial, bias, result)
 
 
 def _empty(shape: Shape, element: Element, like: Operand) -> torch.Tensor:
