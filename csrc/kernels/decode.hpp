@@ -124,7 +124,7 @@ class TableDecoder {
     return 0;
   }
 
- private:
+ protected:
   U32 high_[4], low_[4];
 };
 #endif

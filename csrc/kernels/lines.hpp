@@ -3,7 +3,7 @@
 // This is a shortcut: it says whether it met NaN or Inf among the codes, and it does not clamp.
 #pragma once
 
-#include "halves.hpp"
+#include "decode.hpp"
 #include "panels.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
@@ -12,44 +12,114 @@ namespace fp8kit::core::FP8KIT_ISA {
 constexpr Count group_bytes = Count(sizeof(U8)) < line_step ? sizeof(U8) : line_step;
 using Group = std::uint8_t __attribute__((vector_size(group_bytes)));
 
-// Calls `use(line, position, values)` for `count` lines side by side.
-template <int count, class Use>
+FP8KIT_INLINE bool has_lone_nan(const Format& format) { return format.nan == Nan::negative_zero; }
+
+// Readers hand `use(i, values)` the vectors of `step` codes, divided by `gain()`.
+class HalvesReader {
+ public:
+  static constexpr Count step = line_step;
+
+  FP8KIT_INLINE explicit HalvesReader(const Format& format)
+      : halves_(opaque(Halves(format))),
+        flip_(opaque(splat<Group>(std::uint8_t(has_lone_nan(format) ? 127 : 0)))),
+        fill_(opaque(splat<Group>(std::uint8_t(has_lone_nan(format) ? 0 : 128)))),
+        highest_finite_(has_lone_nan(format) ? 254 : 128 + format.max_code()) {}
+
+  FP8KIT_INLINE F32 gain() const { return halves_.gain; }
+
+  template <class Use>
+  FP8KIT_INLINE void operator()(const char* from, Use use) {
+    // This brings the codes of NaN and Inf to the top of the bytes.
+    FP8KIT_UNROLLED(Count part = 0; part < step; part += sizeof(Group))
+    highest_ = greater(highest_, Group((load<Group>(from + part) | fill_) ^ flip_));
+    FP8KIT_UNROLLED(Count part = 0; part < step; part += Halves::step)
+    halves_(from + part, [&](Count at, F32 values) FP8KIT_LAMBDA { use(part + at, values); });
+  }
+
+  FP8KIT_INLINE bool misread() const {
+    std::uint64_t words[sizeof(Group) / 8], found = 0;
+    store(words, Group(highest_ > splat<Group>(highest_finite_)));
+    for (const std::uint64_t word : words) found |= word;
+    return found;
+  }
+
+ private:
+  Halves halves_;
+  Group flip_, fill_, highest_ = {};
+  std::uint8_t highest_finite_;
+};
+
+#ifdef FP8KIT_BYTE_LOOKUP
+// It takes fewer instructions, and gives NaN and Inf their values.
+struct TableReader : private TableDecoder {
+  using TableDecoder::step, TableDecoder::TableDecoder;
+
+  FP8KIT_INLINE static bool takes(const LineRun& run) {
+    const bool is_one_block = run.phase + run.length <= run.block;
+    return TableDecoder::takes(run.format) && !has_lone_nan(run.format) && run.length % step == 0 &&
+           (is_one_block || (run.block | run.phase) % step == 0);
+  }
+
+  FP8KIT_INLINE F32 gain() const { return every(1); }
+  FP8KIT_INLINE bool misread() const { return false; }
+
+  template <class Use>
+  FP8KIT_INLINE void operator()(const char* from, Use use) const {
+    F32 values[4];
+    look_up_signed(high_, low_, load<U32>(from), values);
+    FP8KIT_UNROLLED(Count part = 0; part < 4; ++part) use(part * lanes, values[part]);
+  }
+};
+#endif
+
+// Calls `use(line, position, within, values, scale)` for `count` lines side by side.
+template <int count, class Reader = HalvesReader, class Use>
 FP8KIT_INLINE bool read_lines(const LineRun& whole, Count first, Use use) {
   const LineRun run = whole;  // a local copy, which stores cannot alias
-  const Format& format = run.format;
-  const Halves halves = opaque(Halves(format));
-  // This brings the codes of NaN and Inf to the top of the bytes.
-  const bool lone_nan = format.nan == Nan::negative_zero;
-  const Group flip = opaque(splat<Group>(std::uint8_t(lone_nan ? 127 : 0)));
-  const Group fill = opaque(splat<Group>(std::uint8_t(lone_nan ? 0 : 128)));
-  Group highest = {};
-
+  Reader read(run.format);
   const Count stride = run.stride, ahead = run.prefetch;
   const char* const codes = run.codes + first * stride;
   for (Count at = 0, block = 0; at < run.length; ++block) {
     F32 scales[count];
     FP8KIT_UNROLLED(int line = 0; line < count; ++line)
-    scales[line] = halves.gain * run.scales[first + line][block];
+    scales[line] = read.gain() * run.scales[first + line][block];
     for (const Count end = lesser((block + 1) * run.block - run.phase, run.length); at < end;
-         at += line_step) {
+         at += Reader::step) {
       FP8KIT_UNROLLED(int line = 0; line < count; ++line) {
         const char* const from = codes + line * stride + at;
         prefetch<1>(from, ahead);
-        FP8KIT_UNROLLED(Count part = 0; part < line_step; part += sizeof(Group))
-        highest = greater(highest, Group((load<Group>(from + part) | fill) ^ flip));
-        FP8KIT_UNROLLED(Count part = 0; part < line_step; part += Halves::step)
-        halves(from + part, [&](Count within, F32 values) FP8KIT_LAMBDA {
-          use(line, at, part + within, values * scales[line]);
-        });
+        read(from, [&](Count within, F32 values)
+                       FP8KIT_LAMBDA { use(line, at, within, values, scales[line]); });
       }
     }
   }
-  const std::uint8_t highest_finite = lone_nan ? 254 : 128 + format.max_code();
-  const Group special = Group(highest > splat<Group>(highest_finite));
-  std::uint64_t words[sizeof(Group) / 8], found = 0;
-  store(words, special);
-  for (const std::uint64_t word : words) found |= word;
-  return !found;
+  return !read.misread();
+}
+
+// One row saves multiplications by scaling the sum of each step, instead of each value.
+template <int count, class Reader>
+[[gnu::noinline]] bool dot_one_row(const LineRun& run, Count first, const FloatRows x) {
+  F32 sums[count] = {}, part = {};
+  const bool plain = read_lines<count, Reader>(
+      run, first, [&](int line, Count at, Count within, F32 values, F32 scale) FP8KIT_LAMBDA {
+        const F32 left = load<F32>(x.values + at + within);
+        part = within ? multiply_add(left, values, part) : left * values;
+        if (within + lanes == Reader::step) sums[line] = multiply_add(part, scale, sums[line]);
+      });
+  FP8KIT_UNROLLED(int line = 0; line < count; ++line)
+  x.sums[first + line] += sum_of_lanes(sums[line]);
+  return plain;
+}
+
+// That keeps the bound if no scaled value would underflow, and no scale magnifies an unscaled
+// product's underflow (2^-150) to the 2^-126 that the bound allows. A reader's values are at least
+// 2^-24, and its gain is at most 2^15 for these biases.
+inline bool can_scale_sums(const LineRun& run) {
+  const float* const scales = run.scales[0];
+  int moderate = run.format.bias >= 0;
+  for (Count at = 0; at < run.scale_count; ++at)
+    moderate &= (scales[at] >= 0x1p-100f) & (scales[at] <= 0x1p8f);
+  return moderate;
 }
 
 template <int rows, int count>
@@ -57,10 +127,10 @@ template <int rows, int count>
   constexpr int chains = rows * count > 4 ? 1 : 2;  // enough sums to cover their latency
   F32 sums[rows][count][chains] = {};
   const bool plain = read_lines<count>(
-      run, first, [&](int line, Count at, Count within, F32 values) FP8KIT_LAMBDA {
+      run, first, [&](int line, Count at, Count within, F32 values, F32 scale) FP8KIT_LAMBDA {
         FP8KIT_UNROLLED(int r = 0; r < rows; ++r) {
           F32& sum = sums[r][line][within / lanes % chains];
-          sum = multiply_add(load<F32>(x.values + r * x.stride + at + within), values, sum);
+          sum = multiply_add(load<F32>(x.values + r * x.stride + at + within), values * scale, sum);
         }
       });
   FP8KIT_UNROLLED(int r = 0; r < rows; ++r)
@@ -79,25 +149,25 @@ template <int rows, int count>
   FP8KIT_UNROLLED(int line = 0; line < count; ++line)
   left[r][line] = every(x.values[r * x.stride + first + line]);
   F32 right[count][line_step / lanes];
-  return read_lines<count>(run, first,
-                           [&](int line, Count at, Count within, F32 values) FP8KIT_LAMBDA {
-                             right[line][within / lanes] = values;
-                             if (line < count - 1) return;
-                             FP8KIT_UNROLLED(int r = 0; r < rows; ++r) {
-                               float* const target = x.sums + r * x.sums_stride + at + within;
-                               F32 sum = load<F32>(target);
-                               FP8KIT_UNROLLED(int each = 0; each < count; ++each)
-                               sum = multiply_add(left[r][each], right[each][within / lanes], sum);
-                               store(target, sum);
-                             }
-                           });
+  return read_lines<count>(
+      run, first, [&](int line, Count at, Count within, F32 values, F32 scale) FP8KIT_LAMBDA {
+        right[line][within / lanes] = values * scale;
+        if (line < count - 1) return;
+        FP8KIT_UNROLLED(int r = 0; r < rows; ++r) {
+          float* const target = x.sums + r * x.sums_stride + at + within;
+          F32 sum = load<F32>(target);
+          FP8KIT_UNROLLED(int each = 0; each < count; ++each)
+          sum = multiply_add(left[r][each], right[each][within / lanes], sum);
+          store(target, sum);
+        }
+      });
 }
 
 // Calls `body(number of lines, first line)` for pairs of lines, and for an odd one.
 template <class Body>
 FP8KIT_INLINE bool for_lines(const LineRun& run, Body body) {
   if (!Halves::takes(run.format)) return false;
-  if (run.format.nan == Nan::negative_zero && run.format.infinity) return false;
+  if (has_lone_nan(run.format) && run.format.infinity) return false;
   for (Count first = 0; first < run.lines; first += 2)
     if (!with_count<2>(run.lines - first,
                        [&](auto count) FP8KIT_LAMBDA { return body(count, first); }))
@@ -106,6 +176,13 @@ FP8KIT_INLINE bool for_lines(const LineRun& run, Body body) {
 }
 
 inline bool multiply_lines(const LineRun& run, const FloatRows& x, bool along_k) {
+  if (along_k && x.count == 1 && can_scale_sums(run))
+    return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
+#ifdef FP8KIT_BYTE_LOOKUP
+      if (TableReader::takes(run)) return dot_one_row<count.value, TableReader>(run, first, x);
+#endif
+      return dot_one_row<count.value, HalvesReader>(run, first, x);
+    });
   return with_count<most_fused_rows>(x.count, [&](auto rows) FP8KIT_LAMBDA {
     constexpr int known = rows.value;
     return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
@@ -118,8 +195,8 @@ inline bool multiply_lines(const LineRun& run, const FloatRows& x, bool along_k)
 inline bool widen_lines(const LineRun& run, float* panel) {
   return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
     return read_lines<count.value>(
-        run, first, [&](int line, Count at, Count within, F32 values) FP8KIT_LAMBDA {
-          store(panel + (first + line) * panel_stride + at + within, values);
+        run, first, [&](int line, Count at, Count within, F32 values, F32 scale) FP8KIT_LAMBDA {
+          store(panel + (first + line) * panel_stride + at + within, values * scale);
         });
   });
 }

@@ -64,6 +64,7 @@ struct LineRun {
   const char* codes;
   Count stride, lines, length;
   const float* const* scales;  // for each line, a scale for each block
+  Count scale_count;           // all of them lie together, from the first line's on
   Count block, phase;          // the lines start `phase` elements into a block
   Count prefetch;
 };

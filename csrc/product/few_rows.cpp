@@ -126,23 +126,22 @@ class Task {
                 blocks = divide_up(phase + piece.size, plan_.block);
     float* const scales = scales_.reserve(most_lines * blocks);
     const char* previous = nullptr;
+    Count used = 0;
     for (Count line = 0; line < lines.size; ++line) {
       const char* const stored = scales_at(lines.start + line, piece.start);
-      line_scales_[line] = stored == previous ? line_scales_[line - 1] : scales + line * blocks;
-      if (stored != previous)
-        plan_.kernels.spread(stored, plan_.scale_type, 0, 1, blocks, scales + line * blocks);
+      if (stored != previous) {
+        plan_.kernels.spread(stored, plan_.scale_type, 0, 1, blocks, scales + used);
+        used += blocks;
+      }
+      line_scales_[line] = scales + used - blocks;
       previous = stored;
     }
     const Count stride = plan_.w.strides[plan_.across];
-    return {plan_.format,
-            codes_at(lines.start, piece.start),
-            stride,
-            lines.size,
-            piece.size,
-            line_scales_,
-            plan_.block,
-            phase,
-            lines_ahead * stride};
+    return {plan_.format, codes_at(lines.start, piece.start),
+            stride,       lines.size,
+            piece.size,   line_scales_,
+            used,         plan_.block,
+            phase,        lines_ahead * stride};
   }
 
   void dequantize(Span lines, Span piece, float* panel) {

@@ -65,6 +65,21 @@ FP8KIT_INLINE U32 join_top_bytes(U32 high, U32 low, std::uint32_t quarter) {
   return U32(_mm512_maskz_permutex2var_epi8(0xcccccccccccccccc, Whole(low), index, Whole(high)));
 }
 
+// The bfloat16 values of 64 sign-and-magnitude codes, by tables of the magnitudes' two bytes.
+FP8KIT_INLINE void look_up_signed(const U32* highs, const U32* lows, U32 codes, F32 (&values)[4]) {
+  // This shuffle is the inverse of the one that unpacking makes.
+  const U32 lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const U32 order = ((lane & 12) + (lane & 2) * 16 + (lane & 1) * 2) * 0x01010101 + 0x11011000;
+  const Whole index = _mm512_permutexvar_epi8(Whole(order), Whole(codes));
+  const Whole low = _mm512_permutex2var_epi8(Whole(lows[0]), index, Whole(lows[1]));
+  const Whole high = _mm512_permutex2var_epi8(Whole(highs[0]), index, Whole(highs[1])) |
+                     Whole(U32(index) & 0x80808080);
+  const U32 first = U32(_mm512_unpacklo_epi8(low, high));
+  const U32 last = U32(_mm512_unpackhi_epi8(low, high));
+  values[0] = F32(first << 16), values[1] = F32(first & 0xffff0000);
+  values[2] = F32(last << 16), values[3] = F32(last & 0xffff0000);
+}
+
 FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 FP8KIT_INLINE float sum_of_lanes(F32 values) { return _mm512_reduce_add_ps(values); }
 

@@ -36,6 +36,16 @@ def test_any_number_of_rows(isa, scheme):
         assert_within_bound(fp8.matmul(w.T, x[:6].T), w.T, x[:6].T)
 
 
+@pytest.mark.parametrize("scheme", PRESETS)
+@pytest.mark.parametrize("x_power", [-140, -100, 0, 60, 120])
+def test_one_row_times_weights_of_any_size(isa, scheme, x_power):
+    """Its kernel scales sums instead of values, where that keeps the bound."""
+    x = normal(1, 320) * np.float32(2.0**x_power)
+    for power in range(-140, min(120, 105 - x_power), 13):
+        w = fp8.quantize(normal(9, 320).astype(float) * 2.0**power, scheme).T
+        assert_within_bound(fp8.matmul(x, w), x, w)
+
+
 @pytest.mark.parametrize("shape", [(17000, 9), (9, 17000), (900, 801)])
 def test_long_lines_are_taken_in_pieces(isa, shape):
     for w in both_layouts(*shape, fp8.Scheme("e4m3fn", (5, 96))):
