@@ -341,6 +341,14 @@ def test_a_mistake_inside_the_bound_of_a_long_sum():
     assert_fails(audit, "dropped_tail")
 
 
+def test_a_remark_does_not_excuse_a_mistake_inside_the_bound():
+    a, b = operands(8, 16384, 8)
+    audit = audit_matmul(fp8.ScaledArray(a, F32(1.01), "tensor"), b, dense(a) @ dense(b))
+    assert audit.ratio < 1
+    assert "times the exact ones" in str(audit)
+    assert_fails(audit, "scales_missing")
+
+
 def test_mistakes_with_the_same_effect_are_all_named():
     a, b = operands(8, 40, 8, kind="uniform")
     doubled = fp8.ScaledArray(a, F32(2), "tensor")

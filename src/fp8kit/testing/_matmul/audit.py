@@ -47,9 +47,10 @@ def audit_matmul(a: Any, b: Any, actual: Any) -> MatmulAudit:
             return MatmulAudit(True, True, (), nothing, 0.0, ("ok: the output is empty",))
         survey = survey_of(product)
         findings = diagnose(product, survey)
+        named = {each.cause: each for each in findings if each.cause}
         # A loss of precision that fits as well as a mistake leaves the mistake unproven.
-        ok = survey.ratio <= 1 and not (findings and all(each.is_mistake for each in findings))
-        causes = tuple(dict.fromkeys(each.cause for each in findings if each.cause))
+        ok = survey.ratio <= 1 and not (named and all(each.is_mistake for each in named.values()))
+        causes = tuple(named)
         lines = tuple(describe(product, survey, findings, ok, causes))
     wrong = survey.wrong.reshape(product.shape)
     return MatmulAudit(ok, not survey.unusual.any(), causes, wrong, survey.ratio, lines)
