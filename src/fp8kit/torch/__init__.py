@@ -1,0 +1,22 @@
+"""Training in FP8 with PyTorch. Importing it also registers the ops that exported programs hold."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    _error.add_note("fp8kit.torch needs PyTorch: install fp8kit with the extra [torch].")
+    raise
+
+from fp8kit.torch._convert import convert
+from fp8kit.torch._linear import Linear
+from fp8kit.torch._recipe import Recipe
+from fp8kit.torch._state import load_scaling_state, scaling_state
+from fp8kit.torch._thunder import thunder_executor
+
+__all__ = [
+    "Linear",
+    "Recipe",
+    "convert",
+    "load_scaling_state",
+    "scaling_state",
+    "thunder_executor",
+]

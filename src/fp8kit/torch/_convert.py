@@ -1,0 +1,98 @@
+"""`convert`: turns a model's linear layers into FP8 ones."""
+
+import warnings
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import distributed, nn
+
+from fp8kit._spec import patterns
+from fp8kit.torch._history import Ledger
+from fp8kit.torch._linear import Linear
+from fp8kit.torch._recipe import RecipeLike, recipe_of
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def convert(
+    model: _Model,
+    recipe: RecipeLike = "current",
+    *,
+    skip: str | Iterable[str] = (),
+    group: "distributed.ProcessGroup | None" = None,
+) -> _Model:
+    """Make each `nn.Linear` an FP8 `Linear`, in place, and return the model.
+
+    A layer stays the same object, so its parameters, ties, hooks and `state_dict` keys are kept.
+    One that is FP8 already takes the new recipe. A warning names those that cannot be converted.
+
+    Args:
+        model: Call this before `torch.compile`, DDP or `fully_shard`.
+        recipe: A `Recipe`, or `"current"`, `"delayed"`, `"rowwise"`, `"blockwise"` or `"mxfp8"`.
+        skip: Modules to leave as they are. A glob matches whole parts of a dotted name, as in
+            `"lm_head"` and `"layers.*.mlp"`, and `re:` starts a regular expression.
+        group: The ranks whose delayed amax values agree. By default, all of them.
+
+    >>> convert(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)), "rowwise", skip="1")
+    Sequential(
+      (0): Linear(in_features=4, out_features=8, bias=True, recipe='rowwise')
+      (1): Linear(in_features=8, out_features=2, bias=True)
+    )
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes a torch.nn.Module; got {type(model).__name__}")
+    known, skipped = recipe_of(recipe), _skipped(model, [skip] if isinstance(skip, str) else skip)
+    modules = {name: module for name, module in model.named_modules() if module not in skipped}
+    layers = [module for module in modules.values() if _is_plain(module)]
+    left = ", ".join(_left_out(modules))
+    if not layers:
+        reason = f"; these cannot be: {left}" if left else ""
+        raise ValueError(f"the model has no nn.Linear left to convert{reason}")
+    if left:
+        warnings.warn(
+            f"these layers do not call nn.Linear's own forward, and stay as they are: {left}. "
+            "Name them in skip to silence this",
+            stacklevel=2,
+        )
+    ledger = Ledger(group)
+    for layer in layers:
+        layer.__class__ = Linear
+        assert isinstance(layer, Linear)
+        layer._follow(known, ledger)
+    # In inference, these two would read their layers' weights and never call the layers.
+    for module in modules.values():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    return model
+
+
+def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
+    """A module that has several names is skipped by any of them."""
+    named, skipped = list(model.named_modules(remove_duplicate=False)), set()
+    for pattern in skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip takes the names of modules; got {type(pattern).__name__}")
+        matches = patterns.matcher(pattern)
+        if not (found := [module for name, module in named if matches(name)]):
+            raise ValueError(f"skip {pattern!r} matches no module: {patterns.advice(pattern)}")
+        skipped.update(inner for module in found for inner in module.modules())
+    return skipped
+
+
+def _is_plain(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Linear) and "forward" not in vars(module)
+
+
+def _left_out(modules: dict[str, nn.Module]) -> list[str]:
+    """One example of each class. `Conv1D` is what transformers calls GPT-2's linear layers."""
+    by_class: dict[str, list[str]] = {}
+    for name, module in modules.items():
+        kind = type(module).__name__
+        if (isinstance(module, nn.Linear) or kind == "Conv1D") and not _is_plain(module):
+            by_class.setdefault(kind, []).append(name)
+    return [
+        f"{first!r}{f' and {len(others)} more' if others else ''} ({kind})"
+        for kind, (first, *others) in by_class.items()
+    ]

@@ -1,0 +1,127 @@
+"""`Linear`: `nn.Linear` with FP8 operands in all three products."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8kit.torch import _products
+from fp8kit.torch._history import History, Ledger
+from fp8kit.torch._recipe import ROLES, Recipe, RecipeLike, recipe_of
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`, whose output and both gradients are products of quantized matrices.
+
+    Parameters stay wide, sums are float32, and the bias and its gradient are not quantized. Inf or
+    NaN in a block makes NaN of every result that the block enters.
+
+    >>> layer = Linear(2, 1, bias=False, recipe="mxfp8")
+    >>> _ = nn.init.ones_(layer.weight)
+    >>> layer(torch.tensor([1.0, 0.3])).item()
+    1.3125
+    """
+
+    __module__ = "fp8kit.torch"
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: RecipeLike = "current",
+    ) -> None:
+        known = recipe_of(recipe)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._follow(known, Ledger())
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the layer quantizes. `convert` changes it."""
+        return self._recipe
+
+    def _follow(self, recipe: Recipe, ledger: Ledger) -> None:
+        self._recipe = recipe
+        self._history = History(ledger, recipe.history) if recipe.history else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, history = self.weight, self._history
+        if input.is_nested or input.dim() == 0 or input.shape[-1] != weight.shape[-1]:
+            found = "a nested tensor" if input.is_nested else tuple(input.shape)
+            raise RuntimeError(f"the input must have shape (..., {weight.shape[-1]}); got {found}")
+        seeds = peaks = handle = None
+        # Drawn here for the backward pass too, where activation checkpointing restores the state.
+        if "stochastic" in self._recipe._roundings:
+            seeds = torch.randint(2**63 - 1, (len(ROLES),), device=input.device)
+        if history is not None:
+            peaks, handle = history.peaks, history.handle if self.training else None
+            if not torch.compiler.is_compiling():
+                history.ledger.note_forward()
+        differentiated = torch.is_grad_enabled()
+        settings = (
+            self._recipe._key,
+            _output_dtype(input, weight),
+            differentiated and input.requires_grad,
+            differentiated and weight.requires_grad,
+            # FSDP frees a weight until the backward pass. A quantized copy would stay, whole.
+            getattr(self, "_is_fsdp_managed_module", False),
+        )
+        output: Tensor = _Linear.apply(input, weight, self.bias, seeds, peaks, handle, settings)
+        return output
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self._recipe._label()}"
+
+
+def _output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """That of `nn.Linear`. Under autocast, operands are still quantized from their own type."""
+    device, dtypes = x.device.type, (x.dtype, weight.dtype)
+    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(device)
+    if x.dtype != weight.dtype:
+        raise RuntimeError(f"the input is {x.dtype} and the weight {weight.dtype}: use one dtype")
+    return x.dtype
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        seeds: Tensor | None,
+        peaks: Tensor | None,
+        handle: Tensor | None,
+        settings: tuple[str, torch.dtype, bool, bool, bool],
+    ) -> Any:
+        recipe, dtype, for_x, for_weight, sharded = settings
+        output, *saved, amax = _products.linear(
+            x, weight, bias, recipe, seeds, peaks, dtype, for_weight, for_x and not sharded
+        )
+        inputs = saved[:2] if for_weight else [None, None]
+        weights = ([weight, None] if sharded else saved[2:]) if for_x else [None, None]
+        ctx.save_for_backward(
+            *inputs, *weights, seeds, peaks, None if handle is None else amax, handle
+        )
+        ctx.settings = recipe, x.dtype, weight.dtype, bias is not None and bias.requires_grad
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        recipe, x_dtype, weight_dtype, for_bias = ctx.settings
+        x, x_scale, weight, weight_scale, *state = ctx.saved_tensors
+        of_x, of_weight = _products.linear_backward(
+            gradient, x, x_scale, weight, weight_scale, recipe, *state, x_dtype, weight_dtype
+        )
+        wide = torch.promote_types(gradient.dtype, torch.float32)
+        return (
+            None if weight is None else of_x,
+            None if x is None else of_weight,
+            _products.flattened(gradient).sum(0, dtype=wide) if for_bias else None,
+            *[None] * 4,
+        )

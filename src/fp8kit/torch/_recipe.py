@@ -1,0 +1,136 @@
+"""`Recipe`: how a linear layer's three tensors are quantized."""
+
+from __future__ import annotations
+
+import functools
+import json
+import warnings
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+
+from fp8kit._spec.cast import ROUNDINGS, Rounding
+from fp8kit._spec.options import require_choice, require_integer
+from fp8kit._spec.scheme import Scheme, SchemeLike, scheme_from_key, scheme_of
+
+Preset = Literal["current", "delayed", "rowwise", "blockwise", "mxfp8"]
+
+ROLES = ("input", "weight", "gradient")
+_E5M2 = Scheme.of("tensor", format="e5m2")
+_PRESETS: dict[str, tuple[SchemeLike, SchemeLike, SchemeLike, int]] = {
+    "current": ("tensor", "tensor", _E5M2, 0),
+    "delayed": ("tensor", "tensor", _E5M2, 1024),
+    "rowwise": ("channel", "channel", "channel", 0),
+    "blockwise": ("tile", "block", "tile", 0),
+    "mxfp8": ("mxfp8", "mxfp8", "mxfp8", 0),
+}
+
+
+@dataclass(frozen=True, init=False)
+class Recipe:
+    """A scheme and a rounding for a layer's input, its weight, and the gradient of its output.
+
+    Each tensor enters two products. In both, the last axis of its scheme's block lies along the
+    axis that is summed over.
+
+    Args:
+        input: A `Scheme`, or a scheme preset's name.
+        weight: The same.
+        gradient: The same.
+        input_rounding: As for `cast`.
+        weight_rounding: The same.
+        gradient_rounding: The same. `"stochastic"` draws from torch's generator.
+        history: For delayed scaling, how many past amax values a scale is taken from. It needs
+            schemes with one scale for the tensor. With 0, scales come from the tensor at hand.
+
+    >>> Recipe("tile", "block", "tile") == Recipe.of("blockwise")
+    True
+    """
+
+    __module__ = "fp8kit.torch"
+
+    input: Scheme
+    weight: Scheme
+    gradient: Scheme
+    input_rounding: Rounding
+    weight_rounding: Rounding
+    gradient_rounding: Rounding
+    history: int
+
+    if TYPE_CHECKING:  # no fields of the dataclass
+        _schemes: tuple[Scheme, ...]
+        _roundings: tuple[Rounding, ...]
+        _key: str  # for `recipe_from_key`; exported programs hold these
+
+    def __init__(
+        self,
+        input: SchemeLike,
+        weight: SchemeLike,
+        gradient: SchemeLike,
+        *,
+        input_rounding: Rounding = "nearest_even",
+        weight_rounding: Rounding = "nearest_even",
+        gradient_rounding: Rounding = "nearest_even",
+        history: int = 0,
+    ) -> None:
+        schemes = tuple(map(scheme_of, (input, weight, gradient)))
+        roundings = input_rounding, weight_rounding, gradient_rounding
+        if (history := require_integer("history", history)) < 0:
+            raise ValueError(f"history must not be negative; got {history}")
+        for role, scheme, rounding in zip(ROLES, schemes, roundings, strict=True):
+            require_choice(f"{role}_rounding", rounding, ROUNDINGS)
+            _require_usable(role, scheme, history)
+            vars(self).update({role: scheme, f"{role}_rounding": rounding})
+        key = json.dumps([[scheme._key for scheme in schemes], roundings, history])
+        vars(self).update(history=history, _schemes=schemes, _roundings=roundings, _key=key)
+
+    @staticmethod
+    def of(name: Preset, **changes: Any) -> Recipe:
+        """A preset, with any of its fields changed.
+
+        >>> Recipe.of("delayed", gradient_rounding="stochastic").gradient
+        Scheme('float8_e5m2', None)
+        """
+        require_choice("recipe", name, _PRESETS)
+        preset: dict[str, Any] = dict(zip((*ROLES, "history"), _PRESETS[name], strict=True))
+        return Recipe(**preset | changes)
+
+    def _label(self) -> str:
+        """The preset's name, where it is one."""
+        return repr(next((name for name in get_args(Preset) if Recipe.of(name) == self), self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Recipe.__init__(self, **state)
+
+
+RecipeLike: TypeAlias = Recipe | Preset
+
+
+def recipe_of(recipe: RecipeLike) -> Recipe:
+    """A recipe as it is, or a preset by its name."""
+    return recipe if isinstance(recipe, Recipe) else Recipe.of(recipe)
+
+
+@functools.lru_cache(maxsize=256)
+def recipe_from_key(key: str) -> Recipe:
+    """The inverse of `Recipe._key`."""
+    schemes, roundings, history = json.loads(key)
+    options = {f"{role}_rounding": each for role, each in zip(ROLES, roundings, strict=True)}
+    return Recipe(*map(scheme_from_key, schemes), **options, history=history)
+
+
+def _require_usable(role: str, scheme: Scheme, history: int) -> None:
+    if scheme.block and set(scheme.block[:-2]) - {1}:
+        raise ValueError(f"the {role} is a matrix, so its block cannot be {scheme.block}")
+    if history and scheme._block_at_rank(2) != (-1, -1):
+        raise ValueError(
+            f"delayed scaling keeps one scale for a tensor, and the {role} has {scheme!r}: "
+            "use Scheme.of('tensor'), or history=0"
+        )
+    if not scheme.format.signed:
+        warnings.warn(
+            f"{scheme.format} has no sign, so every negative value of the {role} will be lost",
+            stacklevel=3,
+        )

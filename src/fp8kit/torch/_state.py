@@ -1,0 +1,76 @@
+"""Saves and restores what delayed scaling has learnt, which `state_dict` leaves out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8kit.torch._history import History
+from fp8kit.torch._linear import Linear
+
+_VERSION = 1
+# What `torch.compile` and the checkpoint wrapper put in names.
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def scaling_state(model: nn.Module) -> dict[str, Any]:
+    """A copy of the model's amax histories, for `torch.save`. Other recipes have none.
+
+    It is `{"version": 1, "amax": {layer name: tensor}}`. A tensor has rows for the input, the
+    weight and the gradient, newest first, with zeros in the places that are not yet filled.
+
+    >>> scaling_state(nn.Sequential(Linear(4, 8, recipe="delayed")))["amax"]["0"].shape
+    torch.Size([3, 1024])
+    """
+    found = _histories(model).items()
+    amax = {name: torch.from_numpy(history.amax.copy()) for name, history in found}
+    return {"version": _VERSION, "amax": amax}
+
+
+def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Restore what `scaling_state` gave. If it does not fit, nothing changes.
+
+    >>> saved = scaling_state(Linear(4, 8, recipe="delayed"))
+    >>> load_scaling_state(Linear(4, 8, recipe="delayed"), saved)
+    """
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError("this is no scaling state: pass what scaling_state(model) returned")
+    if state["version"] != _VERSION:
+        raise ValueError(
+            f"the scaling state has version {state['version']!r}, and this fp8kit reads "
+            f"{_VERSION}: upgrade fp8kit"
+        )
+    histories, amax = _histories(model), state.get("amax", {})
+    for names, problem in (
+        (histories.keys() - amax.keys(), "the state has no history for"),
+        (amax.keys() - histories.keys(), "the model has no layer with delayed scaling named"),
+    ):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise ValueError(f"{problem} {min(names)!r}{more}")
+    for name, history in histories.items():
+        values, shape = amax[name], history.amax.shape
+        if not isinstance(values, torch.Tensor) or values.shape != shape:
+            found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values)
+            raise ValueError(f"the history of {name!r} must be a {shape} tensor; got {found}")
+        if not (values.float().isfinite() & (values >= 0)).all():
+            raise ValueError(f"the history of {name!r} holds a negative value, Inf or NaN")
+    for name, history in histories.items():
+        history.restore(amax[name])
+
+
+def _histories(module: nn.Module) -> dict[str, History]:
+    """By the names that the layers have without wrappers, so that a state moves between runs."""
+    wrappers = {
+        f"{name}.module".lstrip(".")
+        for name, each in module.named_modules()
+        if isinstance(each, nn.parallel.DistributedDataParallel)
+    }
+    found = {}
+    for name, layer in module.named_modules():
+        if isinstance(layer, Linear) and layer._history is not None:
+            parts = name.split(".")
+            kept = (p for i, p in enumerate(parts, 1) if ".".join(parts[:i]) not in wrappers)
+            found[".".join(part for part in kept if part not in _WRAPPED)] = layer._history
+    return found
