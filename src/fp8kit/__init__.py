@@ -34,10 +34,11 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from fp8kit import checkpoint as checkpoint
     from fp8kit import testing as testing
+    from fp8kit import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
         """Subpackages load on first use, which keeps `import fp8kit` quick."""
-        if name in ("checkpoint", "testing"):
+        if name in ("checkpoint", "testing", "torch"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

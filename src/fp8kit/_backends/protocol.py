@@ -61,8 +61,11 @@ class Library(Protocol):
 
     name: str
 
-    def adopt(self, array: Any) -> Operand:
+    def describe(self, array: Any) -> Operand:
         """Find what an array holds, or raise if no verb can take it."""
+
+    def require_memory(self, array: Array) -> None:
+        """Raise unless a back end can read the array."""
 
     def has_dtype(self, element: Element) -> bool:
         """Whether its arrays can hold this type."""
@@ -93,6 +96,9 @@ class Library(Protocol):
 
     def fresh_seed(self, like: Array) -> int | Array:
         """A seed for a call that was given none."""
+
+    def held_seed(self, seed: Any, like: Array) -> int | Array | None:
+        """A seed that is given as one of this library's arrays, as back ends take it."""
 
     def differentiable(
         self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array

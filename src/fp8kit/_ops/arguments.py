@@ -11,7 +11,7 @@ from fp8kit._spec.scheme import Shape
 
 
 def random_source(
-    x: Operand, rounding: str, seed: int | None, offset: int, random_bits: Array | None = None
+    x: Operand, rounding: str, seed: Any, offset: int, random_bits: Array | None = None
 ) -> Random:
     """Where the random bits of a call come from."""
     if rounding != "stochastic":
@@ -20,10 +20,10 @@ def random_source(
         given = "seed" if seed is not None else "offset" if random_bits is None else "random_bits"
         raise ValueError(f"{given} needs rounding='stochastic'; rounding is {rounding!r}")
     if random_bits is None:
-        offset = _word("offset", offset)
-        return Random(
-            x.library.fresh_seed(x.array) if seed is None else _word("seed", seed), offset
-        )
+        offset = require_word("offset", offset)
+        seed = x.library.fresh_seed(x.array) if seed is None else seed
+        held = x.library.held_seed(seed, x.array)
+        return Random(require_word("seed", seed) if held is None else held, offset)
     if seed is not None or offset != 0:
         raise ValueError("random_bits replaces the generator, so it takes no seed or offset")
     bits = adopt(random_bits)
@@ -31,7 +31,8 @@ def random_source(
     return Random(bits=bits)
 
 
-def _word(option: str, value: Any) -> int:
+def require_word(option: str, value: Any) -> int:
+    """Return a seed or an offset as an `int`."""
     number = require_integer(option, value)
     if not 0 <= number < 2**64:
         raise ValueError(f"{option} must lie in [0, 2**64); got {number}")

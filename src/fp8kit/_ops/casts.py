@@ -8,20 +8,20 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Random
 from fp8kit._ops.arguments import random_source, require_result
-from fp8kit._ops.eager import eager
+from fp8kit._ops.tracing import traceable
 from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
 from fp8kit._spec.elements import FLOATS, INTEGERS, FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 
 
-@eager
+@traceable
 def cast(
     x: Any,
     to: FormatLike | FloatLike,
     *,
     rounding: Rounding = "nearest_even",
     overflow: Overflow = "nonfinite",
-    seed: int | None = None,
+    seed: int | Array | None = None,
     offset: int = 0,
     random_bits: Array | None = None,
     out: Array | None = None,
@@ -40,8 +40,8 @@ def cast(
             larger magnitude with a probability equal to the position between the two.
         overflow: `"nonfinite"` gives Inf, or NaN if the format has no Inf. `"saturate"` gives the
             max, for Inf too. `"propagate"` gives the max for finite values alone.
-        seed: For stochastic rounding, in [0, 2**64). By default a fresh one, which torch tensors
-            draw from torch's generator.
+        seed: For stochastic rounding, in [0, 2**64), or an int64 tensor that holds those bits. By
+            default a fresh one, which torch tensors draw from torch's generator.
         offset: The position of the first element in the random stream, so that a slice can be cast
             as it would be in the whole array.
         random_bits: A uint16 array of x's shape, to use instead of the generator.
@@ -77,14 +77,14 @@ def cast(
     )
 
 
-@eager
+@traceable
 def encode(
     x: Any,
     format: FormatLike,
     *,
     rounding: Rounding = "nearest_even",
     overflow: Overflow = "nonfinite",
-    seed: int | None = None,
+    seed: int | Array | None = None,
     offset: int = 0,
     random_bits: Array | None = None,
     out: Array | None = None,
@@ -104,14 +104,14 @@ def encode(
     return backend.encode(source, rule, random, "uint8", out)
 
 
-@eager
+@traceable
 def round(
     x: Any,
     format: FormatLike,
     *,
     rounding: Rounding = "nearest_even",
     overflow: Overflow = "nonfinite",
-    seed: int | None = None,
+    seed: int | Array | None = None,
     offset: int = 0,
     random_bits: Array | None = None,
     out: Array | None = None,
@@ -149,7 +149,7 @@ def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Arra
     return backend.encode(codes, make_cast(own, "nearest_even", "nonfinite"), Random(), own, out)
 
 
-@eager
+@traceable
 def decode(
     codes: Any, format: FormatLike, *, dtype: FloatLike = "float32", out: Array | None = None
 ) -> Array:

@@ -1,22 +1,21 @@
 """`matmul`: matrix products of scaled, FP8 and float arrays."""
 
+import itertools
 from typing import Any
-
-import numpy as np
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Factor, Operand
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
-from fp8kit._ops.eager import eager
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.tracing import traceable
 from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation
 from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Shape
 
 
-@eager
+@traceable
 def matmul(
     a: Any,
     b: Any,
@@ -71,16 +70,20 @@ def matmul(
 
 def product_shape(a: Shape, b: Shape) -> Shape:
     """The shape that `np.matmul` gives."""
-    refusal = f"cannot multiply shapes {a} and {b}"
+
+    def refusal() -> str:
+        return f"cannot multiply shapes {a} and {b}"
+
     if not (a and b):
-        raise ValueError(f"{refusal}: each needs at least one axis")
+        raise ValueError(f"{refusal()}: each needs at least one axis")
     if a[-1] != b[-2:][0]:
         hint = ". For a weight of shape (out, in), pass w.T" if a[-1] == b[-1] else ""
-        raise ValueError(f"{refusal}: K is {a[-1]} in a and {b[-2:][0]} in b{hint}")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"{refusal}: their batch axes do not broadcast") from None
+        raise ValueError(f"{refusal()}: K is {a[-1]} in a and {b[-2:][0]} in b{hint}")
+    # Not by NumPy, which would fix the sizes that torch traces as symbols.
+    pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
+    if any(m != n and m != 1 and n != 1 for m, n in pairs):
+        raise ValueError(f"{refusal()}: their batch axes do not broadcast")
+    batch = (n if m == 1 else m for m, n in pairs)
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fp8kit._backends.libraries import adopt
+from fp8kit._backends.libraries import describe
 from fp8kit._backends.protocol import Array, Operand
 from fp8kit._ops.arguments import require_same_device, storage_of
 from fp8kit._spec.elements import Element
@@ -43,7 +43,7 @@ class ScaledArray:
 
     def __init__(self, data: Array, scale: Array, scheme: SchemeLike) -> None:
         scheme = scheme_of(scheme)
-        elements, scales = adopt(data), adopt(scale)
+        elements, scales = describe(data), describe(scale)
         if scales.library is not elements.library:
             libraries = f"{elements.library.name} and {scales.library.name}"
             raise TypeError(f"data and scale must belong to one array library; got {libraries}")
@@ -56,11 +56,13 @@ class ScaledArray:
                 f"data of shape {shape} with block {scheme.block} needs a scale of shape "
                 f"{scheme._scale_shape(shape)}; got {found}"
             )
-        vars(self).update(
-            data=_holding("data", elements, scheme.format),
-            scale=_holding("scale", scales, scheme._scale_element),
-            scheme=scheme,
-        )
+        data = _holding("data", elements, scheme.format)
+        _fill(self, data, _holding("scale", scales, scheme._scale_element), scheme)
+
+    @staticmethod
+    def _unchecked(*arrays: Array, scheme: Scheme) -> ScaledArray:
+        """From data and scales that are known to fit, or from what a pytree puts in their place."""
+        return _fill(object.__new__(ScaledArray), arrays[0], arrays[1], scheme)
 
     @property
     def shape(self) -> Shape:
@@ -85,13 +87,10 @@ class ScaledArray:
         return self._reordered(lambda axes: (*axes[:-2], axes[-1], axes[-2]))
 
     def _reordered(self, reorder: Callable[[Shape], Shape]) -> ScaledArray:
-        rank, scheme = len(self.shape), self.scheme
-        if scheme.block is not None and rank:
-            scheme = dataclasses.replace(scheme, block=reorder(scheme._block_at_rank(rank)))
-        axes, library = reorder(tuple(range(rank))), adopt(self.data).library
-        return ScaledArray(
-            library.permute(self.data, axes), library.permute(self.scale, axes), scheme
-        )
+        rank, library = len(self.shape), describe(self.data).library
+        axes = reorder(tuple(range(rank)))
+        data, scale = library.permute(self.data, axes), library.permute(self.scale, axes)
+        return ScaledArray._unchecked(data, scale, scheme=self.scheme._permuted(axes))
 
     def __repr__(self) -> str:
         return f"ScaledArray(shape={self.shape}, scheme={self.scheme!r})"
@@ -110,6 +109,21 @@ class ScaledArray:
         return ScaledArray, (data, scale, self.scheme)
 
 
+def require_scaled(x: object) -> None:
+    """Raise unless `dequantize` can take this."""
+    if not isinstance(x, ScaledArray):
+        raise TypeError(
+            f"dequantize takes a ScaledArray; got {type(x).__name__}. "
+            "For an array without scales, use cast(x, 'float32')"
+        )
+
+
+def _fill(scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme) -> ScaledArray:
+    for name, value in (("data", data), ("scale", scale), ("scheme", scheme)):
+        object.__setattr__(scaled, name, value)
+    return scaled
+
+
 def _holding(option: str, operand: Operand, element: Element) -> Array:
     array, found, library = operand
     if isinstance(element, Format) and found == "uint8":
@@ -121,5 +135,5 @@ def _holding(option: str, operand: Operand, element: Element) -> Array:
 
 
 def _as_codes(array: Array) -> Array:
-    _, element, library = adopt(array)
+    _, element, library = describe(array)
     return library.view(array, "uint8") if isinstance(element, Format) else array

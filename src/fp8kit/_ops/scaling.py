@@ -12,21 +12,21 @@ from fp8kit._ops.arguments import (
     require_same_device,
     storage_of,
 )
-from fp8kit._ops.eager import eager
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ScaledArray, require_scaled
+from fp8kit._ops.tracing import traceable
 from fp8kit._spec.cast import Rounding, make_cast
 from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scheme_of
 
 
-@eager
+@traceable
 def quantize(
     x: Any,
     scheme: SchemeLike = "channel",
     *,
     scale: Any = None,
     rounding: Rounding = "nearest_even",
-    seed: int | None = None,
+    seed: int | Array | None = None,
     offset: int = 0,
 ) -> ScaledArray:
     """Scale each block into the format's range: `scale = amax / max`, `element = x / scale`.
@@ -63,7 +63,7 @@ def quantize(
         return backend.quantize(source, known, rule, random, storage, rounded)
 
     data, scales = source.library.differentiable("quantize", "undefined", compute, x, scale)
-    return ScaledArray(data, scales, known)
+    return ScaledArray._unchecked(data, scales, scheme=known)
 
 
 def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operand:
@@ -81,7 +81,7 @@ def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operan
     return given
 
 
-@eager
+@traceable
 def dequantize(
     scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Array | None = None
 ) -> Array:
@@ -93,11 +93,7 @@ def dequantize(
     >>> dequantize(quantize([[896.0, 1.1]])).tolist()
     [[896.0, 1.125]]
     """
-    if not isinstance(scaled, ScaledArray):
-        raise TypeError(
-            f"dequantize takes a ScaledArray; got {type(scaled).__name__}. "
-            "For an array without scales, use cast(x, 'float32')"
-        )
+    require_scaled(scaled)
     codes, scale, result = adopt(scaled.data), adopt(scaled.scale), float_of("dtype", dtype)
     backend = backend_for(codes)
     require_result(codes, result, out, scale)

@@ -1,8 +1,8 @@
 """The types that arrays hold: a `Format`, or the name of a wider type."""
 
-import functools
 from typing import Any, TypeAlias
 
+from fp8kit._spec.cache import cached
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
@@ -30,7 +30,7 @@ def element_of(name_or_dtype: object) -> Element:
     return _element_named(name_or_dtype)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@cached
 def _element_named(name_or_dtype: object) -> Element:
     name = type_name(name_or_dtype)
     return name if name is not None and name in WIDE else Format.of(name_or_dtype)

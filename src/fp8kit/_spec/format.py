@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args, overload
 
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._spec.cache import cached
 from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, ML_DTYPES, Fields, Nan
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.spellings import (
@@ -62,6 +64,11 @@ class Format:
     zero: bool
     name: str
 
+    if TYPE_CHECKING:  # no fields of the dataclass
+        _fields: Fields
+        _canonical_name: str  # empty for a format that is not built in
+        _key: str  # for `format_from_key`; exported programs hold these
+
     def __init__(
         self,
         exponent_bits: int,
@@ -93,7 +100,15 @@ class Format:
         fields = Fields(
             exponent_bits, mantissa_bits, bias, nan, bool(infinity), bool(signed), bool(zero)
         )
-        vars(self).update(fields._asdict(), name=_choose_name(fields, name))
+        canonical = CANONICAL_NAMES.get(fields, "")
+        for attribute, value in (
+            *zip(Fields._fields, fields, strict=True),
+            ("name", _choose_name(fields, name)),
+            ("_fields", fields),
+            ("_canonical_name", canonical),
+            ("_key", canonical or f"{tuple(fields)}"),
+        ):
+            object.__setattr__(self, attribute, value)
         _require_consistent(self)
 
     @staticmethod
@@ -205,17 +220,8 @@ class Format:
         Format.__init__(self, **state)
 
     @functools.cached_property
-    def _fields(self) -> Fields:
-        return Fields(*(getattr(self, field) for field in Fields._fields))
-
-    @functools.cached_property
     def _hash(self) -> int:
         return hash(self._fields)
-
-    @functools.cached_property
-    def _canonical_name(self) -> str:
-        """Empty for a format that is not built in."""
-        return CANONICAL_NAMES.get(self._fields, "")
 
     @property
     def _min_exponent(self) -> int:
@@ -261,7 +267,13 @@ def formats() -> tuple[Format, ...]:
     return tuple(_built_in(name) for name in BUILT_IN if ALIASES[name] == name)
 
 
-@functools.cache
+@cached
+def format_from_key(key: str) -> Format:
+    """The inverse of `Format._key`."""
+    return _built_in(key) if key in BUILT_IN else Format(**Fields(*ast.literal_eval(key))._asdict())
+
+
+@cached
 def _built_in(name: str) -> Format:
     return Format(**BUILT_IN[name]._asdict())
 

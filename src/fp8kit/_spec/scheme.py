@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, cast, get_args
 
+from fp8kit._spec.cache import cached
 from fp8kit._spec.elements import Element
-from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.format import Format, FormatLike, format_from_key
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.spellings import ALIASES, type_name
 
@@ -72,9 +74,11 @@ class Scheme:
         require_choice("scale_rule", scale_rule, get_args(ScaleRule))
         if scale_rule == "floor" and name != "e8m0fnu":
             raise ValueError(f"scale_rule='floor' is for e8m0fnu scales; {name} ones round up")
-        vars(self).update(
-            format=Format.of(format), block=block, scale_format=name, scale_rule=scale_rule
-        )
+        values = Format.of(format), block, name, scale_rule
+        for field, value in zip(
+            ("format", "block", "scale_format", "scale_rule"), values, strict=True
+        ):
+            object.__setattr__(self, field, value)
 
     @staticmethod
     def of(name: Preset, *, format: FormatLike = "e4m3fn") -> Scheme:
@@ -92,7 +96,8 @@ class Scheme:
             )
         require_choice("scheme", name, _PRESETS)
         known = Format.of(format)
-        return _preset(name, known, known.name)
+        block, scale_format = _PRESETS[name]
+        return _shared((known, known.name, block, scale_format, "ceil"))
 
     def __repr__(self) -> str:
         arguments = [repr(self.format._canonical_name or self.format), repr(self.block)]
@@ -119,6 +124,19 @@ class Scheme:
         """Leading 1s in a block change nothing."""
         block = self.block and tuple(itertools.dropwhile(lambda size: size == 1, self.block))
         return self.format, block, self.scale_format, self.scale_rule
+
+    @property
+    def _key(self) -> str:
+        """The scheme as text, for `scheme_from_key`. Exported programs hold these."""
+        return f"{self.format._key}; {self.block}; {self.scale_format}; {self.scale_rule}"
+
+    def _permuted(self, axes: Shape) -> Scheme:
+        """The scheme of an array whose axes have been put in this order."""
+        if self.block is None or not axes:
+            return self
+        sizes, format = self._block_at_rank(len(axes)), self.format
+        block = tuple(sizes[axis] for axis in axes)
+        return _shared((format, format.name, block, self.scale_format, self.scale_rule))
 
     @property
     def _scale_element(self) -> Element:
@@ -148,8 +166,16 @@ def scheme_of(scheme: SchemeLike | str) -> Scheme:
     return scheme if isinstance(scheme, Scheme) else Scheme.of(cast("Preset", scheme))
 
 
-@functools.lru_cache(maxsize=256)
-def _preset(name: str, format: Format, _label: str) -> Scheme:
+@cached
+def scheme_from_key(key: str) -> Scheme:
+    """The inverse of `Scheme._key`."""
+    format, block, scale_format, rule = key.split("; ")
+    known = format_from_key(format)
+    return _shared((known, known.name, ast.literal_eval(block), scale_format, rule))
+
+
+@cached
+def _shared(values: tuple[Format, str, Shape | None, str, Any]) -> Scheme:
     """The label keeps equal formats with different names apart in the cache."""
-    block, scale_format = _PRESETS[name]
-    return Scheme(format, block, scale_format=scale_format)
+    format, _label, block, scale_format, rule = values
+    return Scheme(format, block, scale_format=scale_format, scale_rule=rule)

@@ -1,26 +1,25 @@
 """Which weights to quantize."""
 
-import fnmatch
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from fp8kit._spec import patterns
 from fp8kit._spec.elements import FLOATS
 from fp8kit.checkpoint import _structure
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._safetensors import Stored
 from fp8kit.checkpoint._source import Source
 
-_GLOB_HINT = "give one glob each time, for whole parts of a name, as in 'layers.*.mlp'"
-_REGEX_HINT = "it must match from the start of a name, as in 're:.*down_proj'"
-
 
 def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason."""
-    tests = {pattern: _test(pattern) for pattern in skip}
+    try:
+        tests = {pattern: patterns.matcher(pattern) for pattern in skip}
+    except ValueError as error:
+        raise CheckpointError(f"--skip {error}") from None
     modules = [*(t.module for t in source.tensors.values()), *_structure.tied_heads(source)]
     for pattern, test in tests.items():
         if not any(map(test, [*modules, *source.tensors])):
-            hint = _REGEX_HINT if pattern.startswith("re:") else _GLOB_HINT
+            hint = patterns.advice(pattern)
             raise CheckpointError(f"--skip {pattern} matches no tensor of {source.path}: {hint}")
     chosen: dict[str, Stored] = {}
     skipped: dict[str, str] = {}
@@ -46,13 +45,3 @@ def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict
 def _unit(module: str) -> str:
     """The same name for all modules that loaders need to be quantized together or not at all."""
     return _structure.experts_of(module) or _structure.fused_group(module)[0]
-
-
-def _test(pattern: str) -> Callable[[str], object]:
-    if not pattern.startswith("re:"):
-        matches = re.compile(fnmatch.translate(f"*.{pattern.strip('.')}.*")).match
-        return lambda name: matches(f".{name}.")
-    try:
-        return re.compile(pattern[3:]).match
-    except re.error as error:
-        raise CheckpointError(f"--skip {pattern} is not a regular expression: {error}") from None

@@ -22,10 +22,12 @@ class Jax(NumPy):
 
     name = "JAX"
 
-    def adopt(self, array: Any) -> Operand:
+    def describe(self, array: Any) -> Operand:
+        return Operand(array, element_named(array.dtype.name), self)
+
+    def require_memory(self, array: Array) -> None:
         if isinstance(array, jax.core.Tracer):
             raise TypeError("fp8kit takes concrete JAX arrays: call it outside jit, vmap and grad")
-        return Operand(array, element_named(array.dtype.name), self)
 
     def has_dtype(self, element: Element) -> bool:
         if isinstance(element, str):

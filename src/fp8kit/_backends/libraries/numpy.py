@@ -49,12 +49,15 @@ class NumPy:
         """How arrays of this library store a type."""
         return _wide_dtype(element) if isinstance(element, str) else element.dtype
 
-    def adopt(self, array: Any) -> Operand:
+    def describe(self, array: Any) -> Operand:
         if type(array) is not np.ndarray:
             if isinstance(array, np.ndarray) and isinstance(array, np.ma.MaskedArray):
                 raise TypeError("a masked array would lose its mask: pass x.filled(value)")
             array = np.asarray(array)
         return Operand(array, _element_in(array.dtype), self)
+
+    def require_memory(self, array: Array) -> None:
+        pass
 
     def has_dtype(self, element: Element) -> bool:
         return isinstance(element, str) or element._canonical_name in ML_DTYPES
@@ -93,6 +96,9 @@ class NumPy:
 
     def fresh_seed(self, like: Array) -> int:
         return int.from_bytes(os.urandom(8))
+
+    def held_seed(self, seed: Any, like: Array) -> int | Array | None:
+        return None
 
     def differentiable(
         self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array

@@ -1,8 +1,7 @@
 """torch tensors."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -12,16 +11,16 @@ from torch.autograd import forward_ad
 from fp8kit._backends.libraries.numpy import NUMPY, element_named
 from fp8kit._backends.native import _core
 from fp8kit._backends.protocol import Array, Gradient, Operand
+from fp8kit._spec.cache import cached
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Shape
 from fp8kit._spec.spellings import SPELLINGS
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
-@functools.cache
+@cached
 def _element_in(dtype: torch.dtype) -> Element:
     return element_named(str(dtype).removeprefix("torch."))
 
@@ -38,6 +37,13 @@ def words_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_WORDS[tensor.element_size()])
 
 
+def refuse_gradient(verb: str) -> NoReturn:
+    """The backward pass of a verb that has none."""
+    raise RuntimeError(
+        f"fp8kit.{verb} has no gradient: detach its input, or use fp8kit.round, whose gradient is 1"
+    )
+
+
 class _Verb(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -49,10 +55,7 @@ class _Verb(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         if ctx.gradient == "undefined":
-            raise RuntimeError(
-                f"fp8kit.{ctx.verb} has no gradient: detach its input, or use fp8kit.round, "
-                "whose gradient is 1"
-            )
+            refuse_gradient(ctx.verb)
         return None, None, None, gradients[0]  # autograd converts it to the input's dtype
 
 
@@ -66,8 +69,8 @@ def _why_unreadable(tensor: torch.Tensor) -> str:
         tensor
     ):
         return "one inside vmap or another torch.func transform"
-    if torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
-        return "one that is being traced or exported"
+    if torch._C._is_tracing():
+        return "one that torch.jit is tracing: use torch.export"
     if forward_ad.unpack_dual(tensor).tangent is not None:
         return "a dual tensor of forward-mode differentiation"
     if not (tensor.data_ptr() or tensor.is_meta or tensor.numel() == 0):
@@ -87,10 +90,12 @@ class Torch:
 
     name = "torch"
 
-    def adopt(self, array: Any) -> Operand:
+    def describe(self, array: Any) -> Operand:
+        return Operand(array.resolve_neg(), _element_in(array.dtype), self)
+
+    def require_memory(self, array: Array) -> None:
         if reason := _why_unreadable(array):
             raise TypeError(f"fp8kit reads a tensor's own memory, so it cannot take {reason}")
-        return Operand(array.resolve_neg(), _element_in(array.dtype), self)
 
     def has_dtype(self, element: Element) -> bool:
         return isinstance(element, str) or element._canonical_name in SPELLINGS["torch"]
@@ -143,10 +148,14 @@ class Torch:
         else:
             NUMPY.multiply(a, b, out)
 
-    def fresh_seed(self, like: Array) -> int | Array:
+    def fresh_seed(self, like: Array) -> Array:
+        return torch.randint(2**63 - 1, (), device=like.device)
+
+    def held_seed(self, seed: Any, like: Array) -> int | Array | None:
+        if not isinstance(seed, torch.Tensor) or seed.dtype != torch.int64 or seed.numel() != 1:
+            return None
         # On a device the seed stays there: nothing waits, and a CUDA graph draws anew each replay.
-        seed = torch.randint(-(2**63), 2**63 - 1, (), device=like.device)
-        return int(seed) % 2**64 if like.is_cpu else seed
+        return int(seed) % 2**64 if like.is_cpu or seed.device != like.device else seed
 
     def differentiable(
         self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array

@@ -1,0 +1,160 @@
+"""The verbs as `torch.library` ops. Exported programs hold these schemas, so they never change.
+
+Formats and schemes travel as their keys, and a seed or an offset as the int64 of the same bits.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
+from fp8kit._ops import casts, matmul, scaling
+from fp8kit._ops.arguments import storage_of
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.elements import WIDE, Element
+from fp8kit._spec.format import format_from_key
+from fp8kit._spec.scheme import scheme_from_key
+
+_RANDOM = "str rounding, Tensor? seed, SymInt offset"
+_CAST = f"(Tensor x, str to, {_RANDOM}, str overflow, Tensor? random_bits) -> Tensor"
+
+
+def _define(
+    name: str,
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[[Any, Tensor], Any] | None = None,
+) -> None:
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+    def refuse(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(
+            torch.ops.fp8kit.no_gradient(gradient, name, *like) if needed else None
+            for like, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=True)
+        )
+
+    op = torch.library.custom_op(f"fp8kit::{name}", real, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    op.register_autograd(backward or refuse, setup_context=remember)
+
+
+def _pass_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return gradient.to(ctx.inputs[0][1]), *[None] * (len(ctx.inputs) - 1)
+
+
+def _element(key: str) -> Element:
+    return key if key in WIDE else format_from_key(key)
+
+
+def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], torch.dtype]) -> None:
+    def real(
+        x: Tensor, to: str, rounding: str, seed: Any, offset: int, overflow: str, bits: Any
+    ) -> Tensor:
+        random = {"seed": seed, "offset": offset % 2**64, "random_bits": bits}
+        return run(x, _element(to), rounding=rounding, overflow=overflow, **random)
+
+    def fake(x: Tensor, to: str, *_: Any) -> Tensor:
+        return x.new_empty(x.shape, dtype=dtype(x, to))
+
+    run: Callable[..., Tensor] = inspect.unwrap(verb)
+    _define(verb.__name__, _CAST, real, fake, _pass_through)
+
+
+_define_cast(casts.cast, lambda x, to: dtype_for(_element(to)))
+_define_cast(casts.encode, lambda x, to: torch.uint8)
+_define_cast(casts.round, lambda x, to: x.dtype if x.is_floating_point() else torch.float32)
+_decode, _quantize, _dequantize, _matmul = map(
+    inspect.unwrap, (casts.decode, scaling.quantize, scaling.dequantize, matmul.matmul)
+)
+
+_define(
+    "decode",
+    "(Tensor codes, str format, ScalarType dtype) -> Tensor",
+    lambda codes, format, dtype: _decode(codes, format_from_key(format), dtype=dtype),
+    lambda codes, format, dtype: codes.new_empty(codes.shape, dtype=dtype),
+)
+
+
+def _real_quantize(
+    x: Tensor, scheme: str, rounding: str, seed: Any, offset: int, scale: Any
+) -> tuple[Tensor, Tensor]:
+    random = {"rounding": rounding, "seed": seed, "offset": offset % 2**64}
+    scaled = _quantize(x, scheme_from_key(scheme), scale=scale, **random)
+    return scaled.data, scaled.scale
+
+
+def empty_scaled(x: Tensor, key: str, *_: Any) -> tuple[Tensor, Tensor]:
+    """Uninitialised data and scales, such as `quantize` would give."""
+    scheme = scheme_from_key(key)
+    return (
+        x.new_empty(x.shape, dtype=dtype_for(storage_of(scheme.format, TORCH))),
+        x.new_empty(scheme._scale_shape(x.shape), dtype=dtype_for(scheme._scale_element)),
+    )
+
+
+_define(
+    "quantize",
+    f"(Tensor x, str scheme, {_RANDOM}, Tensor? scale) -> (Tensor, Tensor)",
+    _real_quantize,
+    empty_scaled,
+)
+
+
+def _factor(data: Tensor, scale: Tensor | None, scheme: str | None) -> Tensor | ScaledArray:
+    return ScaledArray(data, scale, scheme_from_key(scheme)) if scheme else data
+
+
+_define(
+    "dequantize",
+    "(Tensor data, Tensor scale, str scheme, ScalarType dtype) -> Tensor",
+    lambda data, scale, scheme, dtype: _dequantize(_factor(data, scale, scheme), dtype=dtype),
+    lambda data, scale, scheme, dtype: data.new_empty(data.shape, dtype=dtype),
+)
+
+
+def _real_matmul(*arguments: Any) -> Any:
+    names = "accumulator", "promote_every", "initial", "bias", "dtype"
+    options = dict(zip(names, arguments[6:], strict=True))
+    return _matmul(_factor(*arguments[:3]), _factor(*arguments[3:6]), **options)
+
+
+def _fake_matmul(*arguments: Any) -> Tensor:
+    a, b = arguments[0], arguments[3]
+    shape = matmul.product_shape(tuple(a.shape), tuple(b.shape))
+    result: Tensor = a.new_empty(shape, dtype=arguments[-1])
+    return result
+
+
+_define(
+    "matmul",
+    "(Tensor a, Tensor? a_scale, str? a_scheme, Tensor b, Tensor? b_scale, str? b_scheme, "
+    "str accumulator, SymInt? promote_every, Tensor? initial, Tensor? bias, ScalarType dtype) "
+    "-> Tensor",
+    _real_matmul,
+    _fake_matmul,
+)
+
+# A compiler traces the backward pass even if it will never run, so the error waits until it does.
+_define(
+    "no_gradient",
+    "(Tensor gradient, str verb, SymInt[] shape, ScalarType dtype) -> Tensor",
+    lambda gradient, verb, shape, dtype: refuse_gradient(verb),
+    lambda gradient, verb, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
+
+_pytree.register_pytree_node(
+    ScaledArray,
+    lambda scaled: ([scaled.data, scaled.scale], scaled.scheme._key),
+    lambda leaves, key: ScaledArray._unchecked(*leaves, scheme=scheme_from_key(key)),
+    serialized_type_name="fp8kit.ScaledArray",
+    flatten_with_keys_fn=lambda scaled: (
+        [(_pytree.GetAttrKey(name), getattr(scaled, name)) for name in ("data", "scale")],
+        scaled.scheme._key,
+    ),
+)

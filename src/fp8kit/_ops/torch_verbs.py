@@ -1,0 +1,128 @@
+"""The verbs as torch's tracers see them. Each calls its op, which checks all else when it runs."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8kit._backends.libraries import describe
+from fp8kit._backends.libraries.torch import TORCH, dtype_for
+from fp8kit._ops import torch_ops  # noqa: F401
+from fp8kit._ops.arguments import require_result, require_word
+from fp8kit._ops.scaled_array import ScaledArray, require_scaled
+from fp8kit._spec.elements import FloatLike, element_of, float_of
+from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.scheme import SchemeLike, scheme_of
+
+_OPS = torch.ops.fp8kit
+
+
+def cast(x: Tensor, to: FormatLike | FloatLike, **options: Any) -> Tensor:
+    element = element_of(to)
+    require_result(describe(x), element, None)
+    return _convert(_OPS.cast, x, element if isinstance(element, str) else element._key, **options)
+
+
+def _to_format(op: Any, x: Tensor, format: FormatLike, **options: Any) -> Tensor:
+    return _convert(op, x, Format.of(format)._key, **options)
+
+
+encode = functools.partial(_to_format, _OPS.encode)
+round = functools.partial(_to_format, _OPS.round)
+
+
+def decode(
+    codes: Tensor, format: FormatLike, *, dtype: FloatLike = "float32", out: Tensor | None = None
+) -> Tensor:
+    return _into(out, _OPS.decode(codes, Format.of(format)._key, _dtype(dtype)))
+
+
+def quantize(
+    x: Tensor,
+    scheme: SchemeLike = "channel",
+    *,
+    scale: Any = None,
+    rounding: str = "nearest_even",
+    seed: int | Tensor | None = None,
+    offset: int = 0,
+) -> ScaledArray:
+    known, random = scheme_of(scheme), _random(x, rounding, seed, offset, None)
+    data, scales = _OPS.quantize(x, known._key, *random, _tensor(scale))
+    return ScaledArray._unchecked(data, scales, scheme=known)
+
+
+def dequantize(
+    scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Tensor | None = None
+) -> Tensor:
+    require_scaled(scaled)
+    return _into(out, _OPS.dequantize(*_factor(scaled), _dtype(dtype)))
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    accumulator: str = "float32",
+    promote_every: int | None = None,
+    initial: Any = None,
+    bias: Any = None,
+    dtype: FloatLike = "float32",
+) -> Tensor:
+    options = accumulator, promote_every, _tensor(initial), _tensor(bias), _dtype(dtype)
+    product: Tensor = _OPS.matmul(*_factor(a), *_factor(b), *options)
+    return product
+
+
+def _convert(
+    op: Any,
+    x: Tensor,
+    to: str,
+    *,
+    rounding: str = "nearest_even",
+    overflow: str = "nonfinite",
+    seed: int | Tensor | None = None,
+    offset: int = 0,
+    random_bits: Any = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    bits = _tensor(random_bits)
+    return _into(out, op(x, to, *_random(x, rounding, seed, offset, bits), overflow, bits))
+
+
+def _random(
+    x: Tensor, rounding: str, seed: int | Tensor | None, offset: int, bits: Tensor | None
+) -> tuple[str, Tensor | None, int]:
+    """The seed is drawn outside the op, which is thus pure, and may be merged or run again."""
+    if seed is None and bits is None and rounding == "stochastic":
+        seed = TORCH.fresh_seed(x)
+    elif seed is not None and not isinstance(seed, Tensor):
+        seed = x.new_full((), _signed("seed", seed), dtype=torch.int64)
+    return rounding, seed, _signed("offset", offset)
+
+
+def _signed(option: str, word: int) -> int:
+    number = require_word(option, word)
+    return number if number < 2**63 else number - 2**64
+
+
+def _tensor(x: Any) -> Tensor | None:
+    if isinstance(x, float | int | list | tuple):
+        return torch.tensor(x, dtype=torch.float64, device="cpu")
+    return None if x is None else torch.as_tensor(x)
+
+
+def _factor(x: Any) -> tuple[Tensor, Tensor | None, str | None]:
+    return (x.data, x.scale, x.scheme._key) if isinstance(x, ScaledArray) else (x, None, None)
+
+
+def _dtype(dtype: FloatLike) -> torch.dtype:
+    return dtype_for(float_of("dtype", dtype))
+
+
+def _into(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if out.dtype != result.dtype or out.shape != result.shape:
+        raise ValueError(f"out must have dtype {result.dtype} and the input's shape")
+    return out.copy_(result)
