@@ -9,6 +9,9 @@ from fp8kit.torch import _products
 from fp8kit.torch._history import History, Ledger
 from fp8kit.torch._recipe import ROLES, Recipe, RecipeLike, recipe_of
 
+# Seeds for stochastic rounding, and a history's peaks and handle.
+State = tuple[Tensor | None, Tensor | None, Tensor | None]
+
 
 class Linear(nn.Linear):
     """`nn.Linear`, whose output and both gradients are products of quantized matrices.
@@ -52,6 +55,8 @@ class Linear(nn.Linear):
         if input.is_nested or input.dim() == 0 or input.shape[-1] != weight.shape[-1]:
             found = "a nested tensor" if input.is_nested else tuple(input.shape)
             raise RuntimeError(f"the input must have shape (..., {weight.shape[-1]}); got {found}")
+        if input.device != weight.device:
+            raise RuntimeError(f"the input is on {input.device} and the weight on {weight.device}")
         seeds = peaks = handle = None
         # Drawn here for the backward pass too, where activation checkpointing restores the state.
         if "stochastic" in self._recipe._roundings:
@@ -60,30 +65,80 @@ class Linear(nn.Linear):
             peaks, handle = history.peaks, history.handle if self.training else None
             if not torch.compiler.is_compiling():
                 history.ledger.note_forward()
-        differentiated = torch.is_grad_enabled()
-        settings = (
-            self._recipe._key,
-            _output_dtype(input, weight),
-            differentiated and input.requires_grad,
-            differentiated and weight.requires_grad,
-            # FSDP frees a weight until the backward pass. A quantized copy would stay, whole.
-            getattr(self, "_is_fsdp_managed_module", False),
-        )
-        output: Tensor = _Linear.apply(input, weight, self.bias, seeds, peaks, handle, settings)
-        return output
+        # FSDP frees a weight until the backward pass. A quantized copy would stay, whole.
+        sharded = getattr(self, "_is_fsdp_managed_module", False)
+        return product(input, weight, self.bias, (seeds, peaks, handle), self._recipe._key, sharded)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._recipe._label()}"
 
 
-def _output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+def product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: State, recipe: str, sharded: bool
+) -> Tensor:
+    """The two passes, joined by torch's autograd. Thunder's executor replaces this function."""
+    device, autocast = x.device.type, None
+    if device != "meta" and torch.is_autocast_enabled(device):
+        autocast = torch.get_autocast_dtype(device)
+    dtype = output_dtype(x.dtype, weight.dtype, autocast)
+    wanted = [
+        torch.is_grad_enabled() and each is not None and each.requires_grad
+        for each in (x, weight, bias)
+    ]
+    settings = recipe, dtype, *wanted, sharded
+    output: Tensor = _Linear.apply(x, weight, bias, *state, settings)  # type: ignore[no-untyped-call]
+    return output
+
+
+def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
     """That of `nn.Linear`. Under autocast, operands are still quantized from their own type."""
-    device, dtypes = x.device.type, (x.dtype, weight.dtype)
-    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
-    if x.dtype != weight.dtype:
-        raise RuntimeError(f"the input is {x.dtype} and the weight {weight.dtype}: use one dtype")
-    return x.dtype
+    if autocast is not None and torch.float64 not in (x, weight):
+        return autocast
+    if x != weight:
+        raise RuntimeError(f"the input is {x} and the weight {weight}: use one dtype")
+    return x
+
+
+def forward_pass(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: State,
+    recipe: str,
+    dtype: torch.dtype,
+    for_x: bool,
+    for_weight: bool,
+    sharded: bool,
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The output, and the tensors that `backward_pass` needs for the gradients asked for."""
+    seeds, peaks, handle = state
+    output, *saved, amax = _products.linear(
+        x, weight, bias, recipe, seeds, peaks, dtype, for_weight, for_x and not sharded
+    )
+    inputs = saved[:2] if for_weight else [None, None]
+    weights = ([weight, None] if sharded else saved[2:]) if for_x else [None, None]
+    return output, (*inputs, *weights, seeds, peaks, None if handle is None else amax, handle)
+
+
+def backward_pass(
+    gradient: Tensor,
+    saved: tuple[Any, ...],
+    recipe: str,
+    x_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    for_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, the weight and the bias. The last is at least float32."""
+    x, x_scale, weight, weight_scale, *state = saved
+    of_x, of_weight = _products.linear_backward(
+        gradient, x, x_scale, weight, weight_scale, recipe, *state, x_dtype, weight_dtype
+    )
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    return (
+        None if weight is None else of_x,
+        None if x is None else of_weight,
+        _products.flattened(gradient).sum(0, dtype=wide) if for_bias else None,
+    )
 
 
 class _Linear(torch.autograd.Function):
@@ -96,32 +151,17 @@ class _Linear(torch.autograd.Function):
         seeds: Tensor | None,
         peaks: Tensor | None,
         handle: Tensor | None,
-        settings: tuple[str, torch.dtype, bool, bool, bool],
+        settings: tuple[Any, ...],
     ) -> Any:
-        recipe, dtype, for_x, for_weight, sharded = settings
-        output, *saved, amax = _products.linear(
-            x, weight, bias, recipe, seeds, peaks, dtype, for_weight, for_x and not sharded
+        recipe, dtype, for_x, for_weight, for_bias, sharded = settings
+        output, saved = forward_pass(
+            x, weight, bias, (seeds, peaks, handle), recipe, dtype, for_x, for_weight, sharded
         )
-        inputs = saved[:2] if for_weight else [None, None]
-        weights = ([weight, None] if sharded else saved[2:]) if for_x else [None, None]
-        ctx.save_for_backward(
-            *inputs, *weights, seeds, peaks, None if handle is None else amax, handle
-        )
-        ctx.settings = recipe, x.dtype, weight.dtype, bias is not None and bias.requires_grad
+        ctx.save_for_backward(*saved)
+        ctx.settings = recipe, x.dtype, weight.dtype, for_bias
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        recipe, x_dtype, weight_dtype, for_bias = ctx.settings
-        x, x_scale, weight, weight_scale, *state = ctx.saved_tensors
-        of_x, of_weight = _products.linear_backward(
-            gradient, x, x_scale, weight, weight_scale, recipe, *state, x_dtype, weight_dtype
-        )
-        wide = torch.promote_types(gradient.dtype, torch.float32)
-        return (
-            None if weight is None else of_x,
-            None if x is None else of_weight,
-            _products.flattened(gradient).sum(0, dtype=wide) if for_bias else None,
-            *[None] * 4,
-        )
+        return *backward_pass(gradient, ctx.saved_tensors, *ctx.settings), *[None] * 4

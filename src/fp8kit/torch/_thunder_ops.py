@@ -1,0 +1,160 @@
+"""What the executor takes from a Thunder trace, and the operators that it puts there instead."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import dtypes, prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.proxies import ProxyTag, TensorProxy, pyval
+from thunder.core.symbol import BoundSymbolTag
+from thunder.core.trace import get_tracectx
+from thunder.extend import OperatorExecutor, register_executor
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fp8kit._backends.libraries.torch import dtype_for
+from fp8kit._ops.casts import cast
+from fp8kit._spec.elements import FLOATS
+from fp8kit._spec.spellings import SPELLINGS
+from fp8kit._version import __version__
+from fp8kit.torch import _linear
+
+EXECUTOR = OperatorExecutor("fp8kit", version=__version__)
+register_executor(EXECUTOR)
+
+_FP8 = {getattr(torch, name) for name in SPELLINGS["torch"]}
+_TARGETS = _FP8 | set(map(dtype_for, FLOATS))
+
+
+def _dtype(x: Any) -> Any:
+    """A proxy's dtype, or any spelling of a dtype, as torch's."""
+    return dtypes.to_torch_dtype(dtypes.to_dtype(x))
+
+
+# Conversions
+
+_cast = EXECUTOR.register_operator(
+    "fp8kit_cast", meta=lambda x, to: TensorProxy(like=x, dtype=dtypes.to_dtype(to)), fn=cast
+)
+
+
+def _is_ours(x: Any, to: Any) -> bool:
+    if not isinstance(x, TensorProxy) or to is None:
+        return False
+    source, target = _dtype(x), _dtype(to)
+    real = source in _TARGETS or not (source.is_floating_point or source.is_complex)
+    return real and target in _TARGETS and source != target and bool({source, target} & _FP8)
+
+
+def _convert(x: Any, dtype: Any) -> Any:
+    return _cast(x, _dtype(dtype))
+
+
+def _target(*arguments: Any, device: Any = None, dtype: Any = None, **_: Any) -> Any:
+    """The device and the dtype in the arguments of `Tensor.to`."""
+    return ltorch._parse_to_device_and_dtype(*arguments, device=device, dtype=dtype)
+
+
+def _to(x: Any, *arguments: Any, memory_format: Any = None, **options: Any) -> Any:
+    device, dtype = _target(*arguments, **options)
+    result = _convert(x, dtype)
+    if device in (None, x.device) and memory_format is None:
+        return result
+    return ltorch.to(result, device=device, memory_format=memory_format)
+
+
+def _widen_with_gradient(x: Any, dtype: torch.dtype) -> Any:
+    result = _convert(x, dtype)
+    prims.put_grad(x, _convert(prims.get_grad(result), x))
+    return result
+
+
+EXECUTOR.register_implementation(
+    prims.convert_element_type,
+    checker=lambda x, dtype: _is_ours(x, dtype),
+    execution_transform=_convert,
+)
+# torch's executor would take these whole, before they are broken down to the primitive.
+EXECUTOR.register_implementation(
+    ltorch.to,
+    checker=lambda x, *arguments, **options: _is_ours(x, _target(*arguments, **options)[1]),
+    execution_transform=_to,
+)
+for _method in ("half", "bfloat16", "double"):
+    _wide = getattr(torch, _method)
+    EXECUTOR.register_implementation(
+        getattr(ltorch, _method),
+        checker=lambda x, **options: not options and _dtype(x) in _FP8,
+        execution_transform=functools.partial(_convert, dtype=_wide),
+        grad_transform=functools.partial(_widen_with_gradient, dtype=_wide),
+    )
+
+
+# Layers
+
+
+def _operator(name: str, function: Callable[..., Any]) -> Any:
+    """Thunder learns the shapes of the results from a run on the meta device."""
+
+    def empty(x: TensorProxy) -> Tensor:
+        return torch.empty(x.shape, dtype=_dtype(x), device="meta")
+
+    def meta(first: TensorProxy, *others: Any) -> Any:
+        def proxy(x: Tensor) -> TensorProxy:
+            return TensorProxy(like=first, shape=tuple(x.shape), dtype=dtypes.to_dtype(x.dtype))
+
+        results = function(*tree_map_only(TensorProxy, empty, (first, *others)))
+        return tree_map_only(Tensor, proxy, results)
+
+    return EXECUTOR.register_operator(name, meta=meta, fn=function)
+
+
+_forward = _operator("fp8kit_linear_forward", _linear.forward_pass)
+_backward = _operator("fp8kit_linear_backward", _linear.backward_pass)
+_layer = EXECUTOR.register_operator(
+    "fp8kit_linear", like=lambda *arguments: _forward(*arguments)[0]
+)
+
+
+def _wants_gradient(x: Any) -> bool:
+    """`requires_grad` can be trusted only on the inputs of a trace, which have a history."""
+    return x is not None and (x.requires_grad or x.history is None)
+
+
+def _product(x: Any, weight: Any, bias: Any, state: Any, recipe: Any, sharded: Any) -> Any:
+    autocast = get_compile_data().autocast_stack.get_dtype_for_device_if_enabled(x.device.type)
+    dtype = _linear.output_dtype(_dtype(x), _dtype(weight), autocast and _dtype(autocast))
+    return _layer(x, weight, bias, state, pyval(recipe), dtype, False, False, bool(sharded))
+
+
+def _keep(seeds: Any) -> None:
+    """Thunder's checkpointing would draw them again, without restoring the generator."""
+    for line in get_tracectx().bound_symbols:
+        if any(result.name == seeds.name for result in line.flat_proxy_outs):
+            line.tags.discard(BoundSymbolTag.RECOMPUTE_IN_BACKWARD)
+            line.output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
+
+
+def _layer_with_gradient(x: Any, weight: Any, bias: Any, state: Any, *settings: Any) -> Any:
+    recipe, dtype, *_, sharded = settings
+    if (seeds := state[0]) is not None:
+        _keep(seeds)
+    for_x, for_weight, for_bias = map(_wants_gradient, (x, weight, bias))
+    output, saved = _forward(x, weight, bias, state, recipe, dtype, for_x, for_weight, sharded)
+    of_output = prims.get_grad(output)
+    gradients = _backward(of_output, saved, recipe, _dtype(x), _dtype(weight), for_bias)
+    for each, gradient in zip((x, weight, bias), gradients, strict=True):
+        if gradient is not None:
+            prims.put_grad(each, ltorch.to(gradient, each.dtype))
+    return output
+
+
+EXECUTOR.register_implementation(
+    _layer,
+    execution_transform=lambda *arguments: _forward(*arguments)[0],
+    grad_transform=_layer_with_gradient,
+)
+EXECUTOR._lookasides[_linear.product] = _product
