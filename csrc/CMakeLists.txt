@@ -5,7 +5,7 @@ add_library(fp8kit_core STATIC
   dispatch.cpp grid.cpp pool.cpp reader.cpp run.cpp worker.cpp
   product/emulate.cpp product/few_rows.cpp simd/portable.cpp)
 target_include_directories(fp8kit_core PUBLIC . ../src/fp8kit/include)
-target_link_libraries(fp8kit_core PUBLIC Threads::Threads)
+target_link_libraries(fp8kit_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_features(fp8kit_core PUBLIC cxx_std_17)
 # A fused multiply-add that the code does not ask for would change results from one CPU to the next.
 target_compile_options(fp8kit_core PUBLIC -ffp-contract=off -Wall -Wextra)

@@ -68,7 +68,7 @@ Tiling::Tiling(const Grid& grid, Count target, bool whole_blocks) : grid_(grid) 
   if (grid.dense_axis >= 0) grow(grid.dense_axis, 32, 0);
   // The rows of a tall tile are kept long enough for the hardware's prefetcher, if cache allows.
   const Count rows = tile_size_ / extent_[grid.last];
-  grow(grid.last, std::clamp<Count>((128 << 10) / rows, 64, 1024), target);
+  grow(grid.last, std::clamp<Count>((256 << 10) / rows, 64, 1024), target);
   for (int axis = grid.last - 1; axis >= 0; --axis) grow(axis, 1, target);
 
   for (int axis = 0; axis <= grid.last; ++axis)

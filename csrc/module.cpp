@@ -9,6 +9,7 @@
 
 #include "dispatch.hpp"
 #include "grid.hpp"
+#include "pool.hpp"
 #include "product/product.hpp"
 #include "run.hpp"
 
@@ -173,6 +174,13 @@ PyObject* prefer_huge_pages(PyObject*, PyObject* object) {
   Py_RETURN_NONE;
 }
 
+PyObject* borrow(PyObject*, PyObject* arguments) {
+  int size;
+  if (!PyArg_ParseTuple(arguments, "i", &size)) return nullptr;
+  borrow_team(size);
+  Py_RETURN_NONE;
+}
+
 PyObject* compiler(PyObject*, PyObject*) { return PyUnicode_FromString(FP8KIT_COMPILER); }
 
 PyMethodDef methods[] = {
@@ -180,6 +188,7 @@ PyMethodDef methods[] = {
     {"multiply", run_product, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
+    {"borrow_team", borrow, METH_VARARGS, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},
     {},
 };

@@ -1,5 +1,6 @@
 #include "pool.hpp"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -18,6 +19,7 @@ struct Job {
   const std::int64_t count;
   const int threads;
   std::atomic<std::int64_t> next{0};
+  std::atomic<int> seated{0};
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
 
@@ -88,12 +90,31 @@ Pool* pool = [] {
   return new Pool;
 }();
 
+using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+thread_local int team_size = 0;
+
+Parallel openmp() {
+  static const auto found = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return found;
+}
+
+void serve_in_team(void* data) {
+  Job& job = *static_cast<Job*>(data);
+  if (job.seated++ < job.threads) job.work();
+}
+
 }  // namespace
+
+void borrow_team(int size) { team_size = size > 1 && openmp() ? size : 0; }
+
+bool has_team() { return team_size; }
 
 void run_tasks(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task) {
   Job job{task, count, int(std::clamp<std::int64_t>(count, 1, threads))};
   if (job.threads == 1) {
     job.work();
+  } else if (team_size) {
+    openmp()(serve_in_team, &job, team_size, 0);  // a smaller team would end the spare threads
   } else {
     pool->run(job);
   }

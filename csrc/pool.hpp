@@ -10,4 +10,12 @@ namespace fp8kit::core {
 // them. While one caller has the pool, others work alone. A task's exception reaches the caller.
 void run_tasks(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task);
 
+// Until it is called with 0, this thread's tasks run on the host's OpenMP team of this size, where
+// the process has GNU's interface to one. Between two BLAS calls that team spins, on the cores that
+// the pool would need. Only for callers that use the team anyway: it hangs in a forked child.
+void borrow_team(int size);
+
+// Whether the other threads are awake already, so that small tasks are worth sharing.
+bool has_team();
+
 }  // namespace fp8kit::core

@@ -55,6 +55,9 @@ struct Settings {
   Type target;
   Type scale;
   ScaleRule scale_rule;
+  // Decoded float32 values may bypass the caches. Where other cores have just read the target,
+  // taking its lines back costs several times more. The atomic that ends a task flushes them.
+  std::int32_t streamed;
 };
 
 // Only the source is strided. The target, scales and random bits are contiguous, in C order.

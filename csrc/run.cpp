@@ -15,7 +15,7 @@ namespace {
 constexpr Count long_run = 32 << 10;
 constexpr Count largest_fused_tile = 512 << 10;
 // Waking a thread takes about as long as this many elements do.
-constexpr Count least_task = 128 << 10;
+constexpr Count waking_task = 128 << 10;
 constexpr Count most_tasks = 256;
 
 struct Runner {
@@ -23,6 +23,7 @@ struct Runner {
   const Kernels& kernels;
   const int threads;
   const Grid grid{request};
+  const Count least_task = has_team() ? long_run : waking_task;
 
   template <class Step>
   unsigned for_each_tile(const Tiling& tiling, Step step) const {

@@ -48,7 +48,8 @@ void Worker::convert_run(const char* source, Count position, Count count) {
     encode(source, nullptr, position, count, codes);
     kernels_.decode(format, {codes, nullptr, target, settings_.target, count});
   } else if (settings_.verb == Verb::decode) {
-    findings_ |= kernels_.decode(format, {source, nullptr, target, settings_.target, count});
+    findings_ |= kernels_.decode(
+        format, {source, nullptr, target, settings_.target, count, bool(settings_.streamed)});
   } else {
     round_scales(source, count, target);
   }
@@ -98,8 +99,9 @@ void Worker::scale_rows(const Box& box) {
       const char* const source = reader_.at(index) + at * size_of(reader_.type());
       char* const target = request_.target + position * size_of(settings_.target);
       if (settings_.verb == Verb::dequantize) {
-        findings_ |= kernels_.decode(settings_.cast.format,
-                                     {source, scales, target, settings_.target, count});
+        findings_ |= kernels_.decode(
+            settings_.cast.format,
+            {source, scales, target, settings_.target, count, bool(settings_.streamed)});
       } else {
         encode(source, scales, position, count, target);
       }

@@ -159,6 +159,9 @@ unsigned decode_groups(const Format& format, const DecodeRun& whole) {
     findings |= decoder(run.codes + first, [&](Count within, F32 values) FP8KIT_LAMBDA {
       const Count at = first + within;
       if constexpr (multiplied) values = multiply(values, load<F32>(run.factors + at));
+#ifdef FP8KIT_STREAMS
+      if (type == Type::float32 && run.streamed) return stream(run.target + at * 4, values);
+#endif
       store_floats<type>(run.target + at * size_of(type), values);
     });
   }
@@ -178,9 +181,10 @@ unsigned decode_with(const Format& format, const DecodeRun& run) {
   const auto decode_part = [&](Count at, Count count) {
     const float* factors = run.factors ? run.factors + at : nullptr;
     if (count % Decoder::step == 0) {
+      char* const target = run.target + at * size;
+      const bool streamed = run.streamed && std::uintptr_t(target) % 64 == 0;
       if (count)
-        findings |=
-            loop(format, {run.codes + at, factors, run.target + at * size, run.type, count});
+        findings |= loop(format, {run.codes + at, factors, target, run.type, count, streamed});
       return;
     }
     char codes[Decoder::step] = {}, target[Decoder::step * 8];

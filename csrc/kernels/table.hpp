@@ -24,6 +24,7 @@ struct DecodeRun {
   char* target;
   Type type;  // a float type
   Count count;
+  bool streamed = false;  // see `Settings`
 };
 
 struct QuantizeRun {

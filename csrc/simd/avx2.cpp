@@ -1,5 +1,6 @@
 // AVX2 with F16C and FMA.
 #define FP8KIT_ISA avx2
+#define FP8KIT_STREAMS
 #define FP8KIT_VECTOR_BYTES 32
 #include <immintrin.h>
 
@@ -24,6 +25,10 @@ FP8KIT_INLINE bool any_above(U64 a, U64 b) {
   return _mm256_movemask_epi8(_mm256_cmpgt_epi64(Whole(a), Whole(b)));
 }
 FP8KIT_INLINE bool any(Comparison bytes) { return _mm256_movemask_epi8(Whole(bytes)); }
+
+FP8KIT_INLINE void stream(char* to, F32 values) {
+  _mm256_stream_ps(reinterpret_cast<float*>(to), values);
+}
 
 FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
   const U32 even = U32(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));

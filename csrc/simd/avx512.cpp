@@ -1,5 +1,6 @@
 // AVX-512 with BW, DQ, VL and VBMI: Ice Lake, Zen 4 and later.
 #define FP8KIT_ISA avx512
+#define FP8KIT_STREAMS
 #define FP8KIT_VECTOR_BYTES 64
 #define FP8KIT_BYTE_LOOKUP
 // GCC 12 takes the deliberately undefined operands in its own header for mistakes.
@@ -21,6 +22,10 @@ FP8KIT_INLINE bool any_above(U16 a, U16 b) { return _mm512_cmpgt_epi16_mask(Whol
 FP8KIT_INLINE bool any_above(U32 a, U32 b) { return _mm512_cmpgt_epi32_mask(Whole(a), Whole(b)); }
 FP8KIT_INLINE bool any_above(U64 a, U64 b) { return _mm512_cmpgt_epi64_mask(Whole(a), Whole(b)); }
 FP8KIT_INLINE bool any(Comparison bytes) { return _mm512_movepi8_mask(Whole(bytes)); }
+
+FP8KIT_INLINE void stream(char* to, F32 values) {
+  _mm512_stream_ps(reinterpret_cast<float*>(to), values);
+}
 
 FP8KIT_INLINE U32 max_of_pairs(U32 a, U32 b) {
   const U32 even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};

@@ -69,9 +69,10 @@ def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], tor
 _define_cast(casts.cast, lambda x, to: dtype_for(_element(to)))
 _define_cast(casts.encode, lambda x, to: torch.uint8)
 _define_cast(casts.round, lambda x, to: x.dtype if x.is_floating_point() else torch.float32)
-_decode, _quantize, _dequantize, _matmul = map(
-    inspect.unwrap, (casts.decode, scaling.quantize, scaling.dequantize, matmul.matmul)
-)
+_decode: Callable[..., Any] = inspect.unwrap(casts.decode)
+_quantize: Callable[..., Any] = inspect.unwrap(scaling.quantize)
+_dequantize: Callable[..., Any] = inspect.unwrap(scaling.dequantize)
+_matmul: Callable[..., Any] = inspect.unwrap(matmul.matmul)
 
 _define(
     "decode",

@@ -111,7 +111,7 @@ class Scheme:
         return self._meaning == other._meaning if isinstance(other, Scheme) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._meaning)
+        return self._hash
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -124,6 +124,10 @@ class Scheme:
         """Leading 1s in a block change nothing."""
         block = self.block and tuple(itertools.dropwhile(lambda size: size == 1, self.block))
         return self.format, block, self.scale_format, self.scale_rule
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._meaning)
 
     @property
     def _key(self) -> str:
@@ -150,8 +154,7 @@ class Scheme:
 
     def _block_shape(self, shape: Shape) -> Shape:
         """The size of a whole block of an array of this shape: at least 1, at most the axis."""
-        pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
-        return tuple(max(1, length if size == -1 else min(size, length)) for size, length in pairs)
+        return _block_shape(self._block_at_rank(len(shape)), tuple(shape))
 
     def _scale_shape(self, shape: Shape) -> Shape:
         pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
@@ -164,6 +167,12 @@ SchemeLike: TypeAlias = Scheme | Preset
 def scheme_of(scheme: SchemeLike | str) -> Scheme:
     """A scheme as it is, or a preset by its name."""
     return scheme if isinstance(scheme, Scheme) else Scheme.of(cast("Preset", scheme))
+
+
+@functools.lru_cache(maxsize=1024)
+def _block_shape(block: Shape, shape: Shape) -> Shape:
+    pairs = zip(block, shape, strict=True)
+    return tuple(max(1, length if size == -1 else min(size, length)) for size, length in pairs)
 
 
 @cached

@@ -70,7 +70,8 @@ def convert(
 
 def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
     """A module that has several names is skipped by any of them."""
-    named, skipped = list(model.named_modules(remove_duplicate=False)), set()
+    named = list(model.named_modules(remove_duplicate=False))
+    skipped: set[nn.Module] = set()
     for pattern in skip:
         if not isinstance(pattern, str):
             raise TypeError(f"skip takes the names of modules; got {type(pattern).__name__}")

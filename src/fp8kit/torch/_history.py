@@ -91,7 +91,7 @@ class Ledger:
         seen = torch.stack([nothing if each is None else each.to(nothing) for each in found])
         if distributed.is_available() and distributed.is_initialized():
             name = self.group_name
-            group = name and distributed.distributed_c10d._resolve_process_group(name)
+            group = name and distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
             distributed.all_reduce(seen, distributed.ReduceOp.MAX, group)
         for history, values in zip(self.histories, seen.numpy(force=True), strict=True):
             history.seen = None

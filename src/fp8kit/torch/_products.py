@@ -6,15 +6,20 @@ Exported programs hold these schemas, so they never change. An output that is no
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8kit._ops.matmul import matmul
-from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import quantize
+from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.libraries.torch import TORCH, dtype_for
+from fp8kit._backends.native import _core
+from fp8kit._backends.protocol import NO_RANDOM, Factor, Operand, Random
+from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.torch_ops import empty_scaled
+from fp8kit._spec.cast import make_cast
 from fp8kit._spec.reference import block_scale
 from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._history import record
@@ -22,7 +27,7 @@ from fp8kit.torch._recipe import Recipe, recipe_from_key
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
 
-_delayed_scale = functools.lru_cache(maxsize=4096)(lambda peak, scheme: block_scale([peak], scheme))
+_scale_for = functools.lru_cache(maxsize=4096)(lambda peak, scheme: block_scale([peak], scheme))
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -30,51 +35,74 @@ def flattened(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+@functools.lru_cache(maxsize=256)
 def _by_columns(scheme: Scheme) -> Scheme:
     """For a product that sums over a matrix's first axis."""
     return scheme._permuted((1, 0))
+
+
+def _factor(data: Tensor, scale: Tensor, scheme: Scheme) -> Factor:
+    return Factor(Operand(data, scheme.format, TORCH), scale, scheme)
+
+
+def _transposed(x: Factor) -> Factor:
+    assert x.scale is not None
+    assert x.scheme is not None
+    return _factor(x.data.array.T, x.scale.T, _by_columns(x.scheme))
+
+
+def _product(a: Factor, b: Factor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    shape, addend = (a.shape[0], b.shape[1]), None if bias is None else adopt(bias)
+    result = str(dtype).removeprefix("torch.")
+    product: Tensor = backend_for(a.data).matmul(a, b, shape, None, None, addend, result)
+    return product
 
 
 class _Matrix:
     """One of the layer's three, quantized on demand for a product along either axis."""
 
     def __init__(self, x: Tensor, role: int, step: "_Step") -> None:
-        self._x, self._scheme = flattened(x), step.recipe._schemes[role]
-        self._rounding = step.recipe._roundings[role]
-        self._seed = None
-        if step.seeds is not None and self._rounding == "stochastic":
-            self._seed = step.seeds[role]
+        self._x, self._scheme = adopt(flattened(x)), step.recipe._schemes[role]
+        self._backend = backend_for(self._x)
+        self._cast = make_cast(self._scheme.format, step.recipe._roundings[role], "propagate")
+        self._random = NO_RANDOM
+        if step.seeds is not None and self._cast.rounding == "stochastic":
+            self._random = Random(TORCH.held_seed(step.seeds[role], x))
         self._peak = 0.0 if step.peaks is None else step.peaks.tolist()[role]
-        self._quantized: dict[Scheme, ScaledArray] = {}
+        self._quantized: dict[Scheme, Factor] = {}
 
     @functools.cached_property
     def amax(self) -> Tensor:
-        if not self._x.numel():
-            return self._x.new_zeros((), dtype=torch.float32)
-        low, high = torch.aminmax(self._x)
+        x: Tensor = self._x.array
+        if not x.numel():
+            return x.new_zeros((), dtype=torch.float32)
+        low, high = torch.aminmax(x)
         return torch.maximum(-low, high).float()
 
-    def rows(self) -> ScaledArray:
+    def rows(self) -> Factor:
         return self._in(self._scheme)
 
-    def columns(self) -> ScaledArray:
+    def columns(self) -> Factor:
         return self._in(_by_columns(self._scheme))
 
-    def _in(self, scheme: Scheme) -> ScaledArray:
+    def _in(self, scheme: Scheme) -> Factor:
         if scheme not in self._quantized:  # a square block serves both products
-            self._quantized[scheme] = quantize(
-                self._x, scheme, scale=self._scale(), rounding=self._rounding, seed=self._seed
+            storage, scale = storage_of(scheme.format, TORCH), self._delayed_scale()
+            parts = self._backend.quantize(
+                self._x, scheme, self._cast, self._random, storage, scale
             )
+            self._quantized[scheme] = _factor(*parts, scheme)
         return self._quantized[scheme]
 
-    def _scale(self) -> float | Tensor | None:
-        """The history's. Inf and NaN get a NaN scale, since a format may have neither."""
+    def _delayed_scale(self) -> Tensor | None:
+        """Inf and NaN get a NaN scale, since the format may have neither."""
         if not self._peak:
             return None
-        scale: float = _delayed_scale(self._peak, self._scheme)
-        if self._x.is_cpu:
-            return scale if math.isfinite(self.amax) else None
-        return self.amax * 0 + scale
+        scale, dtype = _scale_for(self._peak, self._scheme), dtype_for(self._scheme._scale_element)
+        if self._x.array.is_cpu:
+            finite = math.isfinite(self.amax)
+            return self.amax.new_full((1, 1), scale).to(dtype) if finite else None
+        return (self.amax * 0 + scale).to(dtype).view(1, 1)
 
 
 class _Step(NamedTuple):
@@ -83,7 +111,31 @@ class _Step(NamedTuple):
     peaks: Tensor | None
 
 
-@torch.library.custom_op("fp8kit::linear", mutates_args=())
+class _Pass:
+    """An op whose kernels run on torch's threads. Eager calls skip the slow dispatcher."""
+
+    def __init__(self, compute: Callable[..., tuple[Tensor, ...]]) -> None:
+        @functools.wraps(compute)
+        def run(*arguments: Any) -> tuple[Tensor, ...]:
+            _core.borrow_team(torch.get_num_threads())
+            try:
+                return compute(*arguments)
+            finally:
+                _core.borrow_team(0)
+
+        self._run = run
+        self.op = torch.library.custom_op(f"fp8kit::{compute.__name__}", run, mutates_args=())
+
+    def __call__(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        watched = (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        )
+        return (self.op if watched or x.is_meta else self._run)(x, *others)
+
+
+@_Pass
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -98,17 +150,20 @@ def linear(
     """The output; x's and the weight's data and scales for the backward pass; and their amax."""
     step = _Step(recipe_from_key(recipe), seeds, peaks)
     inputs, weights = _Matrix(x, _INPUT, step), _Matrix(weight, _WEIGHT, step)
-    output = matmul(inputs.rows(), weights.rows().T, bias=bias, dtype=dtype)
+    output = _product(inputs.rows(), _transposed(weights.rows()), dtype, bias)
     output.resize_(*x.shape[:-1], len(weight))  # autograd would forbid changing a view in place
 
-    def saved(matrix: _Matrix, wanted: bool) -> tuple[Tensor, Tensor]:
-        return (matrix.columns().data, matrix.columns().scale) if wanted else _nothing(x)
+    def saved(matrix: _Matrix, wanted: bool) -> tuple[Any, Any]:
+        if not wanted:
+            return _nothing(x)
+        data, scale, _ = matrix.columns()
+        return data.array, scale
 
     amax = x.new_empty(0) if peaks is None else torch.stack([inputs.amax, weights.amax])
     return output, *saved(inputs, save_x), *saved(weights, save_weight), amax
 
 
-@linear.register_fake
+@linear.op.register_fake
 def _(
     x: Tensor,
     weight: Tensor,
@@ -129,7 +184,7 @@ def _(
     )
 
 
-@torch.library.custom_op("fp8kit::linear_backward", mutates_args=())
+@_Pass
 def linear_backward(
     gradient: Tensor,
     x: Tensor | None,
@@ -155,18 +210,18 @@ def linear_backward(
         if weight_scale is None:
             weights = _Matrix(weight, _WEIGHT, step).columns()
         else:
-            weights = ScaledArray(weight, weight_scale, _by_columns(step.recipe.weight))
-        of_x = matmul(gradients.rows(), weights, dtype=x_dtype)
+            weights = _factor(weight, weight_scale, _by_columns(step.recipe.weight))
+        of_x = _product(gradients.rows(), weights, x_dtype)
         of_x.resize_(*gradient.shape[:-1], weight.shape[1])
-    if x is not None:
-        inputs = ScaledArray(x, x_scale, _by_columns(step.recipe.input))
-        of_weight = matmul(gradients.columns().T, inputs, dtype=weight_dtype)
+    if x is not None and x_scale is not None:
+        inputs = _factor(x, x_scale, _by_columns(step.recipe.input))
+        of_weight = _product(_transposed(gradients.columns()), inputs, weight_dtype)
     if handle is not None and amax is not None:
         record(handle, torch.cat([amax, gradients.amax[None]]))
     return of_x, of_weight
 
 
-@linear_backward.register_fake
+@linear_backward.op.register_fake
 def _(
     gradient: Tensor, x: Tensor | None, x_scale: object, weight: Tensor | None, *others: torch.dtype
 ) -> tuple[Tensor, Tensor]:

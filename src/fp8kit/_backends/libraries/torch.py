@@ -1,7 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -35,6 +35,15 @@ def dtype_for(element: Element) -> torch.dtype:
 def words_of(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, which also leaves autograd behind."""
     return tensor.view(_WORDS[tensor.element_size()])
+
+
+class _Exported(NamedTuple):
+    """`Tensor.__dlpack__` without its checks, which take longer than a small conversion."""
+
+    tensor: torch.Tensor
+
+    def __dlpack__(self, **_: object) -> Any:
+        return torch._C._to_dlpack_versioned(self.tensor)
 
 
 def refuse_gradient(verb: str) -> NoReturn:
@@ -111,7 +120,7 @@ class Torch:
 
     def host(self, array: Array) -> npt.NDArray[Any]:
         # Unlike DLPack, `Tensor.numpy` would forbid resizing the tensor for good.
-        return np.from_dlpack(words_of(array))
+        return np.from_dlpack(_Exported(words_of(array)))
 
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         tensor = torch.empty(shape, dtype=dtype_for(element), device="cpu")
@@ -160,7 +169,8 @@ class Torch:
     def differentiable(
         self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
     ) -> Any:
-        if not any(getattr(tensor, "requires_grad", False) for tensor in inputs):
+        needed = (getattr(tensor, "requires_grad", False) for tensor in inputs)
+        if not (torch.is_grad_enabled() and any(needed)):
             return compute()
         return _Verb.apply(verb, gradient, compute, *inputs)  # type: ignore[no-untyped-call]
 

@@ -91,15 +91,14 @@ class Native:
         elif emulation or not a.shape[-1]:
             sums.fill(0)
         if sums.size and a.shape[-1]:
-            batch = np.broadcast_shapes(left.data.shape[:-2], right.data.shape[:-2])
+            batch = shape[: rank - 2]
             stack = sums.reshape(*batch, left.data.shape[-2], right.data.shape[-2])
             if emulation:
                 product.emulate(left, right, stack, emulation)
             else:
                 product.in_float32(left, right, stack, initial is not None, library.multiply)
         if bias is not None:
-            with np.errstate(all="ignore"):
-                sums += _floats(bias)
+            sums += _floats(bias)
         if sums is not target:
             np.copyto(target, sums, casting="unsafe")
         return library.publish(allocated, a.data.array)

@@ -24,13 +24,14 @@ def convert(
     scheme: Scheme | None = None,
     scales: npt.NDArray[Any] | None = None,
     block: Shape = (),
+    streamed: bool = False,
 ) -> None:
-    """Fill `target`. `block` replaces the scheme's."""
+    """Fill `target`. `block` replaces the scheme's, and `streamed` bypasses the caches."""
     seed, offset, bits = random
     findings = _core.run(
         runtime.isa,
         runtime.threads,
-        settings.pack(verb, cast, element, source.dtype.isnative, result, scheme),
+        settings.pack(verb, cast, element, source.dtype.isnative, result, scheme, streamed),
         source,
         target,
         scales,

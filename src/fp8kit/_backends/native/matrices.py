@@ -42,8 +42,9 @@ class Matrices(NamedTuple):
         scales = _ONE if factor.scale is None else library.host(factor.scale)
         if not scales.dtype.isnative:
             scales = plain_words(scales)
-        data, scales = (each[(None,) * (rank - each.ndim) + (...,)] for each in (data, scales))
-        block = (1,) * (rank - len(factor.shape)) + factor.block
+        block = (1,) * (rank - data.ndim) + factor.block
+        if scales.ndim < rank:
+            data, scales = (each[(None,) * (rank - each.ndim) + (...,)] for each in (data, scales))
         return Matrices(data, element, scales, block, factor.scheme)
 
     @staticmethod
@@ -59,7 +60,8 @@ class Matrices(NamedTuple):
     def swapped(self) -> Matrices:
         """With the last two axes exchanged."""
         *batch, outer, depth = self.block
-        return self._replace(data=self.data.mT, scales=self.scales.mT, block=(*batch, depth, outer))
+        block = (*batch, depth, outer)
+        return Matrices(self.data.mT, self.element, self.scales.mT, block, self.scheme)
 
     def part(self, spans: tuple[slice, ...]) -> Matrices:
         """Each span starts a block or lies inside one. An axis of size 1 is broadcast."""
@@ -88,7 +90,7 @@ class Matrices(NamedTuple):
         scales = self.scales.reshape(-1, self.scales.shape[-1])
         return self._replace(data=data, scales=scales, block=(height, self.block[-1]))
 
-    def widen(self, values: Floats) -> Floats:
+    def widen(self, values: Floats, streamed: bool = False) -> Floats:
         """Fill a C-ordered array of the data's shape."""
         if not isinstance(self.element, Format):
             np.copyto(values, self.data, casting="unsafe")
@@ -96,5 +98,5 @@ class Matrices(NamedTuple):
         verb, cast = "dequantize" if self.scheme else "decode", plain_cast(self.element)
         scales = plain_words(self.scales) if self.scheme else None
         scaling = NO_RANDOM, self.scheme, scales, self.block
-        convert(verb, self.data, self.element, cast, values, "float32", *scaling)
+        convert(verb, self.data, self.element, cast, values, "float32", *scaling, streamed)
         return values

@@ -6,17 +6,22 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from fp8kit._backends.native import runtime
 from fp8kit._backends.native.matrices import Floats, Matrices
 
 # BLAS repacks what it is given, so smaller panels cost speed.
 _PANEL = 1 << 21  # elements
 _LONGEST = 2048  # along K
+_SHARED = 1 << 16  # from here on, BLAS's other threads read a panel too
+_LINE = 16  # elements of a cache line
 
 Blas = Callable[[Floats, Floats, Floats], None]
 
 
 def multiply(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: Blas) -> None:
     """Add the product to `sums` if they have been started, or else overwrite them."""
+    if not started and max(a.data.size, b.data.size) <= _PANEL:
+        return blas(_Panel().holding(a), _Panel().holding(b).mT, sums)
     *batch, rows, columns = sums.shape
     depth = a.data.shape[-1]
     length = min(depth, max(_LONGEST, _PANEL // max(rows, columns)))
@@ -40,6 +45,7 @@ def multiply(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: Blas) 
                 target += more
             else:
                 blas(inputs, weights, target)
+    return None
 
 
 def _spans(length: int, most: int, *blocks: int) -> Iterator[slice]:
@@ -64,7 +70,8 @@ class _Panel:
 
     def shaped(self, shape: tuple[int, ...]) -> Floats:
         if (size := math.prod(shape)) > self._memory.size:
-            self._memory = np.empty(size, np.float32)
+            memory = np.empty(size + _LINE, np.float32)
+            self._memory = memory[-memory.__array_interface__["data"][0] // 4 % _LINE :]
         return self._memory[:size].reshape(shape)
 
     def holding(self, part: Matrices) -> Floats:
@@ -78,4 +85,4 @@ class _Panel:
         is_strided = step != 4 or row < 4 * data.shape[-1] or min(data.strides) < 0
         if data.dtype == np.float32 and data.flags.aligned and not is_strided:
             return data
-        return part.widen(self.shaped(data.shape))
+        return part.widen(self.shaped(data.shape), runtime.threads > 1 and data.size >= _SHARED)

@@ -18,11 +18,17 @@ _NANS = (None, "ieee", "all_ones", "negative_zero")
 
 @functools.lru_cache(maxsize=1024)
 def pack(
-    verb: str, cast: Cast, source: Element, native: bool, target: Element, scheme: Scheme | None
+    verb: str,
+    cast: Cast,
+    source: Element,
+    native: bool,
+    target: Element,
+    scheme: Scheme | None,
+    streamed: bool = False,
 ) -> bytes:
     """The settings of one kind of call. `native` is the source's byte order."""
     return struct.pack(
-        "i20s3ii20si3i",
+        "i20s3ii20si4i",
         _VERBS.index(verb),
         _pack_format(cast.format),
         ROUNDINGS.index(cast.rounding),
@@ -34,6 +40,7 @@ def pack(
         _type(target),
         _type(scheme._scale_element) if scheme else 0,
         bool(scheme and scheme.scale_rule == "floor"),
+        streamed,
     )
 
 
