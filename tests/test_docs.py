@@ -4,6 +4,7 @@ import doctest
 import importlib
 
 import pytest
+import torch
 
 import fp8kit as fp8
 
@@ -29,6 +30,12 @@ def test_docstrings(name):
     public = getattr(fp8, name)
     names = vars(importlib.import_module(public.__module__))
     run(doctest.DocTestFinder().find(public, module=False, globs=names))
+
+
+@pytest.mark.parametrize("name", sorted({*fp8.torch.__all__} - {"thunder_executor"}))
+def test_torch_docstrings(name):
+    names = {"torch": torch, "nn": torch.nn} | vars(fp8.torch)
+    run(doctest.DocTestFinder().find(getattr(fp8.torch, name), module=False, globs=names))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

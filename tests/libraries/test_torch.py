@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import save
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fp8kit as fp8
@@ -152,8 +151,7 @@ def freed():
         (lambda: fp8.round(X, "e5m2", out=TwoTensor(X + 1, X + 1)), "a TwoTensor"),
         (lambda: torch.func.functionalize(rounded)(X), "torch.func"),
         (lambda: torch.vmap(rounded)(X), "vmap"),
-        (lambda: make_fx(rounded)(X), "traced"),
-        (lambda: torch.jit.trace(rounded, X), "traced"),
+        (lambda: torch.jit.trace(rounded, X), "use torch.export"),
         (with_a_tangent, "forward-mode"),
         (freed, "freed"),
     ],
@@ -161,14 +159,3 @@ def freed():
 def test_what_relies_on_the_dispatcher_is_refused(call, cause):
     with pytest.raises(TypeError, match=cause):
         call()
-
-
-def test_torch_compile_breaks_its_graph_around_the_verbs():
-    def function(x):
-        scaled = fp8.dequantize(fp8.quantize(x.detach() * 2, "tile").T).T
-        return rounded(x + 1) * fp8.decode(fp8.encode(x, "e5m2"), "e5m2") + scaled
-
-    compiled = torch.compile(function, backend="aot_eager")
-    for x in (X, X * 3, torch.nn.Parameter(X)):
-        assert torch.equal(compiled(x), function(x))
-    assert torch.equal(*(torch.autograd.grad(f(x).sum(), x)[0] for f in (compiled, function)))

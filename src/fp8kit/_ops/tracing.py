@@ -20,7 +20,9 @@ def traceable(verb: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
         if (torch := sys.modules.get("torch")) is None:
             return verb(*arguments, **options)
         in_dynamo = torch.compiler.is_dynamo_compiling()
-        if in_dynamo or torch._C._len_torch_dispatch_stack():
+        watched = in_dynamo or torch._C._len_torch_dispatch_stack()
+        # In forward mode an op would give tangents of zero, where the verb refuses.
+        if watched and torch.autograd.forward_ad._current_level < 0:
             first = arguments[0] if arguments else next(iter(options.values()), None)
             if isinstance(first.data if isinstance(first, ScaledArray) else first, torch.Tensor):
                 from fp8kit._ops import torch_verbs

@@ -13,6 +13,8 @@ def require_choice(option: str, value: object, choices: Collection[object]) -> N
 
 def require_integer(option: str, value: Any) -> int:
     """Return `value` as an `int`. Floats and bools raise `TypeError`."""
+    if type(value) is int:  # which torch may be tracing as a symbol
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{option} must be an integer; got {value!r}")
     return operator.index(value)

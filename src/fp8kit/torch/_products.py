@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
@@ -127,12 +128,14 @@ class _Pass:
         self.op = torch.library.custom_op(f"fp8kit::{compute.__name__}", run, mutates_args=())
 
     def __call__(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        if forward_ad._current_level >= 0:  # compiled, an op would give tangents of zero
+            raise TypeError("an FP8 Linear has no forward-mode derivative")
         watched = (
             torch.compiler.is_dynamo_compiling()
             or torch._C._len_torch_dispatch_stack()
             or torch._C._dynamo.eval_frame.get_eval_frame_callback()
         )
-        return (self.op if watched or x.is_meta else self._run)(x, *others)
+        return (self.op if watched or type(x) is not Tensor or x.is_meta else self._run)(x, *others)
 
 
 @_Pass

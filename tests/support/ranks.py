@@ -1,0 +1,53 @@
+"""One of two ranks: `python -m support.ranks RANK FOLDER` saves what each way of training gave."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from fp8kit.torch import scaling_state
+
+from support.training import PRESETS, batch, mlp, step
+
+STEPS = 3
+
+
+def sharded(model):
+    for module in (model[0], model[2], model):
+        fully_shard(module)
+    return model
+
+
+def train(model, rank):
+    for number in range(STEPS):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, saved=saved: saved.append(t) or t, lambda t: t
+        ):
+            results = step(model, batch(2 * number + rank))
+    return {
+        "gradients": [g.full_tensor() if hasattr(g, "full_tensor") else g for g in results[2:]],
+        "state": scaling_state(model),
+        "fp8 shapes": [tuple(t.shape) for t in saved if t.dtype == torch.float8_e4m3fn],
+    }
+
+
+def main(rank, folder):
+    store, patience = f"file://{folder}/store", timedelta(seconds=120)
+    distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
+    results = {}
+    for recipe in PRESETS:
+        results["ddp", recipe] = train(DistributedDataParallel(mlp(recipe)), rank)
+        results["fsdp", recipe] = train(sharded(mlp(recipe)), rank)
+    alone = [distributed.new_group([each]) for each in range(2)][rank]
+    results["alone"] = train(mlp("delayed", group=alone), rank)
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

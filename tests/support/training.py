@@ -1,0 +1,37 @@
+"""A small model, and one training step of it."""
+
+import torch
+from torch import nn
+
+from fp8kit.torch import Recipe, convert
+
+PRESETS = ["current", "delayed", "rowwise", "blockwise", "mxfp8"]
+STOCHASTIC = Recipe.of("delayed", gradient_rounding="stochastic", input_rounding="stochastic")
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def mlp(recipe=None, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(40, 136), nn.ReLU(inplace=True), nn.Linear(136, 40))
+    return convert(model, recipe, **options) if recipe else model
+
+
+def batch(seed):
+    """Its range differs from one seed to the next, so that delayed scales matter."""
+    return normal(3, 23, 40, seed=seed) * (1 + seed % 3)
+
+
+def step(model, x, run=None):
+    """The output and every gradient."""
+    model.zero_grad()
+    x = x.clone().requires_grad_()
+    y = (run or model)(x)
+    y.backward(y.detach().sin())
+    return [y.detach(), x.grad, *(parameter.grad for parameter in model.parameters())]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
