@@ -33,12 +33,13 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from fp8kit import checkpoint as checkpoint
+    from fp8kit import compilers as compilers
     from fp8kit import testing as testing
     from fp8kit import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
         """Subpackages load on first use, which keeps `import fp8kit` quick."""
-        if name in ("checkpoint", "testing", "torch"):
+        if name in ("checkpoint", "compilers", "testing", "torch"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
