@@ -165,7 +165,7 @@ def _narrow(
         counter=offset // 8,
         skipped=offset % 8,
         SOURCE=constants.stored(x.element),
-        CAST=constants.encoding(cast, _has_fp8(out.device)),
+        CAST=constants.device_encoding(cast, _has_fp8(out.device)),
         RANDOM=kind,
         ALIGNED=cast.rounding == "stochastic" and offset % 8 == 0 and tiles.starts_at_eights,
         **dict.fromkeys(("SCALE", "SCALING", "GIVEN", "CODE", "TARGET")) | types,

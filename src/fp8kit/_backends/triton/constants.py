@@ -5,9 +5,9 @@ import math
 import struct
 from dataclasses import dataclass
 
-from fp8kit._spec import reference
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
+from fp8kit._spec.encoding import Encoding, encoding
 from fp8kit._spec.scheme import Scheme
 
 _HARDWARE_FORMATS = ("float8_e4m3fn", "float8_e5m2")
@@ -53,60 +53,24 @@ def stored(element: Element) -> Stored:
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """A cast. The codes are those of positive input, unless they are named otherwise."""
+class DeviceEncoding(Encoding):
+    """A cast on one kind of GPU."""
 
-    rounding: str
     hardware: str  # Triton's name for the type, if the GPU's own conversion is used
-    bits: int
-    mantissa_bits: int
-    min_exponent: int
-    zero: bool
-    sign_code: int
-    signs_zero: bool
-    max_code: int
-    overflow_code: int
-    negative_overflow_code: int  # without its sign
-    infinity_code: int
-    nan_code: int
-    nan_sign: int
-    below_code: int  # of a negative value in an unsigned format
-    minus_infinity_code: int
     largest_inside: int  # the float32 bits of the largest magnitude that `encode_inside` takes
 
 
 @functools.lru_cache(maxsize=1024)
-def encoding(cast: Cast, has_fp8: bool) -> Encoding:
+def device_encoding(cast: Cast, has_fp8: bool) -> DeviceEncoding:
     """The constants of a cast, on a GPU with or without exact FP8 conversions."""
     format = cast.format
-
-    def code(value: float) -> int:
-        return reference.encode(value, format, cast.rounding, cast.overflow, 0, cast.max_code)
-
-    def unsigned(code: int) -> int:
-        return code if code == format._nan_code else code & ~format._sign_code
-
     ordinary = cast.rounding == "nearest_even" and cast.max_code == format._max_code
     in_hardware = has_fp8 and ordinary and format._canonical_name in _HARDWARE_FORMATS
     # The hardware always saturates.
     limited = in_hardware and cast.overflow == "nonfinite"
-    return Encoding(
-        rounding=cast.rounding,
+    return DeviceEncoding(
+        **vars(encoding(cast)),
         hardware=format.name_in("triton") if in_hardware else "",
-        bits=format.bits,
-        mantissa_bits=format.mantissa_bits,
-        min_exponent=format._min_exponent,
-        zero=format.zero,
-        sign_code=format._sign_code,
-        signs_zero=format.nan != "negative_zero",
-        max_code=cast.max_code,
-        overflow_code=code(1e300),
-        negative_overflow_code=unsigned(code(-1e300)),
-        infinity_code=code(math.inf),
-        nan_code=format._nan_code,
-        nan_sign=format._sign_code if format.nan else 0,
-        below_code=code(-1.0),
-        minus_infinity_code=code(-math.inf),
         largest_inside=struct.unpack("i", struct.pack("f", format.max))[0]
         if limited
         else 0x7F7FFFFF,
