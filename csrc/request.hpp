@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <fp8kit/format.hpp>
+#include <fp8kit/detail/format.hpp>
 
 namespace fp8kit::core {
+
+using namespace detail;
 
 using Count = std::int64_t;
 constexpr int max_rank = 64;

@@ -1,7 +1,7 @@
 #include "worker.hpp"
 
 #include <algorithm>
-#include <fp8kit/decode.hpp>
+#include <fp8kit/detail/decode.hpp>
 
 namespace fp8kit::core {
 

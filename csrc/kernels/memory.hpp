@@ -2,15 +2,15 @@
 #pragma once
 
 #include <cstring>
-#include <fp8kit/fp8.hpp>
+#include <fp8kit/detail/decode.hpp>
+#include <fp8kit/detail/encode.hpp>
+#include <fp8kit/detail/philox.hpp>
 
 #include "table.hpp"
 
 #define FP8KIT_LAMBDA __attribute__((always_inline))
 
 namespace fp8kit::core::FP8KIT_ISA {
-
-using namespace detail;
 
 template <class V>
 FP8KIT_INLINE V load(const void* from) {

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <cmath>
-#include <fp8kit/decode.hpp>
+#include <fp8kit/detail/decode.hpp>
 #include <utility>
 
 #include "../environment.hpp"

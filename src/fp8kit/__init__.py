@@ -5,7 +5,7 @@ import typing as _typing
 
 from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
 from fp8kit._ops.casts import cast, decode, encode, round
-from fp8kit._ops.config import show_config
+from fp8kit._ops.config import get_include, show_config
 from fp8kit._ops.matmul import matmul
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize, quantize
@@ -23,6 +23,7 @@ __all__ = [
     "dequantize",
     "encode",
     "formats",
+    "get_include",
     "get_num_threads",
     "matmul",
     "quantize",

@@ -1,7 +1,6 @@
-"""The C++ header on its own, as device code would include it."""
+"""The scalar code under the C++ header, with formats and modes chosen at run time."""
 
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,11 +17,13 @@ PROGRAM = """
 #include <cstdio>
 #include <fp8kit/fp8.hpp>
 
+using namespace fp8kit::detail;
+
 int main() {
-  struct { fp8kit::Cast cast; std::uint32_t bits, index; } in;
+  struct { Cast cast; std::uint32_t bits, index; } in;
   while (std::fread(&in, sizeof in, 1, stdin)) {
-    const auto code = fp8kit::encode_float32(in.bits, in.cast, fp8kit::random_bits(9, in.index));
-    const std::uint32_t out[] = {code, fp8kit::decode_float32(code, in.cast.format)};
+    const auto code = encode_float32(in.bits, in.cast, random_bits(9, in.index));
+    const std::uint32_t out[] = {code, decode_float32(code, in.cast.format)};
     std::fwrite(out, sizeof out, 1, stdout);
   }
 }
@@ -31,7 +32,7 @@ int main() {
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 def test_the_scalar_functions_give_the_references_bytes(compiler, tmp_path):
-    include, program = Path(fp8.__file__).parent / "include", tmp_path / "program"
+    include, program = fp8.get_include(), tmp_path / "program"
     flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-fno-exceptions", f"-I{include}"]
     command = [tool(compiler), *flags, "-xc++", "-", "-o", program]
     subprocess.run(command, input=PROGRAM, text=True, check=True)

@@ -1,9 +1,19 @@
-"""`show_config`: what a bug report or a benchmark needs to say."""
+"""Facts about this installation, for a bug report, a benchmark or a C++ build."""
 
 import platform
+from pathlib import Path
 
 from fp8kit._backends.native import _core, runtime
 from fp8kit._version import __version__
+
+
+def get_include() -> str:
+    """The folder to give a C++ compiler with `-I`, so that it finds `<fp8kit/fp8.hpp>`.
+
+    >>> Path(get_include(), "fp8kit/fp8.hpp").is_file()
+    True
+    """
+    return str(Path(__file__).parents[1] / "include")
 
 
 def show_config() -> None:

@@ -3,8 +3,7 @@
 
 #include "format.hpp"
 
-namespace fp8kit {
-namespace detail {
+namespace fp8kit::detail {
 
 // Every rounding is "go up when the dropped bits exceed a threshold". They differ in what the
 // threshold depends on: nothing, the sign, or the random bits.
@@ -141,30 +140,30 @@ FP8KIT_INLINE std::uint8_t encode_bits(typename Source::Bits bits, const Cast& c
   return Encoder<Source, Threshold::random>(cast)(bits, random);
 }
 
-// The float64 with the same value as a float32.
-FP8KIT_INLINE std::uint64_t widen_bits(std::uint32_t bits) {
-  const std::uint64_t sign = std::uint64_t(bits >> 31) << 63;
-  std::uint64_t magnitude = bits & Float32::magnitude_mask;
+// The same value in a layout whose normal range holds all of the source's values.
+template <class Source, class Target>
+FP8KIT_INLINE typename Target::Bits widen_bits(typename Source::Bits bits) {
+  using Word = typename Target::Bits;
+  const Word sign = Word(bits >> (Source::width - 1)) << (Target::width - 1);
+  Word magnitude = bits & Source::magnitude_mask;
   if (magnitude == 0) return sign;
-  std::uint64_t rebias = magnitude >= Float32::infinity ? 2047 - 255 : 1023 - 127;
-  for (; magnitude < Float32::implicit_bit; magnitude <<= 1) --rebias;
-  return sign | ((magnitude << 29) + (rebias << 52));
+  Word rebias = (Target::bias - Source::bias) * (magnitude >= Source::infinity ? 2 : 1);
+  for (; magnitude < Source::implicit_bit; magnitude <<= 1) --rebias;
+  magnitude <<= Target::fraction_bits - Source::fraction_bits;
+  return sign | (magnitude + (rebias << Target::fraction_bits));
 }
-
-}  // namespace detail
 
 // The code of the float64 that has these bits. NaN gives 0 in a format without one.
 FP8KIT_INLINE std::uint8_t encode_float64(std::uint64_t bits, const Cast& cast,
                                           std::uint16_t random = 0) {
-  return detail::encode_bits<detail::Float64>(bits, cast, random);
+  return encode_bits<Float64>(bits, cast, random);
 }
 
 // The code of the float32 that has these bits. NaN gives 0 in a format without one.
 FP8KIT_INLINE std::uint8_t encode_float32(std::uint32_t bits, const Cast& cast,
                                           std::uint16_t random = 0) {
-  if (detail::spans<detail::Float32>(cast.format))
-    return detail::encode_bits<detail::Float32>(bits, cast, random);
-  return encode_float64(detail::widen_bits(bits), cast, random);
+  if (spans<Float32>(cast.format)) return encode_bits<Float32>(bits, cast, random);
+  return encode_float64(widen_bits<Float32, Float64>(bits), cast, random);
 }
 
-}  // namespace fp8kit
+}  // namespace fp8kit::detail

@@ -3,8 +3,7 @@
 
 #include "lanes.hpp"
 
-namespace fp8kit {
-namespace detail {
+namespace fp8kit::detail {
 
 // The 128 bits of one counter.
 template <class V>
@@ -21,7 +20,9 @@ FP8KIT_INLINE void philox(const V (&counters)[count], std::uint64_t seed,
   const V multiplier1 = splat<V>(std::uint64_t(0xCD9E8D57));
   V word0[count], word1[count], word2[count] = {}, word3[count] = {};
   for (int at = 0; at < count; ++at) word0[at] = counters[at], word1[at] = counters[at] >> 32;
+#ifndef __CUDACC__
 #pragma GCC unroll 10
+#endif
   for (std::uint64_t step = 0; step < 10; ++step) {
     for (int at = 0; at < count; ++at) {
       const V product0 = multiply_low_words(word0[at], multiplier0);
@@ -37,14 +38,12 @@ FP8KIT_INLINE void philox(const V (&counters)[count], std::uint64_t seed,
                   (word2[at] & 0xffffffffu) | (word3[at] << 32)};
 }
 
-}  // namespace detail
-
 // The 16 random bits of element `index`.
 FP8KIT_INLINE std::uint16_t random_bits(std::uint64_t seed, std::uint64_t index) {
   const std::uint64_t counter[] = {index / 8};
-  detail::RandomBlock<std::uint64_t> block[1];
-  detail::philox(counter, seed, block);
+  RandomBlock<std::uint64_t> block[1];
+  philox(counter, seed, block);
   return std::uint16_t((index % 8 < 4 ? block->low : block->high) >> (index % 4 * 16));
 }
 
-}  // namespace fp8kit
+}  // namespace fp8kit::detail

@@ -3,7 +3,7 @@
 
 #include "lanes.hpp"
 
-namespace fp8kit {
+namespace fp8kit::detail {
 
 enum class Nan : std::int32_t { none, ieee, all_ones, negative_zero };
 
@@ -63,4 +63,4 @@ struct Cast {
   std::int32_t max_code;
 };
 
-}  // namespace fp8kit
+}  // namespace fp8kit::detail

@@ -3,8 +3,7 @@
 
 #include "format.hpp"
 
-namespace fp8kit {
-namespace detail {
+namespace fp8kit::detail {
 
 template <class V>
 FP8KIT_INLINE V decode_lanes(V code, const Format& format) {
@@ -33,11 +32,9 @@ FP8KIT_INLINE V decode_lanes(V code, const Format& format) {
   return (code & Word(format.sign_code())) != 0 ? bits | 0x80000000u : bits;
 }
 
-}  // namespace detail
-
 // The bits of the float32 that a code stands for. NaN is quiet, and has the code's sign bit.
 FP8KIT_INLINE std::uint32_t decode_float32(std::uint8_t code, const Format& format) {
-  return detail::decode_lanes<std::uint32_t>(code, format);
+  return decode_lanes<std::uint32_t>(code, format);
 }
 
-}  // namespace fp8kit
+}  // namespace fp8kit::detail

@@ -28,6 +28,8 @@ struct Layout {
   static constexpr Word quiet_nan = infinity | (implicit_bit >> 1);
 };
 
+using Float16 = Layout<std::uint16_t, 10, 15>;
+using Bfloat16 = Layout<std::uint16_t, 7, 127>;
 using Float32 = Layout<std::uint32_t, 23, 127>;
 using Float64 = Layout<std::uint64_t, 52, 1023>;
 
