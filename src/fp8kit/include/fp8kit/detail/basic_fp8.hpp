@@ -5,6 +5,14 @@
 #include "modes.hpp"
 #include "numbers.hpp"
 
+// Inlining lets an optimizer drop the modes that a call does not use. Without one, every call
+// would carry them all.
+#if defined(__OPTIMIZE__) || defined(__CUDA_ARCH__)
+#define FP8KIT_INLINE_IF_OPTIMIZED FP8KIT_INLINE
+#else
+#define FP8KIT_INLINE_IF_OPTIMIZED FP8KIT_DEVICE inline
+#endif
+
 namespace fp8kit {
 
 // One value, or a pair, of an `fp8_format`. It converts, and has no arithmetic.
@@ -66,7 +74,7 @@ class alignas(N == 2 ? 2 : 1) basic_fp8 {
   // A float is exact where it holds the value, and otherwise rounded to nearest even. An integer is
   // truncated and then clamped, and NaN gives 0. A bool is false for the zeros alone.
   template <class Values, If<detail::holds_numbers<Values, N>> = 0>
-  FP8KIT_INLINE explicit operator Values() const {
+  FP8KIT_INLINE_IF_OPTIMIZED explicit operator Values() const {
     using Number = typename detail::Pack<Values>::Element;
     Number numbers[N];
     for (std::size_t at = 0; at < N; ++at)
@@ -84,7 +92,8 @@ class alignas(N == 2 ? 2 : 1) basic_fp8 {
   FP8KIT_INLINE constexpr basic_fp8(Raw, Codes... codes) : vals{codes...} {}
 
   template <class Number, class Mode>
-  FP8KIT_INLINE void encode(const Number (&numbers)[N], Mode mode, saturation overflow) {
+  FP8KIT_INLINE_IF_OPTIMIZED void encode(const Number (&numbers)[N], Mode mode,
+                                         saturation overflow) {
     constexpr detail::Format format = detail::fields_of<Format>();
     const detail::Draw draw = detail::draw(mode);
     const detail::Cast cast = {format, draw.rounding, detail::Overflow(overflow),
