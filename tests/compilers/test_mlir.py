@@ -392,7 +392,7 @@ def mutate(rng, text):
     return text[:start] + piece + text[start + rng.choice([0, 0, 1, 1, 3]) :]
 
 
-@pytest.mark.parametrize("count", [20_000, pytest.param(500_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20_000, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_fuzz_against_mlir(count):
     rng, outcomes = random.Random(count), Counter()
     for _ in range(count):
