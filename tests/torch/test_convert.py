@@ -52,6 +52,13 @@ def test_layers_that_would_not_run_in_fp8_are_named():
         assert converted(convert(model)) == ["0"]
 
 
+def test_a_parametrized_layer_takes_a_new_recipe():
+    model = mlp("delayed")
+    nn.utils.parametrizations.weight_norm(model[0])
+    assert convert(model, "mxfp8")[0].recipe == Recipe.of("mxfp8")
+    assert step(model, batch(0))[3].shape == (136, 1)
+
+
 def test_torchs_encoder_uses_the_layers_in_inference_too():
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     model, x = convert(nn.TransformerEncoder(layer, 1), skip="self_attn").eval(), normal(2, 5, 16)
@@ -110,6 +117,8 @@ def test_inductor_compiles_once(recipe):
         (lambda: mlp("current", skip="head"), "'head' matches no module"),
         (lambda: mlp("current", skip=[nn.Linear]), "names of modules"),
         (lambda: mlp("current", skip=["0", "2"]), "no nn.Linear left"),
+        (lambda: mlp("delayed", group=3), "process group"),
+        (lambda: torch.vmap(mlp("current"))(batch(0)), "inside vmap"),
         (lambda: convert(mlp().state_dict()), "got OrderedDict"),
         (lambda: Recipe.of("rowwise", history=16), "one scale for a tensor"),
         (lambda: Recipe.of("delayed", history=-1), "negative"),

@@ -60,24 +60,41 @@ def test_only_training_advances_it():
     assert filled(model) == {3}
 
 
-def test_a_failed_backward_pass_does_not_stop_it():
-    model, x = mlp("delayed"), batch(0).requires_grad_()
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_failed_backward_pass_leaves_no_trace(compiled):
+    model, other, x = mlp("delayed"), mlp("delayed"), (batch(0) * 1000).requires_grad_()
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     x.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
+        run(x).sum().backward()
+    assert_same(step(model, batch(0), run), step(other, batch(0)))
+    assert_same(scaling_state(model), scaling_state(other))
+
+
+def test_compiled_autograd_is_refused():
+    model = mlp("delayed")
+
+    @torch.compile(backend="aot_eager")
+    def train(x):
         model(x).sum().backward()
-    step(model, batch(0))
-    assert filled(model) == {1}
+
+    with (
+        torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")),
+        pytest.raises(RuntimeError, match="compiled autograd"),
+    ):
+        train(batch(0))
 
 
 @pytest.mark.parametrize("recipe", [*PRESETS, STOCHASTIC])
-@pytest.mark.parametrize("how", ["reentrant", "by hooks", "compiled"])
+@pytest.mark.parametrize("how", ["reentrant", "by hooks", "compiled", "reentrant, compiled inside"])
 def test_activation_checkpointing_changes_nothing(recipe, how):
     torch.compiler.reset()
     plain, model = mlp(recipe), mlp(recipe)
+    block = torch.compile(model, backend="aot_eager") if "inside" in how else model
 
     def twice(x):  # the same layers in two segments
         for _ in range(2):
-            x = checkpoint(model, x, use_reentrant=how == "reentrant")
+            x = checkpoint(block, x, use_reentrant="reentrant" in how)
         return x
 
     run = torch.compile(twice, fullgraph=True, backend="aot_eager") if how == "compiled" else twice

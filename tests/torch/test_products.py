@@ -179,7 +179,5 @@ def test_bad_input(x, cause):
 
 
 def test_second_derivatives_are_refused():
-    x = batch(0).requires_grad_()
-    (first,) = torch.autograd.grad(mlp("current")(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        first.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.functional.hessian(lambda x: mlp("current")(x).sum(), torch.ones(40))

@@ -200,7 +200,7 @@ def samples():
     yield "dequantize", (*parts, torch.float16)
     yield "matmul", (*parts, x.T, None, None, "float32", None, None, x[:, 0], torch.float32)
     recipe = fp8.torch.Recipe(CUSTOM, CUSTOM, CUSTOM)._key
-    yield "linear", (x[None], x, x[:, 0], recipe, None, None, torch.float32, True, False)
+    yield "linear", (x[None], x, x[:, 0], recipe, None, None, None, torch.float32, True, False)
     rest = recipe, None, None, None, None, torch.float32, torch.bfloat16
     yield "linear_backward", (x[None, :, :5], None, None, x, None, *rest)
 

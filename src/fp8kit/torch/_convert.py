@@ -24,7 +24,8 @@ def convert(
     """Make each `nn.Linear` an FP8 `Linear`, in place, and return the model.
 
     A layer stays the same object, so its parameters, ties, hooks and `state_dict` keys are kept.
-    One that is FP8 already takes the new recipe. A warning names those that cannot be converted.
+    One that is FP8 already takes the new recipe, with an empty history.
+    A warning names those that cannot be converted.
 
     Args:
         model: Call this before `torch.compile`, DDP or `fully_shard`.
@@ -41,6 +42,8 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module; got {type(model).__name__}")
+    if group is not None and not isinstance(group, distributed.ProcessGroup):
+        raise TypeError(f"group must be a process group that this rank is in; got {group!r}")
     known, skipped = recipe_of(recipe), _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = {name: module for name, module in model.named_modules() if module not in skipped}
     layers = [module for module in modules.values() if _is_plain(module)]
@@ -50,13 +53,14 @@ def convert(
         raise ValueError(f"the model has no nn.Linear left to convert{reason}")
     if left:
         warnings.warn(
-            f"these layers do not call nn.Linear's own forward, and stay as they are: {left}. "
-            "Name them in skip to silence this",
+            f"these layers are no plain nn.Linear, and stay as they are: {left}. Convert before "
+            "you parametrize or shard a layer, and after a lazy one has run; or name them in skip",
             stacklevel=2,
         )
-    ledger = Ledger(group)
+    ledger = Ledger(None if group is None else group.group_name)
     for layer in layers:
-        layer.__class__ = Linear
+        if not isinstance(layer, Linear):
+            layer.__class__ = Linear
         assert isinstance(layer, Linear)
         layer._follow(known, ledger)
     # In inference, these two would read their layers' weights and never call the layers.
@@ -83,7 +87,9 @@ def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Linear) and "forward" not in vars(module)
+    return isinstance(module, Linear) or (
+        type(module) is nn.Linear and "forward" not in vars(module)
+    )
 
 
 def _left_out(modules: dict[str, nn.Module]) -> list[str]:

@@ -2,18 +2,22 @@
 
 A backward pass only notes what it sees, and histories advance when it ends. So a forward pass that
 is run again by activation checkpointing gets the same scales, and ranks agree in one collective.
+
+Pickled models name `History` and `Ledger`, so those names and their pickled states must stay.
 """
 
 from __future__ import annotations
 
 import secrets
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor, distributed
+from torch._dynamo import compiled_autograd
 
 from fp8kit.torch._recipe import ROLES
 
@@ -31,14 +35,13 @@ class History:
 
     def __init__(self, ledger: Ledger, length: int) -> None:
         self.__setstate__({"ledger": ledger, "amax": torch.zeros(len(ROLES), length, device="cpu")})
-        ledger.histories.append(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"ledger": self.ledger, "amax": torch.from_numpy(self.amax.copy())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.ledger: Ledger = state["ledger"]
-        self.seen: Tensor | None = None
+        self.ledger.histories.append(self)
         self.restore(state["amax"])
         _BY_HANDLE[number := secrets.randbits(63)] = self
         self.handle = torch.tensor(number, device="cpu")
@@ -62,46 +65,54 @@ class History:
 
 
 class Ledger:
-    """The histories of one model, and the process group that they agree across."""
+    """The histories of one model, and the name of the process group that they agree across."""
 
-    def __init__(self, group: distributed.ProcessGroup | None = None) -> None:
+    def __init__(self, group_name: str | None = None) -> None:
+        self.group_name = group_name
         self.histories: list[History] = []
-        self.group_name = None if group is None else group.group_name  # a group cannot be copied
-        self.waiting = False
+        self._notes: Callable[[], _Notes | None] = lambda: None
 
-    def note_forward(self) -> None:
-        """Reentrant checkpointing nests backward passes: wait for the one that is recomputing."""
-        if torch._C._current_graph_task_id() < 0:
-            self.waiting = False  # even if the last backward pass failed
-        else:
-            self.wait()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ledger, (self.group_name,)
 
-    def wait(self) -> None:
-        """Advance once the running backward pass ends."""
-        if not self.waiting:
-            self.waiting = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._advance)
+    def notes(self) -> _Notes:
+        """Those of the running backward pass. It alone owns them, so they go if it fails."""
+        if (notes := self._notes()) is None or notes.entered:
+            if compiled_autograd.in_compiled_autograd_region:  # which would never call back
+                raise RuntimeError("delayed scaling does not work under compiled autograd")
+            notes = _Notes(self)
+            self._notes = weakref.ref(notes)
+            torch.autograd.Variable._execution_engine.queue_callback(notes.enter)
+        return notes
 
-    def _advance(self) -> None:
-        self.waiting = False
-        found = [history.seen for history in self.histories]
-        nothing = next((torch.zeros_like(each) for each in found if each is not None), None)
-        if nothing is None:
+
+class _Notes:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.entered = ledger, False
+        self.seen: dict[History, Tensor] = {}
+
+    def enter(self) -> None:
+        self.entered = True
+        if not self.seen:
             return
-        seen = torch.stack([nothing if each is None else each.to(nothing) for each in found])
+        histories, name = self.ledger.histories, self.ledger.group_name
+        nothing = torch.zeros_like(next(iter(self.seen.values())))
+        seen = torch.stack([self.seen.get(history, nothing).to(nothing) for history in histories])
         if distributed.is_available() and distributed.is_initialized():
-            name = self.group_name
             group = name and distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
             distributed.all_reduce(seen, distributed.ReduceOp.MAX, group)
-        for history, values in zip(self.histories, seen.numpy(force=True), strict=True):
-            history.seen = None
+        for history, values in zip(histories, seen.numpy(force=True), strict=True):
             history.advance(values)
 
 
+def expect(handle: Tensor) -> None:
+    """Reentrant checkpointing nests backward passes. The one that recomputes takes their notes."""
+    if torch._C._current_graph_task_id() >= 0 and (history := _BY_HANDLE.get(int(handle))):
+        history.ledger.notes()
+
+
 def record(handle: Tensor, amax: Tensor) -> None:
-    """Note the amax values of a layer's three tensors, during a backward pass."""
-    if (history := _BY_HANDLE.get(int(handle))) is None:
-        return  # the layer is gone
-    finite = amax.nan_to_num(0, 0)
-    history.seen = finite if history.seen is None else torch.maximum(history.seen, finite)
-    history.ledger.wait()
+    """Note the amax values of a layer's three tensors, unless the layer is gone."""
+    if history := _BY_HANDLE.get(int(handle)):
+        seen, finite = history.ledger.notes().seen, amax.nan_to_num(0, 0)
+        seen[history] = torch.maximum(seen[history], finite) if history in seen else finite

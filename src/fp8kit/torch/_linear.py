@@ -17,7 +17,8 @@ class Linear(nn.Linear):
     """`nn.Linear`, whose output and both gradients are products of quantized matrices.
 
     Parameters stay wide, sums are float32, and the bias and its gradient are not quantized. Inf or
-    NaN in a block makes NaN of every result that the block enters.
+    NaN in a block makes NaN of every result that the block enters. With delayed scaling on several
+    ranks, `convert` the whole model, so that its layers share one collective.
 
     >>> layer = Linear(2, 1, bias=False, recipe="mxfp8")
     >>> _ = nn.init.ones_(layer.weight)
@@ -63,8 +64,6 @@ class Linear(nn.Linear):
             seeds = torch.randint(2**63 - 1, (len(ROLES),), device=input.device)
         if history is not None:
             peaks, handle = history.peaks, history.handle if self.training else None
-            if not torch.compiler.is_compiling():
-                history.ledger.note_forward()
         # FSDP frees a weight until the backward pass. A quantized copy would stay, whole.
         sharded = getattr(self, "_is_fsdp_managed_module", False)
         return product(input, weight, self.bias, (seeds, peaks, handle), self._recipe._key, sharded)
@@ -77,6 +76,8 @@ def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: State, recipe: str, sharded: bool
 ) -> Tensor:
     """The two passes, joined by torch's autograd. Thunder's executor replaces this function."""
+    if torch._C._are_functorch_transforms_active():
+        raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
     device, autocast = x.device.type, None
     if device != "meta" and torch.is_autocast_enabled(device):
         autocast = torch.get_autocast_dtype(device)
@@ -92,7 +93,7 @@ def product(
 
 def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
     """That of `nn.Linear`. Under autocast, operands are still quantized from their own type."""
-    if autocast is not None and torch.float64 not in (x, weight):
+    if autocast is not None and x.is_floating_point and torch.float64 not in (x, weight):
         return autocast
     if x != weight:
         raise RuntimeError(f"the input is {x} and the weight {weight}: use one dtype")
@@ -113,7 +114,7 @@ def forward_pass(
     """The output, and the tensors that `backward_pass` needs for the gradients asked for."""
     seeds, peaks, handle = state
     output, *saved, amax = _products.linear(
-        x, weight, bias, recipe, seeds, peaks, dtype, for_weight, for_x and not sharded
+        x, weight, bias, recipe, *state, dtype, for_weight, for_x and not sharded
     )
     inputs = saved[:2] if for_weight else [None, None]
     weights = ([weight, None] if sharded else saved[2:]) if for_x else [None, None]
@@ -162,6 +163,7 @@ class _Linear(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():  # `once_differentiable` would let some come out as zero
+            raise RuntimeError("an FP8 Linear has no second derivative: drop create_graph=True")
         return *backward_pass(gradient, ctx.saved_tensors, *ctx.settings), *[None] * 4

@@ -23,7 +23,7 @@ from fp8kit._ops.torch_ops import empty_scaled
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.reference import block_scale
 from fp8kit._spec.scheme import Scheme
-from fp8kit.torch._history import record
+from fp8kit.torch._history import expect, record
 from fp8kit.torch._recipe import Recipe, recipe_from_key
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
@@ -146,12 +146,15 @@ def linear(
     recipe: str,
     seeds: Tensor | None,
     peaks: Tensor | None,
+    handle: Tensor | None,
     dtype: torch.dtype,
     save_x: bool,
     save_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output; x's and the weight's data and scales for the backward pass; and their amax."""
     step = _Step(recipe_from_key(recipe), seeds, peaks)
+    if handle is not None:
+        expect(handle)
     inputs, weights = _Matrix(x, _INPUT, step), _Matrix(weight, _WEIGHT, step)
     output = _product(inputs.rows(), _transposed(weights.rows()), dtype, bias)
     output.resize_(*x.shape[:-1], len(weight))  # autograd would forbid changing a view in place
@@ -174,6 +177,7 @@ def _(
     recipe: str,
     seeds: Tensor | None,
     peaks: Tensor | None,
+    handle: Tensor | None,
     dtype: torch.dtype,
     save_x: bool,
     save_weight: bool,
