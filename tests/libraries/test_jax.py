@@ -53,7 +53,6 @@ def test_neither_input_nor_result_is_copied():
         (lambda x: fp8.cast(x, "e2m3fn"), "JAX has no dtype"),
         (lambda x: fp8.dequantize(fp8.quantize(x), dtype="float64"), "jax_enable_x64"),
         (lambda x: fp8.round(x, "e5m2", out=x + 1), "immutable"),
-        (jax.jit(lambda x: fp8.round(x, "e5m2")), "outside jit"),
     ],
 )
 def test_refusals(call, cause):

@@ -114,7 +114,6 @@ def test_autograd_notices_a_write_through_out():
         (lambda: fp8.round(X, "e5m2", out=torch.empty(130, 70).T), "contiguous"),
         (lambda: fp8.round(X, "e5m2", out=np.empty(X.shape, "f4")), "torch array"),
         (lambda: fp8.round(X.clone().requires_grad_(), "e5m2", out=X.clone()), "differentiated"),
-        (lambda: fp8.round(X.to("meta"), "e5m2"), "on meta"),
         (lambda: fp8.round(X.to_sparse(), "e5m2"), "sparse"),
         (lambda: fp8.round(X + 1j, "e5m2"), "complex64"),
         (

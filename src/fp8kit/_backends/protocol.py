@@ -16,6 +16,9 @@ from fp8kit._spec.scheme import Scheme, Shape
 # A NumPy, torch or JAX array.
 Array: TypeAlias = Any
 
+# The device of an array whose program is being recorded, and may run anywhere.
+TRACED = "traced"
+
 # What differentiating a verb does: pass the gradient on unchanged, or raise.
 Gradient = Literal["identity", "undefined"]
 
@@ -76,8 +79,11 @@ class Library(Protocol):
     def permute(self, array: Array, axes: Shape) -> Array:
         """The same elements with the axes in another order."""
 
+    def contiguous(self, array: Array) -> Array:
+        """The array, or a copy if it is not C-ordered."""
+
     def device(self, array: Array) -> str:
-        """Where an array is, such as "cpu" or "cuda:0"."""
+        """Where an array is, such as "cpu" or "cuda:0", or else `TRACED`."""
 
     def host(self, array: Array) -> npt.NDArray[Any]:
         """A NumPy view of an array on the CPU. Only its item size and byte order are meaningful."""
@@ -93,6 +99,9 @@ class Library(Protocol):
 
     def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
         """`np.matmul` in full float32, by the BLAS whose threads the library's users have set."""
+
+    def dot(self, a: Array, b: Array) -> Array:
+        """`matmul` of float32 arrays on their device, in full float32 whatever has been set."""
 
     def fresh_seed(self, like: Array) -> int | Array:
         """A seed for a call that was given none."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fp8kit._backends.libraries import adopt
-from fp8kit._backends.protocol import NO_RANDOM, Array, Library, Operand, Random
+from fp8kit._backends.protocol import NO_RANDOM, TRACED, Array, Library, Operand, Random
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
@@ -58,7 +58,7 @@ def require_like(option: str, operand: Operand, x: Operand, element: Element) ->
 def require_same_device(option: str, operand: Operand, x: Operand) -> None:
     """Raise unless an operand is on x's device."""
     device, wanted = operand.library.device(operand.array), x.library.device(x.array)
-    if device != wanted:
+    if wanted not in (device, TRACED):
         raise ValueError(f"{option} must be on the data's device, {wanted}; it is on {device}")
 
 

@@ -40,8 +40,9 @@ def cast(
             larger magnitude with a probability equal to the position between the two.
         overflow: `"nonfinite"` gives Inf, or NaN if the format has no Inf. `"saturate"` gives the
             max, for Inf too. `"propagate"` gives the max for finite values alone.
-        seed: For stochastic rounding, in [0, 2**64), or an int64 tensor that holds those bits. By
-            default a fresh one, which torch tensors draw from torch's generator.
+        seed: For stochastic rounding, in [0, 2**64), or an int64 tensor that holds those bits. JAX
+            also takes a traced integer, a (low, high) pair of uint32 or a key. By default a fresh
+            one, which torch tensors draw from torch's generator.
         offset: The position of the first element in the random stream, so that a slice can be cast
             as it would be in the whole array.
         random_bits: A uint16 array of x's shape, to use instead of the generator.

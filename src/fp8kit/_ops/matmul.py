@@ -7,7 +7,7 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Factor, Operand
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._ops.tracing import traceable
 from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation
 from fp8kit._spec.elements import FloatLike, float_of
@@ -89,6 +89,7 @@ def product_shape(a: Shape, b: Shape) -> Shape:
 
 def _factor(option: str, x: Any) -> Factor:
     if isinstance(x, ScaledArray):
+        require_scaled(x)
         codes = adopt(x.data)._replace(element=x.scheme.format)
         return Factor(codes, adopt(x.scale).array, x.scheme)
     data = adopt(x)

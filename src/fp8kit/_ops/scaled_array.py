@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -51,11 +52,7 @@ class ScaledArray:
         shape, found = tuple(elements.array.shape), tuple(scales.array.shape)
         if found == () and set(scheme._scale_shape(shape)) == {1}:
             scales = scales._replace(array=scales.array.reshape((1,) * len(shape)))
-        elif found != scheme._scale_shape(shape):
-            raise ValueError(
-                f"data of shape {shape} with block {scheme.block} needs a scale of shape "
-                f"{scheme._scale_shape(shape)}; got {found}"
-            )
+        _require_fit(elements.array, scales.array, scheme)
         data = _holding("data", elements, scheme.format)
         _fill(self, data, _holding("scale", scales, scheme._scale_element), scheme)
 
@@ -110,17 +107,29 @@ class ScaledArray:
 
 
 def require_scaled(x: object) -> None:
-    """Raise unless `dequantize` can take this."""
+    """Raise unless this is a `ScaledArray` whose shapes still fit, after a pytree's changes."""
     if not isinstance(x, ScaledArray):
         raise TypeError(
             f"dequantize takes a ScaledArray; got {type(x).__name__}. "
             "For an array without scales, use cast(x, 'float32')"
+        )
+    _require_fit(x.data, x.scale, x.scheme)
+
+
+def _require_fit(data: Array, scale: Array, scheme: Scheme) -> None:
+    shape, found = tuple(data.shape), tuple(scale.shape)
+    if found != scheme._scale_shape(shape):
+        raise ValueError(
+            f"data of shape {shape} with block {scheme.block} needs a scale of shape "
+            f"{scheme._scale_shape(shape)}; got {found}"
         )
 
 
 def _fill(scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme) -> ScaledArray:
     for name, value in (("data", data), ("scale", scale), ("scheme", scheme)):
         object.__setattr__(scaled, name, value)
+    if "jax" in sys.modules and "fp8kit._ops.jax_tree" not in sys.modules:
+        import fp8kit._ops.jax_tree  # noqa: F401
     return scaled
 
 

@@ -68,6 +68,9 @@ class NumPy:
     def permute(self, array: Array, axes: Shape) -> Array:
         return array.transpose(axes)
 
+    def contiguous(self, array: Array) -> Array:
+        return np.asarray(array, order="C")
+
     def device(self, array: Array) -> str:
         return "cpu"
 
@@ -93,6 +96,10 @@ class NumPy:
 
     def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
         np.matmul(a, b, out=out)
+
+    def dot(self, a: Array, b: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.matmul(a, b)
 
     def fresh_seed(self, like: Array) -> int:
         return int.from_bytes(os.urandom(8))

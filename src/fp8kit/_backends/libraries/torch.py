@@ -87,6 +87,12 @@ def _why_unreadable(tensor: torch.Tensor) -> str:
     return ""
 
 
+def _keeps_float32(on_cuda: bool) -> bool:
+    """Whether the user has left float32 products their precision. TF32 would round the operands."""
+    backend: Any = torch.backends.cuda if on_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")
+
+
 def _extent(tensor: torch.Tensor) -> range:
     """The addresses from a tensor's first byte to its last."""
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -114,6 +120,9 @@ class Torch:
 
     def permute(self, array: Array, axes: Shape) -> Array:
         return array.permute(axes)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
 
     def device(self, array: Array) -> str:
         return "cpu" if array.is_cpu else str(array.device)
@@ -150,12 +159,16 @@ class Torch:
         torch.autograd.graph.increment_version(out)
 
     def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
-        # Autocast leaves a call with `out` alone, but this setting would round its operands.
-        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-        if precision in ("none", "ieee"):
+        if _keeps_float32(on_cuda=False):  # autocast leaves a call with `out` alone
             torch.matmul(torch.from_numpy(a), torch.from_numpy(b), out=torch.from_numpy(out))
         else:
             NUMPY.multiply(a, b, out)
+
+    def dot(self, a: Array, b: Array) -> Array:
+        if not _keeps_float32(a.is_cuda) and a.device.type != "mps":  # which ignores the setting
+            return torch.matmul(a.double(), b.double()).float()
+        with torch._C._DisableAutocast():
+            return torch.matmul(a, b)
 
     def fresh_seed(self, like: Array) -> Array:
         return torch.randint(2**63 - 1, (), device=like.device)

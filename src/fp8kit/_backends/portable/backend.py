@@ -1,0 +1,211 @@
+"""The `Backend` for arrays of any library and device. No value is read, so none can raise."""
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+from fp8kit._backends.libraries.numpy import NUMPY
+from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.portable import codes, numbers, philox, scaling
+from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
+from fp8kit._backends.protocol import Array, Factor, Operand, Random
+from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.cast import Cast
+from fp8kit._spec.elements import INTEGERS, Element, size_of
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme, Shape
+
+
+class Portable:
+    """Reads operands as integer words, computes on those, and views the result as its type."""
+
+    def encode(
+        self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
+    ) -> Array:
+        return _stored(_encoded(_read(x), cast, random, x), result, x, out)
+
+    def round(
+        self, x: Operand, cast: Cast, random: Random, result: str, out: Array | None
+    ) -> Array:
+        value = numbers.unpack(_encoded(_read(x), cast, random, x), Layout.of(cast.format))
+        return _stored(_packed(value, result), result, x, out)
+
+    def decode(self, codes: Operand, format: Format, result: str, out: Array | None) -> Array:
+        value = numbers.unpack(_words(codes), Layout.of(format))
+        return _stored(_packed(value, result), result, codes, out)
+
+    def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
+        if _are_together(scales, like):
+            words = scaling.round_up(_float32_words(scales), scheme)
+        else:  # values on the host are checked and rounded there
+            rounded = NATIVE.round_scales(scales, scheme, tuple(scales.array.shape), scales)
+            words = _words_beside(Operand(rounded, scheme._scale_element, scales.library), like)
+        words = array_namespace(words).broadcast_to(words, shape or (1,))
+        return _stored(words, scheme._scale_element, like, None, shape)
+
+    def quantize(
+        self,
+        x: Operand,
+        scheme: Scheme,
+        cast: Cast,
+        random: Random,
+        result: Element,
+        scale: Array | None,
+    ) -> tuple[Array, Array]:
+        value, words = _read(x), _float32_words(x)
+        if x.element in (*INTEGERS, "float64"):
+            value = numbers.unpack(words, FLOAT32)
+        if scale is None:
+            chosen = scaling.choose(scaling.block_maxima(words & 0x7FFFFFFF, scheme), scheme)
+            shape = scheme._scale_shape(tuple(x.array.shape))
+            scale = _stored(chosen, scheme._scale_element, x, None, shape)
+        divisor = _spread(scale, scheme, x)
+        if scheme.scale_format == "e8m0fnu":
+            quotient = value._replace(exponent=value.exponent - divisor.exponent)
+        else:
+            quotient = numbers.divide(value, divisor)
+        elements = _encoded(numbers.to_float32(quotient), cast, random, x)
+        return _stored(select(divisor.nan, 0, elements), result, x, None), scale
+
+    def dequantize(
+        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
+    ) -> Array:
+        elements = numbers.unpack(_words(codes), Layout.of(scheme.format))
+        product = numbers.multiply(elements, _spread(scale, scheme, codes))
+        if result != "float32":
+            product = numbers.to_float32(product)
+        return _stored(_packed(product, result, clamp=True), result, codes, out)
+
+    def matmul(
+        self,
+        a: Factor,
+        b: Factor,
+        shape: Shape,
+        emulation: Emulation | None,
+        initial: Operand | None,
+        bias: Operand | None,
+        result: str,
+    ) -> Array:
+        like, library = a.data, a.data.library
+        if emulation:
+            if (place := library.device(like.array)) != "cpu":
+                raise ValueError(
+                    f"accumulator={emulation.core.name!r} is emulated for eager arrays on the CPU; "
+                    f"a is a {place} array"
+                )
+            return NATIVE.matmul(a, b, shape, emulation, initial, bias, result)
+        left, right = (
+            self.dequantize(x.data, x.scale, x.scheme, "float32", None)
+            if x.scheme
+            else _floats(x.data, like)
+            for x in (a, b)
+        )
+        sums = library.dot(left, right)
+        for addend in filter(None, (initial, bias)):
+            sums = sums + _floats(addend, like)
+        total = Operand(array_namespace(left).asarray(sums), "float32", library)
+        return (
+            total.array
+            if result == "float32"
+            else _stored(_packed(_read(total), result), result, total, None)
+        )
+
+
+def _words(x: Operand) -> Array:
+    """As int32, or int64 for a wider type. Signed integers keep their value.
+
+    There is at least one axis, because NumPy's scalars would warn where they wrap.
+    """
+    array, element, library = x
+    size = size_of(element)
+    if isinstance(array, np.ndarray) and not array.dtype.isnative:
+        array = array.byteswap().view(array.dtype.newbyteorder())
+    if element != "bool":
+        array = library.view(array, f"int{8 * size}" if size > 1 or element == "int8" else "uint8")
+    words = as_type(array, "int64" if size == 8 else "int32")
+    if element == "uint16":
+        words = words & 0xFFFF
+    return words if words.ndim else array_namespace(words).reshape(words, (1,))
+
+
+def _read(x: Operand) -> Number:
+    words, element = _words(x), x.element
+    if element == "float64":
+        return numbers.unpack_float64(words)
+    if isinstance(element, str) and element in (*INTEGERS, "bool"):
+        return numbers.unpack_integer(words, max(32, 8 * size_of(element)), element[0] == "i")
+    return numbers.unpack(words, Layout.of(element))
+
+
+def _packed(x: Number, result: str, clamp: bool = False) -> Array:
+    return (
+        numbers.pack_float64(x)
+        if result == "float64"
+        else numbers.pack(x, Layout.of(result), clamp)
+    )
+
+
+def _stored(
+    words: Array, result: Element, like: Operand, out: Array | None, shape: Shape | None = None
+) -> Array:
+    """A C-ordered array of `result`, by default of like's shape."""
+    size, library, xp = size_of(result), like.library, array_namespace(words)
+    storage = "uint8" if size == 1 else f"int{8 * size}"
+    words = xp.reshape(as_type(words, storage), like.array.shape if shape is None else shape)
+    if out is None:
+        return library.view(library.contiguous(words), result)
+    library.view(out, storage)[...] = words
+    return out
+
+
+def _float32_words(x: Operand, clamp: bool = True) -> Array:
+    return _words(x) if x.element == "float32" else numbers.pack(_read(x), FLOAT32, clamp)
+
+
+def _are_together(x: Operand, like: Operand) -> bool:
+    library = like.library
+    return x.library is library and library.device(x.array) == library.device(like.array)
+
+
+def _on_host(x: Operand) -> Operand:
+    return Operand(x.library.host(x.array), x.element, NUMPY)
+
+
+def _moved(words: Array, like: Operand) -> Array:
+    return array_namespace(like.array).asarray(words, device=device(like.array))
+
+
+def _words_beside(x: Operand, like: Operand) -> Array:
+    return _words(x) if _are_together(x, like) else _moved(_words(_on_host(x)), like)
+
+
+def _floats(x: Operand, like: Operand) -> Array:
+    """Rounded to float32."""
+    if not _are_together(x, like):
+        words = _moved(_float32_words(_on_host(x), clamp=False), like)
+    elif x.element == "float32":
+        return x.array
+    else:
+        words = _float32_words(x, clamp=False)
+    return _stored(words, "float32", like, None, tuple(x.array.shape))
+
+
+def _spread(scale: Array, scheme: Scheme, x: Operand) -> Number:
+    values = _read(Operand(scale, scheme._scale_element, x.library))
+    return scaling.spread(values, scheme, tuple(x.array.shape))
+
+
+def _encoded(value: Number, cast: Cast, random: Random, x: Operand) -> Array:
+    seed, offset, given = random
+    bits = None
+    if given is not None:
+        bits = _words_beside(given, x)
+    elif cast.rounding == "stochastic":
+        if isinstance(seed, int):
+            key = _moved(np.array([philox.signed(seed), philox.signed(seed >> 32)], np.int32), x)
+        else:
+            key = x.library.view(seed.reshape(-1), "int32")
+        bits = philox.random_bits(key, offset, value.exponent)
+    return codes.encode(value, cast, bits)
+
+
+PORTABLE = Portable()

@@ -1,0 +1,44 @@
+"""The random bits of stochastic rounding: Philox4x32-10, in int32 that wraps."""
+
+import math
+
+from array_api_compat import array_namespace, device
+
+from fp8kit._backends.portable.numbers import as_type
+from fp8kit._backends.protocol import Array
+
+_HALF = 0xFFFF
+
+
+def signed(word: int) -> int:
+    """The int32 with the same low 32 bits."""
+    return (word + 2**31) % 2**32 - 2**31
+
+
+def _high_half(word: Array) -> Array:
+    return word >> 16 & _HALF
+
+
+def _product(x: Array, factor: int) -> tuple[Array, Array]:
+    """The high and low words of the unsigned product."""
+    x_high, x_low, (high, low) = _high_half(x), x & _HALF, divmod(factor, 1 << 16)
+    first = x_high * low + _high_half(x_low * low)
+    second = x_low * high + (first & _HALF)
+    return x_high * high + _high_half(first) + _high_half(second), x * signed(factor)
+
+
+def random_bits(key: Array, offset: int, like: Array) -> Array:
+    """16 bits for each element of `like`. The key is the seed's low and high words."""
+    xp, size = array_namespace(like), math.prod(like.shape)
+    first, skipped = divmod(offset, 8)
+    index = xp.arange(-(-(skipped + size) // 8), dtype=xp.int32, device=device(like))
+    carry = as_type(index > min(2**32 - 1 - first % 2**32, 2**31 - 1))
+    a, b = index + signed(first), carry + signed(first >> 32)
+    c = d = xp.zeros_like(index)
+    for turn in range(10):
+        (high0, low0), (high1, low1) = _product(a, 0xD2511F53), _product(c, 0xCD9E8D57)
+        a, b = high1 ^ b ^ key[:1] + signed(turn * 0x9E3779B9), low1
+        c, d = high0 ^ d ^ key[1:] + signed(turn * 0xBB67AE85), low0
+    halves = [half for word in (a, b, c, d) for half in (word & _HALF, _high_half(word))]
+    stream = xp.reshape(xp.stack(halves, axis=-1), (-1,))
+    return xp.reshape(stream[skipped : skipped + size], like.shape)

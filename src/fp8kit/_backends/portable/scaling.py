@@ -1,0 +1,75 @@
+"""Measures blocks, chooses their scales, and spreads those over the elements."""
+
+from array_api_compat import array_namespace, device
+
+from fp8kit._backends.portable import numbers
+from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, clip, select
+from fp8kit._backends.protocol import Array
+from fp8kit._spec.scheme import Scheme, Shape
+
+ONE, SMALLEST_NORMAL, NAN = 127 << 23, 1 << 23, 0x7FC00000  # float32 words
+
+
+def _with(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def block_maxima(magnitudes: Array, scheme: Scheme) -> Array:
+    """Of float32 words without signs, which put Inf and NaN above every finite value."""
+    xp, shape, place = array_namespace(magnitudes), tuple(magnitudes.shape), device(magnitudes)
+    if 0 in shape:
+        return xp.zeros(scheme._scale_shape(shape), dtype=xp.int32, device=place)
+    for axis, size in reversed(list(enumerate(scheme._block_shape(shape)))):
+        if size > 1:
+            if short := -shape[axis] % size:
+                zeros = xp.zeros(_with(magnitudes.shape, axis, short), dtype=xp.int32, device=place)
+                magnitudes = xp.concat([magnitudes, zeros], axis=axis)
+            blocks = xp.reshape(magnitudes, _with(magnitudes.shape, axis, -1, size))
+            magnitudes = xp.max(blocks, axis=axis + 1)
+    return magnitudes
+
+
+def spread(scales: Number, scheme: Scheme, shape: Shape) -> Number:
+    """Each element's scale, in a shape that broadcasts to the elements'."""
+    xp = array_namespace(scales.exponent)
+
+    def repeated(field: Array) -> Array:
+        for axis, size in enumerate(scheme._block_shape(shape)):
+            if size > 1 and (count := field.shape[axis]) > 1:
+                now = tuple(field.shape)
+                field = xp.reshape(field, _with(now, axis, count, 1))
+                field = xp.broadcast_to(field, _with(now, axis, count, size))
+                field = xp.reshape(field, _with(now, axis, count * size))
+                field = field[(slice(None),) * axis + (slice(shape[axis]), ...)]
+        return field
+
+    return Number(*map(repeated, scales))
+
+
+def choose(amax: Array, scheme: Scheme) -> Array:
+    """The stored words of the scales of blocks whose largest magnitudes have these words."""
+    xp, format = array_namespace(amax), scheme.format
+    largest = numbers.unpack(amax, FLOAT32)
+    limit = numbers.unpack(xp.full_like(amax, format._max_code), Layout.of(format))
+    if scheme.scale_format == "e8m0fnu":
+        exponent = largest.exponent - limit.exponent
+        if scheme.scale_rule == "ceil":
+            exponent = exponent + as_type(largest.significand > limit.significand)
+        code = select(amax == 0, 127, clip(exponent + 127, 0, 254))
+        return select(amax > FLOAT32.max_code, 255, code)
+    scale = numbers.pack(numbers.divide(largest, limit), FLOAT32)
+    scale = select(amax == 0, ONE, clip(scale, SMALLEST_NORMAL, FLOAT32.max_code))
+    return round_up(select(amax > FLOAT32.max_code, NAN, scale), scheme)
+
+
+def round_up(scale: Array, scheme: Scheme) -> Array:
+    """The stored words for these float32 ones: NaN, unless they are positive and finite."""
+    valid = (scale > 0) & (scale <= FLOAT32.max_code)
+    number, layout = (
+        numbers.unpack(select(valid, scale, NAN), FLOAT32),
+        Layout.of(scheme._scale_element),
+    )
+    if scheme.scale_format != "e8m0fnu":
+        return numbers.pack(number, layout, clamp=True, rounding="toward_positive")
+    code = numbers.round_magnitude(number, layout, "toward_positive")
+    return select(valid, clip(code, 0, layout.max_code), 255)
