@@ -1,0 +1,109 @@
+"""What a right cast gives, and the modes under which a function comes closest to it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8kit._backends.libraries.numpy import NUMPY
+from fp8kit._ops.casts import encode
+from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS, Overflow, Rounding, make_cast
+from fp8kit._spec.elements import FLOATS
+from fp8kit._spec.format import Format
+from fp8kit.testing._cast.chance import Draws
+from fp8kit.testing._cast.subject import Floats, Mask
+from fp8kit.testing._cast.trials import Trial
+
+
+def same(a: Floats, b: Floats) -> Mask:
+    """Equality that tells -0 from +0, and takes every NaN for the same."""
+    equal: Mask = ((a == b) & (np.signbit(a) == np.signbit(b))) | (np.isnan(a) & np.isnan(b))
+    return equal
+
+
+class Model(NamedTuple):
+    """A right cast."""
+
+    format: Format
+    rounding: Rounding
+    overflow: Overflow
+
+    def expected(self, trial: Trial, x: Floats | None = None) -> Floats:
+        """The right results for a trial's inputs, or others: of two, the nearer to the actual."""
+        x = trial.x if x is None else x
+        if self.rounding != "stochastic":
+            return self._values(trial, x, self.rounding)
+        inward = self._values(trial, x, "stochastic")
+        up, down = (self._values(trial, x, way) for way in ("toward_positive", "toward_negative"))
+        outward = np.where(np.signbit(x), down, up)
+        is_nearer = np.abs(outward - trial.actual) < np.abs(inward - trial.actual)
+        return np.where(is_nearer | same(outward, trial.actual), outward, inward)
+
+    def fits(self, trial: Trial, x: Floats | None = None) -> Mask:
+        """Which results are right."""
+        return same(self.expected(trial, x), trial.actual) & ~trial.no_code
+
+    def _values(self, trial: Trial, x: Floats, rounding: Rounding) -> Floats:
+        zeros = np.zeros(x.size, np.uint16) if rounding == "stochastic" else None
+        codes = encode(x, self.format, rounding=rounding, overflow=self.overflow, random_bits=zeros)
+        values: Floats = self.format.values[codes]
+        if trial.result in FLOATS:
+            return values.astype(NUMPY.dtype(trial.result)).astype(np.float64)
+        return values
+
+
+def judged(trial: Trial, format: Format) -> Mask:
+    """All inputs, but for those above the last of the format's values that the result can hold."""
+    held = make_cast(format, "nearest_even", "nonfinite", _float_result(trial)).max_code
+    return ~(np.abs(trial.x) > format._magnitude(held)) | (held == format._max_code)
+
+
+def _float_result(trial: Trial) -> str:
+    return str(trial.result) if trial.result in FLOATS else "float32"
+
+
+def best_rounding(
+    trials: Sequence[Trial], draws: Sequence[Draws], format: Format
+) -> tuple[Rounding, bool]:
+    """The rounding that fits most hard inputs in range, and whether it fits half of them."""
+    varies = np.concatenate([each.varies for each in draws])
+    stochastic = 4 * varies.sum() > varies.size
+    masks = []
+    for trial in trials:
+        size = np.abs(trial.x) if format.signed else trial.x
+        in_range = (size >= format.smallest_subnormal / 4) & (size <= format.max)
+        masks.append(trial.hard & in_range & judged(trial, format))
+    shares = {
+        rounding: _share(Model(format, rounding, "saturate"), trials, masks)
+        for rounding in ROUNDINGS
+        if (rounding == "stochastic") == stochastic
+    }
+    best = max(shares, key=lambda rounding: shares[rounding])
+    return best, shares[best] >= 0.5
+
+
+def best_overflow(
+    trials: Sequence[Trial], rounding: Rounding, format: Format
+) -> tuple[Overflow, bool]:
+    """The same for inputs out of range. Negative ones only break a tie in an unsigned format."""
+    above, below = [], []
+    for trial in trials:
+        usable = trial.hard & judged(trial, format)
+        above.append(usable & ((np.abs(trial.x) if format.signed else trial.x) > format.max))
+        below.append(usable & (trial.x <= 0) & (not format.signed))
+    shares = {}
+    for overflow in OVERFLOWS if format.nan else OVERFLOWS[1:2]:  # without NaN, all saturate
+        model = Model(format, rounding, overflow)
+        shares[overflow] = _share(model, trials, above), _share(model, trials, below)
+    best = max(shares, key=lambda overflow: shares[overflow])
+    return best, shares[best][0] >= 0.5
+
+
+def _share(model: Model, trials: Sequence[Trial], masks: Sequence[Mask]) -> float:
+    right = total = 0
+    for trial, mask in zip(trials, masks, strict=True):
+        part = trial._replace(
+            x=trial.x[mask], actual=trial.actual[mask], no_code=trial.no_code[mask]
+        )
+        right, total = right + int(model.fits(part).sum()), total + part.x.size
+    return right / max(total, 1)
