@@ -10,6 +10,7 @@ import typer
 from fp8kit.cli.check import check
 from fp8kit.cli.convert import convert
 from fp8kit.cli.dequantize import dequantize
+from fp8kit.cli.emit import emit
 from fp8kit.cli.formats import list_formats
 from fp8kit.cli.quantize import quantize
 from fp8kit.cli.show import show
@@ -28,6 +29,7 @@ _app.command("formats")(list_formats)
 _app.command(context_settings={"ignore_unknown_options": True})(show)
 for _command in (quantize, dequantize, convert, check):
     _app.command()(_command)
+_app.add_typer(emit, name="emit")
 
 
 def main() -> None:

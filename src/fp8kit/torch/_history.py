@@ -99,7 +99,7 @@ class _Notes:
         nothing = torch.zeros_like(next(iter(self.seen.values())))
         seen = torch.stack([self.seen.get(history, nothing).to(nothing) for history in histories])
         if distributed.is_available() and distributed.is_initialized():
-            group = name and distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+            group = name and distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
             distributed.all_reduce(seen, distributed.ReduceOp.MAX, group)
         for history, values in zip(histories, seen.numpy(force=True), strict=True):
             history.advance(values)
