@@ -119,9 +119,10 @@ def test_wide_types():
         (np.uint32(2**32 - 1), 2**32 - 1),
         (np.uint32([5, 2**31]), 2**63 + 5),
         ((np.uint32(5), np.uint32(1)), 2**32 + 5),
-        (jax.random.key(3), 3 << 32),
+        (jax.random.key(3), 3),
+        ((7, 1), 2**32 + 7),
     ],
-    ids=["word", "array", "tuple", "key"],
+    ids=["word", "array", "tuple", "key", "numbers"],
 )
 def test_seeds(seed, number):
     constant = jnp.asarray(X[0])
@@ -151,6 +152,27 @@ def test_a_tree_whose_leaves_no_longer_fit_is_refused():
     moved = jax.tree.map(lambda leaf: leaf[..., None], fp8.quantize(jnp.asarray(X)))
     with pytest.raises(ValueError, match="needs a scale of shape"):
         fp8.dequantize(moved)
+
+
+def test_blocks_cannot_be_joined_or_split_inside():
+    def joined(width):
+        pieces = [fp8.quantize(jnp.full((1, width), size), "tile") for size in (7.0, 448.0)]
+        return fp8.dequantize(jax.tree.map(lambda *leaves: jnp.hstack(leaves), *pieces))
+
+    assert joined(128)[0, 127:129].tolist() == [7, 448]
+    with pytest.raises(ValueError, match="at whole blocks"):
+        joined(100)
+
+
+def test_equal_arrays_have_one_structure():
+    batched = jax.vmap(fp8.quantize)(X[0])
+    assert jax.tree.structure(batched) == jax.tree.structure(fp8.quantize(X[0]))
+    assert repr(jax.tree.map(jnp.shape, batched)).startswith("ScaledArray((37, 70), (37, 1),")
+
+
+def test_an_export_can_be_stored():
+    stored = jax.export.export(jax.jit(lambda x: fp8.quantize(x, "block")))(X).serialize()
+    assert_same_trees(jax.export.deserialize(stored).call(X), fp8.quantize(X, "block"))
 
 
 def test_products():
@@ -196,6 +218,7 @@ def test_values_cannot_raise_in_a_trace():
     [
         (lambda x: fp8.round(x, "e5m2", **STOCHASTIC), "pass seed"),
         (lambda x: fp8.round(x, "e5m2", **STOCHASTIC, seed=x[0, 0]), "pair of uint32"),
+        (lambda x: fp8.round(X, "e5m2", **STOCHASTIC, seed=x.argmax()), "needs a JAX array"),
         (lambda x: fp8.quantize(x, scale=-1.0), "positive and finite"),
         (lambda x: fp8.matmul(q := fp8.quantize(x), q.T, accumulator="ada"), "a traced array"),
     ],

@@ -1,35 +1,57 @@
 """`ScaledArray` as a JAX pytree, whose leaves are its data and its scales."""
 
 import dataclasses
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
 import jax
+import jax.export
 
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.libraries.jax import JAX
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, Shape, scheme_from_key
 
 _KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale")
 
 
-def _flatten(scaled: ScaledArray) -> tuple[Any, tuple[Scheme, int]]:
-    data = scaled.data
+class _Structure(NamedTuple):
+    """What the leaves do not show, once JAX has stacked, split or joined them."""
+
+    scheme: Scheme
+    rank: int | None  # where an axis in front would fall inside the block
+    partial_blocks: Shape
+
+
+def _flatten(scaled: ScaledArray) -> tuple[Any, _Structure]:
+    data, scheme = scaled.data, scaled.scheme
     if (structure := vars(scaled).get("_structure")) is None:
-        structure = scaled.scheme, data.ndim
-        if not JAX.has_dtype(scaled.scheme.format):
+        rank = data.ndim if scheme._block_at_rank(data.ndim + 1)[0] != 1 else None
+        structure = _Structure(scheme, rank, scheme._partial_blocks(data.shape))
+        if not JAX.has_dtype(scheme.format):
             data = describe(data).library.view(data, "uint8")
     return tuple(zip(_KEYS, (data, scaled.scale), strict=True)), structure
 
 
-def _unflatten(structure: tuple[Scheme, int], leaves: Any) -> ScaledArray:
-    (scheme, rank), (data, scale) = structure, leaves
+def _unflatten(structure: _Structure, leaves: Any) -> ScaledArray:
+    (scheme, rank, _), (data, scale) = structure, leaves
     # `vmap` and `scan` put axes in front, along which no scale is shared.
-    if getattr(data, "ndim", rank) > rank and (scheme.block is None or len(scheme.block) > rank):
+    if rank is not None and getattr(data, "ndim", rank) > rank:
         scheme = dataclasses.replace(scheme, block=scheme._block_at_rank(rank) or (1,))
     scaled = ScaledArray._unchecked(data, scale, scheme=scheme)
-    vars(scaled)["_structure"] = structure  # JAX may use leaves that have no rank
+    vars(scaled)["_structure"] = structure  # JAX may use leaves that have no shape
     return scaled
 
 
+def _deserialize(text: bytes) -> _Structure:
+    key, rank, partial_blocks = json.loads(text)
+    return _Structure(scheme_from_key(key), rank, tuple(partial_blocks))
+
+
 jax.tree_util.register_pytree_with_keys(ScaledArray, _flatten, _unflatten)
+jax.export.register_pytree_node_serialization(
+    ScaledArray,
+    serialized_name="fp8kit.ScaledArray",
+    serialize_auxdata=lambda found: json.dumps([found.scheme._key, *found[1:]]).encode(),
+    deserialize_auxdata=_deserialize,
+)

@@ -85,7 +85,7 @@ def glsl(
 
 
 @emit.command("vectors")
-def test_vectors(
+def bench_vectors(
     format: Name,
     source: From = None,
     rounding: Rounding = "nearest_even",

@@ -39,6 +39,9 @@ def random_bits(key: Array, offset: int, like: Array) -> Array:
         (high0, low0), (high1, low1) = _product(a, 0xD2511F53), _product(c, 0xCD9E8D57)
         a, b = high1 ^ b ^ key[:1] + signed(turn * 0x9E3779B9), low1
         c, d = high0 ^ d ^ key[1:] + signed(turn * 0xBB67AE85), low0
-    halves = [half for word in (a, b, c, d) for half in (word & _HALF, _high_half(word))]
-    stream = xp.reshape(xp.stack(halves, axis=-1), (-1,))
+    # Selected and not stacked, which XLA runs thirty times as slowly.
+    half = xp.arange(8, dtype=xp.int32, device=device(like))
+    a, b, c, d = (word[:, None] for word in (a, b, c, d))
+    word = xp.where(half < 4, xp.where(half < 2, a, b), xp.where(half < 6, c, d))
+    stream = xp.reshape(word >> (half & 1) * 16 & _HALF, (-1,))
     return xp.reshape(stream[skipped : skipped + size], like.shape)

@@ -34,6 +34,9 @@ class System:
     name: str
     version: str | None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "version", _known_version(self.name, self.version))
+
     @property
     def formats(self) -> tuple[Format, ...]:
         """The formats that it casts to.
@@ -147,15 +150,19 @@ def get(name: str, version: int | str | None = None) -> System:
     >>> [get("torch", version).cast(500.0, "e4m3fn").item() for version in ("2.12", "2.13")]
     [127, 126]
     """
+    return System(name, version)  # type: ignore[arg-type]
+
+
+def _known_version(name: str, version: object) -> str | None:
     require_choice("name", name, SYSTEMS)
     known = SYSTEMS[name].versions
     if known is None:
         if version is not None:
             raise ValueError(f"{name} takes no version; got {version!r}")
-        return System(name, None)
+        return None
     first, last = known
     if version is None:
-        return System(name, _text(last))
+        return _text(last)
     if isinstance(version, float):  # 2.10 would be 2.1
         raise TypeError(f"version must be a string or an integer; got {version!r}")
     pattern = r"(\d{1,4})" if len(first) == 1 else r"(\d{1,4})\.(\d{1,4})(?:[.+a-z].*)?"
@@ -166,7 +173,7 @@ def get(name: str, version: int | str | None = None) -> System:
             f"the casts of {name} are known for versions {_text(first)} to {_text(last)}; "
             f"got {version!r}"
         )
-    return System(name, _text(parts))
+    return _text(parts)
 
 
 def _text(version: Version) -> str:
