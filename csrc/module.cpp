@@ -181,6 +181,13 @@ PyObject* borrow(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* kernels(PyObject*, PyObject* arguments) {
+  int isa;
+  if (!PyArg_ParseTuple(arguments, "i", &isa)) return nullptr;
+  if (std::size_t(isa) >= available_kernels().size()) return refuse("instruction set");
+  return PyCapsule_New(const_cast<Kernels*>(available_kernels()[isa]), "fp8kit.kernels", nullptr);
+}
+
 PyObject* compiler(PyObject*, PyObject*) { return PyUnicode_FromString(FP8KIT_COMPILER); }
 
 PyMethodDef methods[] = {
@@ -189,6 +196,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
     {"borrow_team", borrow, METH_VARARGS, nullptr},
+    {"kernels", kernels, METH_VARARGS, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},
     {},
 };

@@ -38,5 +38,13 @@ def test_an_install_quantizes_a_real_model(kind, built, tmp_path):
     shown = run("env/bin/python", "-c", "import fp8kit; fp8kit.show_config()")
     assert f"{_core.instruction_sets()[0]} (available" in shown
     assert "torch absent" in " ".join(shown.split())
-    for name in ("py.typed", "include/fp8kit/fp8.hpp"):
+    for name in ("py.typed", "include/fp8kit/fp8.hpp", "compilers/spirv/convert.comp"):
         assert list(tmp_path.glob(f"env/lib/*/site-packages/fp8kit/{name}"))
+
+
+@pytest.mark.parametrize("numpy", ["numpy==2.4.0", "numpy"])
+def test_one_wheel_serves_the_oldest_numpy_and_the_newest(numpy, built, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    packages = next(built.glob("*.whl")), numpy, "hypothesis", "pytest"
+    subprocess.run([tmp_path / "bin/pip", "install", *packages], check=True)
+    subprocess.run([tmp_path / "bin/pytest", "tests/dtypes"], cwd=ROOT, check=True)

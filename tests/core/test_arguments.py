@@ -132,7 +132,6 @@ def test_scaled_arrays_pickle(scheme):
     [
         (lambda: fp8.cast(X, "e9m9"), ValueError, "unknown format 'e9m9'"),
         (lambda: fp8.cast(X, 8), TypeError, "expected a Format"),
-        (lambda: fp8.cast(X, "binary8p4se"), TypeError, r"no dtype.*round\(\).*encode\(\)"),
         (lambda: fp8.cast(X, "int8"), ValueError, "'float16', 'bfloat16'"),
         (lambda: fp8.cast(X, "float16"), TypeError, "holds float32"),
         (lambda: fp8.cast(Q, "float16", overflow="saturate"), ValueError, "no option but out"),

@@ -4,6 +4,7 @@ from typing import Any
 
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import NO_RANDOM, TRACED, Array, Library, Operand, Random
+from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
@@ -33,6 +34,8 @@ def random_source(
 
 def require_word(option: str, value: Any) -> int:
     """Return a seed or an offset as an `int`."""
+    if type(value) is not int and type(value).__name__.endswith("Tracer"):
+        raise TypeError(f"{option} is traced: an offset is static, and a seed needs a JAX array")
     number = require_integer(option, value)
     if not 0 <= number < 2**64:
         raise ValueError(f"{option} must lie in [0, 2**64); got {number}")
@@ -59,7 +62,8 @@ def require_same_device(option: str, operand: Operand, x: Operand) -> None:
     """Raise unless an operand is on x's device."""
     device, wanted = operand.library.device(operand.array), x.library.device(x.array)
     if wanted not in (device, TRACED):
-        raise ValueError(f"{option} must be on the data's device, {wanted}; it is on {device}")
+        found = "traced, so pass the data as a JAX array" if device == TRACED else f"on {device}"
+        raise ValueError(f"{option} must be on the data's device, {wanted}; it is {found}")
 
 
 def require_result(x: Operand, result: Element, out: Array | None, *others: Operand | None) -> None:
@@ -81,5 +85,5 @@ def require_result(x: Operand, result: Element, out: Array | None, *others: Oper
 
 
 def storage_of(format: Format, library: Library) -> Element:
-    """How scaled data is held: in the format's dtype if the library has one, or else as codes."""
-    return format if library.has_dtype(format) else "uint8"
+    """How scaled data is held: as codes, unless ml_dtypes and the library both have the dtype."""
+    return format if format._canonical_name in ML_DTYPES and library.has_dtype(format) else "uint8"

@@ -23,7 +23,7 @@ class ScaledArray:
 
     Args:
         data: The elements, in the format's dtype or as uint8 codes. `.data` has the format's dtype
-            where the array library has one.
+            where both ml_dtypes and the array library have one.
         scale: Of the data's library and rank, with `ceil(size / block)` entries along each axis, in
             the scheme's `scale_format`. e8m0fnu scales may be given as uint8 codes, and a lone
             scale without axes.
@@ -84,12 +84,15 @@ class ScaledArray:
         return self._reordered(lambda axes: (*axes[:-2], axes[-1], axes[-2]))
 
     def _reordered(self, reorder: Callable[[Shape], Shape]) -> ScaledArray:
+        require_scaled(self)
         rank, library = len(self.shape), describe(self.data).library
         axes = reorder(tuple(range(rank)))
         data, scale = library.permute(self.data, axes), library.permute(self.scale, axes)
         return ScaledArray._unchecked(data, scale, scheme=self.scheme._permuted(axes))
 
     def __repr__(self) -> str:
+        if not hasattr(self.data, "shape"):  # a pytree's leaves can be anything
+            return f"ScaledArray({self.data!r}, {self.scale!r}, {self.scheme!r})"
         return f"ScaledArray(shape={self.shape}, scheme={self.scheme!r})"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -103,6 +106,7 @@ class ScaledArray:
     def __reduce__(self) -> tuple[Any, ...]:
         # As codes, because torch cannot unpickle its own FP8 tensors.
         data, scale = map(_as_codes, (self.data, self.scale))
+        require_scaled(self)
         return ScaledArray, (data, scale, self.scheme)
 
 
@@ -113,7 +117,17 @@ def require_scaled(x: object) -> None:
             f"dequantize takes a ScaledArray; got {type(x).__name__}. "
             "For an array without scales, use cast(x, 'float32')"
         )
-    _require_fit(x.data, x.scale, x.scheme)
+    if (structure := getattr(x, "_structure", None)) is None:
+        return
+    try:
+        _require_fit(x.data, x.scale, x.scheme)
+        pairs = zip(x.scheme._partial_blocks(x.shape), structure.partial_blocks, strict=False)
+        if any(now not in (0, before) for now, before in pairs):
+            raise ValueError(f"blocks of {x.scheme.block} have moved in data of shape {x.shape}")
+    except ValueError as error:
+        raise ValueError(
+            f"{error}: map a ScaledArray over leading axes, and split or join it at whole blocks"
+        ) from None
 
 
 def _require_fit(data: Array, scale: Array, scheme: Scheme) -> None:
@@ -135,8 +149,10 @@ def _fill(scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme) -> Sca
 
 def _holding(option: str, operand: Operand, element: Element) -> Array:
     array, found, library = operand
-    if isinstance(element, Format) and found == "uint8":
-        return library.view(array, storage_of(element, library))
+    if isinstance(element, Format) and found in (element, "uint8"):
+        if (storage := storage_of(element, library)) == found:
+            return array
+        return library.view(array, storage)
     if found != element:
         also = " or uint8 codes" if isinstance(element, Format) else ""
         raise TypeError(f"the scheme says that {option} holds {element}{also}; got {found}")

@@ -15,8 +15,7 @@ from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
 from fp8kit._ops import casts, matmul, scaling
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._spec.elements import WIDE, Element
-from fp8kit._spec.format import format_from_key
+from fp8kit._spec.elements import element_of
 from fp8kit._spec.scheme import scheme_from_key
 
 _RANDOM = "str rounding, Tensor? seed, SymInt offset"
@@ -48,16 +47,12 @@ def _pass_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return gradient.to(ctx.inputs[0][1]), *[None] * (len(ctx.inputs) - 1)
 
 
-def _element(key: str) -> Element:
-    return key if key in WIDE else format_from_key(key)
-
-
 def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], torch.dtype]) -> None:
     def real(
         x: Tensor, to: str, rounding: str, seed: Any, offset: int, overflow: str, bits: Any
     ) -> Tensor:
         random = {"seed": seed, "offset": offset % 2**64, "random_bits": bits}
-        return run(x, _element(to), rounding=rounding, overflow=overflow, **random)
+        return run(x, element_of(to), rounding=rounding, overflow=overflow, **random)
 
     def fake(x: Tensor, to: str, *_: Any) -> Tensor:
         return x.new_empty(x.shape, dtype=dtype(x, to))
@@ -66,7 +61,7 @@ def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], tor
     _define(verb.__name__, _CAST, real, fake, _pass_through)
 
 
-_define_cast(casts.cast, lambda x, to: dtype_for(_element(to)))
+_define_cast(casts.cast, lambda x, to: dtype_for(element_of(to)))
 _define_cast(casts.encode, lambda x, to: torch.uint8)
 _define_cast(casts.round, lambda x, to: x.dtype if x.is_floating_point() else torch.float32)
 _decode: Callable[..., Any] = inspect.unwrap(casts.decode)
@@ -77,7 +72,7 @@ _matmul: Callable[..., Any] = inspect.unwrap(matmul.matmul)
 _define(
     "decode",
     "(Tensor codes, str format, ScalarType dtype) -> Tensor",
-    lambda codes, format, dtype: _decode(codes, format_from_key(format), dtype=dtype),
+    lambda codes, format, dtype: _decode(codes(format), dtype=dtype),
     lambda codes, format, dtype: codes.new_empty(codes.shape, dtype=dtype),
 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 import re
@@ -67,7 +66,7 @@ class Format:
     if TYPE_CHECKING:  # no fields of the dataclass
         _fields: Fields
         _canonical_name: str  # empty for a format that is not built in
-        _key: str  # for `format_from_key`; exported programs hold these
+        _key: str  # the name that the fields alone give; pickles and exported programs hold these
 
     def __init__(
         self,
@@ -100,13 +99,12 @@ class Format:
         fields = Fields(
             exponent_bits, mantissa_bits, bias, nan, bool(infinity), bool(signed), bool(zero)
         )
-        canonical = CANONICAL_NAMES.get(fields, "")
         for attribute, value in (
             *zip(Fields._fields, fields, strict=True),
             ("name", _choose_name(fields, name)),
             ("_fields", fields),
-            ("_canonical_name", canonical),
-            ("_key", canonical or f"{tuple(fields)}"),
+            ("_canonical_name", CANONICAL_NAMES.get(fields, "")),
+            ("_key", _choose_name(fields, None)),
         ):
             object.__setattr__(self, attribute, value)
         _require_consistent(self)
@@ -124,7 +122,7 @@ class Format:
         if name is None:
             kind = type(name_or_dtype).__name__
             raise TypeError(f"expected a Format, a format's name or a dtype; got {kind}")
-        return _built_in(canonical_name(name))
+        return (name not in ALIASES and _generated(name)) or _built_in(canonical_name(name))
 
     @property
     def bits(self) -> int:
@@ -168,12 +166,15 @@ class Format:
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype, which is ml_dtypes' own. Raises `TypeError` where that has none."""
+        """The NumPy dtype: ml_dtypes' own where that has one, or else one made on first use.
+
+        >>> np.array([0.3, 50], Format(4, 3, bias=9).dtype).sum()
+        np.float32(48.3125)
+        """
         if self._canonical_name not in ML_DTYPES:
-            raise TypeError(
-                f"NumPy has no dtype for {self.name}: use round() for its values, "
-                "or encode() for its codes"
-            )
+            from fp8kit._dtypes import dtype_of
+
+            return dtype_of(self)
         import ml_dtypes
 
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._canonical_name))
@@ -268,9 +269,24 @@ def formats() -> tuple[Format, ...]:
 
 
 @cached
-def format_from_key(key: str) -> Format:
-    """The inverse of `Format._key`."""
-    return _built_in(key) if key in BUILT_IN else Format(**Fields(*ast.literal_eval(key))._asdict())
+def _generated(name: str) -> Format | None:
+    """The inverse of the names that `_choose_name` makes up."""
+    if not (found := re.fullmatch(r"float\d_e(\d)m(\d)b(-?\d{1,3})(_[a-z_]+)?", name)):
+        return None
+    exponent_bits, mantissa_bits, bias, facts = found.groups("")
+    nan: Any = next(
+        (nan for nan in get_args(Nan) if nan in facts), None if "no_nan" in facts else "ieee"
+    )
+    format = Format(
+        int(exponent_bits),
+        int(mantissa_bits),
+        bias=int(bias),
+        signed="unsigned" not in facts,
+        infinity=nan == "ieee" or "inf" in facts,
+        nan=nan,
+        zero="no_zero" not in facts,
+    )
+    return format if format.name == name else None
 
 
 @cached

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, cast, get_args
 
 from fp8kit._spec.cache import cached
 from fp8kit._spec.elements import Element
-from fp8kit._spec.format import Format, FormatLike, format_from_key
+from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.spellings import ALIASES, type_name
 
@@ -156,6 +156,11 @@ class Scheme:
         """The size of a whole block of an array of this shape: at least 1, at most the axis."""
         return _block_shape(self._block_at_rank(len(shape)), tuple(shape))
 
+    def _partial_blocks(self, shape: Shape) -> Shape:
+        """The size of the last block, or 0 if it is whole, along each axis that blocks divide."""
+        pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
+        return tuple(length % size for size, length in pairs if size > 1)
+
     def _scale_shape(self, shape: Shape) -> Shape:
         pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
         return tuple(1 if size == -1 else -(-length // size) for size, length in pairs)
@@ -179,7 +184,7 @@ def _block_shape(block: Shape, shape: Shape) -> Shape:
 def scheme_from_key(key: str) -> Scheme:
     """The inverse of `Scheme._key`."""
     format, block, scale_format, rule = key.split("; ")
-    known = format_from_key(format)
+    known = Format.of(format)
     return _shared((known, known.name, ast.literal_eval(block), scale_format, rule))
 
 

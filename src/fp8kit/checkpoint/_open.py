@@ -72,7 +72,7 @@ class _Tensors(Mapping[str, Any]):
         if not (isinstance(element, Format) or element in WIDE):
             raise CheckpointError(f"{tensor.name} is packed as {element}, which fp8kit cannot read")
         words = tensor.read().reshape(tensor.shape)
-        return NUMPY.view(words, element) if NUMPY.has_dtype(element) else words
+        return NUMPY.view(words, element)
 
 
 def _stamp(status: Any) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Operand
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint import _tiles
 from fp8kit.checkpoint._dialects import own
@@ -66,7 +66,10 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
 
 
 def _parts(name: str, value: Any) -> list[Operand]:
-    arrays = (value.data, value.scale) if isinstance(value, ScaledArray) else (value,)
+    arrays: tuple[Any, ...] = (value,)
+    if isinstance(value, ScaledArray):
+        require_scaled(value)
+        arrays = value.data, value.scale
     try:
         parts = [adopt(array) for array in arrays]
     except (TypeError, ValueError) as error:

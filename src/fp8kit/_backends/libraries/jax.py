@@ -35,8 +35,8 @@ def _attach(verb: str, gradient: Gradient, result: Any, inputs: list[Array]) -> 
 def _(verb: str, gradient: Gradient, primals: Any, tangents: Any) -> tuple[Array, Array]:
     if gradient == "undefined":
         raise TypeError(
-            f"fp8kit.{verb} has no gradient: pass its input through jax.lax.stop_gradient, or use "
-            "fp8kit.round, whose gradient is 1"
+            f"fp8kit.{verb} has no gradient: use fp8kit.round, whose gradient is 1, or stop the "
+            "gradient before it: x + stop_gradient(dequantize(quantize(stop_gradient(x))) - x)"
         )
     result = _attach(verb, gradient, *primals)
     return result, tangents[1][0].astype(result.dtype)
@@ -57,11 +57,12 @@ class Jax(NumPy):
         return element._canonical_name in SPELLINGS["jax"] and element.bits != 6
 
     def view(self, array: Array, element: Element) -> Array:
-        dtype = self.dtype(element)
+        if (dtype := self.dtype(element)) == array.dtype:
+            return array
         if self.device(array) == "cpu":
             return self.publish(np.asarray(array).view(dtype), array)
         # XLA packs 4-bit types, so their bits pass through an integer of that width.
-        if jnp.float4_e2m1fn in (array.dtype, dtype) and array.dtype != dtype:
+        if jnp.float4_e2m1fn in (array.dtype, dtype):
             if array.dtype == jnp.uint8:
                 return jax.lax.bitcast_convert_type(array.astype(jnp.uint4), dtype)
             return jax.lax.bitcast_convert_type(array, jnp.uint4).astype(dtype)
@@ -103,10 +104,10 @@ class Jax(NumPy):
         """As an int, or the low and high words of one."""
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(seed))
         if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
-            seed = jax.random.key_data(seed)
+            seed = jax.random.key_data(seed)[..., ::-1]  # so that `key(n)` is the seed n
         if not (traced or np.ndim(seed)):
             return None
-        words = jnp.asarray(seed)
+        words = jnp.asarray(seed, jnp.uint32 if isinstance(seed, tuple) else None)
         if words.shape == () and jnp.issubdtype(words.dtype, jnp.integer):
             high = words >> 32 if words.dtype.itemsize == 8 else jnp.zeros_like(words)
             words = jnp.stack([words, high]).astype(jnp.uint32)

@@ -27,7 +27,7 @@ def element_named(name: str) -> Element:
 
 @functools.lru_cache(maxsize=128)
 def _element_in(dtype: np.dtype[Any]) -> Element:
-    return element_named(dtype.name)
+    return getattr(dtype.type, "_format", None) or element_named(dtype.name)
 
 
 @functools.cache
@@ -60,7 +60,7 @@ class NumPy:
         pass
 
     def has_dtype(self, element: Element) -> bool:
-        return isinstance(element, str) or element._canonical_name in ML_DTYPES
+        return True
 
     def view(self, array: Array, element: Element) -> Array:
         return array.view(self.dtype(element))

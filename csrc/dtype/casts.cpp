@@ -1,0 +1,113 @@
+// Casts between floats run on the core's kernels, and all others in Python.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <fp8kit/detail/encode.hpp>
+
+#include "../environment.hpp"
+#include "dtype.hpp"
+
+namespace fp8kit::core {
+namespace {
+
+constexpr npy_intp piece = 8192;  // its codes are looked at again while they are in cache
+
+PyArray_Descr* descr_of(void* array) { return PyArray_DESCR(static_cast<PyArrayObject*>(array)); }
+
+// `Type::code` stands for anything but a float type that the kernels take.
+Type float_type(const PyArray_Descr* descr) {
+  if (descr->type_num == NPY_HALF) return Type::float16;
+  if (descr->type_num == NPY_FLOAT) return Type::float32;
+  return descr->type_num == NPY_DOUBLE ? Type::float64 : Type::code;
+}
+
+// Whether any code is NaN, Inf, or the max of a format that has neither.
+bool any_suspect(const Format& format, const Code* codes, npy_intp count) {
+  const Code mask = format.magnitudes() - 1, nan = format.nan_code();
+  Code highest = 0, nearest = 255;
+  for (npy_intp at = 0; at < count; ++at) {
+    highest = std::max<Code>(highest, codes[at] & mask);
+    nearest = std::min<Code>(nearest, codes[at] ^ nan);
+  }
+  return format.nan == Nan::none ? highest == mask : highest > format.max_code() || nearest == 0;
+}
+
+double value_at(const char* source, Type type, npy_intp at) {
+  if (type == Type::float64) return reinterpret_cast<const double*>(source)[at];
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, source + at * size_of(type), size_of(type));
+  if (type == Type::float16) bits = widen_bits<Float16, Float32>(bits);
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+Entry narrow_piece(const Small& to, const char* source, Type type, Code* codes, npy_intp count) {
+  const EncodeRun run{source, type, nullptr, nullptr, reinterpret_cast<char*>(codes), count, 4096};
+  const bool has_nan = kernels_in_use->encode(to.cast, run) & found_nan;
+  Entry flags = has_nan && to.cast.format.nan == Nan::none ? lost_nan : 0;
+  if (any_suspect(to.cast.format, codes, count))
+    for (npy_intp at = 0; at < count; ++at)
+      if (!(std::abs(to.values[codes[at]]) < to.values[to.cast.max_code]))
+        flags |= to.narrow(value_at(source, type, at));
+  return flags;
+}
+
+void narrow(void* from, void* to, npy_intp count, void* from_array, void* to_array) {
+  const Small &target = *small_of(descr_of(to_array)), *small = small_of(descr_of(from_array));
+  const Type type = float_type(descr_of(from_array));
+  Entry flags = 0;
+  {
+    const WithoutGil released(count);
+    const DefaultFloatingPoint environment;
+    alignas(64) char wide[piece * 4];
+    for (npy_intp at = 0; at < count; at += piece) {
+      const npy_intp size = std::min(piece, count - at);
+      const char* source = static_cast<char*>(from) + at * size_of(type);
+      if (small)
+        kernels_in_use->decode(small->cast.format, {source, nullptr, wide, Type::float32, size});
+      flags |= narrow_piece(target, small ? wide : source, small ? Type::float32 : type,
+                            static_cast<Code*>(to) + at, size);
+    }
+  }
+  target.report(flags & ~underflowed);
+}
+
+void widen(void* from, void* to, npy_intp count, void* from_array, void* to_array) {
+  const WithoutGil released(count);
+  const DefaultFloatingPoint environment;
+  kernels_in_use->decode(small_of(descr_of(from_array))->cast.format,
+                         {static_cast<char*>(from), nullptr, static_cast<char*>(to),
+                          float_type(descr_of(to_array)), count});
+}
+
+void to_bool(void* from, void* to, npy_intp count, void* from_array, void*) {
+  const double* const values = small_of(descr_of(from_array))->values;
+  for (npy_intp at = 0; at < count; ++at)
+    static_cast<npy_bool*>(to)[at] = values[static_cast<Code*>(from)[at]] != 0;
+}
+
+void in_python(void* from, void* to, npy_intp count, void* from_array, void* to_array) {
+  const auto part = [&](void* data, void* array, npy_intp at) {
+    const npy_intp size = PyDataType_ELSIZE(descr_of(array)),
+                   length = std::min(8 * piece, count - at);
+    return borrowed_array(descr_of(array), static_cast<char*>(data) + at * size, length, size);
+  };
+  for (npy_intp at = 0; at < count && !PyErr_Occurred(); at += 8 * piece)
+    if (const Owned source = part(from, from_array, at))
+      if (const Owned target = part(to, to_array, at))
+        Owned(PyObject_CallMethod(callbacks, "cast", "OO", source.get(), target.get()));
+}
+
+}  // namespace
+
+PyArray_VectorUnaryFunc* cast_function(const PyArray_Descr* from, const PyArray_Descr* to) {
+  if (small_of(to) && (small_of(from) || float_type(from) != Type::code)) return narrow;
+  // float16 can overflow, which NumPy's own cast reports.
+  if (to->type_num == NPY_FLOAT || to->type_num == NPY_DOUBLE) return widen;
+  const Small* const small = small_of(from);
+  if (to->type_num == NPY_HALF && small->values[small->cast.max_code] <= 65504) return widen;
+  return to->type_num == NPY_BOOL ? to_bool : in_python;
+}
+
+}  // namespace fp8kit::core

@@ -1,0 +1,23 @@
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+class Storage:
+    def item(self) -> float: ...
+
+def connect(kernels: object, callbacks: ModuleType, /) -> None: ...
+def add_small(
+    type: type | np.dtype[Any],
+    settings: bytes,
+    values: bytes,
+    ranks: bytes,
+    overflows_from: float,
+    /,
+) -> np.dtype[Any]: ...
+def add_cast(
+    source: np.dtype[Any], target: np.dtype[Any], ours: np.dtype[Any], safe: bool, /
+) -> None: ...
+def add_loop(ufunc: np.ufunc, types: tuple[type, ...], reorderable: bool, /) -> None: ...
+def add_promoter(ufunc: np.ufunc, types: tuple[type | None, ...], /) -> None: ...
+def entries(dtype: np.dtype[Any], values: bytes, /) -> bytes: ...

@@ -1,0 +1,61 @@
+"""What the scalar types have beyond `np.floating`."""
+
+import decimal
+import functools
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fp8kit._dtypes import _numpy
+from fp8kit._spec import reference
+from fp8kit._spec.format import Format
+
+
+class Scalar(_numpy.Storage):
+    """The base of each format's scalar type."""
+
+    __slots__ = ()
+    _format: ClassVar[Format]
+
+    def __new__(cls, value: Any = 0) -> Any:
+        array = np.array(value, cls._format.dtype)
+        return array if array.ndim else array[()]
+
+    def __float__(self) -> float:
+        return self.item()
+
+    def __hash__(self) -> int:
+        return object.__hash__(self) if math.isnan(value := self.item()) else hash(value)
+
+    def __repr__(self) -> str:
+        value = self.item()
+        return _shortest(value, self._format) if value and math.isfinite(value) else repr(value)
+
+    __str__ = __repr__
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else type(self)(round(self.item(), digits))
+
+    def as_integer_ratio(self) -> tuple[int, int]:
+        return self.item().as_integer_ratio()
+
+    def is_integer(self) -> bool:
+        return self.item().is_integer()
+
+
+@functools.lru_cache(maxsize=4096)
+def _shortest(value: float, format: Format) -> str:
+    """Of the shortest decimals that read back without overflowing, the nearest."""
+    code, exact = reference.encode(value, format), decimal.Decimal(value)
+    overflows_from = (format.max + format._magnitude(format._max_code + 1)) / 2
+    # Beside a power of two, the nearer decimal of a length may fail where the farther one fits.
+    ways = decimal.ROUND_HALF_EVEN, decimal.ROUND_UP, decimal.ROUND_DOWN
+    numbers = (float(decimal.Context(n, way).plus(exact)) for n in range(1, 9) for way in ways)
+    fitting = (
+        x for x in numbers if abs(x) < overflows_from and reference.encode(x, format) == code
+    )
+    return repr(next(fitting))

@@ -1,0 +1,236 @@
+"""Operation by operation, with float16 as the control."""
+
+import copy
+import itertools
+import json
+import pickle
+import re
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fp8kit as fp8
+
+from support.compare import assert_same_bytes
+from support.needs import ROOT
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+FORMAT = fp8.Format(4, 3, bias=9)
+DTYPE, OTHER = FORMAT.dtype, fp8.Format.of("binary8p3se").dtype
+EVERY = np.random.default_rng(0).permutation(np.arange(512).astype(np.uint8)).view(DTYPE)
+NUMBERS = EVERY[~np.isnan(EVERY)]
+
+
+def placed(x):
+    np.place(x := x.copy(), x > x[3], x[:2])
+    return x
+
+
+def gathered(x):
+    np.maximum.at(x := x.copy(), [0, 0, 1], x[5:8])
+    return x
+
+
+# Their results are exact in both types.
+EXACT = {
+    "sort": lambda x: np.sort(x.reshape(2, -1), axis=0),
+    "partition": lambda x: np.partition(x, 100)[100],
+    "argsort": lambda x: np.argsort(x, kind="stable"),
+    "lexsort": lambda x: np.lexsort([x[::-1], np.sign(x)]),
+    "unique": np.unique,
+    "searchsorted": lambda x: np.searchsorted(np.sort(x), x, "right"),
+    "where": lambda x: np.where(x < x[::-1], x, -x),
+    "clip": lambda x: np.clip(x, -abs(x[::-1]), abs(x[1])),
+    "min": lambda x: x.reshape(2, -1).min(axis=0),
+    "max": lambda x: x.reshape(2, -1).max(axis=(0, 1)),
+    "nanmax": np.nanmax,
+    "argmax": np.argmax,
+    "argmin": lambda x: x.reshape(-1, 2).argmin(axis=1),
+    "isnan": np.isnan,
+    "nan_to_num": lambda x: np.nan_to_num(x, posinf=3, neginf=-3),
+    "nonzero": lambda x: np.nonzero(x)[0],
+    "any": lambda x: x.reshape(-1, 2).all(axis=1),
+    "comparisons": lambda x: np.stack([x[:, None] < x, x[:, None] == x, x[:, None] >= x]),
+    "mask": lambda x: np.nan_to_num(x, posinf=0, neginf=0) * (x > 0),
+    "floor": np.floor,
+    "copysign": lambda x: np.copysign(x, x[::-1]),
+    "modf": lambda x: np.stack(np.modf(x)),
+    "frexp": lambda x: np.ldexp(*np.frexp(x)),
+    "place": placed,
+    "at": gathered,
+    "frombuffer": lambda x: np.frombuffer(x.tobytes(), x.dtype),
+    "byteswap": lambda x: x.byteswap().byteswap(inplace=True),
+    "arange": lambda x: np.arange(-2, 2, 0.5, dtype=x.dtype),
+    "copies": lambda x: copy.deepcopy(pickle.loads(pickle.dumps(x))),
+    "scalars": lambda x: np.array([max(a, -b) for a, b in itertools.pairwise(x)]),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("x", [EVERY, NUMBERS], ids=["every code", "no NaN"])
+def test_exact_operations(name, x):
+    with np.errstate(invalid="ignore"):
+        actual, expected = EXACT[name](x), EXACT[name](x.astype(np.float16))
+    assert actual.dtype == (DTYPE if expected.dtype == np.float16 else expected.dtype)
+    np.testing.assert_array_equal(actual.astype(float), expected.astype(float))
+
+
+MATH = "exp expm1 exp2 log log1p log2 sin cos tan tanh arctan arcsinh cbrt reciprocal square"
+PAIRS = "arctan2 hypot power logaddexp remainder fmod floor_divide fmax heaviside"
+
+
+@pytest.mark.parametrize("name", f"{MATH} {PAIRS}".split())
+def test_math(name):
+    ufunc = getattr(np, name)
+    inputs = [EVERY, EVERY[::-1]][: ufunc.nin]
+    with np.errstate(all="ignore"):
+        actual = ufunc(*inputs)
+        expected = fp8.round(ufunc(*(x.astype(np.float32) for x in inputs)), FORMAT)
+    assert actual.dtype == DTYPE
+    np.testing.assert_array_equal(actual.astype(np.float32), expected)
+
+
+def test_steps():
+    finite = np.unique(NUMBERS)[1:-1]
+    assert (np.nextafter(finite[:-1], DTYPE.type("inf")) == finite[1:]).all()
+    assert (np.nextafter(finite[1:], finite[0]) == finite[:-1]).all()
+    assert np.spacing(DTYPE.type(1)) == np.finfo(DTYPE).eps == FORMAT.eps
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t, top: top + top,
+        lambda t, top: np.full(40_000, top) * top,
+        lambda t, top: np.exp(top),
+        lambda t, top: top / t(0),
+        lambda t, top: np.log(t(0)),
+        lambda t, top: t(0) / t(0),
+        lambda t, top: np.sqrt(-top),
+        lambda t, top: t("inf") - t("inf"),
+        lambda t, top: t("inf") + t("nan") * top,
+        lambda t, top: t(1e6),
+        lambda t, top: np.float32([1, 1e6]).astype(t),
+        lambda t, top: np.float32([np.inf, np.nan]).astype(t),
+        lambda t, top: np.array([10**6]).astype(t),
+        lambda t, top: np.array([1j]).astype(t),
+        lambda t, top: t("nan").astype(int),
+        lambda t, top: np.ldexp(top, np.int32(1)),
+        lambda t, top: np.nextafter(top, t("inf")),
+    ],
+)
+def test_warnings(call):
+    def warned(dtype):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            call(dtype.type, np.finfo(dtype).max)
+        return {str(warning.message).partition(" in ")[0] for warning in caught}
+
+    assert warned(DTYPE) == warned(np.dtype(np.float16))
+
+
+def test_scalars():
+    ours, theirs = DTYPE.type(-2.5), np.float16(-2.5)
+    for function in (str, float, int, complex, bool, hash, round):
+        assert function(ours) == function(theirs)
+    assert f"{ours:8.3f}|{ours}|{ours!r}" == "  -2.500|-2.5|-2.5"
+    assert (ours.item(), ours.as_integer_ratio(), ours.is_integer()) == (-2.5, (-5, 2), False)
+    assert type(ours * ours) is type(-ours) is type(DTYPE.type()) is DTYPE.type
+    assert {ours: 1}[-2.5] == 1
+    assert np.issubdtype(DTYPE, np.floating)
+    assert str(np.array([2.5, 7.5], DTYPE)) == str(np.float16([2.5, 7.5]))
+    for bad, error in (("one", ValueError), (1j, TypeError), (object(), TypeError)):
+        with pytest.raises(error):
+            DTYPE.type(bad)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_reductions_are_wide(axis):
+    ones = np.moveaxis(np.ones((1000, 3), DTYPE), 0, axis).copy()
+    results = ones.sum(axis), ones.cumsum(axis).max(axis), ones.mean(axis), np.nansum(ones, axis)
+    assert [(r.dtype, *r) for r in results] == [
+        (np.float32, n, n, n) for n in (1000, 1000, 1, 1000)
+    ]
+    assert ones.sum(dtype=np.float64).dtype == np.float64
+    assert np.ones(48, DTYPE).sum(dtype=DTYPE) == 48
+
+
+def test_nothing_is_rounded_on_the_way_in():
+    three, large = DTYPE.type(3), OTHER.type(448)
+    assert three != 3.1
+    assert large < 1000
+    assert np.nansum(np.array([1, "nan"], DTYPE)) == 1
+    assert np.nan_to_num(np.array(["nan", "-inf"], DTYPE)).tolist() == [0, -FORMAT.max]
+    partners = 1e5, np.int8(101), large, ml_dtypes.float8_e5m2(384), ml_dtypes.bfloat16(101)
+    for partner in partners:
+        for total in (three + partner, np.add(partner, three)):
+            assert (total.dtype, total) == (np.float32, 3 + float(partner))
+    for other in (OTHER, np.int8, np.float16, ml_dtypes.float8_e5m2):
+        assert np.result_type(DTYPE, other) == np.result_type(other, DTYPE) == np.float32
+        assert not np.can_cast(other, DTYPE)
+        assert np.dtype(other) != DTYPE
+    assert np.concatenate([[three], [large]]).tolist() == [3, 448]
+    assert np.percentile(np.arange(9, dtype=DTYPE), 30) == pytest.approx(2.4, abs=0.125)
+
+
+def test_products():
+    x = np.full((2, 200), 0.5, DTYPE)
+    assert ((x @ x.T).dtype, (x @ x.T).tolist()) == (np.float32, [[50, 50]] * 2)
+    assert (np.dot(x, x.T).dtype, np.dot(x, x.T).tolist()) == (DTYPE, [[48, 48]] * 2)
+    assert np.dot(*np.ones((2, 448), OTHER)) == 448
+
+
+def test_files(tmp_path):
+    EVERY.tofile(tmp_path / "raw")
+    assert_same_bytes(np.memmap(tmp_path / "raw", DTYPE), EVERY)
+    fp8.checkpoint.save(tmp_path / "x.safetensors", {"x": EVERY})
+    loaded = fp8.checkpoint.open(tmp_path / "x.safetensors")["x"]
+    assert loaded.dtype == DTYPE
+    assert_same_bytes(loaded, EVERY)
+    np.save(tmp_path / "x.npy", EVERY)
+    with pytest.raises(ValueError, match="not a valid dtype"):
+        np.load(tmp_path / "x.npy")
+
+
+def test_pickles_load_where_fp8kit_has_not_been_imported():
+    odd = fp8.Format(3, 4, bias=-2, nan="all_ones", infinity=True, name="mine").dtype
+    program = "import pickle, sys; print([x.tolist() for x in pickle.load(sys.stdin.buffer)])"
+    things = np.array([1.5, -2], DTYPE), odd.type(17), np.array(448, OTHER)
+    printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(things))
+    assert printed == b"[[1.5, -2.0], 17.0, 448.0]\n"
+
+
+def test_the_verbs_take_these_arrays():
+    assert_same_bytes(fp8.cast(EVERY, "float32"), EVERY.astype(np.float32))
+    assert fp8.round(NUMBERS, "e5m2").dtype == DTYPE
+    scaled = fp8.ScaledArray(NUMBERS, np.float32(2), fp8.Scheme(FORMAT))
+    assert_same_bytes(fp8.dequantize(scaled), NUMBERS * 2)
+
+
+def test_threads_share_one_dtype():
+    def use(_):
+        dtype = fp8.Format(3, 4, bias=6).dtype
+        return dtype, (np.ones(100_000, dtype) * dtype.type(0.5)).sum()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(use, range(8))) == {(fp8.Format(3, 4, bias=6).dtype, 50_000)}
+
+
+def test_every_public_function_agrees_or_is_listed():
+    command = [sys.executable, "-m", "support.numpy_sweep", "float8_e4m3b8"]
+    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-1000:]
+    outcomes = list(map(json.loads, done.stdout.splitlines()))
+    assert len(outcomes) > 10_000
+    listed = (ROOT / "docs/dtypes.md").read_text().partition("## What raises")[2].partition("##")[0]
+    # These depend on the type's size, or on what C makes of NaN as an unsigned integer.
+    by_nature = {"byteswap", "frombuffer", "ma.frombuffer", "spacing", "uint32", "uintc"}
+    for name, shape, outcome in outcomes:
+        short = re.sub(r"^(ndarray|numpy(\.lib\.stride_tricks)?)\.", "", name)
+        allowed = short in by_nature or (outcome.startswith("raises") and f"`{short}`" in listed)
+        assert outcome == "same" or allowed, (name, shape, outcome)
