@@ -93,10 +93,13 @@ void in_python(void* from, void* to, npy_intp count, void* from_array, void* to_
                    length = std::min(8 * piece, count - at);
     return borrowed_array(descr_of(array), static_cast<char*>(data) + at * size, length, size);
   };
+  const int raised =
+      std::fetestexcept(FE_ALL_EXCEPT);  // by a ufunc that is casting; NumPy clears them
   for (npy_intp at = 0; at < count && !PyErr_Occurred(); at += 8 * piece)
     if (const Owned source = part(from, from_array, at))
       if (const Owned target = part(to, to_array, at))
         Owned(PyObject_CallMethod(callbacks, "cast", "OO", source.get(), target.get()));
+  std::feraiseexcept(raised);
 }
 
 }  // namespace

@@ -18,6 +18,12 @@ PyObject* get(void* data, void* array) {
   return PyFloat_FromDouble(in(array).values[*codes_at(data)]);
 }
 
+// Where NumPy does not look at the floating-point flags.
+int warn_of(Entry entry) {
+  const int flags = (entry & (overflowed | invalid)) >> 8;
+  return flags ? PyUFunc_GiveFloatingpointErrors("cast", flags) : 0;
+}
+
 int set(PyObject* item, void* data, void* array) {
   const Small& small = in(array);
   if (Py_IS_TYPE(item, small.descr->typeobj)) {
@@ -29,8 +35,7 @@ int set(PyObject* item, void* data, void* array) {
   if (!number) return -1;
   const Entry entry = small.narrow(PyFloat_AsDouble(number.get()));
   if (entry & lost_nan) return small.report(entry) - 1;
-  if (const int flags = (entry & (overflowed | invalid)) >> 8)
-    if (PyUFunc_GiveFloatingpointErrors("cast", flags) < 0) return -1;
+  if (warn_of(entry) < 0) return -1;
   *codes_at(data) = Code(entry);
   return 0;
 }
@@ -96,8 +101,13 @@ int fill(void* data, npy_intp count, void* array) {
   const Small& small = in(array);
   Code* const codes = codes_at(data);
   const double start = small.values[codes[0]], step = small.values[codes[1]] - start;
-  for (npy_intp at = 2; at < count; ++at) codes[at] = Code(small.narrow(start + at * step));
-  return 0;
+  Entry flags = 0;
+  for (npy_intp at = 2; at < count; ++at) {
+    const Entry entry = small.narrow(start + at * step);
+    codes[at] = Code(entry);
+    flags |= entry;
+  }
+  return warn_of(flags);
 }
 
 [[gnu::noinline]] void dot(const Small& small, const Code* a, npy_intp a_stride, const Code* b,

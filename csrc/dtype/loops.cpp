@@ -56,6 +56,16 @@ int add(PyArrayMethod_Context* context, char* const* data, const npy_intp* count
 int in_python(PyArrayMethod_Context* context, char* const* data, const npy_intp* counts,
               const npy_intp* strides, NpyAuxData*) {
   const int size = reinterpret_cast<PyUFuncObject*>(context->caller)->nargs;
+  // In a reduction, each result is the next one's input.
+  if (size == 3 && *counts > 1 && data[0] + strides[0] == data[2] && strides[0] == strides[2]) {
+    const npy_intp one = 1;
+    for (npy_intp at = 0; at < *counts; ++at) {
+      char* const item[] = {data[0] + at * strides[0], data[1] + at * strides[1],
+                            data[2] + at * strides[2]};
+      if (in_python(context, item, &one, strides, nullptr) < 0) return -1;
+    }
+    return 0;
+  }
   const Owned arrays(PyTuple_New(size));
   for (int at = 0; arrays && at < size; ++at) {
     Owned array = borrowed_array(context->descriptors[at], data[at], *counts, strides[at]);
@@ -88,13 +98,13 @@ int choose_loop(PyArrayMethod_Context* context, int, int, const npy_intp*,
   return 0;
 }
 
-// Only where there is no first element to start from, since a format may have no 0 or no 1.
+// A format may have no 0, 1 or Inf. A reduction then starts from its first element, if it has one.
 int identity(PyArrayMethod_Context* context, npy_bool is_empty, void* initial) {
   const Owned value(PyObject_GetAttrString(context->caller, "identity"));
   if (!value) return -1;
-  const Format& format = small_of(context->descriptors[0])->cast.format;
-  const bool is_sum = PyLong_Check(value.get()) && PyLong_AsLong(value.get()) == 0 && format.zero;
-  if (value.get() == Py_None || !(is_empty || is_sum)) return 0;
+  if (value.get() == Py_None) return 0;
+  const Entry entry = small_of(context->descriptors[0])->narrow(PyFloat_AsDouble(value.get()));
+  if (entry >> 8 && !is_empty) return 0;
   return PyArray_Pack(context->descriptors[0], initial, value.get()) < 0 ? -1 : 1;
 }
 

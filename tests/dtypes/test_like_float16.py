@@ -122,6 +122,7 @@ def test_steps():
         lambda t, top: np.array([1j]).astype(t),
         lambda t, top: t("nan").astype(int),
         lambda t, top: np.ldexp(top, np.int32(1)),
+        lambda t, top: np.divide(x := np.ones(4, t), np.zeros(4, np.longdouble), out=x),
         lambda t, top: np.nextafter(top, t("inf")),
     ],
 )
@@ -176,6 +177,19 @@ def test_nothing_is_rounded_on_the_way_in():
         assert np.dtype(other) != DTYPE
     assert np.concatenate([[three], [large]]).tolist() == [3, 448]
     assert np.percentile(np.arange(9, dtype=DTYPE), 30) == pytest.approx(2.4, abs=0.125)
+
+
+def test_corners():
+    assert DTYPE.type(3).round(2) == 3
+    assert np.ldexp.reduce(np.array([1, 1, 1]), dtype=DTYPE) == 4
+    assert np.prod(np.array([2, 3, 4], DTYPE), where=[True, False, True], dtype=DTYPE) == 8
+    assert DTYPE.type("1e-99999999999999999999") == 0
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        np.arange(0, 100, 10, dtype=DTYPE)
+    with pytest.raises(TypeError, match="subclassed"):
+        type("Mine", (DTYPE.type,), {})
+    stray = np.arange(512).astype(np.uint8).view(fp8.Format(2, 2, nan=None).dtype)
+    assert stray.tolist() == stray.astype(np.float32).tolist() == stray[:32].tolist() * 16
 
 
 def test_products():

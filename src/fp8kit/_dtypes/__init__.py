@@ -3,6 +3,8 @@
 Pickles name a scalar type as an attribute of this module, so the module and those names must stay.
 """
 
+import contextlib
+
 from fp8kit._dtypes._register import dtype_of
 from fp8kit._spec.format import Format
 
@@ -10,7 +12,7 @@ __all__ = ["dtype_of"]
 
 
 def __getattr__(name: str) -> type:
-    try:
-        return Format.of(name).dtype.type
-    except ValueError:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}") from None
+    with contextlib.suppress(ValueError):
+        if (format := Format.of(name))._key == name:
+            return format.dtype.type
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

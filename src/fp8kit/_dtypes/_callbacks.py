@@ -30,7 +30,8 @@ def as_float(item: Any) -> float:
     if isinstance(item, np.ndarray | np.generic) and item.ndim == 0:
         return float(_rounded_to_odd(np.reshape(item, 1))[0])
     if isinstance(item, bytes | str):
-        float(item)  # words the error
+        if not 0 < abs(number := float(item)) < math.inf:
+            return number
         item = Decimal((item.decode() if isinstance(item, bytes) else item).strip())
     if isinstance(item, Decimal) and item.is_finite() and item:
         item = Fraction(min(max(item.copy_abs(), Decimal(1 / _FAR)), Decimal(_FAR)).copy_sign(item))

@@ -44,8 +44,8 @@ def register(dtype: np.dtype[Any]) -> None:
 
 
 def byte_values(format: Format) -> Floats:
-    """The value of each byte. One with more bits than the format is NaN."""
-    return np.append(format.values, np.full(256 - 2**format.bits, np.nan))
+    """The value of each byte. As in the kernels, bits above the format's are ignored."""
+    return np.tile(format.values, 256 >> format.bits)
 
 
 def table(ufunc: np.ufunc, format: Format) -> bytes | None:

@@ -1,6 +1,7 @@
 """Makes a format's dtype, and tells NumPy how it casts."""
 
 import math
+import os
 import threading
 from typing import Any
 
@@ -24,6 +25,9 @@ _OTHERS = list({dtype.num: dtype for dtype in _NUMBERS}.values())
 _WIDER = {np.dtype(code) for code in "fdgFDG"}
 
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 _made: dict[Format, np.dtype[Any]] = {}
 
 

@@ -18,6 +18,10 @@ class Scalar(_numpy.Storage):
     __slots__ = ()
     _format: ClassVar[Format]
 
+    def __init_subclass__(cls) -> None:
+        if cls.__base__ is not Scalar:
+            raise TypeError("the scalar type of a format cannot be subclassed")
+
     def __new__(cls, value: Any = 0) -> Any:
         array = np.array(value, cls._format.dtype)
         return array if array.ndim else array[()]
@@ -39,6 +43,10 @@ class Scalar(_numpy.Storage):
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item()) if digits is None else type(self)(round(self.item(), digits))
+
+    def round(self, decimals: int = 0, out: Any = None) -> Any:
+        """NumPy's own would scale by a power of ten inside the format."""
+        return np.positive(self.__round__(decimals), out=out)
 
     def as_integer_ratio(self) -> tuple[int, int]:
         return self.item().as_integer_ratio()
