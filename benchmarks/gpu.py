@@ -1,4 +1,4 @@
-"""Casts and scaling on a GPU, beside a device copy and torch.compile: `python benchmarks/gpu.py`.
+"""Casts, scaling, products and training on a GPU, beside peers: `python benchmarks/gpu.py`.
 
 Bandwidth counts each input and each result once. Every call allocates its result, and is timed from
 Python with device events. The contenders of a row take turns, and each is given its median.
@@ -34,22 +34,57 @@ def mxfp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (blocks * torch.exp2(-exponent)).to(E4M3), (exponent + 127).to(torch.uint8)
 
 
-def milliseconds(*calls: Callable[[], object]) -> list[float]:
+def milliseconds(*calls: Callable[[], object], repeats: int = 20) -> list[float]:
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(10):
         for call, record in zip(calls, times, strict=True):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             call()
             start.record()
-            for _ in range(20):
+            for _ in range(repeats):
                 call()
             end.record()
             end.synchronize()
-            record.append(start.elapsed_time(end) / 20)
+            record.append(start.elapsed_time(end) / repeats)
     return [statistics.median(record) for record in times]
 
 
-def main() -> None:
+def verdict(ratio: float, target: float | None) -> str:
+    if target is None:
+        return f"{ratio:.2f}"
+    return f"{ratio:.2f} ({'target' if ratio >= target else '**short of**'} {target})"
+
+
+def products() -> None:
+    x, w = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
+    tile, block = fp8.quantize(x, "tile"), fp8.quantize(w, "block").T
+    a, b, one = x.to(E4M3), w.to(E4M3).T, torch.ones((), device="cuda")
+    ours, scaled_mm, bf16 = milliseconds(
+        lambda: fp8.matmul(tile, block, accumulator="native", dtype=x.dtype),
+        lambda: torch._scaled_mm(a, b, one, one, out_dtype=x.dtype),
+        lambda: x @ w.T,
+    )
+    print("\n| Work | ms | TFLOP/s | Of `_scaled_mm`'s speed | Of bf16's |\n|---|---|---|---|---|")
+    ratios = f"{verdict(scaled_mm / ours, 0.8)} | {verdict(bf16 / ours, 1.3)}"
+    print(f"| `tile` x `block`, 8192³ | {ours:.3f} | {2 * 8192**3 / ours / 1e9:.0f} | {ratios} |")
+
+
+def training() -> None:
+    x = torch.randn(16384, 8192, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    gradient, options = torch.randn_like(x), {"bias": False, "device": "cuda", "dtype": x.dtype}
+
+    def step(layer: torch.nn.Linear) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(layer(x), (x, layer.weight), gradient)
+
+    plain = step(torch.nn.Linear(8192, 8192, **options))
+    print("\n| `Linear`, forward and backward | ms | Of bf16's speed |\n|---|---|---|")
+    for recipe in ("current", "delayed", "rowwise", "blockwise", "mxfp8"):
+        layer = fp8.torch.Linear(8192, 8192, **options, recipe=recipe)
+        ours, bf16 = milliseconds(step(layer), plain, repeats=5)
+        print(f"| `{recipe}` | {ours:.2f} | {verdict(bf16 / ours, 1.3)} |")
+
+
+def conversions() -> None:
     x = torch.randn(SIDE, SIDE, dtype=torch.bfloat16, device="cuda")
     q, tiled = fp8.cast(x, "e4m3fn"), fp8.quantize(x, "tile")
     stochastic = {"rounding": "stochastic", "seed": 0}
@@ -77,23 +112,22 @@ def main() -> None:
         ),
         "`tile` dequantize": (tiled, lambda: fp8.dequantize(tiled, dtype=x.dtype), None, None),
     }
-    fp8.show_config()
-    print(torch.cuda.get_device_name())
     print(
         "\n| Work | ms | TB/s | Of a copy's bandwidth | torch.compile, ms |\n|---|---|---|---|---|"
     )
     for work, (source, ours, theirs, target) in rows.items():
         copy, mine, *peer = milliseconds(*filter(None, (x.clone, ours, theirs)))
         rate, limit = (source.nbytes + ours().nbytes) / mine / 1e9, 2 * x.nbytes / copy / 1e9
-        verdict = (
-            f" ({'target' if rate >= target * limit else '**short of**'} {target})"
-            if target
-            else ""
-        )
         beside = f"{peer[0]:.3f}" if peer else ""
-        print(f"| {work} | {mine:.3f} | {rate:.2f} | {rate / limit:.2f}{verdict} | {beside} |")
+        if peer and target:
+            beside += f": {verdict(peer[0] / mine, 1)}"
+        print(f"| {work} | {mine:.3f} | {rate:.2f} | {verdict(rate / limit, target)} | {beside} |")
     print(f"A device copy: {limit:.2f} TB/s")
 
 
 if __name__ == "__main__":
-    main()
+    fp8.show_config()
+    print(torch.cuda.get_device_name())
+    conversions()
+    products()
+    training()

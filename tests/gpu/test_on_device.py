@@ -1,9 +1,13 @@
 """What only a real GPU can show."""
 
+import copy
+
 import pytest
 import torch
 
 import fp8kit as fp8
+
+from support.training import assert_same, step
 
 pytestmark = [
     pytest.mark.gpu,
@@ -34,6 +38,14 @@ def test_a_cuda_graph_captures_every_verb():
     before = unseeded.clone()
     graph.replay()
     assert not torch.equal(unseeded, before)
+
+
+@pytest.mark.parametrize("recipe", ["current", "rowwise", "blockwise", "mxfp8"])
+def test_a_cuda_graph_captures_a_layer(recipe):
+    layer = fp8.torch.Linear(512, 256, device="cuda", dtype=torch.bfloat16, recipe=recipe)
+    x = torch.randn(300, 512, device="cuda", dtype=torch.bfloat16)
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(layer), (x.clone().requires_grad_(),))
+    assert_same(step(graphed, x), step(layer, x))
 
 
 def test_torchs_generator_seeds_stochastic_rounding():

@@ -7,6 +7,7 @@ import torch
 
 import fp8kit as fp8
 from fp8kit import Scheme
+from fp8kit._backends.triton import cards
 
 from support import inputs, oracle
 from support.compare import assert_same_bytes
@@ -219,7 +220,7 @@ def test_with_and_without_the_hardware_conversion(name, has_fp8, device, monkeyp
         monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_fma", fma)
     elif torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
         has_fp8 = False
-    monkeypatch.setattr("fp8kit._backends.triton.backend._has_fp8", lambda _: has_fp8)
+    monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(has_fp8))
     x = hard(format, np.float32)
     for overflow in ("nonfinite", "saturate", "propagate"):
         same(fp8.encode, x, device, format, overflow=overflow)

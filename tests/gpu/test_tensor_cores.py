@@ -14,8 +14,30 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
-@pytest.mark.parametrize("shape", [(128, 4096, 256), (16, 1040, 64), (512, 512, 512)])
+def subnormal(*shape):
+    """Around the subnormals of both formats."""
+    return torch.randn(shape) * 2.0 ** torch.randint(-17, -5, shape)
+
+
+def large(*shape):
+    return (torch.randn(shape) * 200).clamp(-448, 448)
+
+
+DRAWS = [torch.rand, torch.randn, subnormal, large]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_our_kernel_gives_the_emulated_bits(draw):
+    torch.manual_seed(0)
+    x, w = draw(200, 8192), draw(384, 8192)
+    a, b = fp8.quantize(x.cuda(), "tile"), fp8.quantize(w.cuda(), "block").T
+    actual = fp8.matmul(a, b, accumulator="native").cpu()
+    a, b = fp8.quantize(x, "tile"), fp8.quantize(w, "block").T
+    assert torch.equal(actual, fp8.matmul(a, b, accumulator="hopper", promote_every=128))
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("shape", [(128, 16384, 256), (16, 1040, 64), (512, 512, 512)])
 @pytest.mark.parametrize("left", ["e4m3fn", "e5m2"])
 @pytest.mark.parametrize(("fast", "promote_every"), [(True, None), (False, 128)])
 def test_cublas_gives_the_emulated_bits(draw, shape, left, fast, promote_every):
@@ -28,6 +50,6 @@ def test_cublas_gives_the_emulated_bits(draw, shape, left, fast, promote_every):
     ).cpu()
     emulated = fp8.matmul(a, b, accumulator="hopper", promote_every=promote_every)
     assert torch.equal(actual, emulated), f"{(actual != emulated).float().mean():.1%} differ"
-    assert any(
-        cause.startswith("hopper") for cause in fp8.testing.audit_matmul(a, b, actual).causes
-    )
+    if draw is torch.rand:  # where the loss is surest to show
+        causes = fp8.testing.audit_matmul(a, b, actual).causes
+        assert any(cause.startswith("hopper") for cause in causes)

@@ -81,7 +81,7 @@ def test_codes_that_are_too_wide(rows):
         (X * 1j, W.T, {}, TypeError, "complex64"),
         (X, W.T, {"initial": np.ones(3)}, ValueError, r"initial has shape \(3,\)"),
         (X, W.T, {"bias": np.ones(3)}, ValueError, r"bias has shape \(3,\)"),
-        (X, W.T, {"accumulator": "h100"}, ValueError, "'float32', 'hopper', 'ada'"),
+        (X, W.T, {"accumulator": "h100"}, ValueError, "'float32', 'native', 'hopper', 'ada'"),
         (X, W.T, {"accumulator": "ada"}, TypeError, "a holds float32"),
         (X, W.T, {"promote_every": 128}, ValueError, "needs a tensor core"),
         (X, W.T, {"dtype": "int32"}, ValueError, "dtype must be one of"),

@@ -12,15 +12,26 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fp8kit as fp8
-from fp8kit._backends.triton import backend
+from fp8kit._backends.triton import backend, cards
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+CARDS = {
+    "sm_80": cards.nvidia((8, 0)),
+    "sm_90": cards.nvidia((9, 0)),
+    "gfx942": cards.amd("gfx942"),
+}
 X = torch.empty(1024, 1024, dtype=torch.bfloat16)
+TILE, BLOCK, MX = (fp8.quantize(X.zero_(), name) for name in ("tile", "block", "mxfp8"))
+NATIVE = {"accumulator": "native"}
 CALLS = {
+    "tile by block": lambda: fp8.matmul(TILE, BLOCK.T, **NATIVE, bias=X[0], dtype="bfloat16"),
+    "transposed": lambda: fp8.matmul(BLOCK.T, TILE.T, **NATIVE),
+    "mxfp8 product": lambda: fp8.matmul(MX, MX.T, **NATIVE, dtype="float16"),
+    "columns": lambda: fp8.quantize(X, fp8.Scheme(block=(128, 1))),
     "e4m3fn": lambda: fp8.cast(X, "e4m3fn"),
     "e5m2": lambda: fp8.cast(X, "e5m2"),
     "stochastic": lambda: fp8.cast(X, "e4m3fn", rounding="stochastic", seed=1),
@@ -46,8 +57,8 @@ def compile_all(name):
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *arguments, **named: compiled.append(kernel.warmup(*arguments, grid=grid, **named))
     )
-    backend._has_fp8 = lambda _: name == "sm_90"
-    for module in (fp8._ops.casts, fp8._ops.scaling):
+    cards.card_of = lambda _: CARDS[name]
+    for module in (fp8._ops.casts, fp8._ops.scaling, fp8._ops.matmul):
         module.backend_for = lambda _: backend.TRITON
     for label, call in CALLS.items():
         call()
@@ -58,7 +69,7 @@ def compile_all(name):
 if __name__ == "__main__":
     language = "amdgcn" if sys.argv[1] == "gfx942" else "ptx"
     assembly = {
-        label: "\n".join(kernel.asm[language] for kernel in kernels)
+        label: "\n".join(f"{k.asm[language]}\nshared memory: {k.metadata.shared}" for k in kernels)
         for label, kernels in compile_all(sys.argv[1])
     }
     json.dump(assembly, sys.stdout)

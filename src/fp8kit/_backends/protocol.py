@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy.typing as npt
 
-from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.accumulator import Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -158,9 +158,9 @@ class Backend(Protocol):
         a: Factor,
         b: Factor,
         shape: Shape,
-        emulation: Emulation | None,
+        summation: Summation,
         initial: Operand | None,
         bias: Operand | None,
         result: str,
     ) -> Array:
-        """A product of this shape, with float32 sums unless a tensor core is emulated."""
+        """A product of this shape. Where there are no tensor cores, native sums are float32."""

@@ -1,7 +1,7 @@
 """`matmul`: matrix products of scaled, FP8 and float arrays."""
 
 import itertools
-from typing import Any
+from typing import Any, get_args
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
@@ -9,7 +9,7 @@ from fp8kit._backends.protocol import Array, Factor, Operand
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._ops.tracing import traceable
-from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation
+from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation, Summation
 from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Shape
@@ -28,17 +28,18 @@ def matmul(
 ) -> Array:
     """The product of two arrays' values, with the shapes of `np.matmul`.
 
-    A large operand is never copied whole, and a transposed one costs nothing.
+    On a CPU, a large operand is never copied whole, and a transposed one costs nothing.
 
     Args:
         a: A `ScaledArray`, an FP8 array, or a wider array, which is rounded to float32.
         b: The same, of a's array library.
-        accumulator: `"float32"` is within the error bound of a float32 sum. `"hopper"` and `"ada"`
-            give the bits of those tensor cores, for e4m3fn and e5m2 operands.
-        promote_every: For a tensor core, how many products it sums before the sum is scaled and
+        accumulator: `"float32"` is within the error bound of a float32 sum, on every device.
+            `"native"` takes a GPU's tensor cores where they fit, and is `"float32"` elsewhere.
+            `"hopper"` and `"ada"` give the bits of those cards on a CPU, for e4m3fn and e5m2.
+        promote_every: How many products an emulated card sums before the sum is scaled and
             added to a float32 total. Scales that change along K need it.
-        initial: Where the running sums start, broadcast to the result and rounded to float32. A
-            tensor core's running sums are of elements, so there it is scaled along with them.
+        initial: Where the running sums start, broadcast to the result and rounded to float32. An
+            emulated card's running sums are of elements, so there it is scaled along with them.
         bias: Added to the scaled float32 result under every accumulator, and broadcast likewise.
         dtype: What the float32 result is rounded to.
 
@@ -56,14 +57,14 @@ def matmul(
     require_same_device("b", right.data, left.data)
     require_result(left.data, result, None)
     shape = product_shape(left.shape, right.shape)
-    emulation = _emulation(accumulator, promote_every, left, right)
+    summation = _summation(accumulator, promote_every, left, right)
     start = _addend("initial", initial, shape, left.data)
     last = _addend("bias", bias, shape, left.data)
     backend = backend_for(left.data)
     return library.differentiable(
         "matmul",
         "undefined",
-        lambda: backend.matmul(left, right, shape, emulation, start, last, result),
+        lambda: backend.matmul(left, right, shape, summation, start, last, result),
         *(left.data.array, left.scale, right.data.array, right.scale, initial, bias),
     )
 
@@ -101,16 +102,19 @@ def _factor(option: str, x: Any) -> Factor:
     return Factor(data)
 
 
-def _emulation(
-    accumulator: str, promote_every: int | None, a: Factor, b: Factor
-) -> Emulation | None:
-    require_choice("accumulator", accumulator, ("float32", *TENSOR_CORES))
+def _summation(accumulator: str, promote_every: int | None, a: Factor, b: Factor) -> Summation:
+    require_choice("accumulator", accumulator, get_args(Accumulator))
     if (core := TENSOR_CORES.get(accumulator)) is None:
         if promote_every is not None:
             raise ValueError(
-                f"promote_every needs a tensor core's accumulator; accumulator is {accumulator!r}"
+                f"promote_every needs an emulated tensor core; accumulator is {accumulator!r}"
             )
-        return None
+        return "native" if accumulator == "native" else "float32"
+    if (device := a.data.library.device(a.data.array)) != "cpu":
+        raise ValueError(
+            f"accumulator={accumulator!r} is emulated for eager arrays on the CPU, and a is a "
+            f"{device} array: use 'native' for a card's own tensor cores"
+        )
     core.require_operand("a", a.data.element)
     core.require_operand("b", b.data.element)
     blocks = a.block[-1], b.block[-2:][0]

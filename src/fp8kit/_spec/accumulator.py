@@ -8,7 +8,7 @@ from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
 
-Accumulator = Literal["float32", "hopper", "ada"]
+Accumulator = Literal["float32", "native", "hopper", "ada"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ class Emulation(NamedTuple):
     core: TensorCore
     period: int
 
+
+# How a back end is asked to sum.
+Summation = Emulation | Literal["float32", "native"]
 
 TENSOR_CORES = {
     core.name: core

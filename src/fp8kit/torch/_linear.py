@@ -16,9 +16,9 @@ State = tuple[Tensor | None, Tensor | None, Tensor | None]
 class Linear(nn.Linear):
     """`nn.Linear`, whose output and both gradients are products of quantized matrices.
 
-    Parameters stay wide, sums are float32, and the bias and its gradient are not quantized. Inf or
-    NaN in a block makes NaN of every result that the block enters. With delayed scaling on several
-    ranks, `convert` the whole model, so that its layers share one collective.
+    Parameters stay wide, and the bias and its gradient are not quantized. Sums are `"native"`.
+    Inf or NaN in a block makes NaN of every result that the block enters. With delayed scaling on
+    several ranks, `convert` the whole model, so that its layers share one collective.
 
     >>> layer = Linear(2, 1, bias=False, recipe="mxfp8")
     >>> _ = nn.init.ones_(layer.weight)

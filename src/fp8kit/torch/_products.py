@@ -55,7 +55,7 @@ def _transposed(x: Factor) -> Factor:
 def _product(a: Factor, b: Factor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     shape, addend = (a.shape[0], b.shape[1]), None if bias is None else adopt(bias)
     result = str(dtype).removeprefix("torch.")
-    product: Tensor = backend_for(a.data).matmul(a, b, shape, None, None, addend, result)
+    product: Tensor = backend_for(a.data).matmul(a, b, shape, "native", None, addend, result)
     return product
 
 

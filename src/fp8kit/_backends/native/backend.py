@@ -10,7 +10,7 @@ from fp8kit._backends.native import product
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
 from fp8kit._backends.native.matrices import Floats, Matrices
 from fp8kit._backends.protocol import NO_RANDOM, Array, Factor, Operand, Random
-from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -74,11 +74,12 @@ class Native:
         a: Factor,
         b: Factor,
         shape: Shape,
-        emulation: Emulation | None,
+        summation: Summation,
         initial: Operand | None,
         bias: Operand | None,
         result: str,
     ) -> Array:
+        emulation = summation if isinstance(summation, Emulation) else None
         library, rank = a.data.library, max(2, len(a.shape), len(b.shape))
         left, right = Matrices.of(a, rank), Matrices.of(b, rank)
         if len(b.shape) > 1:
@@ -87,7 +88,7 @@ class Native:
         target = memory.view(NUMPY.dtype(result))
         sums = target if result == "float32" else np.empty(shape, np.float32)
         if initial is not None:
-            sums[...] = _floats(initial)
+            sums[...] = host_floats(initial)
         elif emulation or not a.shape[-1]:
             sums.fill(0)
         if sums.size and a.shape[-1]:
@@ -98,13 +99,14 @@ class Native:
             else:
                 product.in_float32(left, right, stack, initial is not None, library.multiply)
         if bias is not None:
-            sums += _floats(bias)
+            sums += host_floats(bias)
         if sums is not target:
             np.copyto(target, sums, casting="unsafe")
         return library.publish(allocated, a.data.array)
 
 
-def _floats(x: Operand) -> Floats:
+def host_floats(x: Operand) -> Floats:
+    """A float32 copy of an array on the CPU."""
     shape = tuple(x.array.shape)
     return Matrices.of(Factor(x), len(shape)).widen(np.empty(shape, np.float32))
 

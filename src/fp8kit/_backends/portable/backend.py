@@ -4,11 +4,11 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from fp8kit._backends.libraries.numpy import NUMPY
-from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.native.backend import NATIVE, host_floats
 from fp8kit._backends.portable import codes, numbers, philox, scaling
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
 from fp8kit._backends.protocol import Array, Factor, Operand, Random
-from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import INTEGERS, Element, size_of
 from fp8kit._spec.format import Format
@@ -80,19 +80,14 @@ class Portable:
         a: Factor,
         b: Factor,
         shape: Shape,
-        emulation: Emulation | None,
+        summation: Summation,
         initial: Operand | None,
         bias: Operand | None,
         result: str,
     ) -> Array:
         like, library = a.data, a.data.library
-        if emulation:
-            if (place := library.device(like.array)) != "cpu":
-                raise ValueError(
-                    f"accumulator={emulation.core.name!r} is emulated for eager arrays on the CPU; "
-                    f"a is a {place} array"
-                )
-            return NATIVE.matmul(a, b, shape, emulation, initial, bias, result)
+        if isinstance(summation, Emulation):
+            return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
         left, right = (
             self.dequantize(x.data, x.scale, x.scheme, "float32", None)
             if x.scheme
@@ -166,26 +161,23 @@ def _are_together(x: Operand, like: Operand) -> bool:
     return x.library is library and library.device(x.array) == library.device(like.array)
 
 
-def _on_host(x: Operand) -> Operand:
-    return Operand(x.library.host(x.array), x.element, NUMPY)
-
-
 def _moved(words: Array, like: Operand) -> Array:
     return array_namespace(like.array).asarray(words, device=device(like.array))
 
 
 def _words_beside(x: Operand, like: Operand) -> Array:
-    return _words(x) if _are_together(x, like) else _moved(_words(_on_host(x)), like)
+    if _are_together(x, like):
+        return _words(x)
+    return _moved(_words(Operand(x.library.host(x.array), x.element, NUMPY)), like)
 
 
 def _floats(x: Operand, like: Operand) -> Array:
     """Rounded to float32."""
     if not _are_together(x, like):
-        words = _moved(_float32_words(_on_host(x), clamp=False), like)
-    elif x.element == "float32":
+        return _moved(host_floats(x), like)
+    if x.element == "float32":
         return x.array
-    else:
-        words = _float32_words(x, clamp=False)
+    words = _float32_words(x, clamp=False)
     return _stored(words, "float32", like, None, tuple(x.array.shape))
 
 

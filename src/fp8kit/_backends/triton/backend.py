@@ -1,16 +1,15 @@
 """The `Backend` for torch tensors on a GPU. Nothing here waits for the device."""
 
-import functools
 from typing import Any
 
 import torch
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
-from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.native.backend import NATIVE, host_floats
 from fp8kit._backends.protocol import Array, Factor, Operand, Random
-from fp8kit._backends.triton import constants, kernels
+from fp8kit._backends.triton import cards, constants, kernels, tensor_cores
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
-from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import INTEGERS, Element
 from fp8kit._spec.format import Format
@@ -90,14 +89,37 @@ class Triton:
         a: Factor,
         b: Factor,
         shape: Shape,
-        emulation: Emulation | None,
+        summation: Summation,
         initial: Operand | None,
         bias: Operand | None,
         result: str,
     ) -> Array:
-        if not a.data.array.is_cpu:
-            raise ValueError(f"matmul runs on the CPU, and a is on {a.data.array.device}")
-        return NATIVE.matmul(a, b, shape, emulation, initial, bias, result)
+        if isinstance(summation, Emulation):
+            return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
+        addends = [self._floats(Factor(x), a.data) for x in (initial, bias) if x is not None]
+        sums = None
+        if summation == "native":
+            fused = [tuple(x.shape) for x in addends] in ([], [shape[-1:]])
+            row = addends[0].contiguous() if fused and addends else None
+            sums = tensor_cores.multiply(self, a, b, row, result if fused else "float32")
+            if fused and sums is not None:
+                return sums
+        if sums is None:
+            sums = TORCH.dot(self._floats(a, a.data), self._floats(b, a.data))
+        for addend in addends:
+            sums += addend
+        return sums.to(dtype_for(result))
+
+    def _floats(self, x: Factor, like: Operand) -> Array:
+        """Its values in float32, on the device of `like`."""
+        array, element, library = x.data
+        if x.scheme is not None:
+            return self.dequantize(x.data, x.scale, x.scheme, "float32", None)
+        if library is not TORCH or array.device != like.array.device:
+            return torch.from_numpy(host_floats(x.data)).to(like.array.device)
+        if isinstance(element, Format):
+            return self.decode(x.data, element, "float32", None)
+        return array.float()
 
 
 def _empty(shape: Shape, element: Element, like: Operand) -> torch.Tensor:
@@ -165,7 +187,7 @@ def _narrow(
         counter=offset // 8,
         skipped=offset % 8,
         SOURCE=constants.stored(x.element),
-        CAST=constants.device_encoding(cast, _has_fp8(out.device)),
+        CAST=constants.device_encoding(cast, cards.card_of(out.device).has_fp8),
         RANDOM=kind,
         ALIGNED=cast.rounding == "stochastic" and offset % 8 == 0 and tiles.starts_at_eights,
         **dict.fromkeys(("SCALE", "SCALING", "GIVEN", "CODE", "TARGET")) | types,
@@ -199,13 +221,6 @@ def _launch(kernel: Any, tiles: Tiling, source: torch.Tensor, *others: Any, **na
             kernel[(tiles.programs,)](
                 source, *others, sizes=tiles.sizes, TILE=tiles.tile, **named, **options
             )
-
-
-@functools.cache
-def _has_fp8(device: torch.device) -> bool:
-    """Hopper and later. Triton rounds twice on Ada, and AMD's conversions have not been checked."""
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 TRITON = Triton()

@@ -54,10 +54,12 @@ class Tiling(NamedTuple):
 def tiling(shape: Shape, block: Shape, fuse: bool, size: int = TILE) -> Tiling:
     """With `fuse`, chunks are whole blocks if a program can hold one."""
     *batch, (rows, block_rows), (columns, block_columns) = _fewest_axes(shape, block)
-    area = _power_above(block_rows) * _power_above(block_columns)
+    # Blocks that are tall and narrow are read side by side, or memory would be read in slivers.
+    least_row = max(block_columns, min(columns, 64))
+    area = _power_above(block_rows) * _power_above(least_row)
     fuse = fuse and area <= _LARGEST_FUSED_BLOCK and all(edge == 1 for _, edge in batch)
     if fuse:
-        chunk_rows, chunk_columns = block_rows, block_columns
+        chunk_rows, chunk_columns, size = block_rows, block_columns, max(size, area)
     else:
         chunk_columns = min(_power_within(block_columns, columns), size)
         # Long rows matter more than tall chunks, up to a few cache lines.
