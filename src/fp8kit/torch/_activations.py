@@ -1,0 +1,28 @@
+"""How a served layer quantizes its input."""
+
+import dataclasses
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import quantize
+from fp8kit._spec.scheme import Scheme
+
+
+class Activations(NamedTuple):
+    """A scheme, with a static scale or None for scales from the input at hand."""
+
+    scheme: Scheme
+    scale: float | None = None
+
+    @staticmethod
+    def beside(weights: Scheme, scale: float | None = None) -> "Activations":
+        """What loaders pair with these weights: the same cuts along K, for each token."""
+        if scale is not None or weights.block is None:
+            return Activations(Scheme(weights.format), scale)
+        kind = "e8m0fnu" if weights.scale_format == "e8m0fnu" else "float32"
+        return Activations(dataclasses.replace(weights, block=weights.block[-1:], scale_format=kind))
+
+    def quantize(self, x: Tensor) -> ScaledArray:
+        return quantize(x.detach(), self.scheme, scale=self.scale)

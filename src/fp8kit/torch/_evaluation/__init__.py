@@ -1,0 +1,1 @@
+"""What FP8 costs a language model, by scheme and by layer."""

@@ -1,0 +1,106 @@
+"""What `evaluate` returns. Its JSON is these fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+LOWEST_BIN, BINS = -40, 44
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemeCost:
+    """How far a quantized model is from the original.
+
+    Attributes:
+        kl: The mean KL divergence of its next-token distribution from the original's, in nats.
+        kl_error: The standard error of that mean.
+        perplexity: On the text.
+        top1: The share of positions where both models' likeliest token is the same.
+        size: The bytes of its tensors in a checkpoint.
+        ties: The other schemes whose error bars overlap with this one's.
+        obstacle: Why `fp8kit quantize` cannot write it so that it loads, or None.
+    """
+
+    __module__ = "fp8kit.torch"
+
+    kl: float
+    kl_error: float
+    perplexity: float
+    top1: float
+    size: int
+    ties: tuple[str, ...] = ()
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorCost:
+    """What quantizing one layer's weights, or its inputs, does.
+
+    Attributes:
+        share: Of the whole model's estimated KL. All layers' shares add up to 1.
+        outlier: The largest magnitude, over the root mean square.
+        clipped: The share of values beyond the format's max, once they are scaled.
+        flushed: The share of values that are not zero and become so.
+        histogram: Entry `i` counts the scaled magnitudes from `max * 2**(i - 40)` to twice that,
+            where `max` is the format's. The ends take all beyond them, and zeros are left out.
+    """
+
+    __module__ = "fp8kit.torch"
+
+    share: float
+    outlier: float
+    clipped: float
+    flushed: float
+    histogram: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerCost:
+    """One linear layer. `activations` is None where they are not quantized."""
+
+    __module__ = "fp8kit.torch"
+
+    share: float
+    weights: TensorCost
+    activations: TensorCost | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """What `evaluate` found.
+
+    Attributes:
+        model: As it was named.
+        text: The file, or None for text that the model sampled.
+        tokens: How many were measured.
+        truncated: Whether the file has more.
+        window: The most tokens in one context.
+        perplexity: The original model's.
+        size: The bytes of its tensors.
+        schemes: Best first. A format other than e4m3fn is in the name, as in `"channel/e5m2"`, and
+            a checkpoint given as `against` is `"checkpoint"`.
+        scheme: The one that `layers` and `command` are about.
+        format: The name of its format.
+        layers: By their names in the checkpoint, worst first.
+        skip: The modules that `command` keeps as they are, to meet `max_kl`.
+        with_skip: What was measured with them kept, or None.
+        command: The `fp8kit quantize` command to run, or None.
+        advice: The reason for that command, or for there being none.
+    """
+
+    __module__ = "fp8kit.torch"
+
+    model: str
+    text: str | None
+    tokens: int
+    truncated: bool
+    window: int
+    perplexity: float
+    size: int
+    schemes: Mapping[str, SchemeCost]
+    scheme: str
+    format: str
+    layers: Mapping[str, LayerCost]
+    skip: tuple[str, ...]
+    with_skip: SchemeCost | None
+    command: str | None
+    advice: str
