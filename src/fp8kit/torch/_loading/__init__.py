@@ -1,0 +1,1 @@
+"""Checkpoints as transformers models. Only `load` may be imported without transformers."""

@@ -1,0 +1,127 @@
+"""Has transformers load a model around its linear weights, and then puts those in."""
+
+import copy
+from collections.abc import Iterable
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._source import Source
+from fp8kit.torch._loading.config import architecture, generation_config
+from fp8kit.torch._loading.experts import Experts
+from fp8kit.torch._loading.linear import FrozenLinear
+from fp8kit.torch._loading.places import Places, find_places
+from fp8kit.torch._loading.tensors import Tensors
+
+
+def build(
+    source: Source, dtype: torch.dtype, activations: bool = False
+) -> tuple[PreTrainedModel, dict[str, nn.Module]]:
+    """The model, and its linear layers by their names in the checkpoint once it is unstacked."""
+    kind, config = architecture(source)
+    tensors = Tensors(source)
+    with torch.device("meta"):
+        skeleton = kind(copy.deepcopy(config))
+    places = find_places(skeleton, tensors.stored)
+    _require_whole_stacks(source, skeleton, places, tensors)
+    # Another module needs the values of a tied weight, unless it has its own.
+    tied = {
+        mine.removesuffix(".weight")
+        for pair in skeleton.all_tied_weights_keys.items()
+        for mine, other in (pair, pair[::-1])
+        if other not in tensors.stored
+    }
+    fp8 = {p: name for p, name in places.linears.items() if tensors.is_fp8(name) and p not in tied}
+    experts = [name for stack in places.stacks.values() for e in stack.values() for name in e]
+
+    state = {name: _stand_in(tensors.stored[name].shape, dtype) for name in fp8.values()}
+    state |= {name: _stand_in(skeleton.get_parameter(name).shape, dtype) for name in places.stacks}
+    rest = tensors.stored.keys() - {*fp8.values(), *experts}
+    state |= {name: tensors.dense(name, dtype) for name in rest}
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=dtype,
+        generation_config=generation_config(source) if kind.can_generate() else None,
+        ignore_mismatched_sizes=True,  # so as to report them with the other faults
+        output_loading_info=True,
+    )
+    _refuse(source, "lacks", report["missing_keys"])
+    _refuse(source, f"has tensors with no place in a {kind.__name__}:", report["unexpected_keys"])
+    _refuse(source, _MISSHAPEN, (name for name, *_ in report["mismatched_keys"]))
+
+    layers: dict[str, nn.Module] = {}
+
+    def layer(name: str, bias: nn.Parameter | None = None) -> nn.Module:
+        made: nn.Module
+        if tensors.is_fp8(name):
+            inputs = tensors.activations(name) if activations else None
+            made = FrozenLinear(tensors.scaled(name), bias, inputs)
+        else:
+            made = nn.Linear(*tensors.stored[name].shape[::-1], bias=False, device="meta")
+            made.weight = nn.Parameter(tensors.dense(name, dtype).to(dtype))
+        return layers.setdefault(tensors.stored[name].module, made)
+
+    for path, name in places.linears.items():
+        if path in fp8:
+            model.set_submodule(path, layer(name, model.get_submodule(path).bias))
+        else:
+            layers[tensors.stored[name].module] = model.get_submodule(path)
+    for path in dict.fromkeys(name.rpartition(".")[0] for name in places.stacks):
+        stacked = model.get_submodule(path)
+        first = places.stacks[f"{path}.{'gate_up_proj' if stacked.has_gate else 'up_proj'}"]
+        last = places.stacks[f"{path}.down_proj"]
+        members = [first[number] + last[number] for number in range(len(last))]
+        each = [{name.split(".")[-2]: layer(name) for name in names} for names in members]
+        model.set_submodule(path, Experts(stacked, each))
+    if fp8 or experts:
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                module.save_pretrained = _refuse_saving  # type: ignore[method-assign]
+    model.name_or_path = model.config.name_or_path = str(source.folder)
+    order = {path: at for at, path in enumerate(model.modules())}
+    return model.eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+
+
+_MISSHAPEN = "has shapes that its config.json contradicts, in"
+
+
+def _stand_in(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+    """A weight that takes no memory, and would not go unnoticed if it were used."""
+    return torch.full((), torch.nan, dtype=dtype).expand(*shape)
+
+
+def _require_whole_stacks(
+    source: Source, skeleton: PreTrainedModel, places: Places, tensors: Tensors
+) -> None:
+    """transformers sees only stand-ins for these, so it cannot check them."""
+    for target, experts in places.stacks.items():
+        path = target.rpartition(".")[0]
+        stacks = [name for name, _ in skeleton.get_submodule(path).named_parameters(path)]
+        _refuse(source, "lacks each expert's part of", set(stacks) - places.stacks.keys())
+        count, rows, columns = skeleton.get_parameter(target).shape
+        parts = max(map(len, experts.values()))
+        short = (n for n in range(count) if len(experts.get(n, ())) < parts)
+        _refuse(source, "lacks", (f"a matrix of {path}.{number}" for number in short))
+        extra = (name for number, names in experts.items() if number >= count for name in names)
+        _refuse(source, f"has tensors with no place among {count} experts:", extra)
+        names = (name for names in experts.values() for name in names)
+        shape = rows // parts, columns
+        _refuse(source, _MISSHAPEN, (n for n in names if tensors.stored[n].shape != shape))
+
+
+def _refuse(source: Source, fault: str, names: Iterable[str]) -> None:
+    if found := sorted(names):
+        more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+        raise CheckpointError(f"{source.path} {fault} {', '.join(found[:3])}{more}")
+
+
+def _refuse_saving(*arguments: object, **options: object) -> NoReturn:
+    raise TypeError(
+        "transformers cannot save a model from fp8kit.torch.load: copy its checkpoint, or "
+        "rewrite that with `fp8kit convert` or `fp8kit dequantize`"
+    )

@@ -1,0 +1,35 @@
+"""A mixture's experts, with a module for each matrix where transformers has stacks."""
+
+import torch
+from torch import Tensor, nn
+
+
+def is_separable(module: nn.Module) -> bool:
+    """Whether these are stacked experts that compute what `Experts` does."""
+    stacks = {name for name, _ in module.named_parameters()}
+    return (
+        hasattr(module, "_apply_gate")
+        and stacks in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
+        and not (module.is_transposed or module.has_post_expert_norm)
+    )
+
+
+class Experts(nn.ModuleList):
+    """Each expert's layers are those that feed the activation, in order, and then the last."""
+
+    def __init__(self, stacked: nn.Module, experts: list[dict[str, nn.Module]]) -> None:
+        super().__init__(map(nn.ModuleDict, experts))
+        for name, _ in list(stacked.named_parameters()):
+            delattr(stacked, name)
+        # Not a child, since children are experts.
+        self.__dict__["_activate"] = stacked._apply_gate if stacked.has_gate else stacked.act_fn
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for number in top_k_index.unique().tolist():
+            tokens, ranks = torch.where(top_k_index == number)
+            *first, last = self[number].children()
+            x = hidden_states[tokens]
+            y = last(self._activate(torch.cat([layer(x) for layer in first], -1)))
+            total.index_add_(0, tokens, y.float() * top_k_weights[tokens, ranks, None].float())
+        return total.to(hidden_states.dtype)

@@ -1,0 +1,63 @@
+"""Where in a model each linear weight of a checkpoint goes. transformers renames many."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from fp8kit.torch._loading.experts import is_separable
+
+
+class Places(NamedTuple):
+    """Tensors' names in the checkpoint, by their names in the model.
+
+    Attributes:
+        linears: The weight of each Linear.
+        stacks: For each stack of experts, each expert's matrices in the order of their rows.
+    """
+
+    linears: dict[str, str]
+    stacks: dict[str, dict[int, list[str]]]
+
+
+def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
+    """A tensor that transformers would split, transpose or permute has no place here."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    stacking = [p for each in converters if _only_stacks(each) for p in each.source_patterns]
+    state, modules = model.state_dict(), dict(model.named_modules())
+    linears, members = {}, []
+    for name in names:
+        prefix = model.base_model_prefix
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        path, _, leaf = target.rpartition(".")
+        if target not in state or path not in modules:
+            continue
+        if pattern is None and leaf == "weight" and _is_linear(modules[path]):
+            linears[path] = name
+        elif pattern in stacking and is_separable(modules[path]):
+            members.append((stacking.index(pattern), target, name))
+    stacks: dict[str, dict[int, list[str]]] = defaultdict(dict)
+    for _, target, name in sorted(members):
+        number = [part for part in name.split(".") if part.isdecimal()][-1]
+        stacks[target].setdefault(int(number), []).append(name)
+    return Places(linears, dict(stacks))
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Subclasses with a forward of their own, such as routers, compute something else."""
+    kind = type(module)
+    return kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
+
+
+def _only_stacks(converter: loading.WeightConverter) -> bool:
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
+    return steps in ([stack], [stack, join])

@@ -1,0 +1,80 @@
+"""A checkpoint's tensors, read as torch's."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from fp8kit._backends.libraries.torch import TORCH
+from fp8kit._ops.arguments import storage_of
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import dequantize
+from fp8kit._spec.elements import WIDE
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint import _layers, _values
+from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._safetensors import Stored
+from fp8kit.checkpoint._source import Source
+from fp8kit.checkpoint._unstack import unstack
+from fp8kit.torch._activations import Activations
+
+
+class Tensors:
+    """The weights, without their scales and markers. Each is read when it is asked for."""
+
+    def __init__(self, source: Source) -> None:
+        # A stack of FP8 experts has to stay with its scale.
+        fp8 = {name: t for name, t in source.tensors.items() if isinstance(t.element, Format)}
+        wide = {name: t for name, t in source.tensors.items() if name not in fp8}
+        wide = unstack(dataclasses.replace(source, tensors=wide)).tensors
+        reading = _layers.read(dataclasses.replace(source, tensors=wide | fp8)).require_values()
+        _values.require_finite_scales(reading)
+        self._layers = reading.layers
+        self.stored = reading.plain | {name: each.weight for name, each in self._layers.items()}
+
+    def is_fp8(self, name: str) -> bool:
+        return isinstance(self.stored[name].element, Format)
+
+    def scaled(self, name: str) -> ScaledArray:
+        """An FP8 tensor. One that has no scale gets 1."""
+        weight = self.stored[name]
+        if layer := self._layers.get(name):
+            return ScaledArray(_read(weight), _read(layer.scale), layer.scheme)
+        one = torch.ones((1,) * len(weight.shape), dtype=torch.float32)
+        return ScaledArray(_read(weight), one, Scheme(weight.element, None))
+
+    def dense(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Narrowing is left to transformers, which keeps some tensors in float32."""
+        if self.is_fp8(name):
+            values: Tensor = dequantize(self.scaled(name), dtype=dtype)
+            return values
+        values = _read(self.stored[name])
+        return values.float() if dtype == torch.float32 and values.is_floating_point() else values
+
+    def activations(self, name: str) -> Activations | None:
+        """How the checkpoint wants the input of this weight's layer quantized."""
+        layer = self._layers.get(name)
+        if layer is None or layer.form.activations == "none":
+            return None
+        if layer.form.activations == "dynamic":
+            return Activations.beside(layer.scheme)
+        scale = _read(layer.input_scale).float() if layer.input_scale else torch.empty(0)
+        if not (scale.numel() and scale.isfinite().all() and scale.min() > 0):
+            raise CheckpointError(
+                f"{name} is declared with static activations, and has no positive, finite input "
+                "scale: leave its activations unquantized"
+            )
+        return Activations.beside(layer.scheme, float(scale.max()))
+
+
+def _read(stored: Stored) -> Tensor:
+    element = stored.element
+    if isinstance(element, Format):
+        element = storage_of(element, TORCH)
+    elif element not in WIDE:
+        raise CheckpointError(f"{stored.name} is packed as {element}, which fp8kit cannot read")
+    tensor: Tensor
+    tensor, memory = TORCH.allocate(stored.shape, element)
+    stored.read_into(memory, 0)
+    return tensor
