@@ -6,10 +6,12 @@ Python with device events. The contenders of a row take turns, and each is given
 
 import statistics
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 
 import fp8kit as fp8
+from fp8kit._backends.triton import cards
 
 SIDE = 16384
 E4M3 = torch.float8_e4m3fn
@@ -67,6 +69,14 @@ def products() -> None:
     print("\n| Work | ms | TFLOP/s | Of `_scaled_mm`'s speed | Of bf16's |\n|---|---|---|---|---|")
     ratios = f"{verdict(scaled_mm / ours, 0.8)} | {verdict(bf16 / ours, 1.3)}"
     print(f"| `tile` x `block`, 8192³ | {ours:.3f} | {2 * 8192**3 / ours / 1e9:.0f} | {ratios} |")
+    others = ((64, 128), 4), ((64, 256), 3), ((128, 128), 3), ((128, 128), 4)
+    for shape, stages in others if cards.card_of(x.device).has_fp8 else ():
+        card = cards.card_of(x.device)._replace(tile=shape, stages=stages)
+        with mock.patch.object(cards, "card_of", lambda _, card=card: card):
+            (other,) = milliseconds(
+                lambda: fp8.matmul(tile, block, accumulator="native", dtype=x.dtype)
+            )
+        print(f"| The same, in tiles of {shape} and {stages} stages | {other:.3f} | | | |")
 
 
 def training() -> None:
@@ -128,6 +138,6 @@ def conversions() -> None:
 if __name__ == "__main__":
     fp8.show_config()
     print(torch.cuda.get_device_name())
-    conversions()
     products()
     training()
+    conversions()

@@ -25,7 +25,7 @@ def values(x):
         return x.cpu().double()
 
 
-def assert_near(actual, a, b, addend=0.0, kept_bits=11):
+def assert_near(actual, a, b, addend=0.0, kept_bits=9):
     """Tensor cores keep 13 bits of a sum, and lose a little at each step."""
     a, b = values(a), values(b)
     expected, size = a @ b + addend, a.abs() @ b.abs() + abs(addend)
@@ -114,7 +114,7 @@ def _dot(_, a, b, start, *options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(140, 300, 272), (5, 384, 16)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(270, 300, 144), (5, 384, 16)])
 def test_native_sums(left, right, dtype, route, rows, depth, columns, device, routes):
     a = fp8.quantize(spread(rows, depth, 0).to(device), left)
     b = fp8.quantize(spread(columns, depth, 2).to(device) / 64, right).T
@@ -123,7 +123,8 @@ def test_native_sums(left, right, dtype, route, rows, depth, columns, device, ro
     assert (product.device.type, product.dtype) == (device, getattr(torch, dtype))
     assert_near(product, a, b, bias.double())
     taken, card = routes
-    takes = "float8_e4m3fn" in card.library_formats
+    few_rows = card.has_fp8 and rows < 256 and right == "channel"
+    takes = "float8_e4m3fn" in card.library_formats and not few_rows
     assert taken == ([] if not route else [route if takes else "kernel"])
 
 

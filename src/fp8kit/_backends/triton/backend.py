@@ -116,7 +116,10 @@ class Triton:
         if x.scheme is not None:
             return self.dequantize(x.data, x.scale, x.scheme, "float32", None)
         if library is not TORCH or array.device != like.array.device:
-            return torch.from_numpy(host_floats(x.data)).to(like.array.device)
+            values, device = torch.from_numpy(host_floats(x.data)), like.array.device
+            if values.numel() == 1:  # it travels as an argument, so nothing waits
+                return values.new_full(values.shape, values.item(), device=device)
+            return values.to(device)
         if isinstance(element, Format):
             return self.decode(x.data, element, "float32", None)
         return array.float()

@@ -18,11 +18,14 @@ class Card(NamedTuple):
     library_formats: tuple[str, ...] = ()
     # How many steps of a product fit in shared memory.
     stages: int = 2
+    # A program's part of a product. Two of this size fit a multiprocessor of Hopper, so one can
+    # promote its sums while the other multiplies.
+    tile: tuple[int, int] = (64, 128)
 
 
 def nvidia(capability: tuple[int, int]) -> Card:
     formats = _OCP if capability >= (8, 9) else ()
-    return Card(capability >= (9, 0), formats, 4 if capability[0] in (9, 10) else 3)
+    return Card(capability >= (9, 0), formats, stages=3)
 
 
 def amd(architecture: str) -> Card:

@@ -49,10 +49,10 @@ def multiply(
     Scales are float32, with a row for each block along K. A factor's blocks are given as the length
     of those rows, a block's size along them, and its size along K in steps.
     """
-    # Programs that run together share eight bands of a and few of b, which stay in the L2 cache.
+    # Programs that run together share 16 bands of a and few of b, which stay in the L2 cache.
     down, across = tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH)
-    first, within = tl.program_id(0) // (8 * across) * 8, tl.program_id(0) % (8 * across)
-    bands = tl.minimum(down - first, 8)
+    first, within = tl.program_id(0) // (16 * across) * 16, tl.program_id(0) % (16 * across)
+    bands = tl.minimum(down - first, 16)
     top, left = (
         (first + within % bands).to(tl.int64) * HEIGHT,
         (within // bands).to(tl.int64) * WIDTH,

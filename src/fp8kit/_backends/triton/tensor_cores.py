@@ -97,6 +97,8 @@ def _library_takes(card: cards.Card, a: _Side, b: _Side, bias: Tensor | None, re
     if a.scales.numel() == b.scales.numel() == 1:
         return bias is None or result != "float32"
     by_rows = all(len(x.scales) in (1, len(x.codes)) for x in (a, b))
+    if card.has_fp8 and len(a.codes) <= 256:  # cuBLAS is reported to refuse some of these
+        return False
     return by_rows and result == "bfloat16" and set(names) == {narrow_exponent}
 
 
@@ -132,7 +134,7 @@ def _by_kernel(
     left, right = operand(a), operand(b)
     (rows, depth), columns = left.shape, len(right)
     product = left.new_empty((rows, columns), dtype=dtype_for(result))
-    height, width = (128, 128) if rows > 64 else (64, 64)
+    height, width = card.tile
     product_kernels.multiply[(-(-rows // height) * -(-columns // width),)](
         left,
         right,
