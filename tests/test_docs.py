@@ -32,7 +32,10 @@ def test_docstrings(name):
     run(doctest.DocTestFinder().find(public, module=False, globs=names))
 
 
-@pytest.mark.parametrize("name", sorted({*fp8.torch.__all__} - {"thunder_executor"}))
+RESULTS = {"Evaluation", "LayerCost", "SchemeCost", "TensorCost"}
+
+
+@pytest.mark.parametrize("name", sorted({*fp8.torch.__all__} - {"thunder_executor", *RESULTS}))
 def test_torch_docstrings(name):
     names = {"torch": torch, "nn": torch.nn} | vars(fp8.torch)
     run(doctest.DocTestFinder().find(getattr(fp8.torch, name), module=False, globs=names))

@@ -22,10 +22,12 @@ from fp8kit.checkpoint._unstack import unstack
 SchemeName = Literal["tensor", "channel", "block", "mxfp8"]
 
 # No dialect but ComfyUI's can name another format, and loaders assume this one.
-_FORMAT = Format.of("e4m3fn")
+FORMAT = Format.of("e4m3fn")
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
+    """What to write. As text, it is the options that say so."""
+
     scheme: str
     dialect: str
     weights_only: bool
@@ -92,19 +94,16 @@ def quantize(
     require_choice("dialect", dialect, get_args(Dialect))
     kind = WRITERS[dialect].kinds[0] if scheme is None else scheme
     require_choice("scheme", kind, get_args(SchemeName))
-    choice = _Choice(kind, dialect, bool(weights_only))
+    choice = Choice(kind, dialect, bool(weights_only))
     if obstacle := choice.obstacle():
         raise CheckpointError(obstacle)
     patterns = sorted({skip} if isinstance(skip, str) else set(skip))
 
     model = unstack(load(source))
-    reading = _layers.read(model)
-    if reading.layers or reading.unscaled or reading.dialect not in ("none", "fp8kit"):
-        raise CheckpointError(
-            f"{model.path} is already quantized ({reading.dialect}): "
-            "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
-        )
-    plan = _make_plan(model, target, choice, patterns)
+    require_unquantized(
+        model, "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
+    )
+    plan = make_plan(model, target, choice, patterns)
     findings = plan.review()
     if not force and (faults := [finding for finding in findings if finding.severity == "fault"]):
         working = " or ".join(map(str, _alternatives(model, target, choice, patterns)))
@@ -115,7 +114,15 @@ def quantize(
     )
 
 
-def _make_plan(source: Source, out: Path, choice: _Choice, skip: list[str]) -> _plan.Plan:
+def require_unquantized(model: Source, remedy: str) -> None:
+    """Raise if a checkpoint has FP8 weights, or says that it has."""
+    reading = _layers.read(model)
+    if reading.layers or reading.unscaled or reading.dialect not in ("none", "fp8kit"):
+        raise CheckpointError(f"{model.path} is already quantized ({reading.dialect}): {remedy}")
+
+
+def make_plan(source: Source, out: Path, choice: Choice, skip: list[str]) -> _plan.Plan:
+    """All that a run would write."""
     chosen, skipped = select(source, skip)
     if not chosen:
         reasons = ", ".join(dict.fromkeys(skipped.values()))
@@ -133,7 +140,7 @@ def _make_plan(source: Source, out: Path, choice: _Choice, skip: list[str]) -> _
         if choice.scheme != "mxfp8":
             own = "float32" if tensor.element == "float64" else tensor.element
             model_type = declared if declared in ("bfloat16", "float16") else own
-            scheme = Scheme(_FORMAT, form.block, scale_format=writer.scale_type(model_type))
+            scheme = Scheme(FORMAT, form.block, scale_format=writer.scale_type(model_type))
         scale = planned(
             f"{module}.{writer.scale_name(form)}",
             "uint8" if choice.scheme == "mxfp8" else scheme.scale_format,
@@ -142,8 +149,8 @@ def _make_plan(source: Source, out: Path, choice: _Choice, skip: list[str]) -> _
         # ComfyUI fuses nothing, so there each layer keeps its own, closer scale.
         group = (module,) if choice.dialect == "comfyui" else _structure.fused_group(module)
         peers = tuple(chosen[member] for member in group if member in chosen)
-        codes = planned(tensor.name, _FORMAT, tensor.shape)
-        markers = [Step(marker, marker) for marker in writer.markers(module, _FORMAT, form)]
+        codes = planned(tensor.name, FORMAT, tensor.shape)
+        markers = [Step(marker, marker) for marker in writer.markers(module, FORMAT, form)]
         return [Quantize(tensor, codes, scale, scheme, peers), *markers]
 
     kept = _plan.skip_list(source, (source.tensors[name] for name in skipped))
@@ -159,7 +166,7 @@ def _make_plan(source: Source, out: Path, choice: _Choice, skip: list[str]) -> _
     )
 
 
-def _alternatives(source: Source, out: Path, choice: _Choice, skip: list[str]) -> Iterator[_Choice]:
+def _alternatives(source: Source, out: Path, choice: Choice, skip: list[str]) -> Iterator[Choice]:
     """The nearby choices in whose plans no loader's rules find a fault."""
     if choice.dialect == "comfyui":
         return
@@ -170,6 +177,6 @@ def _alternatives(source: Source, out: Path, choice: _Choice, skip: list[str]) -
     ]
     for other in dict.fromkeys(nearby):
         if other != choice and not other.obstacle():
-            findings = _make_plan(source, out, other, skip).review()
+            findings = make_plan(source, out, other, skip).review()
             if not any(finding.severity == "fault" or finding.loader for finding in findings):
                 yield other

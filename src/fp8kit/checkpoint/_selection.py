@@ -34,14 +34,14 @@ def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict
         elif asked is not None or tensor.element not in FLOATS or not tensor.size:
             unfit = f"of type {tensor.element}" if tensor.size else "empty"
             skipped[name] = unfit if asked is None else f"--skip {asked}"
-            held_back.add(_unit(tensor.module))
+            held_back.add(unit_of(tensor.module))
         else:
             chosen[tensor.module] = tensor
-    for module in [module for module in chosen if _unit(module) in held_back]:
+    for module in [module for module in chosen if unit_of(module) in held_back]:
         skipped[chosen.pop(module).name] = "fused with a skipped layer"
     return chosen, skipped
 
 
-def _unit(module: str) -> str:
+def unit_of(module: str) -> str:
     """The same name for all modules that loaders need to be quantized together or not at all."""
     return _structure.experts_of(module) or _structure.fused_group(module)[0]

@@ -11,6 +11,7 @@ from fp8kit.cli.check import check
 from fp8kit.cli.convert import convert
 from fp8kit.cli.dequantize import dequantize
 from fp8kit.cli.emit import emit
+from fp8kit.cli.evaluate import evaluate
 from fp8kit.cli.formats import list_formats
 from fp8kit.cli.quantize import quantize
 from fp8kit.cli.show import show
@@ -27,7 +28,7 @@ _app.callback()(version_option)
 _app.command("formats")(list_formats)
 # Otherwise a negative value would be taken for an option.
 _app.command(context_settings={"ignore_unknown_options": True})(show)
-for _command in (quantize, dequantize, convert, check):
+for _command in (quantize, dequantize, convert, check, evaluate):
     _app.command()(_command)
 _app.add_typer(emit, name="emit")
 

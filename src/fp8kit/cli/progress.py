@@ -6,16 +6,21 @@ from fp8kit.cli.text import size
 
 
 class Progress:
-    """A bar that is redrawn on a terminal, and a line for every tenth in a log."""
+    """A bar that is redrawn on a terminal, and a line for every tenth in a log.
 
-    def __init__(self) -> None:
+    It counts bytes, unless it is given the name of a stage.
+    """
+
+    def __init__(self, stage: str = "") -> None:
+        self._stage = stage
         self._terminal = sys.stderr.isatty()
         self._shown = -1
 
     def __call__(self, done: int, total: int) -> None:
         percent = 100 * done // total if total else 100
-        if (stage := percent if self._terminal else percent // 10) != self._shown:
-            self._shown = stage
-            line = f"[{'#' * (percent // 4):25}] {percent:3}%  {size(done):>8} of {size(total)}"
+        if (step := percent if self._terminal else percent // 10) != self._shown:
+            self._shown = step
+            label = self._stage or f"{size(done):>8} of {size(total)}"
+            line = f"[{'#' * (percent // 4):25}] {percent:3}%  {label}"
             end = "\r" if self._terminal and percent < 100 else "\n"
             print(line, end=end, file=sys.stderr, flush=True)

@@ -7,15 +7,24 @@ except ModuleNotFoundError as _error:
     raise
 
 from fp8kit.torch._convert import convert
+from fp8kit.torch._evaluate import evaluate
+from fp8kit.torch._evaluation.results import Evaluation, LayerCost, SchemeCost, TensorCost
 from fp8kit.torch._linear import Linear
+from fp8kit.torch._loading.load import load
 from fp8kit.torch._recipe import Recipe
 from fp8kit.torch._state import load_scaling_state, scaling_state
 from fp8kit.torch._thunder import thunder_executor
 
 __all__ = [
+    "Evaluation",
+    "LayerCost",
     "Linear",
     "Recipe",
+    "SchemeCost",
+    "TensorCost",
     "convert",
+    "evaluate",
+    "load",
     "load_scaling_state",
     "scaling_state",
     "thunder_executor",

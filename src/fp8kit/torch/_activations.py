@@ -22,7 +22,9 @@ class Activations(NamedTuple):
         if scale is not None or weights.block is None:
             return Activations(Scheme(weights.format), scale)
         kind = "e8m0fnu" if weights.scale_format == "e8m0fnu" else "float32"
-        return Activations(dataclasses.replace(weights, block=weights.block[-1:], scale_format=kind))
+        return Activations(
+            dataclasses.replace(weights, block=weights.block[-1:], scale_format=kind)
+        )
 
     def quantize(self, x: Tensor) -> ScaledArray:
         return quantize(x.detach(), self.scheme, scale=self.scale)

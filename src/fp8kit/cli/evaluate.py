@@ -1,0 +1,126 @@
+"""`fp8kit evaluate`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fp8kit.cli.progress import Progress
+from fp8kit.cli.table import print_table
+from fp8kit.cli.text import plain, size
+
+if TYPE_CHECKING:
+    from fp8kit.torch import Evaluation, SchemeCost, TensorCost
+
+_JSON_VERSION = 1
+_LAYERS_SHOWN = 10
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hub.")],
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="UTF-8. By default, the model samples some.")
+    ] = None,
+    scheme: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="S", help="tensor, channel, block or mxfp8. Repeatable; by default all."
+        ),
+    ] = None,
+    format: Annotated[
+        list[str] | None, typer.Option(metavar="F", help="Repeatable; by default e4m3fn.")
+    ] = None,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Leave activations unquantized.")
+    ] = False,
+    against: Annotated[
+        str | None, typer.Option(metavar="CHECKPOINT", help="Measure this FP8 checkpoint instead.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="X", help="Find layers to keep, to meet this KL.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(help="How many to measure. 0 is the whole file.")] = 3072,
+    window: Annotated[int, typer.Option(help="The most tokens in one context.")] = 512,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write a page with charts.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
+) -> None:
+    """Measure what FP8 costs a language model. The exit status is 1 if --max-kl is not met."""
+    for package in ("torch", "transformers", *["matplotlib"] * bool(report)):
+        if not importlib.util.find_spec(package):
+            raise OSError(f"evaluate needs {package}: install fp8kit with the extra [models]")
+    if report and (report.is_dir() or not report.parent.is_dir()):
+        raise OSError(f"--report must name a file in a folder that exists; got {report}")
+    import fp8kit.torch
+
+    bars = functools.cache(Progress)
+    schemes: Any = scheme or ()
+    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints
+        found = fp8kit.torch.evaluate(
+            model,
+            text=text,
+            schemes=schemes,
+            formats=format or (),
+            weights_only=weights_only,
+            against=against,
+            max_kl=max_kl,
+            tokens=tokens or None,
+            window=window,
+            progress=lambda stage, done, total: bars(stage)(done, total),
+        )
+    if as_json:
+        content = json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(found)})
+        print(json.dumps(json.loads(content, parse_constant=lambda _: None), indent=2))  # no NaN
+    else:
+        _print(found)
+    if report:
+        from fp8kit.torch._evaluation.report import page
+
+        report.write_text(page(found), "utf-8")
+    raise typer.Exit(max_kl is not None and found.command is None)
+
+
+def _print(found: Evaluation) -> None:
+    source = found.text or "text that the model sampled from a fixed seed"
+    extent = f"The first {found.tokens:,}" if found.truncated else f"{found.tokens:,}"
+    print(plain(f"{extent} tokens of {source}, in windows of {found.window}."), end="\n\n")
+    rows: list[tuple[str, ...]] = [
+        ("Scheme", "KL", "Perplexity", "Top-1", "Size", "Ties with"),
+        ("original", "", f"{found.perplexity:.3f}", "", size(found.size), ""),
+        *(_scheme_row(name, cost) for name, cost in found.schemes.items()),
+    ]
+    if found.with_skip:
+        rows.append(_scheme_row(f"{found.scheme}, {len(found.skip)} kept", found.with_skip))
+    print_table(rows)
+    for name, cost in found.schemes.items():
+        if cost.obstacle:
+            print(plain(f"{name} cannot be written: {cost.obstacle}."))
+
+    print(f"\nThe worst of {len(found.layers)} layers under {found.scheme}:\n")
+    table: list[tuple[str, ...]] = [("Layer", "Part", "Damage", "Max/RMS", "Clipped", "Flushed")]
+    for name, layer in list(found.layers.items())[:_LAYERS_SHOWN]:
+        table.append((plain(name), "weights", *_cells(layer.weights)))
+        if layer.activations:
+            table.append(("", "activations", *_cells(layer.activations)))
+    print_table(table)
+    print(f"\n{plain(found.advice)}")
+    if found.command:
+        print(f"\n{plain(found.command)}")
+
+
+def _scheme_row(name: str, cost: SchemeCost) -> tuple[str, ...]:
+    figures = f"{cost.kl:.3g} +- {cost.kl_error:.2g}", f"{cost.perplexity:.3f}", f"{cost.top1:.1%}"
+    return name, *figures, size(cost.size), ", ".join(cost.ties)
+
+
+def _cells(cost: TensorCost) -> tuple[str, ...]:
+    return f"{cost.share:.1%}", f"{cost.outlier:.0f}", f"{cost.clipped:.2%}", f"{cost.flushed:.2%}"

@@ -1,0 +1,74 @@
+"""`evaluate`: which scheme, and which layers?"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.options import require_choice, require_integer
+from fp8kit.checkpoint._paths import PathLike, expanded
+from fp8kit.checkpoint._quantize import SchemeName
+from fp8kit.torch._evaluation.results import Evaluation
+
+_TOKENS = 3072
+
+
+def evaluate(
+    model: PathLike,
+    *,
+    text: PathLike | None = None,
+    schemes: SchemeName | Sequence[SchemeName] = (),
+    formats: FormatLike | Sequence[FormatLike] = (),
+    weights_only: bool = False,
+    against: PathLike | None = None,
+    max_kl: float | None = None,
+    tokens: int | None = _TOKENS,
+    window: int = 512,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Evaluation:
+    """Measure what FP8 costs a causal language model, and recommend a `fp8kit quantize` command.
+
+    It runs on the CPU in float32, and needs the extra `models`. See `docs/evaluation.md`.
+
+    Args:
+        model: An unquantized model's folder, or its name on the Hub.
+        text: A UTF-8 file. By default, the model samples its own text from a fixed seed.
+        schemes: Those of `checkpoint.quantize` to compare. By default, all four.
+        formats: Each is tried in each scheme. By default e4m3fn, the only one that loaders take.
+        weights_only: Leave activations unquantized.
+        against: An FP8 checkpoint of the model, to measure instead of any scheme.
+        max_kl: Find a short list of layers to keep, with which the KL is at most this.
+        tokens: How many to measure, from the start of the file. None takes all of it.
+        window: The most tokens in one context, if the model allows as many.
+        progress: Called with a stage's name, the work that it has done, and its total.
+
+    >>> evaluate("any", schemes="tile")
+    Traceback (most recent call last):
+    ValueError: scheme must be one of 'tensor', 'channel', 'block', 'mxfp8'; got 'tile'
+    """
+    kinds = [schemes] if isinstance(schemes, str) else list(schemes)
+    known = list(map(Format.of, formats if isinstance(formats, list | tuple) else [formats]))
+    for kind in kinds:
+        require_choice("scheme", kind, get_args(SchemeName))
+    if against is not None and (kinds or known or max_kl is not None):
+        raise ValueError(
+            "--against measures a checkpoint as it is: drop --scheme, --format and --max-kl"
+        )
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise ValueError(f"--max-kl must be a positive number; got {max_kl}")
+    if tokens is None and text is None:
+        tokens = _TOKENS
+    for option, count in (("tokens", tokens), ("window", window)):
+        if count is not None and require_integer(option, count) < 2:
+            raise ValueError(f"{option} must be at least 2; got {count}")
+    if text is not None and not expanded(text).is_file():
+        raise FileNotFoundError(f"{text} is not a file, and the text must be one")
+
+    try:
+        from fp8kit.torch._evaluation.run import run
+    except ModuleNotFoundError as error:
+        error.add_note("evaluate needs transformers: install fp8kit with the extra [models].")
+        raise
+    pairs = [(k, f) for k in kinds or get_args(SchemeName) for f in known or [Format.of("e4m3fn")]]
+    report = progress or (lambda *_: None)
+    return run(model, text, pairs, bool(weights_only), against, max_kl, tokens, window, report)

@@ -1,0 +1,133 @@
+"""`evaluate`, once its arguments are known to be good and transformers is there."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from fp8kit._spec.format import Format
+from fp8kit.checkpoint._paths import PathLike, expanded
+from fp8kit.checkpoint._quantize import FORMAT, require_unquantized
+from fp8kit.checkpoint._source import Source, load
+from fp8kit.checkpoint._unstack import unstack
+from fp8kit.torch._evaluation import divergence, layers, search, variants
+from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
+from fp8kit.torch._evaluation.text import Progress, read, sample
+from fp8kit.torch._evaluation.variants import Original, Variant
+from fp8kit.torch._loading.build import build
+
+# Among ties, the first of these is recommended: more loaders and cards run it.
+PREFERRED = ("channel", "block", "tensor", "mxfp8")
+
+
+def run(
+    name: PathLike,
+    path: PathLike | None,
+    pairs: Sequence[tuple[str, Format]],
+    weights_only: bool,
+    against: PathLike | None,
+    max_kl: float | None,
+    tokens: int | None,
+    window: int,
+    progress: Progress,
+) -> Evaluation:
+    """`pairs` are the schemes and formats to compare."""
+    source = unstack(load(name))
+    require_unquantized(source, "name its original, and pass this one as --against")
+    original = Original(source, *_language_model(source, False))
+    window = min(window, source.count("max_position_embeddings", "n_positions") or window)
+    text = (
+        None if path is None else read(expanded(path), source.folder or source.path, tokens, window)
+    )
+
+    if against is None:
+        labelled = {_label(scheme, format): (scheme, format) for scheme, format in pairs}
+        found = {k: variants.planned(original, *pair, weights_only) for k, pair in labelled.items()}
+    else:
+        other = unstack(load(against))
+        found = {
+            "checkpoint": variants.stored(
+                original, other, *_language_model(other, not weights_only)
+            )
+        }
+    text = text or sample(original.model, tokens or 0, window, progress)
+    perplexity, costs = divergence.measure(original, found, text, "Comparing", progress)
+    chosen, advice = _choose(costs, found)
+    variant = found[chosen]
+    ranked = layers.rank(original, variant.rules, text, progress)
+
+    skip: list[str] = []
+    with_skip, writable = None, variant.choice is not None and not variant.obstacle
+    if writable and max_kl is not None and not costs[chosen].kl <= max_kl:
+        tried: dict[int, Variant] = {}
+
+        def measure(skip: list[str]) -> SchemeCost:
+            trial = tried[len(skip)] = variants.planned(
+                original, chosen, FORMAT, weights_only, skip
+            )
+            stage = f"Keeping {len(skip)} modules"
+            return divergence.measure(original, {chosen: trial}, text, stage, progress)[1][chosen]
+
+        if result := search.shortest_skip(ranked, costs[chosen].kl, max_kl, measure):
+            skip, with_skip = result
+            variant = tried[len(skip)]
+            advice += f" With {len(skip)} modules kept, its KL was measured as {with_skip.kl:.3g}."
+            advice += f" That cannot be written: {variant.obstacle}." * bool(variant.obstacle)
+        else:
+            advice += f" No skip list that leaves a layer in FP8 brings its KL to {max_kl:g}."
+        writable = bool(skip) and not variant.obstacle
+
+    return Evaluation(
+        model=os.fspath(name),
+        text=None if path is None else os.fspath(path),
+        tokens=text.tokens,
+        truncated=text.truncated,
+        window=text.window,
+        perplexity=perplexity,
+        size=sum(tensor.nbytes for tensor in source.tensors.values()),
+        schemes=costs,
+        scheme=chosen,
+        format=next(iter(variant.rules.values())).weights().scheme.format.name,
+        layers=ranked,
+        skip=tuple(skip),
+        with_skip=with_skip,
+        command=_command(os.fspath(name), variant, skip) if writable else None,
+        advice=advice,
+    )
+
+
+def _language_model(source: Source, activations: bool) -> tuple[Any, dict[str, Any]]:
+    model, found = build(source, torch.float32, activations)
+    if type(model).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        raise ValueError(f"{source.path} is a {type(model).__name__}, not a causal language model")
+    return model.requires_grad_(False), found
+
+
+def _label(scheme: str, format: Format) -> str:
+    return scheme if format == FORMAT else f"{scheme}/{format.name.removeprefix('float8_')}"
+
+
+def _choose(costs: Mapping[str, SchemeCost], found: Mapping[str, Variant]) -> tuple[str, str]:
+    """The scheme to recommend, or else to describe, with the reason."""
+    first = next(iter(costs))
+    if found[first].choice is None:
+        return first, "This measures an existing checkpoint, so there is no command to recommend."
+    if not (usable := [name for name, cost in costs.items() if not cost.obstacle]):
+        return first, f"None of these can be written. For {first}: {costs[first].obstacle}."
+    tied = [name for name in usable if name in (usable[0], *costs[usable[0]].ties)]
+    chosen = min(tied, key=PREFERRED.index)
+    among = "" if len(usable) == len(costs) else " among those that can be written"
+    if others := [name for name in tied if name != chosen]:
+        lowest = f"ties with {' and '.join(others)} for the lowest KL{among}"
+        return chosen, f"{chosen} {lowest}, and is the most widely supported of them."
+    return chosen, f"{chosen} has the lowest KL{among}."
+
+
+def _command(model: str, variant: Variant, skip: Sequence[str]) -> str:
+    out = f"{Path(model).expanduser().absolute().name.removesuffix('.safetensors')}-fp8"
+    skipped = (word for name in skip for word in ("--skip", name))
+    return shlex.join(["fp8kit", "quantize", model, out, *str(variant.choice).split(), *skipped])

@@ -1,0 +1,99 @@
+"""The tokens that a model is measured on: a file's, or ones that it samples."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import transformers
+from torch import Tensor
+
+# Called with a stage's name, the work that it has done, and its total.
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+_PIECE = 1 << 16  # characters that are tokenized at once
+_SAMPLED_LENGTH = 128  # many short samples take less time than a few long ones
+_MOST_SAMPLED_AT_ONCE = 32
+
+
+class Text(NamedTuple):
+    """`batches` gives the same (sequences, length) tensors of token ids on each call."""
+
+    batches: Callable[[], Iterator[Tensor]]
+    tokens: int
+    window: int
+    truncated: bool = False
+
+    def swept(self, stage: str, progress: Progress) -> Iterator[Tensor]:
+        done = 0
+        progress(stage, done, self.tokens)
+        for batch in self.batches():
+            yield batch
+            progress(stage, done := done + batch.numel(), self.tokens)
+
+
+def read(path: Path, folder: Path, most: int | None, window: int) -> Text:
+    """A UTF-8 file, which is read again for each pass and never held whole."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"a text needs the tokenizer of {folder}: {reason}") from None
+
+    def ids() -> Iterator[int]:
+        with path.open(encoding="utf-8-sig") as file:
+            pieces = iter(lambda: file.read(_PIECE) + file.readline(_PIECE), "")
+            try:
+                for piece in pieces:
+                    yield from tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
+            except UnicodeDecodeError as error:
+                raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from None
+
+    # Many models expect each context to begin with the token that their tokenizer puts first.
+    start = [t for t in tokenizer("a").input_ids[:1] if t == tokenizer.bos_token_id]
+
+    def batches() -> Iterator[Tensor]:
+        rest = itertools.islice(ids(), most)
+        while taken := list(itertools.islice(rest, window - len(start))):
+            yield torch.tensor([start + taken])
+
+    found = sum(1 for _ in itertools.islice(ids(), most and most + 1))
+    if found < 2:
+        raise ValueError(f"{path} has {found} token{'s' * (found != 1)}, and at least 2 are needed")
+    tokens = sum(batch.numel() for batch in batches())
+    return Text(batches, tokens, window, most is not None and found > most)
+
+
+def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
+    """From the model's own distribution, with a fixed seed."""
+    length, config = min(_SAMPLED_LENGTH, window, tokens), model.generation_config
+    known = (config.bos_token_id, config.eos_token_id, 0)
+    start = int(torch.tensor(next(t for t in known if t is not None)).flatten()[0])
+    starts = torch.full((-(-tokens // length), 1), start).split(_MOST_SAMPLED_AT_ONCE)
+    steps, total = itertools.count(1), len(starts) * (length - 1)
+
+    def report(ids: Tensor, scores: Tensor) -> Tensor:
+        progress("Sampling text", next(steps), total)
+        return scores
+
+    options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_beams": 1}
+    options |= {
+        "repetition_penalty": 1.0,
+        "min_new_tokens": length - 1,
+        "max_new_tokens": length - 1,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        rows = [
+            model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                pad_token_id=start,
+                logits_processor=[report],
+                **options,
+            )
+            for ids in starts
+        ]
+    sampled = torch.cat(rows)
+    return Text(lambda: iter(sampled.split(window // length)), sampled.numel(), length)

@@ -1,0 +1,230 @@
+"""Tiny models, against KL that is computed here from the checkpoints that `quantize` writes."""
+
+import copy
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from typer.testing import CliRunner
+
+import fp8kit as fp8
+from fp8kit.cli import _app
+from fp8kit.torch import evaluate
+
+from support import models
+from support.checkpoints import command, config_of, dequantized
+from support.needs import ROOT, shared
+
+TEXT = ROOT / "LICENSE"
+SHORT = {"text": TEXT, "tokens": 300, "window": 128}
+
+
+def save(folder, config):
+    """Random, with layers of unequal weight, and a tokenizer of bytes."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        weight.data *= 1 if "norm" in name else 2 ** (1 + torch.randn(()) * 0.6)
+    model.bfloat16().save_pretrained(folder)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+    config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=2, **sizes)
+    return save(tmp_path_factory.mktemp("llama"), config)
+
+
+@torch.no_grad()
+def log_probabilities(model, folder):
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT.read_text()).input_ids[:300]
+    windows = torch.tensor(ids).split(128)
+    return [(model(w[None]).logits[0].double().log_softmax(-1), w) for w in windows]
+
+
+def divergences(model, original, folder):
+    pairs = zip(*(log_probabilities(m, folder) for m in (original, model)), strict=True)
+    return torch.cat([(p.exp() * (p - q)).sum(-1) for (p, _), (q, _) in pairs])
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "channel", "block", "mxfp8"])
+def test_the_weights_are_those_that_quantize_writes(scheme, llama, tmp_path):
+    fp8.checkpoint.quantize(llama, tmp_path / "out", scheme=scheme, weights_only=True)
+    original = models.load(llama, dtype=torch.float32)
+    written = copy.deepcopy(original)
+    written.load_state_dict(dequantized(tmp_path / "out", torch.float32))
+    found = evaluate(llama, **SHORT, schemes=scheme, weights_only=True)
+    cost, each = found.schemes[scheme], divergences(written, original, llama)
+    assert (found.tokens, found.truncated) == (300, True)  # the last window has 44
+    assert cost.kl == pytest.approx(each.mean().item(), rel=1e-3)
+    assert 0.3 < cost.kl_error / (each.std().item() / 300**0.5) < 5
+    assert cost.size == sum(fp8.checkpoint.check(tmp_path / "out").sizes.values())
+
+    ours, theirs = (log_probabilities(m, llama) for m in (written, original))
+    for windows, perplexity in ((ours, cost.perplexity), (theirs, found.perplexity)):
+        surprises = torch.cat([-p.gather(1, ids[1:, None]) for p, ids in windows])
+        assert perplexity == pytest.approx(surprises.mean().exp().item(), rel=1e-4)
+    agree = [p.argmax(-1) == q.argmax(-1) for (p, _), (q, _) in zip(ours, theirs, strict=True)]
+    assert cost.top1 == pytest.approx(torch.cat(agree).double().mean().item())
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "block"])
+def test_a_checkpoint_measures_as_its_scheme_does(scheme, llama, tmp_path):
+    fp8.checkpoint.quantize(llama, tmp_path / "out", scheme=scheme)
+    found = evaluate(llama, **SHORT, against=tmp_path / "out")
+    expected = evaluate(llama, **SHORT, schemes=scheme)
+    assert found.schemes["checkpoint"].kl == pytest.approx(expected.schemes[scheme].kl, rel=0.02)
+    assert found.layers == expected.layers
+    assert found.command is None
+
+
+@pytest.mark.parametrize("part", ["weights", "activations"])
+def test_the_ranking_matches_quantizing_one_layer_at_a_time(part, llama):
+    found = evaluate(llama, **SHORT, schemes="channel")
+    original, model = (models.load(llama, dtype=torch.float32) for _ in range(2))
+
+    def rounded(x, scale_format="float32"):
+        scheme = fp8.Scheme(block=(1, -1), scale_format=scale_format)
+        return fp8.dequantize(fp8.quantize(x, scheme))
+
+    alone = []
+    for name in found.layers:
+        layer = model.get_submodule(name)
+        if part == "weights":
+            layer.weight.data = rounded(layer.weight.data, "bfloat16")
+        else:
+            layer.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+        alone.append(divergences(model, original, llama).mean().item())
+        layer._forward_pre_hooks.clear()
+        layer.weight.data = original.get_submodule(name).weight.data
+    shares = np.array([getattr(layer, part).share for layer in found.layers.values()])
+    ratios = shares / shares.sum() / (alone / np.sum(alone))
+    assert max(alone) > 30 * min(alone)
+    # The first layers' inputs repeat with their tokens, so those errors are not independent.
+    deeper = np.array([part == "weights" or ".0.self_attn" not in name for name in found.layers])
+    assert ((ratios > 1 / 3) & (ratios < 3)).all()
+    assert ((ratios > 0.5) & (ratios < 2))[deeper].all()
+    assert np.corrcoef(shares.argsort().argsort(), np.argsort(alone).argsort())[0, 1] > 0.95
+    assert sum(layer.share for layer in found.layers.values()) == pytest.approx(1)
+
+
+def test_a_layers_figures(llama):
+    name, scheme = (
+        "model.layers.1.mlp.down_proj",
+        fp8.Scheme("e2m1fn", (1, -1), scale_format="bfloat16"),
+    )
+    found = evaluate(llama, **SHORT, schemes="channel", formats="e2m1fn", weights_only=True)
+    weight = fp8.checkpoint.open(llama)[f"{name}.weight"].astype(np.float32)
+    scaled, cost = fp8.quantize(weight, scheme), found.layers[name].weights
+    assert cost.flushed == pytest.approx(np.mean(fp8.dequantize(scaled) == 0))
+    assert cost.outlier == pytest.approx(np.abs(weight).max() / np.sqrt(np.mean(weight**2)))
+    powers = np.log2(np.abs(weight) / np.float64(scaled.scale) / 6)
+    assert cost.histogram == tuple(np.histogram(powers, np.arange(-40, 5))[0])
+    assert (cost.clipped, found.layers[name].activations, found.command) == (0, None, None)
+    assert "loaders take only" in found.schemes["channel/float4_e2m1fn"].obstacle
+
+
+def test_the_command_meets_max_kl(llama, tmp_path):
+    limit = evaluate(llama, **SHORT, schemes="channel").schemes["channel"].kl / 3
+    found = evaluate(llama, **SHORT, schemes="channel", max_kl=limit)
+    assert 0 < len(found.skip) < 14
+    assert found.with_skip.kl <= limit
+    done = command(*shlex.split(found.command)[1:], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (out,) = tmp_path.iterdir()
+    assert not fp8.checkpoint.check(out).findings
+    measured = evaluate(llama, **SHORT, against=out)
+    assert measured.schemes["checkpoint"].kl == pytest.approx(found.with_skip.kl, rel=0.02)
+    assert found.layers.keys() - measured.layers.keys() == set(found.skip)
+
+
+def test_experts():
+    found = evaluate(shared("checkpoints/moe-bf16"), schemes="channel", tokens=64, max_kl=1e-30)
+    assert any(".experts.1.up_proj" in name and c.share for name, c in found.layers.items())
+    assert found.command is None
+    assert "No skip list" in found.advice
+
+
+def run(*arguments):
+    done = CliRunner().invoke(_app, ["evaluate", *map(str, arguments)], catch_exceptions=False)
+    assert "100%" in done.stderr
+    return done
+
+
+def test_the_command_line(llama, tmp_path):
+    state = torch.random.get_rng_state()
+    done = run(llama, "--tokens", 200, "--json", "--report", tmp_path / "report.html")
+    found = json.loads(done.stdout)
+    assert torch.equal(torch.random.get_rng_state(), state)
+    assert (done.exit_code, found["version"], found["text"]) == (0, 1, None)
+    assert [cost["kl"] for cost in found["schemes"].values()] == sorted(
+        cost.kl for cost in evaluate(llama, tokens=200).schemes.values()
+    )
+    for name, a in found["schemes"].items():
+        for other, b in found["schemes"].items():
+            near = abs(a["kl"] - b["kl"]) <= a["kl_error"] + b["kl_error"]
+            assert (other in a["ties"]) == (near and other != name)
+    assert "down_proj" in (tmp_path / "report.html").read_text()
+
+    printed = run(llama, "--tokens", 200).stdout.splitlines()
+    assert "sampled from a fixed seed" in printed[0]
+    assert printed[-1] == found["command"]
+    assert run(llama, "--tokens", 16, "--scheme", "channel", "--max-kl", 1e-30).exit_code == 1
+
+
+def test_a_whole_file_and_the_shortest(llama, tmp_path):
+    for length in (2, 129):
+        (tmp_path / "text").write_text("x" * length)
+        found = evaluate(llama, text=tmp_path / "text", schemes="channel", tokens=None, window=128)
+        assert (found.tokens, found.truncated) == (length, False)
+        assert found.schemes["channel"].kl > 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "has 0 tokens"), (b"x", "has 1 token,"), (b"caf\xe9 x", "not UTF-8")],
+)
+def test_bad_text(content, cause, llama, tmp_path):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        evaluate(llama, text=tmp_path / "text")
+
+
+def test_bad_models(llama, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    bert = transformers.BertConfig(vocab_size=64, num_attention_heads=2, **sizes)
+    transformers.BertForMaskedLM(bert).save_pretrained(tmp_path / "bert")
+    remote = shutil.copytree(llama, tmp_path / "remote")
+    own = {"model_type": "mine", "architectures": ["Mine"], "auto_map": {"AutoConfig": "a.B"}}
+    (remote / "config.json").write_text(json.dumps(config_of(llama) | own))
+    bare = shutil.copytree(llama, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    fp8.checkpoint.quantize(llama, tmp_path / "fp8")
+    for model, options, cause in [
+        (tmp_path / "bert", {}, "not a causal language model"),
+        (remote, {}, "remote code"),
+        (bare, {"text": TEXT}, "needs the tokenizer"),
+        (tmp_path / "fp8", {}, "already quantized.*--against"),
+        (llama, {"against": llama}, "no FP8 layer"),
+        (llama, {"against": llama, "max_kl": 1}, "drop --scheme"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            evaluate(model, **options)
+
+
+@pytest.mark.slow
+def test_smollm2_beside_other_tools():
+    options = {"text": shared("opticks.txt"), "schemes": ["channel", "mxfp8"]}
+    found = evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", **options)
+    assert found.schemes["channel"].kl == pytest.approx(0.020, rel=0.3)
+    assert found.schemes["mxfp8"].kl == pytest.approx(0.029, rel=0.3)
+    assert "model.layers.11.mlp.down_proj" in list(found.layers)[:3]
