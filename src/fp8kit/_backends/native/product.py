@@ -35,6 +35,31 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: pane
     return None
 
 
+class Streamer:
+    """`in_float32` for few rows and one matrix of codes along K, with the choices made once."""
+
+    def __init__(self, w: Matrices) -> None:
+        assert isinstance(w.element, Format)
+        self._format, (self._outer, self._depth) = w.element, w.data.shape
+        self._most = min(_FEW_ROWS * self._depth, _MOST_WIDENED)
+        self._packed = settings.pack_product(("float32", w.element), (None, w.scheme), None, True)
+        self._side, self._one = (w.data, w.scales, w.block), np.ones((1, 1), np.float32)
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        return 0 < math.prod(shape) <= self._most and shape[-1:] == (self._depth,)
+
+    def __call__(self, x: Floats) -> Floats:
+        """All axes but the last are rows."""
+        rows = np.ascontiguousarray(x).reshape(-1, self._depth)
+        sums = np.zeros((len(rows), self._outer), np.float32)
+        left = rows, self._one, rows.shape
+        if found := _core.multiply(
+            runtime.isa, runtime.threads, self._packed, left, self._side, sums
+        ):
+            report(found, self._format, self._format)
+        return sums.reshape(*x.shape[:-1], self._outer)
+
+
 def emulate(a: Matrices, b: Matrices, sums: Floats, emulation: Emulation) -> None:
     """Continue `sums` as a tensor core would."""
     a, b = (_broadcast(each, sums.shape[:-2]) for each in (a, b))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from fp8kit.torch._loading.experts import Experts
 from fp8kit.torch._loading.linear import FrozenLinear
 from fp8kit.torch._loading.places import Places, find_places
 from fp8kit.torch._loading.tensors import Tensors
+
+_MISSHAPEN = "has shapes that its config.json contradicts, in"
 
 
 def build(
@@ -41,7 +43,7 @@ def build(
     state |= {name: _stand_in(skeleton.get_parameter(name).shape, dtype) for name in places.stacks}
     rest = tensors.stored.keys() - {*fp8.values(), *experts}
     state |= {name: tensors.dense(name, dtype) for name in rest}
-    model, report = kind.from_pretrained(
+    loaded: Any = kind.from_pretrained(
         None,
         config=config,
         state_dict=state,
@@ -50,6 +52,7 @@ def build(
         ignore_mismatched_sizes=True,  # so as to report them with the other faults
         output_loading_info=True,
     )
+    model, report = loaded
     _refuse(source, "lacks", report["missing_keys"])
     _refuse(source, f"has tensors with no place in a {kind.__name__}:", report["unexpected_keys"])
     _refuse(source, _MISSHAPEN, (name for name, *_ in report["mismatched_keys"]))
@@ -60,9 +63,10 @@ def build(
         made: nn.Module
         if tensors.is_fp8(name):
             inputs = tensors.activations(name) if activations else None
-            made = FrozenLinear(tensors.scaled(name), bias, inputs)
+            made = FrozenLinear(tensors.scaled(name), bias, inputs, dtype)
         else:
-            made = nn.Linear(*tensors.stored[name].shape[::-1], bias=False, device="meta")
+            rows, columns = tensors.stored[name].shape
+            made = nn.Linear(columns, rows, bias=False, device="meta")
             made.weight = nn.Parameter(tensors.dense(name, dtype).to(dtype))
         return layers.setdefault(tensors.stored[name].module, made)
 
@@ -85,9 +89,6 @@ def build(
     model.name_or_path = model.config.name_or_path = str(source.folder)
     order = {path: at for at, path in enumerate(model.modules())}
     return model.eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
-
-
-_MISSHAPEN = "has shapes that its config.json contradicts, in"
 
 
 def _stand_in(shape: Iterable[int], dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,7 @@
 """A mixture's experts, with a module for each matrix where transformers has stacks."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,8 @@ def is_separable(module: nn.Module) -> bool:
 
 class Experts(nn.ModuleList):
     """Each expert's layers are those that feed the activation, in order, and then the last."""
+
+    _activate: Callable[[Tensor], Tensor]
 
     def __init__(self, stacked: nn.Module, experts: list[dict[str, nn.Module]]) -> None:
         super().__init__(map(nn.ModuleDict, experts))

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from fp8kit._backends.libraries.torch import TORCH
+from fp8kit._backends.libraries.torch import TORCH, words_of
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
@@ -32,6 +32,20 @@ class Tensors:
         _values.require_finite_scales(reading)
         self._layers = reading.layers
         self.stored = reading.plain | {name: each.weight for name, each in self._layers.items()}
+        self._starts: dict[str, tuple[int, int]] = {}  # a part's expert and row in its stack
+        for stack in [each for name, each in self.stored.items() if self.is_fp8(name)]:
+            self._unstack(source, stack)
+
+    def _unstack(self, source: Source, stack: Stored) -> None:
+        parts = unstack(dataclasses.replace(source, tensors={stack.name: stack})).tensors
+        if parts.keys().isdisjoint(self.stored):
+            del self.stored[stack.name]
+            self.stored |= parts
+            _, rows, columns = stack.shape
+            if layer := self._layers.pop(stack.name, None):
+                for name, part in parts.items():
+                    self._layers[name] = layer
+                    self._starts[name] = divmod((part.offset - stack.offset) // columns, rows)
 
     def is_fp8(self, name: str) -> bool:
         return isinstance(self.stored[name].element, Format)
@@ -40,6 +54,8 @@ class Tensors:
         """An FP8 tensor. One that has no scale gets 1."""
         weight = self.stored[name]
         if layer := self._layers.get(name):
+            if name in self._starts:
+                return _part(layer, weight, *self._starts[name])
             return ScaledArray(_read(weight), _read(layer.scale), layer.scheme)
         one = torch.ones((1,) * len(weight.shape), dtype=torch.float32)
         return ScaledArray(_read(weight), one, Scheme(weight.element, None))
@@ -68,13 +84,27 @@ class Tensors:
         return Activations.beside(layer.scheme, float(scale.max()))
 
 
+def _part(stack: _layers.Layer, part: Stored, expert: int, start: int) -> ScaledArray:
+    """Where the part starts inside a block, each of its rows gets a copy of its block's scales."""
+    scheme, scales = stack.scheme, _read(stack.scale)
+    experts, height, width = scheme._block_shape(stack.weight.shape)
+    step = 1 if start % height and scales.shape[1] > 1 else height
+    if scheme.block is not None:
+        block = scheme.block[-2:] if step == height else (1, width)
+        scheme = dataclasses.replace(scheme, block=block)
+    rows = torch.arange(start, start + part.shape[0], step) // height
+    return ScaledArray(
+        _read(part), words_of(scales)[expert // experts, rows].view(scales.dtype), scheme
+    )
+
+
 def _read(stored: Stored) -> Tensor:
     element = stored.element
     if isinstance(element, Format):
         element = storage_of(element, TORCH)
     elif element not in WIDE:
         raise CheckpointError(f"{stored.name} is packed as {element}, which fp8kit cannot read")
-    tensor: Tensor
     tensor, memory = TORCH.allocate(stored.shape, element)
     stored.read_into(memory, 0)
+    assert isinstance(tensor, Tensor)
     return tensor

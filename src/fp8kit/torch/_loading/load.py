@@ -1,0 +1,46 @@
+"""`load`: an FP8 checkpoint as a model that runs."""
+
+from typing import Any, get_args
+
+from fp8kit._backends.libraries.torch import dtype_for
+from fp8kit._spec.elements import FloatLike
+from fp8kit._spec.options import require_choice
+from fp8kit._spec.spellings import type_name
+from fp8kit.checkpoint import _source
+from fp8kit.checkpoint._dequantize import Dtype
+from fp8kit.checkpoint._paths import PathLike
+
+
+def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = False) -> Any:
+    """A transformers model for inference, whose linear weights stay in FP8. Needs `[models]`.
+
+    A tensor that is missing, misshapen or has no place in the model raises `CheckpointError`, and
+    so does a scale that is NaN or Inf. NaN in a weight spreads to the outputs, as in any model.
+    No code that comes with a checkpoint is ever run.
+
+    Args:
+        path: A folder or a name on the Hub, in any dialect that `fp8kit.checkpoint.open` reads.
+        dtype: That of the activations and the other tensors: float32, bfloat16 or float16.
+        activations: Whether to quantize each layer's input as the checkpoint declares.
+
+    >>> import tempfile, transformers, fp8kit.checkpoint
+    >>> config = transformers.LlamaConfig(vocab_size=9, hidden_size=64, num_hidden_layers=1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     transformers.LlamaForCausalLM(config).save_pretrained(f"{folder}/wide")
+    ...     _ = fp8kit.checkpoint.quantize(f"{folder}/wide", f"{folder}/fp8")
+    ...     model = load(f"{folder}/fp8")
+    >>> model.model.layers[0].mlp.up_proj.scaled.data.dtype
+    torch.float8_e4m3fn
+    """
+    wide = type_name(dtype) or repr(dtype)
+    require_choice("dtype", wide, get_args(Dtype))
+    if not isinstance(activations, bool):
+        raise TypeError(f"activations must be True or False; got {activations!r}")
+    try:
+        import transformers  # noqa: F401
+    except ModuleNotFoundError as error:
+        message = "fp8kit.torch.load needs transformers: install fp8kit with the extra [models]"
+        raise ModuleNotFoundError(message, name=error.name) from error
+    from fp8kit.torch._loading.build import build
+
+    return build(_source.load(path), dtype_for(wide), activations)[0]
