@@ -25,7 +25,7 @@ class LazyWeight(Tensor):
         self._meta, self._compute = meta, compute
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({self._compute()})"
 
     @classmethod
