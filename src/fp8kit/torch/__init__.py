@@ -1,4 +1,4 @@
-"""Training in FP8 with PyTorch. Importing it also registers the ops that exported programs hold."""
+"""Training, running and evaluating FP8 models. It registers the ops that exported programs hold."""
 
 try:
     import torch as _torch  # noqa: F401

@@ -24,7 +24,7 @@ class _Tally:
 
     def __init__(self) -> None:
         self.damage = self.amax = self.squares = 0.0
-        self.count = self.clipped = self.flushed = 0
+        self.count = self.flushed = 0
         self.histogram = torch.zeros(BINS, dtype=torch.int64)
 
     def observe(self, x: Tensor, scaled: ScaledArray) -> None:
@@ -33,14 +33,16 @@ class _Tally:
         top = torch.full(x.shape, scaled.scheme.format._max_code, dtype=torch.uint8)
         size = x.abs()
         fraction = size / dequantize(ScaledArray(top, scaled.scale, scaled.scheme))
-        exponents = (fraction.view(torch.int32) >> 23).sub_(127 + LOWEST_BIN).clamp_(0, BINS - 1)
+        # A bin takes its upper edge, with two ulps to spare, since a scale is rounded too.
+        exponents = (
+            (fraction.view(torch.int32) - 3 >> 23).sub_(127 + LOWEST_BIN).clamp_(0, BINS - 1)
+        )
         nonzero = int(x.count_nonzero())
         self.histogram += exponents.flatten().bincount(minlength=BINS)
         self.histogram[0] -= x.numel() - nonzero
         self.count += x.numel()
         self.amax = max(self.amax, float(size.max()))
         self.squares += float(size.square_().sum())
-        self.clipped += int((fraction > 1 + 2**-22).count_nonzero())  # a scale is rounded too
         self.flushed += max(0, nonzero - int(dequantize(scaled).count_nonzero()))
 
     def blame(self, x: Tensor, scaled: ScaledArray, gradient: Tensor) -> None:
@@ -51,7 +53,7 @@ class _Tally:
         return TensorCost(
             share=self.damage / total,
             outlier=self.amax / math.sqrt(self.squares / count) if self.squares else 0.0,
-            clipped=self.clipped / count,
+            clipped=int(self.histogram[-LOWEST_BIN:].sum()) / count,
             flushed=self.flushed / count,
             histogram=tuple(self.histogram.tolist()),
         )

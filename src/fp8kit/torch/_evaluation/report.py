@@ -168,8 +168,7 @@ def _ranges(evaluation: Evaluation, sides: _Sides) -> str:
     key = " and ".join(f'<b class="{side}" style="color:var(--ink)">{side}</b>' for side in sides)
     return f"""<h2>Against the range of {escape(evaluation.format)}</h2>
 <p class="note">The share of nonzero {key} at each magnitude, once scaled. Green is the normal range
-and yellow the subnormal, where precision fades. The outermost bars hold all beyond them. Values
-equal to the max count in the bar to its right, and are not clipped.</p>
+and yellow the subnormal, where precision fades. The outermost bars hold all beyond them.</p>
 <div class="charts">{figures}</div>"""
 
 

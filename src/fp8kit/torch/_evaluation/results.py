@@ -40,8 +40,8 @@ class TensorCost:
         outlier: The largest magnitude, over the root mean square.
         clipped: The share of values beyond the format's max, once they are scaled.
         flushed: The share of values that are not zero and become so.
-        histogram: Entry `i` counts the scaled magnitudes from `max * 2**(i - 40)` to twice that,
-            where `max` is the format's. The ends take all beyond them, and zeros are left out.
+        histogram: Entry `i` counts the scaled magnitudes above `max * 2**(i - 40)`, up to twice
+            that, where `max` is the format's. The ends take all beyond them. Zeros are left out.
     """
 
     __module__ = "fp8kit.torch"
