@@ -75,7 +75,7 @@ def test_the_weights_are_those_that_quantize_writes(scheme, llama, tmp_path):
         surprises = torch.cat([-p.gather(1, ids[1:, None]) for p, ids in windows])
         assert perplexity == pytest.approx(surprises.mean().exp().item(), rel=1e-4)
     agree = [p.argmax(-1) == q.argmax(-1) for (p, _), (q, _) in zip(ours, theirs, strict=True)]
-    assert cost.top1 == pytest.approx(torch.cat(agree).double().mean().item())
+    assert cost.top1_agreement == pytest.approx(torch.cat(agree).double().mean().item())
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "block"])
@@ -127,7 +127,7 @@ def test_a_layers_figures(llama):
     weight = fp8.checkpoint.open(llama)[f"{name}.weight"].astype(np.float32)
     scaled, cost = fp8.quantize(weight, scheme), found.layers[name].weights
     assert cost.flushed == pytest.approx(np.mean(fp8.dequantize(scaled) == 0))
-    assert cost.outlier == pytest.approx(np.abs(weight).max() / np.sqrt(np.mean(weight**2)))
+    assert cost.max_over_rms == pytest.approx(np.abs(weight).max() / np.sqrt(np.mean(weight**2)))
     powers = np.log2(np.abs(weight) / np.float64(scaled.scale) / 6)
     assert cost.histogram == tuple(np.histogram(powers - 1e-9, np.arange(-40, 5))[0])
     assert (cost.clipped, found.layers[name].activations, found.command) == (0, None, None)
@@ -146,6 +146,33 @@ def test_the_command_meets_max_kl(llama, tmp_path):
     measured = evaluate(llama, **SHORT, against=out)
     assert measured.schemes["checkpoint"].kl == pytest.approx(found.with_skip.kl, rel=0.02)
     assert found.layers.keys() - measured.layers.keys() == set(found.skip)
+
+
+def test_a_checkpoint_of_other_weights_is_remarked_on(llama, tmp_path):
+    other = models.load(llama)
+    other.model.layers[2].mlp.up_proj.weight.data.neg_()
+    other.save_pretrained(tmp_path / "other")
+    fp8.checkpoint.quantize(tmp_path / "other", tmp_path / "out")
+    with torch.inference_mode():
+        found = evaluate(llama, tokens=16, against=tmp_path / "out")
+    assert "does not explain the weights of model.layers.2.mlp.up_proj:" in found.advice
+
+
+def test_weights_that_are_used_without_their_layer(tmp_path):
+    config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
+    mamba, options = save(tmp_path / "mamba", config), {"tokens": 40, "weights_only": True}
+    fp8.checkpoint.quantize(mamba, tmp_path / "out", weights_only=True)
+    written = evaluate(mamba, **options, against=tmp_path / "out").schemes["checkpoint"]
+    assert evaluate(mamba, **options, schemes="channel").schemes["channel"] == written
+
+
+def test_sampling_ignores_the_models_own_settings(llama, tmp_path):
+    bent = shutil.copytree(llama, tmp_path / "bent")
+    transformers.GenerationConfig.from_pretrained(llama, do_sample=True, min_p=0.9).save_pretrained(
+        bent
+    )
+    ours, theirs = (evaluate(each, schemes="channel", tokens=130) for each in (llama, bent))
+    assert (ours.tokens, ours.perplexity) == (130, theirs.perplexity)
 
 
 def test_experts():
@@ -204,6 +231,7 @@ def test_bad_models(llama, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     bert = transformers.BertConfig(vocab_size=64, num_attention_heads=2, **sizes)
     transformers.BertForMaskedLM(bert).save_pretrained(tmp_path / "bert")
+    transformers.BertLMHeadModel(bert).save_pretrained(tmp_path / "encoder")
     remote = shutil.copytree(llama, tmp_path / "remote")
     own = {"model_type": "mine", "architectures": ["Mine"], "auto_map": {"AutoConfig": "a.B"}}
     (remote / "config.json").write_text(json.dumps(config_of(llama) | own))
@@ -211,6 +239,8 @@ def test_bad_models(llama, tmp_path):
     fp8.checkpoint.quantize(llama, tmp_path / "fp8")
     for model, options, cause in [
         (tmp_path / "bert", {}, "not a causal language model"),
+        (tmp_path / "encoder", {}, "not a causal language model"),
+        (shared("checkpoints/llama-bf16"), {"against": tmp_path / "fp8"}, "is not made from"),
         (remote, {}, "remote code"),
         (bare, {"text": TEXT}, "needs the tokenizer"),
         (tmp_path / "fp8", {}, "already quantized.*--against"),

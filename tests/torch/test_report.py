@@ -15,13 +15,13 @@ from fp8kit.torch._evaluation.report import page
 from fp8kit.torch._evaluation.report_histogram import _figure
 from fp8kit.torch._evaluation.results import BINS, Evaluation, LayerCost, SchemeCost, TensorCost
 
-COST = SchemeCost(kl=0.02, kl_error=0.002, perplexity=31.25, top1=0.925, size=163_000_000)
+COST = SchemeCost(kl=0.02, kl_error=0.002, perplexity=31.25, top1_agreement=0.925, size=163_000_000)
 UP = "model.layers.0.mlp.up_proj"
 
 
 def tensor(share, peak=36):
     bins = tuple(int(1e5 * 2.0 ** (i - peak)) if i <= peak else 0 for i in range(BINS))
-    return TensorCost(share=share, outlier=12.5, clipped=0.0, flushed=2e-7, histogram=bins)
+    return TensorCost(share=share, max_over_rms=12.5, clipped=0.0, flushed=2e-7, histogram=bins)
 
 
 def layer(weights, activations=None):
@@ -173,9 +173,9 @@ def test_hundreds_of_layers_are_all_mapped_and_only_the_worst_are_listed():
 
 @pytest.mark.parametrize(("value", "shown"), [(math.nan, "NaN"), (math.inf, "Inf"), (0.0, "0")])
 def test_special_figures_are_shown_and_spoil_no_others(value, shown):
-    cost = SchemeCost(kl=value, kl_error=value, perplexity=value, top1=value, size=0)
+    cost = SchemeCost(kl=value, kl_error=value, perplexity=value, top1_agreement=value, size=0)
     empty = TensorCost(
-        share=value, outlier=value, clipped=value, flushed=value, histogram=(0,) * BINS
+        share=value, max_over_rms=value, clipped=value, flushed=value, histogram=(0,) * BINS
     )
     layers = {UP: LayerCost(share=value, weights=empty, activations=empty)}
     alone = parsed(schemes={"channel": cost}, layers=layers, command=None)

@@ -58,6 +58,7 @@ def evaluate(
     for package in ("torch", "transformers", *["matplotlib"] * bool(report)):
         if not importlib.util.find_spec(package):
             raise OSError(f"evaluate needs {package}: install fp8kit with the extra [models]")
+    report = report and report.expanduser()
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise OSError(f"--report must name a file in a folder that exists; got {report}")
     import fp8kit.torch
@@ -118,9 +119,18 @@ def _print(found: Evaluation) -> None:
 
 
 def _scheme_row(name: str, cost: SchemeCost) -> tuple[str, ...]:
-    figures = f"{cost.kl:.3g} +- {cost.kl_error:.2g}", f"{cost.perplexity:.3f}", f"{cost.top1:.1%}"
+    figures = (
+        f"{cost.kl:.3g} +- {cost.kl_error:.2g}",
+        f"{cost.perplexity:.3f}",
+        f"{cost.top1_agreement:.1%}",
+    )
     return name, *figures, size(cost.size), ", ".join(cost.ties)
 
 
 def _cells(cost: TensorCost) -> tuple[str, ...]:
-    return f"{cost.share:.1%}", f"{cost.outlier:.0f}", f"{cost.clipped:.2%}", f"{cost.flushed:.2%}"
+    return (
+        f"{cost.share:.1%}",
+        f"{cost.max_over_rms:.0f}",
+        f"{cost.clipped:.2%}",
+        f"{cost.flushed:.2%}",
+    )

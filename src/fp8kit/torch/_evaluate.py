@@ -62,7 +62,9 @@ def evaluate(
         if count is not None and require_integer(option, count) < 2:
             raise ValueError(f"{option} must be at least 2; got {count}")
     if text is not None and not expanded(text).is_file():
-        raise FileNotFoundError(f"{text} is not a file, and the text must be one")
+        raise FileNotFoundError(
+            f"{text} is not a file: the text is read several times, so it must be one"
+        )
 
     try:
         from fp8kit.torch._evaluation.run import run

@@ -50,7 +50,7 @@ class _Tally:
             kl=total / tokens,
             kl_error=math.sqrt(squares * self.runs / (self.runs - 1)) / tokens,
             perplexity=self.perplexity,
-            top1=self.agreed / tokens,
+            top1_agreement=self.agreed / tokens,
             size=variant.size,
             obstacle=variant.obstacle,
         )

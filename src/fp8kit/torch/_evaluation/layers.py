@@ -52,7 +52,7 @@ class _Tally:
         count = max(1, self.count)
         return TensorCost(
             share=self.damage / total,
-            outlier=self.amax / math.sqrt(self.squares / count) if self.squares else 0.0,
+            max_over_rms=self.amax / math.sqrt(self.squares / count) if self.squares else 0.0,
             clipped=int(self.histogram[-LOWEST_BIN:].sum()) / count,
             flushed=self.flushed / count,
             histogram=tuple(self.histogram.tolist()),
@@ -87,7 +87,7 @@ class _Probe:
 def rank(
     original: Original, rules: Mapping[str, Rule], text: Text, progress: Progress
 ) -> dict[str, LayerCost]:
-    """Worst first."""
+    """Worst first. A layer that holds NaN has a share of NaN, and is left out of the others'."""
     probes = {name: _Probe(original.layers[name], rule) for name, rule in rules.items()}
     generator = torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as hooks, torch.enable_grad():
@@ -98,7 +98,8 @@ def rank(
             logits = original.logits(batch).flatten(0, 1)
             logits.backward(_score(logits.detach(), generator))
 
-    total = sum(probe.weights.damage + probe.inputs.damage for probe in probes.values()) or 1.0
+    damages = [probe.weights.damage + probe.inputs.damage for probe in probes.values()]
+    total = sum(filter(math.isfinite, damages)) or 1.0
     costs = {
         name: LayerCost(
             share=(probe.weights.damage + probe.inputs.damage) / total,
@@ -107,7 +108,9 @@ def rank(
         )
         for name, probe in probes.items()
     }
-    return dict(sorted(costs.items(), key=lambda item: -item[1].share))
+    return dict(
+        sorted(costs.items(), key=lambda item: (not math.isnan(item[1].share), -item[1].share))
+    )
 
 
 def _score(logits: Tensor, generator: torch.Generator) -> Tensor:

@@ -91,7 +91,7 @@ def _schemes(evaluation: Evaluation) -> str:
             _bar(cost, top),
             f"{number(cost.kl, '#.3g')} <small>± {number(cost.kl_error, '#.2g')}</small>",
             number(cost.perplexity, ".2f"),
-            number(cost.top1, ".1%"),
+            number(cost.top1_agreement, ".1%"),
             size(cost.size),
         )
         ties = escape(", ".join(cost.ties))
@@ -148,7 +148,7 @@ beyond the format's max once scaled, and flushed ones become zero.</p>
 
 
 def _tensor(cost: TensorCost) -> list[str]:
-    outlier = number(cost.outlier, ",.1f")
+    outlier = number(cost.max_over_rms, ",.1f")
     return [percent(cost.share), outlier, percent(cost.clipped), percent(cost.flushed)]
 
 

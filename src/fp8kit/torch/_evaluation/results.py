@@ -14,7 +14,7 @@ class SchemeCost:
         kl: The mean KL divergence of its next-token distribution from the original's, in nats.
         kl_error: The standard error of that mean.
         perplexity: On the text.
-        top1: The share of positions where both models' likeliest token is the same.
+        top1_agreement: The share of positions where both models' likeliest token is the same.
         size: The bytes of its tensors in a checkpoint.
         ties: The other schemes whose error bars overlap with this one's.
         obstacle: Why `fp8kit quantize` cannot write it so that it loads, or None.
@@ -25,7 +25,7 @@ class SchemeCost:
     kl: float
     kl_error: float
     perplexity: float
-    top1: float
+    top1_agreement: float
     size: int
     ties: tuple[str, ...] = ()
     obstacle: str | None = None
@@ -37,7 +37,7 @@ class TensorCost:
 
     Attributes:
         share: Of the whole model's estimated KL. All layers' shares add up to 1.
-        outlier: The largest magnitude, over the root mean square.
+        max_over_rms: The largest magnitude, over the root mean square.
         clipped: The share of values beyond the format's max, once they are scaled.
         flushed: The share of values that are not zero and become so.
         histogram: Entry `i` counts the scaled magnitudes above `max * 2**(i - 40)`, up to twice
@@ -47,7 +47,7 @@ class TensorCost:
     __module__ = "fp8kit.torch"
 
     share: float
-    outlier: float
+    max_over_rms: float
     clipped: float
     flushed: float
     histogram: tuple[int, ...]
@@ -71,7 +71,10 @@ class Evaluation:
     Attributes:
         model: As it was named.
         text: The file, or None for text that the model sampled.
-        tokens: How many were measured.
+        weights_only: As it was given.
+        against: The same.
+        max_kl: The same.
+        tokens: How many were measured, with any that the tokenizer starts each window with.
         truncated: Whether the file has more.
         window: The most tokens in one context.
         perplexity: The original model's.
@@ -91,6 +94,9 @@ class Evaluation:
 
     model: str
     text: str | None
+    weights_only: bool = False
+    against: str | None = None
+    max_kl: float | None = None
     tokens: int
     truncated: bool
     window: int

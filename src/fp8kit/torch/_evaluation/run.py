@@ -1,5 +1,6 @@
 """`evaluate`, once its arguments are known to be good and transformers is there."""
 
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ from fp8kit.torch._loading.build import build
 PREFERRED = ("channel", "block", "tensor", "mxfp8")
 
 
+@torch.inference_mode(False)
 def run(
     name: PathLike,
     path: PathLike | None,
@@ -39,10 +41,12 @@ def run(
     source = unstack(load(name))
     require_unquantized(source, "name its original, and pass this one as --against")
     original = Original(source, *_language_model(source, False))
-    window = min(window, source.count("max_position_embeddings", "n_positions") or window)
-    text = (
-        None if path is None else read(expanded(path), source.folder or source.path, tokens, window)
+    window = min(
+        window, source.count("max_position_embeddings", "n_positions", "max_seq_len") or window
     )
+    text, vocabulary = None, len(original.model.get_input_embeddings().weight)
+    if path is not None:
+        text = read(expanded(path), source.folder or source.path, vocabulary, tokens, window)
 
     if against is None:
         labelled = {_label(scheme, format): (scheme, format) for scheme, format in pairs}
@@ -56,8 +60,14 @@ def run(
         }
     text = text or sample(original.model, tokens or 0, window, progress)
     perplexity, costs = divergence.measure(original, found, text, "Comparing", progress)
-    chosen, advice = _choose(costs, found)
+    chosen, advice = _choose(costs, found, max_kl or math.inf)
     variant = found[chosen]
+    if against is not None and (far := variants.far_from(original, variant.rules)):
+        more = f" and {len(far) - 1} more" * (len(far) > 1)
+        advice += (
+            f" Rounding does not explain the weights of {far[0]}{more}: "
+            "the checkpoint is damaged, rescaled, or made from another model."
+        )
     ranked = layers.rank(original, variant.rules, text, progress)
 
     skip: list[str] = []
@@ -75,7 +85,7 @@ def run(
         if result := search.shortest_skip(ranked, costs[chosen].kl, max_kl, measure):
             skip, with_skip = result
             variant = tried[len(skip)]
-            advice += f" With {len(skip)} modules kept, its KL was measured as {with_skip.kl:.3g}."
+            advice += f" With the skip list, its KL was measured as {with_skip.kl:.3g}."
             advice += f" That cannot be written: {variant.obstacle}." * bool(variant.obstacle)
         else:
             advice += f" No skip list that leaves a layer in FP8 brings its KL to {max_kl:g}."
@@ -84,6 +94,9 @@ def run(
     return Evaluation(
         model=os.fspath(name),
         text=None if path is None else os.fspath(path),
+        weights_only=weights_only,
+        against=None if against is None else os.fspath(against),
+        max_kl=max_kl,
         tokens=text.tokens,
         truncated=text.truncated,
         window=text.window,
@@ -102,16 +115,26 @@ def run(
 
 def _language_model(source: Source, activations: bool) -> tuple[Any, dict[str, Any]]:
     model, found = build(source, torch.float32, activations)
-    if type(model).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+    is_known = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if not (is_known and (activations or _is_causal(model))):  # a batch may share a scale
         raise ValueError(f"{source.path} is a {type(model).__name__}, not a causal language model")
     return model.requires_grad_(False), found
+
+
+@torch.no_grad()
+def _is_causal(model: Any) -> bool:
+    """Encoders such as BERT have such a class too, and look ahead unless they are told not to."""
+    first, second = model(input_ids=torch.tensor([[1, 2], [1, 3]]), use_cache=False).logits[:, 0]
+    return not (first - second).norm() > 1e-4 * first.norm()
 
 
 def _label(scheme: str, format: Format) -> str:
     return scheme if format == FORMAT else f"{scheme}/{format.name.removeprefix('float8_')}"
 
 
-def _choose(costs: Mapping[str, SchemeCost], found: Mapping[str, Variant]) -> tuple[str, str]:
+def _choose(
+    costs: Mapping[str, SchemeCost], found: Mapping[str, Variant], limit: float
+) -> tuple[str, str]:
     """The scheme to recommend, or else to describe, with the reason."""
     first = next(iter(costs))
     if found[first].choice is None:
@@ -119,7 +142,10 @@ def _choose(costs: Mapping[str, SchemeCost], found: Mapping[str, Variant]) -> tu
     if not (usable := [name for name, cost in costs.items() if not cost.obstacle]):
         return first, f"None of these can be written. For {first}: {costs[first].obstacle}."
     tied = [name for name in usable if name in (usable[0], *costs[usable[0]].ties)]
+    tied = [name for name in tied if costs[name].kl <= limit] or tied
     chosen = min(tied, key=PREFERRED.index)
+    if len(costs) == 1:
+        return chosen, f"Only {chosen} was measured."
     among = "" if len(usable) == len(costs) else " among those that can be written"
     if others := [name for name in tied if name != chosen]:
         lowest = f"ties with {' and '.join(others)} for the lowest KL{among}"

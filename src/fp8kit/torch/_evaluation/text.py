@@ -33,13 +33,14 @@ class Text(NamedTuple):
             progress(stage, done := done + batch.numel(), self.tokens)
 
 
-def read(path: Path, folder: Path, most: int | None, window: int) -> Text:
+def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: int) -> Text:
     """A UTF-8 file, which is read again for each pass and never held whole."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"a text needs the tokenizer of {folder}: {reason}") from None
+        raise ValueError(f"a text needs the tokenizer of {folder}, which cannot be read") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up
+        raise ValueError(f"a text needs the tokenizer of {folder}, whose files are missing")
 
     def ids() -> Iterator[int]:
         with path.open(encoding="utf-8-sig") as file:
@@ -56,6 +57,10 @@ def read(path: Path, folder: Path, most: int | None, window: int) -> Text:
     def batches() -> Iterator[Tensor]:
         rest = itertools.islice(ids(), most)
         while taken := list(itertools.islice(rest, window - len(start))):
+            if max(taken) >= vocabulary:
+                raise ValueError(
+                    f"the tokenizer of {folder} has ids beyond the model's {vocabulary}"
+                )
             yield torch.tensor([start + taken])
 
     found = sum(1 for _ in itertools.islice(ids(), most and most + 1))
@@ -77,23 +82,16 @@ def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
         progress("Sampling text", next(steps), total)
         return scores
 
-    options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_beams": 1}
-    options |= {
-        "repetition_penalty": 1.0,
-        "min_new_tokens": length - 1,
-        "max_new_tokens": length - 1,
-    }
+    # The model's own settings would bend its distribution.
+    model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
+        do_sample=True, top_k=0, max_new_tokens=length - 1, pad_token_id=start
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         rows = [
-            model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                pad_token_id=start,
-                logits_processor=[report],
-                **options,
-            )
+            model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[report])
             for ids in starts
         ]
-    sampled = torch.cat(rows)
-    return Text(lambda: iter(sampled.split(window // length)), sampled.numel(), length)
+    sampled, (whole, rest) = torch.cat(rows), divmod(tokens, length)
+    batches = [*sampled[:whole].split(window // length), *[sampled[whole:, :rest]] * bool(rest)]
+    return Text(lambda: iter(batches), tokens, length)

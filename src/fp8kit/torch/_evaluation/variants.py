@@ -3,20 +3,21 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8kit._ops.matmul import matmul
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import quantize
+from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._quantize import FORMAT, Choice, make_plan
 from fp8kit.checkpoint._source import Source
 from fp8kit.checkpoint._steps import Quantize
 from fp8kit.torch._activations import Activations
+from fp8kit.torch._loading.linear import FrozenLinear
 
 
 class Original(NamedTuple):
@@ -32,15 +33,10 @@ class Original(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How one layer is quantized. Its weights are made on demand, so a variant takes no memory."""
+    """How one layer is quantized. Its weights are made on demand, so idle ones take no memory."""
 
     weights: Callable[[], ScaledArray]
     activations: Activations | None
-
-    def forward(self, bias: Tensor | None, x: Tensor) -> Tensor:
-        inputs = self.activations.quantize(x) if self.activations else x
-        product: Tensor = matmul(inputs, self.weights().T, bias=bias)
-        return product
 
 
 class Variant(NamedTuple):
@@ -66,11 +62,15 @@ def planned(
             ]
             found.append((next(iter(faults), None), choice, plan))
     obstacle, choice, plan = min(found, key=lambda each: each[0] is not None)
+
+    steps = [step for shard in plan.shards for step in shard.steps if isinstance(step, Quantize)]
+    for name in (step.source.module for step in steps):
+        if name not in original.layers:
+            raise ValueError(f"cannot quantize {name}: {obstacle or 'it is no linear layer'}")
+    rules = {step.source.module: _rule(original, step, format, weights_only) for step in steps}
+
     if format != FORMAT:
         obstacle = f"loaders take only {FORMAT}"
-
-    steps = (step for shard in plan.shards for step in shard.steps if isinstance(step, Quantize))
-    rules = {step.source.module: _rule(original, step, format, weights_only) for step in steps}
 
     def logits(ids: Tensor) -> Tensor:
         with _following(original, rules):
@@ -89,20 +89,36 @@ def stored(original: Original, source: Source, model: Any, layers: Mapping[str, 
     }
     if not rules:
         raise ValueError(f"{source.path} has no FP8 layer to measure")
-    for name, rule in rules.items():
-        if (
-            name not in original.layers
-            or rule.weights().shape != original.layers[name].weight.shape
-        ):
-            raise ValueError(f"{source.path} is not made from {original.source.path}: see {name}")
+    ours, theirs = (
+        {
+            name: layer.weight.shape
+            for name, layer in {**found, "the embedding": each.get_input_embeddings()}.items()
+        }
+        for found, each in ((original.layers, original.model), (layers, model))
+    )
+    if different := ours.items() ^ theirs.items():
+        raise ValueError(
+            f"{source.path} is not made from {original.source.path}: "
+            f"they differ in {min(different)[0]}"
+        )
     size = sum(tensor.nbytes for tensor in source.tensors.values())
     return Variant(Original(source, model, layers).logits, rules, size)
 
 
+def far_from(original: Original, rules: Mapping[str, Rule]) -> list[str]:
+    """The layers whose weights differ from the original's by more than rounding explains."""
+
+    def is_near(weight: Tensor, scaled: ScaledArray) -> bool:
+        error = (dequantize(scaled) - weight).norm()
+        return bool(error <= scaled.scheme.format.eps * weight.norm())
+
+    return [
+        n for n, rule in rules.items() if not is_near(original.layers[n].weight, rule.weights())
+    ]
+
+
 def _rule(original: Original, step: Quantize, format: Format, weights_only: bool) -> Rule:
     def weight(module: str) -> Tensor:
-        if module not in original.layers:
-            raise ValueError(f"`fp8kit quantize` would take {module}, which is no linear layer")
         return original.layers[module].weight.detach()
 
     scheme, scale = dataclasses.replace(step.scheme, format=format), None
@@ -115,11 +131,13 @@ def _rule(original: Original, step: Quantize, format: Format, weights_only: bool
 
 @contextlib.contextmanager
 def _following(original: Original, rules: Mapping[str, Rule]) -> Iterator[None]:
-    for name, rule in rules.items():
-        layer = original.layers[name]
-        vars(layer)["forward"] = functools.partial(rule.forward, layer.bias)
+    """Some models compute with a layer's weight and never call the layer, so both are replaced."""
     try:
+        for name, rule in rules.items():
+            layer = original.layers[name]
+            frozen = FrozenLinear(rule.weights(), layer.bias, rule.activations, layer.weight.dtype)
+            vars(layer).update(forward=frozen.forward, weight=frozen.weight)
         yield
     finally:
-        for name in rules:
-            vars(original.layers[name]).pop("forward", None)
+        for name, attribute in itertools.product(rules, ("forward", "weight")):
+            vars(original.layers[name]).pop(attribute, None)
