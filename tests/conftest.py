@@ -8,6 +8,9 @@ from fp8kit._backends.native import _core, runtime
 from support import remote
 from support.needs import tool
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin on the other workers' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -83,9 +83,10 @@ def test_codes_that_are_too_wide(rows):
         (X, W.T, {"bias": np.ones(3)}, ValueError, r"bias has shape \(3,\)"),
         (X, W.T, {"accumulator": "h100"}, ValueError, "'float32', 'native', 'hopper', 'ada'"),
         (X, W.T, {"accumulator": "ada"}, TypeError, "a holds float32"),
-        (X, W.T, {"promote_every": 128}, ValueError, "needs a tensor core"),
+        (X, W.T, {"promote_every": 128}, ValueError, "needs an emulated tensor core"),
         (X, W.T, {"dtype": "int32"}, ValueError, "dtype must be one of"),
-        (torch.ones(2, device="meta"),) * 2 + ({}, ValueError, "on meta"),
+        (torch.ones(2, device="meta"),) * 2
+        + ({"accumulator": "ada"}, ValueError, "a is a meta array"),
     ],
 )
 def test_bad_arguments(a, b, options, error, cause):

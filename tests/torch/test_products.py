@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+import fp8kit as fp8
 from fp8kit import Format, Scheme
 from fp8kit.torch import Linear, Recipe, convert
 
@@ -62,6 +64,20 @@ def test_all_three_products(name, tokens, width, height, size):
     assert_product(x.grad, values(g, recipe, "gradient"), values(w.T, recipe, "weight"))
     assert_product(w.grad, values(g.T, recipe, "gradient"), values(rows.T, recipe, "input"))
     assert_product(layer.bias.grad, g.T.double().numpy(), np.ones((1, len(g))))
+
+
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_torchs_threads_give_the_same_operands(recipe, request):
+    """With an identity weight, a product is its other operand, in whatever order it is summed."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    request.addfinalizer(partial(fp8.set_num_threads, fp8.get_num_threads()))
+    layer, results = Linear(512, 512, bias=False, recipe=recipe).eval(), []
+    nn.init.eye_(layer.weight)
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        fp8.set_num_threads(threads)
+        results.append(step(layer, normal(600, 512))[:2])
+    assert_same(*results)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("current", "tensorwise"), ("rowwise", "rowwise")])

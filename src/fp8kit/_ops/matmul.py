@@ -1,7 +1,7 @@
 """`matmul`: matrix products of scaled, FP8 and float arrays."""
 
 import itertools
-from typing import Any, get_args
+from typing import Any
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
@@ -103,7 +103,7 @@ def _factor(option: str, x: Any) -> Factor:
 
 
 def _summation(accumulator: str, promote_every: int | None, a: Factor, b: Factor) -> Summation:
-    require_choice("accumulator", accumulator, get_args(Accumulator))
+    require_choice("accumulator", accumulator, ("float32", "native", *TENSOR_CORES))
     if (core := TENSOR_CORES.get(accumulator)) is None:
         if promote_every is not None:
             raise ValueError(

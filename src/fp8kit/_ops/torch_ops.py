@@ -72,7 +72,7 @@ _matmul: Callable[..., Any] = inspect.unwrap(matmul.matmul)
 _define(
     "decode",
     "(Tensor codes, str format, ScalarType dtype) -> Tensor",
-    lambda codes, format, dtype: _decode(codes(format), dtype=dtype),
+    lambda codes, format, dtype: _decode(codes, format, dtype=dtype),
     lambda codes, format, dtype: codes.new_empty(codes.shape, dtype=dtype),
 )
 

@@ -168,6 +168,7 @@ class Format:
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype: ml_dtypes' own where that has one, or else one made on first use.
 
+        >>> import numpy as np
         >>> np.array([0.3, 50], Format(4, 3, bias=9).dtype).sum()
         np.float32(48.3125)
         """
