@@ -58,8 +58,7 @@ def _describe(type: type | np.dtype[Any], format: Format) -> np.dtype[Any]:
     values = _loops.byte_values(format)
     ranks = np.unique(values, return_inverse=True)[1].astype(np.uint8)
     packed = settings.pack("encode", plain_cast(format), "float64", True, format, None)
-    overflows_from = (format.max + format._magnitude(format._max_code + 1)) / 2
-    return _numpy.add_small(type, packed, values.tobytes(), ranks.tobytes(), overflows_from)
+    return _numpy.add_small(type, packed, values.tobytes(), ranks.tobytes(), format._overflows_from)
 
 
 def _add_finfo(dtype: np.dtype[Any], format: Format) -> None:

@@ -59,11 +59,12 @@ class Scalar(_numpy.Storage):
 def _shortest(value: float, format: Format) -> str:
     """Of the shortest decimals that read back without overflowing, the nearest."""
     code, exact = reference.encode(value, format), decimal.Decimal(value)
-    overflows_from = (format.max + format._magnitude(format._max_code + 1)) / 2
     # Beside a power of two, the nearer decimal of a length may fail where the farther one fits.
     ways = decimal.ROUND_HALF_EVEN, decimal.ROUND_UP, decimal.ROUND_DOWN
     numbers = (float(decimal.Context(n, way).plus(exact)) for n in range(1, 9) for way in ways)
     fitting = (
-        x for x in numbers if abs(x) < overflows_from and reference.encode(x, format) == code
+        x
+        for x in numbers
+        if abs(x) < format._overflows_from and reference.encode(x, format) == code
     )
     return repr(next(fitting))

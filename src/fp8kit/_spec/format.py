@@ -244,6 +244,11 @@ class Format:
         return self._magnitudes - 1 - (self.nan == "all_ones") - self.infinity
 
     @property
+    def _overflows_from(self) -> float:
+        """Halfway from the max to the value that would come next."""
+        return (self.max + self._magnitude(self._max_code + 1)) / 2
+
+    @property
     def _nan_code(self) -> int:
         """The code that a positive NaN is given, or 0 where there is none."""
         if self.nan == "ieee":
