@@ -51,9 +51,8 @@ class Portable:
         result: Element,
         scale: Array | None,
     ) -> tuple[Array, Array]:
-        value, words = _read(x), _float32_words(x)
-        if x.element in (*INTEGERS, "float64"):
-            value = numbers.unpack(words, FLOAT32)
+        words = _float32_words(x)
+        value = numbers.unpack(words, FLOAT32)
         if scale is None:
             chosen = scaling.choose(scaling.block_maxima(words & 0x7FFFFFFF, scheme), scheme)
             shape = scheme._scale_shape(tuple(x.array.shape))
