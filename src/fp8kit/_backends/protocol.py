@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy.typing as npt
 
+from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
@@ -56,7 +57,7 @@ class Factor(NamedTuple):
     @property
     def block(self) -> Shape:
         """The size of a block along each axis. Without scales, the array is one block."""
-        return self.scheme._block_shape(self.shape) if self.scheme else self.shape
+        return geometry.block_shape(self.scheme, self.shape) if self.scheme else self.shape
 
 
 class Library(Protocol):

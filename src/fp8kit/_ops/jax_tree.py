@@ -10,6 +10,7 @@ import jax.export
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.libraries.jax import JAX
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, Shape, scheme_from_key
 
 _KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale")
@@ -26,8 +27,8 @@ class _Structure(NamedTuple):
 def _flatten(scaled: ScaledArray) -> tuple[Any, _Structure]:
     data, scheme = scaled.data, scaled.scheme
     if (structure := vars(scaled).get("_structure")) is None:
-        rank = data.ndim if scheme._block_at_rank(data.ndim + 1)[0] != 1 else None
-        structure = _Structure(scheme, rank, scheme._partial_blocks(data.shape))
+        rank = data.ndim if geometry.block_at_rank(scheme, data.ndim + 1)[0] != 1 else None
+        structure = _Structure(scheme, rank, geometry.partial_blocks(scheme, data.shape))
         if not JAX.has_dtype(scheme.format):
             data = describe(data).library.view(data, "uint8")
     return tuple(zip(_KEYS, (data, scaled.scale), strict=True)), structure
@@ -37,7 +38,7 @@ def _unflatten(structure: _Structure, leaves: Any) -> ScaledArray:
     (scheme, rank, _), (data, scale) = structure, leaves
     # `vmap` and `scan` put axes in front, along which no scale is shared.
     if rank is not None and getattr(data, "ndim", rank) > rank:
-        scheme = dataclasses.replace(scheme, block=scheme._block_at_rank(rank) or (1,))
+        scheme = dataclasses.replace(scheme, block=geometry.block_at_rank(scheme, rank) or (1,))
     scaled = ScaledArray._unchecked(data, scale, scheme=scheme)
     vars(scaled)["_structure"] = structure  # JAX may use leaves that have no shape
     return scaled

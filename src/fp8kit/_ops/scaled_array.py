@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.protocol import Array, Operand
 from fp8kit._ops.arguments import require_same_device, storage_of
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scheme_of
+from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -50,11 +51,11 @@ class ScaledArray:
             raise TypeError(f"data and scale must belong to one array library; got {libraries}")
         require_same_device("scale", scales, elements)
         shape, found = tuple(elements.array.shape), tuple(scales.array.shape)
-        if found == () and set(scheme._scale_shape(shape)) == {1}:
+        if found == () and set(geometry.scale_shape(scheme, shape)) == {1}:
             scales = scales._replace(array=scales.array.reshape((1,) * len(shape)))
         _require_fit(elements.array, scales.array, scheme)
         data = _holding("data", elements, scheme.format)
-        _fill(self, data, _holding("scale", scales, scheme._scale_element), scheme)
+        _fill(self, data, _holding("scale", scales, scale_type(scheme).element), scheme)
 
     @staticmethod
     def _unchecked(*arrays: Array, scheme: Scheme) -> ScaledArray:
@@ -88,7 +89,7 @@ class ScaledArray:
         rank, library = len(self.shape), describe(self.data).library
         axes = reorder(tuple(range(rank)))
         data, scale = library.permute(self.data, axes), library.permute(self.scale, axes)
-        return ScaledArray._unchecked(data, scale, scheme=self.scheme._permuted(axes))
+        return ScaledArray._unchecked(data, scale, scheme=geometry.permuted(self.scheme, axes))
 
     def __repr__(self) -> str:
         if not hasattr(self.data, "shape"):  # a pytree's leaves can be anything
@@ -121,7 +122,9 @@ def require_scaled(x: object) -> None:
         return
     try:
         _require_fit(x.data, x.scale, x.scheme)
-        pairs = zip(x.scheme._partial_blocks(x.shape), structure.partial_blocks, strict=False)
+        pairs = zip(
+            geometry.partial_blocks(x.scheme, x.shape), structure.partial_blocks, strict=False
+        )
         if any(now not in (0, before) for now, before in pairs):
             raise ValueError(f"blocks of {x.scheme.block} have moved in data of shape {x.shape}")
     except ValueError as error:
@@ -132,10 +135,10 @@ def require_scaled(x: object) -> None:
 
 def _require_fit(data: Array, scale: Array, scheme: Scheme) -> None:
     shape, found = tuple(data.shape), tuple(scale.shape)
-    if found != scheme._scale_shape(shape):
+    if found != geometry.scale_shape(scheme, shape):
         raise ValueError(
             f"data of shape {shape} with block {scheme.block} needs a scale of shape "
-            f"{scheme._scale_shape(shape)}; got {found}"
+            f"{geometry.scale_shape(scheme, shape)}; got {found}"
         )
 
 

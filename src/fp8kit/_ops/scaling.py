@@ -14,9 +14,11 @@ from fp8kit._ops.arguments import (
 )
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._ops.tracing import traceable
+from fp8kit._spec import geometry
 from fp8kit._spec.cast import Rounding, make_cast
 from fp8kit._spec.elements import FloatLike, float_of
-from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scheme_of
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
 
 
 @traceable
@@ -56,7 +58,7 @@ def quantize(
     def compute() -> tuple[Array, Array]:
         rounded = None
         if scale is not None:
-            shape = known._scale_shape(source.array.shape)
+            shape = geometry.scale_shape(known, source.array.shape)
             rounded = backend.round_scales(
                 _given_scale(scale, known, shape, source), known, shape, source
             )
@@ -68,9 +70,10 @@ def quantize(
 
 def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operand:
     given = adopt(scale)
-    if given.element == "uint8" and scheme.scale_format == "e8m0fnu":
+    if given.element == "uint8" and isinstance(scale_type(scheme).element, Format):
         raise TypeError(
-            "scale takes values, and uint8 looks like codes: use decode(scale, 'e8m0fnu')"
+            "scale takes values, and uint8 looks like codes: "
+            f"use decode(scale, {scheme.scale_format!r})"
         )
     if given.library.device(given.array) != "cpu":
         require_same_device("scale", given, x)

@@ -15,8 +15,9 @@ from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
 from fp8kit._ops import casts, matmul, scaling
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import element_of
-from fp8kit._spec.scheme import scheme_from_key
+from fp8kit._spec.scheme import scale_type, scheme_from_key
 
 _RANDOM = "str rounding, Tensor? seed, SymInt offset"
 _CAST = f"(Tensor x, str to, {_RANDOM}, str overflow, Tensor? random_bits) -> Tensor"
@@ -90,7 +91,9 @@ def empty_scaled(x: Tensor, key: str, *_: Any) -> tuple[Tensor, Tensor]:
     scheme = scheme_from_key(key)
     return (
         x.new_empty(x.shape, dtype=dtype_for(storage_of(scheme.format, TORCH))),
-        x.new_empty(scheme._scale_shape(x.shape), dtype=dtype_for(scheme._scale_element)),
+        x.new_empty(
+            geometry.scale_shape(scheme, x.shape), dtype=dtype_for(scale_type(scheme).element)
+        ),
     )
 
 

@@ -10,14 +10,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, cast, get_args
 
 from fp8kit._spec.cache import cached
-from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
+from fp8kit._spec.scale_types import SCALE_TYPES, STORED_AS, ScaleFormat, ScaleRule, ScaleType
 from fp8kit._spec.spellings import ALIASES, type_name
 
 Preset = Literal["tensor", "channel", "tile", "block", "mxfp8"]
-ScaleFormat = Literal["float32", "bfloat16", "float16", "e8m0fnu"]
-ScaleRule = Literal["ceil", "floor"]
 Shape: TypeAlias = tuple[int, ...]
 
 _PRESETS: dict[str, tuple[Shape | None, ScaleFormat]] = {
@@ -69,12 +67,16 @@ class Scheme:
             if any(size < 1 and size != -1 for size in block):
                 raise ValueError(f"block sizes must be positive, or -1 for a whole axis: {block}")
         name = type_name(scale_format) or str(scale_format)
-        name = "e8m0fnu" if ALIASES.get(name) == "float8_e8m0fnu" else name
-        require_choice("scale_format", name, get_args(ScaleFormat))
+        stored = STORED_AS.get(ALIASES.get(name, name))
+        require_choice("scale_format", stored.name if stored else name, SCALE_TYPES)
         require_choice("scale_rule", scale_rule, get_args(ScaleRule))
-        if scale_rule == "floor" and name != "e8m0fnu":
-            raise ValueError(f"scale_rule='floor' is for e8m0fnu scales; {name} ones round up")
-        values = Format.of(format), block, name, scale_rule
+        assert stored is not None
+        if scale_rule not in stored.rules:
+            others = " or ".join(t.name for t in SCALE_TYPES.values() if scale_rule in t.rules)
+            raise ValueError(
+                f"scale_rule={scale_rule!r} is for {others} scales; {stored.name} ones round up"
+            )
+        values = Format.of(format), block, stored.name, scale_rule
         for field, value in zip(
             ("format", "block", "scale_format", "scale_rule"), values, strict=True
         ):
@@ -97,7 +99,7 @@ class Scheme:
         require_choice("scheme", name, _PRESETS)
         known = Format.of(format)
         block, scale_format = _PRESETS[name]
-        return _shared((known, known.name, block, scale_format, "ceil"))
+        return shared_scheme((known, known.name, block, scale_format, "ceil"))
 
     def __repr__(self) -> str:
         arguments = [repr(self.format._canonical_name or self.format), repr(self.block)]
@@ -134,37 +136,6 @@ class Scheme:
         """The scheme as text, for `scheme_from_key`. Exported programs hold these."""
         return f"{self.format._key}; {self.block}; {self.scale_format}; {self.scale_rule}"
 
-    def _permuted(self, axes: Shape) -> Scheme:
-        """The scheme of an array whose axes have been put in this order."""
-        if self.block is None or not axes:
-            return self
-        sizes, format = self._block_at_rank(len(axes)), self.format
-        block = tuple(sizes[axis] for axis in axes)
-        return _shared((format, format.name, block, self.scale_format, self.scale_rule))
-
-    @property
-    def _scale_element(self) -> Element:
-        return Format.of("e8m0fnu") if self.scale_format == "e8m0fnu" else self.scale_format
-
-    def _block_at_rank(self, rank: int) -> Shape:
-        """One entry for each axis, -1 included."""
-        if self.block is None:
-            return (-1,) * rank
-        return ((1,) * rank + self.block)[len(self.block) :]
-
-    def _block_shape(self, shape: Shape) -> Shape:
-        """The size of a whole block of an array of this shape: at least 1, at most the axis."""
-        return _block_shape(self._block_at_rank(len(shape)), tuple(shape))
-
-    def _partial_blocks(self, shape: Shape) -> Shape:
-        """The size of the last block, or 0 if it is whole, along each axis that blocks divide."""
-        pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
-        return tuple(length % size for size, length in pairs if size > 1)
-
-    def _scale_shape(self, shape: Shape) -> Shape:
-        pairs = zip(self._block_at_rank(len(shape)), shape, strict=True)
-        return tuple(1 if size == -1 else -(-length // size) for size, length in pairs)
-
 
 SchemeLike: TypeAlias = Scheme | Preset
 
@@ -174,10 +145,9 @@ def scheme_of(scheme: SchemeLike | str) -> Scheme:
     return scheme if isinstance(scheme, Scheme) else Scheme.of(cast("Preset", scheme))
 
 
-@functools.lru_cache(maxsize=1024)
-def _block_shape(block: Shape, shape: Shape) -> Shape:
-    pairs = zip(block, shape, strict=True)
-    return tuple(max(1, length if size == -1 else min(size, length)) for size, length in pairs)
+def scale_type(scheme: Scheme) -> ScaleType:
+    """The record of the type in which a scheme's scales are stored."""
+    return SCALE_TYPES[scheme.scale_format]
 
 
 @cached
@@ -185,11 +155,11 @@ def scheme_from_key(key: str) -> Scheme:
     """The inverse of `Scheme._key`."""
     format, block, scale_format, rule = key.split("; ")
     known = Format.of(format)
-    return _shared((known, known.name, ast.literal_eval(block), scale_format, rule))
+    return shared_scheme((known, known.name, ast.literal_eval(block), scale_format, rule))
 
 
 @cached
-def _shared(values: tuple[Format, str, Shape | None, str, Any]) -> Scheme:
-    """The label keeps equal formats with different names apart in the cache."""
+def shared_scheme(values: tuple[Format, str, Shape | None, str, Any]) -> Scheme:
+    """One instance for each set of fields. The label keeps apart formats that differ in name."""
     format, _label, block, scale_format, rule = values
     return Scheme(format, block, scale_format=scale_format, scale_rule=rule)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, scale_type
 from fp8kit.checkpoint._dialects import declaration_of
 from fp8kit.checkpoint._dialects.declaration import BLOCK, CHANNEL, MX, Declaration, Form
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
@@ -128,8 +129,8 @@ def _read_described(reading: Reading, rest: dict[str, Stored]) -> None:
         if weight is None or scale is None:
             reading.faults.append(_missing(reading.source.tensors[name]))
         elif (scale.shape, scale.element) != (
-            scheme._scale_shape(weight.shape),
-            scheme._scale_element,
+            geometry.scale_shape(scheme, weight.shape),
+            scale_type(scheme).element,
         ):
             reading.faults.append(_misshapen(weight, scale, scheme))
         else:
@@ -172,7 +173,7 @@ def _read_layer(reading: Reading, weight: Stored, rest: dict[str, Stored]) -> No
         reading.faults.append(Finding("unknown-block", scale.name, cause, remedy))
         return
     scheme = Scheme(weight.element, form.block, scale_format=scale_format(scale.element))
-    shape = scheme._scale_shape(weight.shape)
+    shape = geometry.scale_shape(scheme, weight.shape)
     accepted = [shape, scale.shape] if form.block is None and scale.size == 1 else [shape]
     if len(shape) == 2 and declaration.dialect in ("modelopt", "none"):
         accepted.append(shape[:1] if form.block == CHANNEL else (shape[0], 1, shape[1], 1))
@@ -215,7 +216,7 @@ def _missing(weight: Stored) -> Finding:
 def _misshapen(weight: Stored, scale: Stored, scheme: Scheme) -> Finding:
     cause = (
         f"its shape is {list(scale.shape)}, and a weight of {list(weight.shape)} with block "
-        f"{scheme.block} needs {list(scheme._scale_shape(weight.shape))}"
+        f"{scheme.block} needs {list(geometry.scale_shape(scheme, weight.shape))}"
     )
     remedy = "Correct the block size in the quantization config, or quantize the original again"
     return Finding("misshapen-scale", scale.name, cause, remedy)

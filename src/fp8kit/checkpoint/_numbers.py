@@ -9,6 +9,7 @@ import numpy.typing as npt
 from fp8kit._backends.libraries.numpy import RAW_WORDS
 from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import Operand, Random
+from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -75,7 +76,7 @@ def squared_error(
     words: Words, element: Element, codes: Words, scale: Words, scheme: Scheme
 ) -> tuple[float, float]:
     """The sums of squares of the error and of the original, for a matrix in blocks."""
-    height = scheme._block_shape(words.shape)[0]
+    height = geometry.block_shape(scheme, words.shape)[0]
     step = max(1, _SLICE // words.shape[1])
     # A slice is whole bands of blocks, or lies within one.
     step = step // height * height or math.gcd(1 << step.bit_length() - 1, 128)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
+from fp8kit._spec import geometry
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Scheme, scheme_of
@@ -144,7 +145,7 @@ def make_plan(source: Source, out: Path, choice: Choice, skip: list[str]) -> _pl
         scale = planned(
             f"{module}.{writer.scale_name(form)}",
             "uint8" if choice.scheme == "mxfp8" else scheme.scale_format,
-            scheme._scale_shape(tensor.shape) if form.block else writer.scalar_shape,
+            geometry.scale_shape(scheme, tensor.shape) if form.block else writer.scalar_shape,
         )
         # ComfyUI fuses nothing, so there each layer keeps its own, closer scale.
         group = (module,) if choice.dialect == "comfyui" else _structure.fused_group(module)

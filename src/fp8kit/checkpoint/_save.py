@@ -9,6 +9,7 @@ from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Operand
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import scale_type
 from fp8kit.checkpoint import _tiles
 from fp8kit.checkpoint._dialects import own
 from fp8kit.checkpoint._durable import replacing, write_at
@@ -49,7 +50,7 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
                 scale_name += "_"
             schemes[name] = value.scheme, scale_name
             shape = tuple(scale[0].array.shape)
-            stored[scale_name] = planned(scale_name, value.scheme._scale_element, shape)
+            stored[scale_name] = planned(scale_name, scale_type(value.scheme).element, shape)
         if isinstance(element, Format):
             formats[name] = element
         stored[name] = planned(name, element, tuple(array.shape))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, Shape
 from fp8kit.checkpoint._safetensors import Stored, Words
 from fp8kit.checkpoint._scratch import scratch
@@ -51,7 +52,7 @@ def tiles(shape: Shape, scheme: Scheme) -> Iterator[Tile]:
     """Tiles that cover a tensor of any rank."""
     if 0 in shape:
         return
-    block = scheme._block_shape(shape)
+    block = geometry.block_shape(scheme, shape)
     if block == shape:
         shape = block = (math.prod(shape),)
     shape, block = (1, *shape), (1, *block)

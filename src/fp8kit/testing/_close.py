@@ -6,9 +6,11 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
+from fp8kit._spec.scheme import scale_type
 from fp8kit.testing._host import Stored, parts_to_host, to_host
 
 _CHUNK = 1 << 16  # elements compared at a time
@@ -71,7 +73,7 @@ def _compare_scaled(actual: Any, expected: Any, steps: int) -> str:
     if actual.shape != expected.shape:
         return f"shapes differ: actual {actual.shape}, expected {expected.shape}"
     layouts = {
-        (scheme.format, scheme._block_shape(actual.shape), scheme.scale_format)
+        (scheme.format, geometry.block_shape(scheme, actual.shape), scheme.scale_format)
         for scheme in (actual.scheme, expected.scheme)
     }
     if len(layouts) > 1:
@@ -79,7 +81,7 @@ def _compare_scaled(actual: Any, expected: Any, steps: int) -> str:
     if 0 in actual.shape:
         return ""
     (data, scale), (wanted_data, wanted_scale) = parts_to_host(actual), parts_to_host(expected)
-    scale_steps = 0 if actual.scheme.scale_format == "e8m0fnu" else steps
+    scale_steps = 0 if scale_type(actual.scheme).powers_of_two else steps
     failures = (
         _compare(scale, wanted_scale, scale_steps, "scales"),
         _compare(data, wanted_data, steps),

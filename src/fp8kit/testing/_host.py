@@ -11,6 +11,7 @@ from fp8kit._ops.casts import decode
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import scale_type
 
 
 class Stored(NamedTuple):
@@ -40,5 +41,5 @@ def parts_to_host(x: ScaledArray) -> tuple[Stored, Stored]:
     """The elements and the scales, with the scheme's types even where they are held as codes."""
     return (
         Stored(to_host(x.data).words, x.scheme.format),
-        Stored(to_host(x.scale).words, x.scheme._scale_element),
+        Stored(to_host(x.scale).words, scale_type(x.scheme).element),
     )

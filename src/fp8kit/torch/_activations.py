@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import quantize
-from fp8kit._spec.scheme import ScaleFormat, Scheme
+from fp8kit._spec.scheme import Scheme, scale_type
 
 
 class Activations(NamedTuple):
@@ -21,7 +21,7 @@ class Activations(NamedTuple):
         """What loaders pair with these weights: the same cuts along K, for each token."""
         if scale is not None or weights.block is None:
             return Activations(Scheme(weights.format), scale)
-        kind: ScaleFormat = "e8m0fnu" if weights.scale_format == "e8m0fnu" else "float32"
+        kind = weights.scale_format if scale_type(weights).powers_of_two else "float32"
         return Activations(
             dataclasses.replace(weights, block=weights.block[-1:], scale_format=kind)
         )

@@ -20,9 +20,10 @@ from fp8kit._backends.native import _core
 from fp8kit._backends.protocol import NO_RANDOM, Factor, Operand, Random
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.torch_ops import empty_scaled
+from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.reference import block_scale
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, scale_type
 from fp8kit.torch._history import expect, record
 from fp8kit.torch._recipe import Recipe, recipe_from_key
 
@@ -39,7 +40,7 @@ def flattened(x: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def _by_columns(scheme: Scheme) -> Scheme:
     """For a product that sums over a matrix's first axis."""
-    return scheme._permuted((1, 0))
+    return geometry.permuted(scheme, (1, 0))
 
 
 def _factor(data: Tensor, scale: Tensor, scheme: Scheme) -> Factor:
@@ -99,7 +100,10 @@ class _Matrix:
         """Inf and NaN get a NaN scale, since the format may have neither."""
         if not self._peak:
             return None
-        scale, dtype = _scale_for(self._peak, self._scheme), dtype_for(self._scheme._scale_element)
+        scale, dtype = (
+            _scale_for(self._peak, self._scheme),
+            dtype_for(scale_type(self._scheme).element),
+        )
         if self._x.array.is_cpu:
             finite = math.isfinite(self.amax)
             return self.amax.new_full((1, 1), scale).to(dtype) if finite else None

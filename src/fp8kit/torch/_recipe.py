@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
+from fp8kit._spec import geometry
 from fp8kit._spec.cast import ROUNDINGS, Rounding
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.scheme import Scheme, SchemeLike, scheme_from_key, scheme_of
@@ -124,7 +125,7 @@ def recipe_from_key(key: str) -> Recipe:
 def _require_usable(role: str, scheme: Scheme, history: int) -> None:
     if scheme.block and set(scheme.block[:-2]) - {1}:
         raise ValueError(f"the {role} is a matrix, so its block cannot be {scheme.block}")
-    if history and scheme._block_at_rank(2) != (-1, -1):
+    if history and geometry.block_at_rank(scheme, 2) != (-1, -1):
         raise ValueError(
             f"delayed scaling keeps one scale for a tensor, and the {role} has {scheme!r}: "
             "use Scheme.of('tensor'), or history=0"

@@ -10,11 +10,12 @@ from fp8kit._backends.native import product
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
 from fp8kit._backends.native.matrices import Floats, Matrices
 from fp8kit._backends.protocol import NO_RANDOM, Array, Factor, Operand, Random
+from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 
 class Native:
@@ -35,9 +36,9 @@ class Native:
 
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
         source = np.broadcast_to(scales.library.host(scales.array), shape)
-        rounded, target = like.library.allocate(shape, scheme._scale_element)
+        rounded, target = like.library.allocate(shape, scale_type(scheme).element)
         cast = plain_cast(scheme.format)
-        convert("round_scales", source, scales.element, cast, target, scheme._scale_element)
+        convert("round_scales", source, scales.element, cast, target, scale_type(scheme).element)
         return like.library.publish(rounded, like.array)
 
     def quantize(
@@ -53,10 +54,12 @@ class Native:
         if scale is not None:
             scales = library.host(scale)
             return _run("quantize_scaled", x, cast, result, None, random, scheme, scales), scale
-        scale, scales = library.allocate(scheme._scale_shape(x.array.shape), scheme._scale_element)
+        scale, scales = library.allocate(
+            geometry.scale_shape(scheme, x.array.shape), scale_type(scheme).element
+        )
         if 0 in x.array.shape:
             ones = np.broadcast_to(np.uint8(1), scales.shape)  # the scale of an empty block
-            convert("round_scales", ones, "uint8", cast, scales, scheme._scale_element)
+            convert("round_scales", ones, "uint8", cast, scales, scale_type(scheme).element)
         data = _run("quantize", x, cast, result, None, random, scheme, scales)
         return data, library.publish(scale, x.array)
 

@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from fp8kit._backends.native import _core, runtime, settings
 from fp8kit._backends.protocol import NO_RANDOM, Random
+from fp8kit._spec import geometry
 from fp8kit._spec.cast import Cast, make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -35,7 +36,7 @@ def convert(
         source,
         target,
         scales,
-        block or scheme._block_shape(source.shape) if scheme else (),
+        block or geometry.block_shape(scheme, source.shape) if scheme else (),
         None if bits is None else plain_words(bits.library.host(bits.array)),
         seed,
         offset,

@@ -7,7 +7,7 @@ from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS, Cast
 from fp8kit._spec.elements import WIDE, Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, scale_type
 
 FOUND_NAN, FOUND_BAD_CODE, FOUND_BAD_SCALE = 1, 2, 4
 
@@ -38,7 +38,7 @@ def pack(
         _pack_format(source) if isinstance(source, Format) else b"",
         not native,
         _type(target),
-        _type(scheme._scale_element) if scheme else 0,
+        _type(scale_type(scheme).element) if scheme else 0,
         bool(scheme and scheme.scale_rule == "floor"),
         streamed,
     )
@@ -55,7 +55,7 @@ def pack_product(
     return struct.pack(
         "20s20s2i2i2q",
         *(_pack_format(each) if isinstance(each, Format) else b"" for each in elements),
-        *(_type(scheme._scale_element if scheme else "float32") for scheme in schemes),
+        *(_type(scale_type(scheme).element if scheme else "float32") for scheme in schemes),
         *((emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)),
         emulation.period if emulation else 0,
         along_k,

@@ -8,11 +8,12 @@ from fp8kit._backends.native.backend import NATIVE, host_floats
 from fp8kit._backends.portable import codes, numbers, philox, scaling
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
 from fp8kit._backends.protocol import Array, Factor, Operand, Random
+from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import INTEGERS, Element, size_of
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 
 class Portable:
@@ -38,9 +39,11 @@ class Portable:
             words = scaling.round_up(_float32_words(scales), scheme)
         else:  # values on the host are checked and rounded there
             rounded = NATIVE.round_scales(scales, scheme, tuple(scales.array.shape), scales)
-            words = _words_beside(Operand(rounded, scheme._scale_element, scales.library), like)
+            words = _words_beside(
+                Operand(rounded, scale_type(scheme).element, scales.library), like
+            )
         words = array_namespace(words).broadcast_to(words, shape or (1,))
-        return _stored(words, scheme._scale_element, like, None, shape)
+        return _stored(words, scale_type(scheme).element, like, None, shape)
 
     def quantize(
         self,
@@ -55,10 +58,10 @@ class Portable:
         value = numbers.unpack(words, FLOAT32)
         if scale is None:
             chosen = scaling.choose(scaling.block_maxima(words & 0x7FFFFFFF, scheme), scheme)
-            shape = scheme._scale_shape(tuple(x.array.shape))
-            scale = _stored(chosen, scheme._scale_element, x, None, shape)
+            shape = geometry.scale_shape(scheme, tuple(x.array.shape))
+            scale = _stored(chosen, scale_type(scheme).element, x, None, shape)
         divisor = _spread(scale, scheme, x)
-        if scheme.scale_format == "e8m0fnu":
+        if scale_type(scheme).powers_of_two:
             quotient = value._replace(exponent=value.exponent - divisor.exponent)
         else:
             quotient = numbers.divide(value, divisor)
@@ -181,7 +184,7 @@ def _floats(x: Operand, like: Operand) -> Array:
 
 
 def _spread(scale: Array, scheme: Scheme, x: Operand) -> Number:
-    values = _read(Operand(scale, scheme._scale_element, x.library))
+    values = _read(Operand(scale, scale_type(scheme).element, x.library))
     return scaling.spread(values, scheme, tuple(x.array.shape))
 
 

@@ -5,7 +5,8 @@ from array_api_compat import array_namespace, device
 from fp8kit._backends.portable import numbers
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, clip, select
 from fp8kit._backends.protocol import Array
-from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit._spec import geometry
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 ONE, SMALLEST_NORMAL, NAN = 127 << 23, 1 << 23, 0x7FC00000  # float32 words
 
@@ -18,8 +19,8 @@ def block_maxima(magnitudes: Array, scheme: Scheme) -> Array:
     """Of float32 words without signs, which put Inf and NaN above every finite value."""
     xp, shape, place = array_namespace(magnitudes), tuple(magnitudes.shape), device(magnitudes)
     if 0 in shape:
-        return xp.zeros(scheme._scale_shape(shape), dtype=xp.int32, device=place)
-    for axis, size in reversed(list(enumerate(scheme._block_shape(shape)))):
+        return xp.zeros(geometry.scale_shape(scheme, shape), dtype=xp.int32, device=place)
+    for axis, size in reversed(list(enumerate(geometry.block_shape(scheme, shape)))):
         if size > 1:
             if short := -shape[axis] % size:
                 zeros = xp.zeros(_with(magnitudes.shape, axis, short), dtype=xp.int32, device=place)
@@ -34,7 +35,7 @@ def spread(scales: Number, scheme: Scheme, shape: Shape) -> Number:
     xp = array_namespace(scales.exponent)
 
     def repeated(field: Array) -> Array:
-        for axis, size in enumerate(scheme._block_shape(shape)):
+        for axis, size in enumerate(geometry.block_shape(scheme, shape)):
             if size > 1 and (count := field.shape[axis]) > 1:
                 now = tuple(field.shape)
                 field = xp.reshape(field, _with(now, axis, count, 1))
@@ -51,7 +52,7 @@ def choose(amax: Array, scheme: Scheme) -> Array:
     xp, format = array_namespace(amax), scheme.format
     largest = numbers.unpack(amax, FLOAT32)
     limit = numbers.unpack(xp.full_like(amax, format._max_code), Layout.of(format))
-    if scheme.scale_format == "e8m0fnu":
+    if scale_type(scheme).powers_of_two:
         exponent = largest.exponent - limit.exponent
         if scheme.scale_rule == "ceil":
             exponent = exponent + as_type(largest.significand > limit.significand)
@@ -67,9 +68,9 @@ def round_up(scale: Array, scheme: Scheme) -> Array:
     valid = (scale > 0) & (scale <= FLOAT32.max_code)
     number, layout = (
         numbers.unpack(select(valid, scale, NAN), FLOAT32),
-        Layout.of(scheme._scale_element),
+        Layout.of(scale_type(scheme).element),
     )
-    if scheme.scale_format != "e8m0fnu":
+    if not scale_type(scheme).powers_of_two:
         return numbers.pack(number, layout, clamp=True, rounding="toward_positive")
     code = numbers.round_magnitude(number, layout, "toward_positive")
     return select(valid, clip(code, 0, layout.max_code), 255)

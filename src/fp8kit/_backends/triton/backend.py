@@ -9,11 +9,12 @@ from fp8kit._backends.native.backend import NATIVE, host_floats
 from fp8kit._backends.protocol import Array, Factor, Operand, Random
 from fp8kit._backends.triton import cards, constants, kernels, tensor_cores
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
+from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import INTEGERS, Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 
 class Triton:
@@ -40,7 +41,7 @@ class Triton:
         return out
 
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
-        rounded = _empty(shape, scheme._scale_element, like)
+        rounded = _empty(shape, scale_type(scheme).element, like)
         if scales.library is TORCH and scales.array.device == like.array.device:
             _make_scales(scales._replace(array=scales.array.expand(shape)), rounded, scheme, True)
             return rounded
@@ -66,12 +67,12 @@ class Triton:
         given = scale is not None
         tiles, scaling = _tiling(shape, scheme, fuse=not given), None
         if scale is None:
-            scale = _empty(scheme._scale_shape(shape), scheme._scale_element, x)
+            scale = _empty(geometry.scale_shape(scheme, shape), scale_type(scheme).element, x)
             if tiles.whole_blocks:
                 scaling = constants.scaling(scheme)
             else:
                 _measure(x, scale, scheme)
-        types = {"SCALE": constants.stored(scheme._scale_element), "SCALING": scaling}
+        types = {"SCALE": constants.stored(scale_type(scheme).element), "SCALING": scaling}
         _narrow(x, out, cast, random, tiles, words_of(scale), GIVEN=given, **types)
         return out, scale
 
@@ -80,7 +81,7 @@ class Triton:
     ) -> Array:
         out = _result(codes, result, out)
         tiles = _tiling(tuple(out.shape), scheme, fuse=False)
-        scales = words_of(scale).contiguous(), scheme._scale_element
+        scales = words_of(scale).contiguous(), scale_type(scheme).element
         _widen(codes, out, scheme.format, result, tiles, scales)
         return out
 
@@ -140,7 +141,11 @@ def _source(x: Operand) -> torch.Tensor:
 
 
 def _tiling(shape: Shape, scheme: Scheme, fuse: bool, size: int = TILE) -> Tiling:
-    return flat_tiling(0) if 0 in shape else tiling(shape, scheme._block_shape(shape), fuse, size)
+    return (
+        flat_tiling(0)
+        if 0 in shape
+        else tiling(shape, geometry.block_shape(scheme, shape), fuse, size)
+    )
 
 
 def _measure(x: Operand, scale: torch.Tensor, scheme: Scheme) -> None:
@@ -158,7 +163,7 @@ def _make_scales(source: Operand, scale: torch.Tensor, scheme: Scheme, given: bo
         _source(source),
         words_of(scale),
         SOURCE=constants.stored(source.element),
-        SCALE=constants.stored(scheme._scale_element),
+        SCALE=constants.stored(scale_type(scheme).element),
         SCALING=constants.GIVEN_SCALES if given else constants.scaling(scheme),
         GIVEN=given,
     )

@@ -10,6 +10,7 @@ from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.protocol import Backend, Factor, Operand
 from fp8kit._backends.triton import cards, constants, product_kernels
 from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import scale_type
 
 _PERIOD = 128  # products between promotions, as in DeepSeek-V3
 _LEAST_STEP = 32
@@ -57,7 +58,7 @@ def _side(backend: Backend, x: Factor, transposed: bool) -> _Side | None:
     codes = words_of(x.data.array).reshape(-1, depth)
     if x.scheme is None or x.scale is None:
         scales = codes.new_ones((1, 1), dtype=torch.float32)
-    elif isinstance(element := x.scheme._scale_element, Format):
+    elif isinstance(element := scale_type(x.scheme).element, Format):
         scales = backend.decode(Operand(x.scale, element, TORCH), element, "float32", None)
     else:
         scales = x.scale.float()

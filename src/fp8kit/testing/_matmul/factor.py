@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme
 from fp8kit.testing._host import Stored, parts_to_host, to_host
@@ -87,12 +88,12 @@ def factor_of(name: str, x: Any) -> Factor:
     """The operand `"a"` or `"b"`, which has at least one axis."""
     if isinstance(x, ScaledArray):
         (words, element), scales = parts_to_host(x)
-        block, scale = x.scheme._block_shape(x.shape), scales.values(np.float32)
+        block, scale = geometry.block_shape(x.scheme, x.shape), scales.values(np.float32)
     else:
         words, element = to_host(x)
         if element == "uint8":
             raise TypeError(f"{name} holds uint8, which looks like codes: wrap it in a ScaledArray")
-        block = Scheme()._block_shape(words.shape)
+        block = geometry.block_shape(Scheme(), words.shape)
         scale = np.ones((1,) * words.ndim, np.float32)
     shape = words.shape
     if len(shape) == 1:

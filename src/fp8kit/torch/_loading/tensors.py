@@ -9,6 +9,7 @@ from fp8kit._backends.libraries.torch import TORCH, words_of
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import WIDE
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
@@ -87,7 +88,7 @@ class Tensors:
 def _part(stack: _layers.Layer, part: Stored, expert: int, start: int) -> ScaledArray:
     """Where the part starts inside a block, each of its rows gets a copy of its block's scales."""
     scheme, scales = stack.scheme, _read(stack.scale)
-    experts, height, width = scheme._block_shape(stack.weight.shape)
+    experts, height, width = geometry.block_shape(scheme, stack.weight.shape)
     step = 1 if start % height and scales.shape[1] > 1 else height
     if scheme.block is not None:
         block = scheme.block[-2:] if step == height else (1, width)
