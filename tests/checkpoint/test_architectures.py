@@ -150,7 +150,7 @@ def test_stacked_experts_are_written_one_by_one(tmp_path, dialect):
 def test_models_that_would_misload_are_refused(tmp_path, name, cause, code):
     source, out = tmp_path / "source", tmp_path / "out"
     build(name, TEXT, source)
-    with pytest.raises(checkpoint.CheckpointError, match=f"{cause}(?s:.*)--force"):
+    with pytest.raises(checkpoint.CheckpointError, match=f"{cause}(?s:.*)force=True"):
         checkpoint.quantize(source, out)
     assert not out.exists()
     assert {f.code for f in checkpoint.quantize(source, out, force=True).warnings} == {code}

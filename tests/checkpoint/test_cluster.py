@@ -11,7 +11,7 @@ import distributed
 import pytest
 
 from fp8kit import checkpoint
-from fp8kit.checkpoint import _cluster
+from fp8kit.checkpoint._writing import cluster as connection
 
 from support.checkpoints import command, files_in, write_llama
 
@@ -67,7 +67,7 @@ def test_a_malformed_address_ends_the_command(source, tmp_path, address):
 
 @pytest.mark.parametrize("listening", [False, True])
 def test_a_port_that_never_answers(source, tmp_path, monkeypatch, listening):
-    monkeypatch.setattr(_cluster, "_PATIENCE", 0.5)
+    monkeypatch.setattr(connection, "_PATIENCE", 0.5)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listening:

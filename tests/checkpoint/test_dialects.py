@@ -137,7 +137,7 @@ def assert_converted(source, out, dialect):
 def test_converted_files_load_in_transformers(tmp_path, name, dialect):
     source = shared(f"checkpoints/{name}")
     if (name, dialect) == ("modelopt-channel", "fp8"):
-        with pytest.raises(checkpoint.CheckpointError, match=f"would change: use --dialect {CT}"):
+        with pytest.raises(checkpoint.CheckpointError, match=f"would change: use `dialect='{CT}'`"):
             checkpoint.convert(source, tmp_path, dialect=dialect)
     else:
         assert not checkpoint.check(source, loader="transformers").ok

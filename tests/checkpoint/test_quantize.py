@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8kit import checkpoint
-from fp8kit.checkpoint import _tiles
+from fp8kit.checkpoint._files import tiles
 
 from support import checkpoints
 from support.checkpoints import command, config_of, files_in, tensors_in, write_llama, write_model
@@ -35,8 +35,8 @@ def block_maxima(weight, scheme):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_bytes_equal_torchs_however_tiled(tmp_path, monkeypatch, scheme, dtype, shape, tile):
     if tile:
-        monkeypatch.setattr(_tiles, "USUAL", tile[0])
-        monkeypatch.setattr(_tiles, "LARGEST", max(tile[1], 128 * 128 * (scheme == "block")))
+        monkeypatch.setattr(tiles, "USUAL", tile[0])
+        monkeypatch.setattr(tiles, "LARGEST", max(tile[1], 128 * 128 * (scheme == "block")))
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(shape, generator=generator) * torch.logspace(-2, 1, shape[0])[:, None]
     weight = weight.to(dtype)

@@ -58,7 +58,9 @@ def unfinished(source, tmp_path):
     """A run that got as far as writing all its shards."""
     (tmp_path / "out").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fp8kit.checkpoint._destination.Destination.finish", lambda self: None)
+        patch.setattr(
+            "fp8kit.checkpoint._writing.destination.Destination.finish", lambda self: None
+        )
         checkpoint.quantize(source, tmp_path / "out")
     return tmp_path / "out"
 
@@ -138,7 +140,7 @@ def test_other_files_are_kept(source, unfinished, wanted, tmp_path):
     (tmp_path / "notes").mkdir()
     for out, name in ((tmp_path / "notes", "notes.txt"), (unfinished, "tokenizer.json")):
         (out / name).write_text("mine")
-        with pytest.raises(checkpoint.CheckpointError, match=r"other files.*--overwrite"):
+        with pytest.raises(checkpoint.CheckpointError, match=r"other files.*overwrite=True"):
             checkpoint.quantize(source, out, force=True)
         assert (out / name).read_text() == "mine"
     (tmp_path / "notes" / "model.safetensors").write_text("loaders would prefer this to the shards")
@@ -154,7 +156,7 @@ def test_a_finished_result_counts_only_if_every_byte_is_ours(source, tmp_path, o
     content = bytearray((tmp_path / file).read_bytes())
     content[-1] ^= 1
     (tmp_path / file).write_bytes(content)
-    with pytest.raises(checkpoint.CheckpointError, match="--overwrite"):
+    with pytest.raises(checkpoint.CheckpointError, match="overwrite=True"):
         checkpoint.quantize(source, tmp_path / out)
     assert (tmp_path / file).read_bytes() == content
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import fp8kit
 from fp8kit import checkpoint
-from fp8kit.checkpoint import _tiles
+from fp8kit.checkpoint._files import tiles
 
 FORMATS = [f for f in fp8kit.formats() if f.signed] + [fp8kit.Format(3, 2, bias=5, name="mine")]
 SIZES = st.one_of(st.just(-1), st.integers(1, 7))
@@ -48,8 +48,8 @@ def test_any_scheme(tmp_path_factory, format, shape, block, scale_format, transp
     assert_identical(opened["w"].scale, scaled.scale)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tiles, "USUAL", tile)
-        patch.setattr(_tiles, "LARGEST", tile)
+        patch.setattr(tiles, "USUAL", tile)
+        patch.setattr(tiles, "LARGEST", tile)
         checkpoint.dequantize(folder / "a.safetensors", folder / "b.safetensors", dtype="float32")
     assert_identical(load_file(folder / "b.safetensors")["w"].numpy(), fp8kit.dequantize(scaled))
 

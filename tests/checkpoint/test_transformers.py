@@ -51,7 +51,7 @@ def test_weights_only_leaves_activations_alone(tmp_path, scheme):
 def test_experts(tmp_path, dialect, scheme):
     source, options = shared("checkpoints/moe-bf16"), {"dialect": dialect, "scheme": scheme}
     if dialect == CT and scheme in ("block", "mxfp8"):
-        with pytest.raises(checkpoint.CheckpointError, match=r"raises on experts(?s:.*)Use --sch"):
+        with pytest.raises(checkpoint.CheckpointError, match=r"raises on experts(?s:.*)Use `sch"):
             checkpoint.quantize(source, tmp_path, **options)
         checkpoint.quantize(source, tmp_path, force=True, **options)
         assert_misloads(tmp_path)
@@ -80,7 +80,7 @@ def test_ragged_sizes_are_refused_exactly_where_they_misload(tmp_path, inner, op
     else:
         models.assert_loads_exactly(out)
         return
-    assert "--scheme channel --dialect compressed-tensors; or pass --force" in refusal
+    assert "`scheme='channel', dialect='compressed-tensors'`; or pass `force=True`" in refusal
     assert not out.exists()
     checkpoint.quantize(source, out, force=True, **options)
     assert not checkpoint.check(out, loader="transformers").ok

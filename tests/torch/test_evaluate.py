@@ -245,7 +245,7 @@ def test_bad_models(llama, tmp_path):
         (bare, {"text": TEXT}, "needs the tokenizer"),
         (tmp_path / "fp8", {}, "already quantized.*--against"),
         (llama, {"against": llama}, "no FP8 layer"),
-        (llama, {"against": llama, "max_kl": 1}, "drop --scheme"),
+        (llama, {"against": llama, "max_kl": 1}, "drop `schemes`"),
     ]:
         with pytest.raises(ValueError, match=cause):
             evaluate(model, **options)

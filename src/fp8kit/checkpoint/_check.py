@@ -5,11 +5,11 @@ from collections import Counter
 from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit.checkpoint import _layers, _rules, _values
-from fp8kit.checkpoint._loaders import LOADERS, LoaderName, loaders_for
-from fp8kit.checkpoint._paths import PathLike
+from fp8kit.checkpoint._checks import headers, values
+from fp8kit.checkpoint._checks.loaders import LOADERS, LoaderName
+from fp8kit.checkpoint._dialects.parse import Layer, parse
+from fp8kit.checkpoint._files import PathLike, load
 from fp8kit.checkpoint._results import CheckpointError, Finding, Report
-from fp8kit.checkpoint._source import load
 
 
 def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: int = 1) -> Report:
@@ -35,28 +35,28 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
     require_choice("loader", loader, (*get_args(LoaderName), None))
     ranks = require_integer("tensor_parallel", tensor_parallel)
     if ranks < 1:
-        raise ValueError(f"tensor_parallel must be at least 1; got {ranks}")
+        raise ValueError(f"`tensor_parallel` must be at least 1; got {ranks}")
     if ranks > 1 and (loader := loader or "vllm") != "vllm":
         raise ValueError(f"the tensor-parallel rules are vllm's, and the loader is {loader}")
     try:
-        reading = _layers.read(load(path))
+        parsed = parse(load(path))
     except CheckpointError as error:
         remedy = "Nothing else can be checked until this is put right"
         finding = Finding("unreadable", os.fspath(path), str(error), remedy)
         return Report(dialect="unknown", schemes={}, sizes={}, loaders={}, findings=(finding,))
 
-    loaders = [LOADERS[name] for name in ((loader,) if loader else loaders_for(reading.dialect))]
-    findings = _rules.review(reading, loaders, ranks)
+    loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
+    findings = headers.review(parsed, loaders, ranks)
     if len({f.loader for f in findings if f.loader and f.severity == "fault"}) < len(loaders):
-        findings = [_rules.as_warning(f) if f.loader else f for f in findings]
-    findings += [*_values.scan_scales(reading), *_values.scan_weights(reading)]
+        findings = [headers.as_warning(f) if f.loader else f for f in findings]
+    findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
 
     sizes: Counter[str] = Counter()
-    for name, tensor in reading.source.tensors.items():
-        sizes[str(reading.declaration.formats.get(name, tensor.element))] += tensor.nbytes
-    schemes = Counter(map(_scheme_name, reading.layers.values()))
+    for name, tensor in parsed.source.tensors.items():
+        sizes[str(parsed.declaration.formats.get(name, tensor.element))] += tensor.nbytes
+    schemes = Counter(map(_scheme_name, parsed.layers.values()))
     return Report(
-        dialect=reading.dialect,
+        dialect=parsed.dialect,
         schemes=dict(schemes),
         sizes=dict(sizes.most_common()),
         loaders={known.name: known.version for known in loaders},
@@ -64,7 +64,7 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
     )
 
 
-def _scheme_name(layer: _layers.Layer) -> str:
-    form, scheme = layer.form, layer.scheme
-    block = f" {'x'.join(map(str, form.block or ()))}" if form.kind == "block" else ""
-    return f"{scheme.format}, {form.kind}{block}, {scheme.scale_format} scales"
+def _scheme_name(layer: Layer) -> str:
+    kind, scheme = layer.kind, layer.scheme
+    block = f" {'x'.join(map(str, scheme.block or ()))}" if kind == "block" else ""
+    return f"{scheme.format}, {kind}{block}, {scheme.scale_format} scales"

@@ -1,25 +1,28 @@
 """`convert`: the same values under another dialect's names."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
-from fp8kit._spec.elements import Element
+from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
-from fp8kit._spec.scheme import Scheme, Shape
-from fp8kit.checkpoint import _layers, _plan, _structure, _values
-from fp8kit.checkpoint._dialects import WRITERS, Dialect
-from fp8kit.checkpoint._dialects.declaration import Form, Writer
-from fp8kit.checkpoint._layers import E8M0, Layer, Reading
-from fp8kit.checkpoint._paths import PathLike
-from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, refusal
-from fp8kit.checkpoint._run import Progress, run
-from fp8kit.checkpoint._safetensors import Stored, planned
-from fp8kit.checkpoint._source import load
-from fp8kit.checkpoint._steps import Step
+from fp8kit._spec.scheme import Scheme, scale_type
+from fp8kit.checkpoint._checks.values import require_finite_scales
+from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
+from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
+from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._files import PathLike, load, planned
+from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model.selection import skip_list
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, refusal
+from fp8kit.checkpoint._writing.plan import Plan, assemble, out_path
+from fp8kit.checkpoint._writing.run import Progress, run
+from fp8kit.checkpoint._writing.steps import Step
 
 _REQUANTIZE = "use `fp8kit dequantize` and then `fp8kit quantize`, which rounds again"
 
@@ -49,12 +52,12 @@ def convert(
     ('fc.weight',)
     """
     require_choice("dialect", dialect, get_args(Dialect))
-    target = _plan.out_path(out)
-    reading = _layers.read(load(source)).require_values()
-    plan = _make_plan(reading, target, WRITERS[dialect])
-    findings = [*_values.require_finite_scales(reading), *_losses(reading, dialect), *plan.review()]
-    if not force and (faults := [finding for finding in findings if finding.severity == "fault"]):
-        working = " or ".join(f"--dialect {name}" for name in _alternatives(reading, target))
+    target = out_path(out)
+    parsed = parse(load(source)).require_values()
+    plan = _make_plan(parsed, target, WRITERS[dialect])
+    findings = [*require_finite_scales(parsed), *_losses(parsed, WRITERS[dialect]), *plan.review()]
+    if not force and (faults := faults_in(findings)):
+        working = " or ".join(f"`dialect={name!r}`" for name in _alternatives(parsed, target))
         advice = (
             f"Use {working}" if working else "`fp8kit dequantize` gives a checkpoint that loads"
         )
@@ -64,13 +67,14 @@ def convert(
     )
 
 
-def _make_plan(reading: Reading, out: Path, writer: Writer) -> _plan.Plan:
-    source, layers, plain = reading.source, dict(reading.layers), dict(reading.plain)
-    for tensor in reading.unscaled:
-        if _structure.role_of(tensor, source) == "linear":
+def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
+    source, layers, plain = parsed.source, dict(parsed.layers), dict(parsed.plain)
+    for tensor in parsed.unscaled:
+        if structure.role_of(tensor, source) == "linear":
             one = planned("", "float32", (1, 1), np.float32(1).tobytes())
-            scheme, form = Scheme(tensor.element), Form(None, "none")
-            layers[tensor.name] = Layer(plain.pop(tensor.name), one, scheme, form, "")
+            layers[tensor.name] = Layer(
+                plain.pop(tensor.name), one, Scheme(tensor.element), "none", ""
+            )
     if not layers:
         raise CheckpointError(f"{source.path} has no FP8 layer to convert: use `fp8kit quantize`")
     first = next(iter(layers.values()))
@@ -87,14 +91,16 @@ def _make_plan(reading: Reading, out: Path, writer: Writer) -> _plan.Plan:
         return [Step(tensor, tensor)]
 
     modules = [layer.weight.module for layer in layers.values()]
-    quantization = writer.config(first.form, modules, _plan.skip_list(source, plain.values()))
-    return _plan.assemble(
+    quantization = writer.config(
+        first.scheme, first.activations, modules, skip_list(source, plain.values())
+    )
+    return assemble(
         source,
         out,
-        writer.name,
+        writer,
         {"command": "convert", "dialect": writer.name},
         ((t, steps_for(n)) for n, t in source.tensors.items() if n in layers or n in plain),
-        _plan.configured(source, quantization),
+        quantization and source.config_with(quantization),
         layers,
         {},
     )
@@ -102,65 +108,58 @@ def _make_plan(reading: Reading, out: Path, writer: Writer) -> _plan.Plan:
 
 def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
     """Why a dialect cannot hold a layer as it is."""
-    form, comfy = layer.form, writer.name == "comfyui"
-    if layer.weight.module == layer.weight.name or not (comfy or len(layer.weight.shape) == 2):
+    weight, kind, block = layer.weight, layer.kind, layer.scheme.block
+    if weight.module == weight.name or not (writer.one_file or len(weight.shape) == 2):
         return f"the {writer.name} dialect scales only matrices named *.weight: {_REQUANTIZE}"
-    if layer.scheme.format.name not in ("float8_e4m3fn", "float8_e5m2")[: 1 + comfy]:
+    if layer.scheme.format.name not in writer.formats:
         return f"the {writer.name} dialect has no {layer.scheme.format}: {_REQUANTIZE}"
-    sized = form.block is not None and len(form.block) == 2 and min(form.block) > 0
-    if (form.kind == "block" and not sized) or (
-        form.kind == "mxfp8" and layer.scale.element != E8M0
-    ):
+    if kind == "block" and not (block and len(block) == 2 and min(block) > 0):
         return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
-    if form.kind not in writer.kinds:
-        others = " or ".join(name for name, other in WRITERS.items() if form.kind in other.kinds)
+    if kind not in writer.kinds:
+        others = " or ".join(f"`dialect={n!r}`" for n, w in WRITERS.items() if kind in w.kinds)
         return (
-            f"the {writer.name} dialect has no {form.kind} scales, so the values would change: "
-            f"use --dialect {others}, or else {_REQUANTIZE}"
+            f"the {writer.name} dialect has no {kind} scales, so the values would change: "
+            f"use {others}, or else {_REQUANTIZE}"
         )
-    if form != first.form and not comfy:
+    alike = (kind, block, layer.activations) == (first.kind, first.scheme.block, first.activations)
+    if not (alike or writer.one_file):
         return f"it is scaled differently from {first.weight.name}: {_REQUANTIZE}"
-    if form.activations == "static" and (layer.input_scale is None or layer.input_scale.size != 1):
+    if layer.activations == "static" and (layer.input_scale is None or layer.input_scale.size != 1):
         return f"its activations are static, and it lacks the one input scale: {_REQUANTIZE}"
     return None
 
 
 def _layer_steps(layer: Layer, writer: Writer) -> list[Step]:
-    module, form = layer.weight.module, layer.form
-
-    def renamed(scale: Stored, name: str, shape: Shape) -> Step:
-        element: Element = scale.element
-        if form.kind == "mxfp8" and element == E8M0:
-            scale, element = scale._replace(element="uint8"), "uint8"
-        elif element == E8M0 or writer.scale_type(element) != element:
-            element = "float32"
-        return Step(scale, planned(f"{module}.{name}", element, shape))
-
-    shape = layer.scale.shape if form.block else writer.scalar_shape
-    steps = [Step(layer.weight, layer.weight), renamed(layer.scale, writer.scale_name(form), shape)]
-    if layer.input_scale and form.activations == "static":
-        steps.append(renamed(layer.input_scale, writer.input_scale_name, writer.scalar_shape))
-    return steps + [Step(m, m) for m in writer.markers(module, layer.scheme.format, form)]
+    """Scales keep their type where the dialect has it, and otherwise widen to float32."""
+    scheme, scale = layer.scheme, layer.scale
+    if layer.kind == "mxfp8":
+        scale = scale._replace(element="uint8")
+    elif scale_type(scheme).powers_of_two or writer.scale_type(scale.element) != scale.element:
+        scheme = dataclasses.replace(scheme, scale_format="float32", scale_rule="ceil")
+    parts = writer.parts(layer.weight, scheme, layer.activations)
+    steps = [Step(layer.weight, parts.codes), Step(scale, parts.scale)]
+    if (given := layer.input_scale) and (stored := parts.extra_scales.get("input")):
+        element = writer.scale_type(given.element if given.element in FLOATS else "float32")
+        steps.append(Step(given, planned(stored.name, element, stored.shape)))
+    return steps + [Step(marker, marker) for marker in parts.markers]
 
 
-def _losses(reading: Reading, dialect: str) -> Iterator[Finding]:
+def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
     """What the result says differently from the source, although its weights are the same."""
-    for scale in reading.cache_scales:
+    for scale in parsed.cache_scales:
         cause = "this scale for the attention cache is not carried over"
         remedy = "Leave the cache unquantized, or serve the source"
         yield Finding("cache-scale-dropped", scale.name, cause, remedy, "warning")
-    for name, layer in reading.layers.items():
-        if dialect == "fp8" and layer.form.activations == "none":
-            cause = "the fp8 dialect cannot say weights-only, so GPUs will quantize activations too"
-            remedy = "Use --dialect compressed-tensors to prevent that"
+    for name, layer in parsed.layers.items():
+        if layer.activations == "none" and not writer.weights_only:
+            cause = f"{writer.name} cannot say weights-only, so GPUs will quantize activations too"
+            remedy = f"Use `dialect={writers(one_file=False)[0].name!r}` to prevent that"
             yield Finding("activations-changed", name, cause, remedy, "warning")
 
 
-def _alternatives(reading: Reading, out: Path) -> Iterator[str]:
-    for name in ("compressed-tensors", "fp8"):
-        try:
-            findings = _make_plan(reading, out, WRITERS[name]).review()
-        except CheckpointError:
-            continue
-        if all(finding.severity != "fault" for finding in findings):
-            yield name
+def _alternatives(parsed: ParsedCheckpoint, out: Path) -> Iterator[str]:
+    """The dialects for a folder in which this checkpoint would load."""
+    for writer in writers(one_file=False):
+        with contextlib.suppress(CheckpointError):
+            if not faults_in(_make_plan(parsed, out, writer).review()):
+                yield writer.name

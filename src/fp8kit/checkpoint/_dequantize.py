@@ -1,26 +1,24 @@
 """`dequantize`: any dialect back to a plain checkpoint."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
-from fp8kit.checkpoint import _layers, _plan, _values
-from fp8kit.checkpoint._paths import PathLike
+from fp8kit.checkpoint._checks import values
+from fp8kit.checkpoint._dialects.parse import parse
+from fp8kit.checkpoint._files import FileTensor, ModelDtype, PathLike, load, planned
 from fp8kit.checkpoint._results import CheckpointError, Summary
-from fp8kit.checkpoint._run import Progress, run
-from fp8kit.checkpoint._safetensors import Stored, planned
-from fp8kit.checkpoint._source import load
-from fp8kit.checkpoint._steps import Dequantize, Step
-
-Dtype = Literal["bfloat16", "float16", "float32"]
+from fp8kit.checkpoint._writing.plan import assemble, out_path
+from fp8kit.checkpoint._writing.run import Progress, run
+from fp8kit.checkpoint._writing.steps import Dequantize, Step
 
 
 def dequantize(
     source: PathLike,
     out: PathLike,
     *,
-    dtype: Dtype = "bfloat16",
+    dtype: ModelDtype = "bfloat16",
     dry_run: bool = False,
     overwrite: bool = False,
     scheduler: str | None = None,
@@ -41,34 +39,34 @@ def dequantize(
     [[896.0, 3.0]]
     """
     wide = type_name(dtype) or repr(dtype)
-    require_choice("dtype", wide, get_args(Dtype))
-    target = _plan.out_path(out)
+    require_choice("dtype", wide, get_args(ModelDtype))
+    target = out_path(out)
     model = load(source)
-    reading = _layers.read(model).require_values()
-    changed = [*reading.layers, *(tensor.name for tensor in reading.unscaled)]
+    parsed = parse(model).require_values()
+    changed = [*parsed.layers, *(tensor.name for tensor in parsed.unscaled)]
     if not changed:
         raise CheckpointError(f"there is nothing to dequantize: {model.path} has no FP8 tensor")
-    warnings = _values.require_finite_scales(reading)
+    warnings = values.require_finite_scales(parsed)
 
-    def step_for(tensor: Stored) -> Step:
+    def step_for(tensor: FileTensor) -> Step:
         result = planned(tensor.name, wide, tensor.shape)
-        if layer := reading.layers.get(tensor.name):
+        if layer := parsed.layers.get(tensor.name):
             return Dequantize(layer.weight, result, layer.scale, layer.scheme)
-        tensor = reading.plain[tensor.name]
+        tensor = parsed.plain[tensor.name]
         narrow = wide == "float32" and tensor.element in ("bfloat16", "float16")
         return Step(tensor, result if narrow or isinstance(tensor.element, Format) else tensor)
 
-    config = _plan.configured(model, None)
+    config = None if model.config is None else model.plain_config
     if config is not None:
         config.setdefault("torch_dtype" if "torch_dtype" in config else "dtype", wide)
         for place in (config, config.get("text_config")):
             if isinstance(place, dict):
                 place |= {key: wide for key in ("dtype", "torch_dtype") if key in place}
-    wanted = reading.layers.keys() | reading.plain.keys()
-    plan = _plan.assemble(
+    wanted = parsed.layers.keys() | parsed.plain.keys()
+    plan = assemble(
         model,
         target,
-        "none",
+        None,
         {"command": "dequantize", "dtype": wide},
         ((tensor, [step_for(tensor)]) for name, tensor in model.tensors.items() if name in wanted),
         config,

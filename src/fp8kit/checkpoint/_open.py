@@ -9,11 +9,9 @@ from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.elements import WIDE
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint import _layers
-from fp8kit.checkpoint._paths import PathLike
+from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
+from fp8kit.checkpoint._files import FileTensor, PathLike, load
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import load
 
 
 def open(path: PathLike) -> Mapping[str, Any]:
@@ -33,22 +31,22 @@ def open(path: PathLike) -> Mapping[str, Any]:
     ...     dict(checkpoint.open(f"{folder}/a.safetensors"))
     {'w': ScaledArray(shape=(1, 2), scheme=Scheme('float8_e4m3fn', (1, -1)))}
     """
-    return _Tensors(_layers.read(load(path)).require_values())
+    return _Tensors(parse(load(path)).require_values())
 
 
 class _Tensors(Mapping[str, Any]):
-    def __init__(self, reading: _layers.Reading) -> None:
-        self._path = reading.source.path
-        self._stamps = {path: _stamp(path.stat()) for path in reading.source.shards}
-        inputs = [layer.input_scale for layer in reading.layers.values() if layer.input_scale]
-        scales = {scale.name: scale for scale in inputs + reading.cache_scales}
-        self._entries = dict(sorted({**reading.layers, **reading.plain, **scales}.items()))
+    def __init__(self, parsed: ParsedCheckpoint) -> None:
+        self._path = parsed.source.path
+        self._stamps = {path: _stamp(path.stat()) for path in parsed.source.shards}
+        inputs = [layer.input_scale for layer in parsed.layers.values() if layer.input_scale]
+        scales = {scale.name: scale for scale in inputs + parsed.cache_scales}
+        self._entries = dict(sorted({**parsed.layers, **parsed.plain, **scales}.items()))
 
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
-        if isinstance(entry, _layers.Layer):
+        if isinstance(entry, Layer):
             return ScaledArray(self._array(entry.weight), self._array(entry.scale), entry.scheme)
-        assert isinstance(entry, Stored)
+        assert isinstance(entry, FileTensor)
         return self._array(entry)
 
     def __contains__(self, name: object) -> bool:
@@ -63,7 +61,7 @@ class _Tensors(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<checkpoint {str(self._path)!r} with {len(self)} tensors>"
 
-    def _array(self, tensor: Stored) -> Any:
+    def _array(self, tensor: FileTensor) -> Any:
         element = tensor.element
         if _stamp(tensor.path.stat()) != self._stamps[tensor.path]:
             raise CheckpointError(f"{tensor.path} has changed since it was opened: open it again")

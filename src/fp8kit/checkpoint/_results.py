@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from fp8kit._spec.messages import and_more
+
 QUANTIZE_AGAIN = "Quantize the original model again"
 
 
@@ -60,7 +62,7 @@ class Report:
     @property
     def ok(self) -> bool:
         """Whether no finding is a fault."""
-        return all(finding.severity != "fault" for finding in self.findings)
+        return not faults_in(self.findings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,12 +105,17 @@ def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
 def describe(findings: Iterable[Finding]) -> list[str]:
     """A line for each kind of finding, which names its first tensor and counts the others."""
     return [
-        f"{one.tensor}{f' (and {len(more)} more)' if more else ''}: {one.cause}. {one.remedy}."
-        for one, *more in by_kind(findings)
+        f"{and_more([f.tensor for f in kind])}: {kind[0].cause}. {kind[0].remedy}."
+        for kind in by_kind(findings)
     ]
+
+
+def faults_in(findings: Iterable[Finding]) -> list[Finding]:
+    """The findings that are not mere warnings."""
+    return [finding for finding in findings if finding.severity == "fault"]
 
 
 def refusal(faults: Iterable[Finding], advice: str) -> CheckpointError:
     """The error for a plan whose result would load wrongly."""
-    lines = [*describe(faults), f"{advice}; or pass --force to write it all the same."]
+    lines = [*describe(faults), f"{advice}; or pass `force=True` to write it all the same."]
     return CheckpointError("the result would not load correctly:\n  " + "\n  ".join(lines))

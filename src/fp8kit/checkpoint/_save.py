@@ -10,11 +10,10 @@ from fp8kit._backends.protocol import Operand
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scale_type
-from fp8kit.checkpoint import _tiles
 from fp8kit.checkpoint._dialects import own
-from fp8kit.checkpoint._durable import replacing, write_at
-from fp8kit.checkpoint._paths import PathLike, expanded
-from fp8kit.checkpoint._safetensors import Stored, Words, lay_out, planned
+from fp8kit.checkpoint._files import FileTensor, PathLike, RawArray, expanded, planned, tiles
+from fp8kit.checkpoint._files.durable import replacing, write_at
+from fp8kit.checkpoint._files.safetensors import lay_out
 
 
 def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
@@ -36,7 +35,7 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays; got {type(tensors).__name__}")
-    stored: dict[str, Stored] = {}
+    stored: dict[str, FileTensor] = {}
     formats, schemes = {}, {}
     # Each value is looked up twice and never kept, so that a lazy mapping is not loaded whole.
     for name in tensors:
@@ -80,12 +79,12 @@ def _parts(name: str, value: Any) -> list[Operand]:
     return parts
 
 
-def _write_array(descriptor: int, array: Words, position: int) -> None:
+def _write_array(descriptor: int, array: RawArray, position: int) -> None:
     """In C order and little-endian, with a bounded copy for any other layout."""
     words = array.view(f"{'>' if array.dtype.byteorder == '>' else '<'}u{array.itemsize}")
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     little = np.dtype(f"<u{array.itemsize}")
-    chunks: Any = np.nditer(words, flags, op_dtypes=[little], order="C", buffersize=_tiles.USUAL)
+    chunks: Any = np.nditer(words, flags, op_dtypes=[little], order="C", buffersize=tiles.USUAL)
     for chunk in chunks:
         write_at(descriptor, np.ascontiguousarray(chunk), position)
         position += chunk.nbytes

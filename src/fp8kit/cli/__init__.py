@@ -15,7 +15,7 @@ from fp8kit.cli.evaluate import evaluate
 from fp8kit.cli.formats import list_formats
 from fp8kit.cli.quantize import quantize
 from fp8kit.cli.show import show
-from fp8kit.cli.text import plain
+from fp8kit.cli.text import plain, with_flags
 from fp8kit.cli.version import version_option
 
 _app = typer.Typer(
@@ -38,4 +38,4 @@ def main() -> None:
     try:
         _app(prog_name="fp8kit")
     except (OSError, ValueError) as error:
-        sys.exit("\n  ".join(map(plain, f"fp8kit: error: {error}".split("\n  "))))
+        sys.exit("\n  ".join(map(plain, with_flags(f"fp8kit: error: {error}").split("\n  "))))

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from fp8kit import checkpoint
-from fp8kit.checkpoint._loaders import LoaderName
+from fp8kit.checkpoint._checks.loaders import LoaderName
 from fp8kit.checkpoint._results import by_kind
 from fp8kit.cli import options
-from fp8kit.cli.text import plain, size
+from fp8kit.cli.text import plain, size, with_flags
 
 _JSON_VERSION = 1
 _SHOWN_OF_A_KIND = 10
@@ -30,6 +30,8 @@ def check(
 ) -> None:
     """Tell whether a checkpoint will load correctly. The exit status is 1 if it will not."""
     report = checkpoint.check(path, loader=loader, tensor_parallel=tensor_parallel)
+    findings = (dataclasses.replace(f, remedy=with_flags(f.remedy)) for f in report.findings)
+    report = dataclasses.replace(report, findings=tuple(findings))
     if as_json:
         content = {"version": _JSON_VERSION, "ok": report.ok, **dataclasses.asdict(report)}
         print(json.dumps(content, indent=2))

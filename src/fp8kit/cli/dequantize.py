@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fp8kit import checkpoint
-from fp8kit.checkpoint._dequantize import Dtype
+from fp8kit.checkpoint._files import ModelDtype
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary
@@ -14,7 +14,9 @@ from fp8kit.cli.summary import print_summary
 def dequantize(
     source: options.Source,
     out: options.Out,
-    dtype: Annotated[Dtype, typer.Option(help="The type that FP8 weights become.")] = "bfloat16",
+    dtype: Annotated[
+        ModelDtype, typer.Option(help="The type that FP8 weights become.")
+    ] = "bfloat16",
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from fp8kit import checkpoint
-from fp8kit.checkpoint._dialects import Dialect
-from fp8kit.checkpoint._quantize import SchemeName
+from fp8kit.checkpoint._dialects.declaration import SchemeName
+from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary

@@ -5,7 +5,7 @@ from collections import Counter
 
 from fp8kit.checkpoint import Summary
 from fp8kit.checkpoint._results import describe
-from fp8kit.cli.text import plain, size
+from fp8kit.cli.text import plain, size, with_flags
 
 
 def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
@@ -29,5 +29,5 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     if summary.errors:
         worst = max(summary.errors, key=summary.errors.__getitem__)
         lines.append(f"Worst error: {summary.errors[worst]:.2%} (relative RMS) in {worst}")
-    lines += [f"Warning: {line}" for line in describe(summary.warnings)]
+    lines += [f"Warning: {with_flags(line)}" for line in describe(summary.warnings)]
     print("\n".join(map(plain, lines)))

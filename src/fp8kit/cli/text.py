@@ -1,4 +1,24 @@
-"""Names and sizes, for a terminal."""
+"""Names, sizes and options, for a terminal."""
+
+import ast
+import re
+
+from fp8kit._spec.messages import as_flags
+
+# How the Python API names its options in messages: `skip`, or `scheme='block', force=True`.
+_KEYWORD = re.compile(r"""(\w+)(?:=(True|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?""")
+_KEYWORDS = re.compile(rf"`{_KEYWORD.pattern}(?:, {_KEYWORD.pattern})*`")
+_REPEATED = {"schemes": "scheme", "formats": "format"}  # one flag each time
+
+
+def with_flags(message: str) -> str:
+    """A message of the Python API, with its keywords respelled as flags."""
+
+    def respelled(match: re.Match[str]) -> str:
+        found = _KEYWORD.findall(match[0])
+        return as_flags({_REPEATED.get(k, k): ast.literal_eval(v or "True") for k, v in found})
+
+    return _KEYWORDS.sub(respelled, message)
 
 
 def plain(text: str) -> str:

@@ -6,8 +6,8 @@ from typing import get_args
 
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit.checkpoint._paths import PathLike, expanded
-from fp8kit.checkpoint._quantize import SchemeName
+from fp8kit.checkpoint._files import PathLike, expanded
+from fp8kit.checkpoint._writing.assignment import SchemeName
 from fp8kit.torch._evaluation.results import Evaluation
 
 _TOKENS = 3072
@@ -52,15 +52,15 @@ def evaluate(
         require_choice("scheme", kind, get_args(SchemeName))
     if against is not None and (kinds or known or max_kl is not None):
         raise ValueError(
-            "--against measures a checkpoint as it is: drop --scheme, --format and --max-kl"
+            "`against` measures a checkpoint as it is: drop `schemes`, `formats` and `max_kl`"
         )
     if max_kl is not None and not 0 < max_kl < math.inf:
-        raise ValueError(f"--max-kl must be a positive number; got {max_kl}")
+        raise ValueError(f"`max_kl` must be a positive number; got {max_kl}")
     if tokens is None and text is None:
         tokens = _TOKENS
     for option, count in (("tokens", tokens), ("window", window)):
         if count is not None and require_integer(option, count) < 2:
-            raise ValueError(f"{option} must be at least 2; got {count}")
+            raise ValueError(f"`{option}` must be at least 2; got {count}")
     if text is not None and not expanded(text).is_file():
         raise FileNotFoundError(
             f"{text} is not a file: the text is read several times, so it must be one"

@@ -3,15 +3,19 @@
 import json
 from typing import Any
 
-from fp8kit._spec.elements import Element
-from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Shape
-from fp8kit.checkpoint._dialects.declaration import Activations, Declaration, Form, object_in
-from fp8kit.checkpoint._folder import parse_object
+from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint._dialects.declaration import (
+    Activations,
+    Declaration,
+    LayerScaling,
+    object_in,
+)
+from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
+from fp8kit.checkpoint._files import FileTensor, Source, planned
+from fp8kit.checkpoint._files.folders import parse_object
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._safetensors import Stored, planned
-from fp8kit.checkpoint._source import Source
 
+LOADERS = ("comfyui",)
 METADATA_KEY = "_quantization_metadata"
 _MARKER = ".comfy_quant"
 _LARGEST_MARKER = 1 << 16
@@ -32,7 +36,7 @@ def read(source: Source) -> Declaration | None:
             listed = object_in(parse_object(metadata[METADATA_KEY], METADATA_KEY), "layers")
             layers |= {module: object_in(listed, module) for module in listed}
     for module, layer in sorted(layers.items()):
-        if layer.get("format") not in ("float8_e4m3fn", "float8_e5m2"):
+        if layer.get("format") not in WRITER.formats:
             raise CheckpointError(
                 f"{module} is in ComfyUI's format {layer.get('format')!r}; "
                 "fp8kit reads its float8_e4m3fn and float8_e5m2"
@@ -47,35 +51,31 @@ def read(source: Source) -> Declaration | None:
             if name.startswith(prefix) and name.endswith(".scale_weight"):
                 layers[name.removesuffix(".scale_weight")] = {_WEIGHTS_ONLY: marker.size == 2}
 
-    def form_of(module: str) -> Form | None:
+    def scaling_of(module: str) -> LayerScaling | None:
         if module not in layers:
             return None
         static = any(f"{module}.{end}" in source.tensors for end in ("input_scale", "scale_input"))
         activations: Activations = "static" if static else "dynamic"
-        return Form(None, "none" if layers[module].get(_WEIGHTS_ONLY) else activations)
+        return LayerScaling(None, "none" if layers[module].get(_WEIGHTS_ONLY) else activations)
 
     names = frozenset(markers | {marker.name for marker in old})
-    return Declaration("comfyui", form_of, scale_names, markers=names)
+    return Declaration("comfyui", scaling_of, scale_names, loaders=LOADERS, markers=names)
 
 
-class ComfyUi:
-    """The `Writer` of the new form. Marker tensors follow their layer when a prefix is stripped."""
+class _ComfyUi(Writer):
+    """The new form, with marker tensors: unlike metadata, they follow a layer that is renamed."""
 
     name = "comfyui"
-    kinds: tuple[str, ...] = ("tensor",)
-    input_scale_name = "input_scale"
-    scalar_shape: Shape = ()
+    kinds = ("tensor",)
+    formats = ("float8_e4m3fn", "float8_e5m2")
+    one_file = True
+    fuses = False
 
-    def scale_name(self, form: Form) -> str:
-        return "weight_scale"
+    def parts(self, weight: FileTensor, scheme: Scheme, activations: Activations) -> LayerParts:
+        options = {_WEIGHTS_ONLY: True} if activations == "none" else {}
+        text = json.dumps({"format": scheme.format.name, **options}).encode()
+        marker = planned(weight.module + _MARKER, "uint8", (len(text),), text)
+        return super().parts(weight, scheme, activations)._replace(markers=(marker,))
 
-    def scale_type(self, model: Element) -> Element:
-        return "float32"
 
-    def markers(self, module: str, format: Format, form: Form) -> list[Stored]:
-        options = {_WEIGHTS_ONLY: True} if form.activations == "none" else {}
-        text = json.dumps({"format": format.name, **options}).encode()
-        return [planned(module + _MARKER, "uint8", (len(text),), text)]
-
-    def config(self, form: Form, quantized: list[str], kept: list[str]) -> None:
-        return None
+WRITER = _ComfyUi()

@@ -5,27 +5,30 @@ from collections.abc import Callable
 from typing import Any
 
 from fp8kit._spec.elements import Element
-from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Shape
-from fp8kit.checkpoint import _structure
+from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
     Activations,
     Declaration,
-    Form,
+    LayerScaling,
     any_of,
     block_of,
+    kind_of,
     names_in,
     object_in,
 )
+from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._safetensors import Stored
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
-def read(settings: dict[str, Any]) -> Declaration:
-    """The meaning of a `quantization_config`."""
+def read(source: Source) -> Declaration | None:
+    """The meaning of the `quantization_config`, if it is in this dialect."""
+    if (settings := source.quantization).get("quant_method") != WRITER.name:
+        return None
     if settings.get("transform_config"):
         raise CheckpointError("the weights were rotated (transform_config): fp8kit cannot undo it")
     named, by_class, classes = [], [], []
@@ -33,18 +36,23 @@ def read(settings: dict[str, Any]) -> Declaration:
     for name in groups:
         group = object_in(groups, name)
         if group.get("weights"):
-            form, targets = _form(name, group), names_in(group, "targets")
-            named.append((_matcher(targets), form))
-            by_class += [form] * ("Linear" in targets)
+            scaling, targets = _scaling(name, group), names_in(group, "targets")
+            named.append((_matcher(targets), scaling))
+            by_class += [scaling] * ("Linear" in targets)
             classes += [target for target in targets if target != "Linear"]
     ignored = _matcher(names_in(settings, "ignore"))
 
-    def form_of(module: str) -> Form | None:
-        forms = [form for matches, form in named if matches(module)] + by_class
-        return forms[0] if forms and not ignored(module) else None
+    def scaling_of(module: str) -> LayerScaling | None:
+        found = [scaling for matches, scaling in named if matches(module)] + by_class
+        return found[0] if found and not ignored(module) else None
 
     return Declaration(
-        "compressed-tensors", form_of, ("weight_scale",), by_exception=True, targets=tuple(classes)
+        WRITER.name,
+        scaling_of,
+        (WRITER.scale_name,),
+        by_exception=True,
+        by_class=True,
+        targets=tuple(classes),
     )
 
 
@@ -53,7 +61,7 @@ def _matcher(entries: list[str]) -> Callable[[str], bool]:
     return lambda module: module in exact or bool(matches(module))
 
 
-def _form(name: str, group: dict[str, Any]) -> Form:
+def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
     weights, inputs = object_in(group, "weights"), object_in(group, "input_activations")
     if any(weights.get(key, key == "symmetric") != value for key, value in _FP8.items()):
         found = {key: weights.get(key) for key in _FP8}
@@ -62,53 +70,47 @@ def _form(name: str, group: dict[str, Any]) -> Form:
     activations = activations if inputs else "none"
     match weights.get("strategy") or "tensor":
         case "tensor":
-            return Form(None, activations)
+            return LayerScaling(None, activations)
         case "channel":
-            return Form(CHANNEL, activations)
+            return LayerScaling(CHANNEL, activations)
         case "block":
-            return Form(block_of(weights.get("block_structure")), activations)
+            return LayerScaling(block_of(weights.get("block_structure")), activations)
         case "group":
-            return Form(block_of([1, weights.get("group_size")]), activations)
+            return LayerScaling(block_of([1, weights.get("group_size")]), activations)
         case other:
             raise CheckpointError(f"config group {name} has the unknown strategy {other!r}")
 
 
-class CompressedTensors:
-    """The `Writer`."""
-
+class _CompressedTensors(Writer):
     name = "compressed-tensors"
-    kinds: tuple[str, ...] = ("channel", "tensor", "block", "mxfp8")
-    input_scale_name = "input_scale"
-    scalar_shape: Shape = (1,)
-
-    def scale_name(self, form: Form) -> str:
-        return "weight_scale"
+    kinds = ("channel", "tensor", "block", "mxfp8")
+    scalar_shape = (1,)
 
     def scale_type(self, model: Element) -> Element:
         return model  # loaders round scales to it, so they are made exact in it
 
-    def markers(self, module: str, format: Format, form: Form) -> list[Stored]:
-        return []
-
-    def config(self, form: Form, quantized: list[str], kept: list[str]) -> dict[str, Any]:
-        weights: dict[str, Any] = {"strategy": form.kind}
-        inputs: dict[str, Any] = {"strategy": "token" if form.kind == "channel" else "tensor"}
-        if form.kind == "mxfp8":
+    def config(
+        self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
+    ) -> dict[str, Any]:
+        kind = kind_of(scheme)
+        weights: dict[str, Any] = {"strategy": kind}
+        inputs: dict[str, Any] = {"strategy": "token" if kind == "channel" else "tensor"}
+        if kind == "mxfp8":
             weights = inputs = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-        elif form.block and form.kind == "block":
-            weights["block_structure"] = list(form.block)
-            inputs = {"strategy": "group", "group_size": form.block[1]}
-        activations = {
+        elif scheme.block and kind == "block":
+            weights["block_structure"] = list(scheme.block)
+            inputs = {"strategy": "group", "group_size": scheme.block[1]}
+        input_settings = {
             "dynamic": {**_FP8, "dynamic": True, **inputs},
             "static": {**_FP8, "dynamic": False, "strategy": "tensor"},
             "none": None,
         }
-        format = "mxfp8-quantized" if form.kind == "mxfp8" else "float-quantized"
+        format = "mxfp8-quantized" if kind == "mxfp8" else "float-quantized"
         group = {
             "targets": ["Linear"],
             "format": format,
             "weights": {**_FP8, "dynamic": False, **weights},
-            "input_activations": activations[form.activations],
+            "input_activations": input_settings[activations],
         }
         return {
             "quant_method": "compressed-tensors",
@@ -119,25 +121,28 @@ class CompressedTensors:
         }
 
 
+WRITER = _CompressedTensors()
+
+
 def _patterns(quantized: list[str], kept: list[str]) -> list[str]:
     """Patterns for the kept modules that a loader may know by other names than the files do.
 
     transformers matches `ignore` against its own names, and in multimodal models those differ.
     """
-    multimodal = any(_structure.tower_of(m) or "language_model" in m for m in kept + quantized)
+    multimodal = any(structure.tower_of(m) or "language_model" in m for m in kept + quantized)
     patterns = []
     for module in kept:
-        bare = re.escape(_structure.unwrapped(module))
-        if tower := _structure.tower_of(module):
+        bare = re.escape(structure.unwrapped(module))
+        if tower := structure.tower_of(module):
             patterns.append(rf"(.*\.)?{re.escape(tower)}(\.|$)")
             patterns.append(r"(.*\.)?((vision|audio)_tower|\w*projector)(\.|$)")
         elif module.endswith("_moe.gate"):
             patterns.append(r".*\.mlp\.(gate|router)$")
         elif module.endswith(".experts"):
             patterns.append(rf"(.*\.)?{bare}\.")
-        elif multimodal and not _structure.experts_of(module):
+        elif multimodal and not structure.experts_of(module):
             patterns.append(rf"(.*\.)?{bare}$")
     # Every expert of a layer has the same fate, so one stands for all.
-    others = {_structure.experts_of(module) or module: module for module in quantized}.values()
+    others = {structure.experts_of(module) or module: module for module in quantized}.values()
     unique = map(re.compile, dict.fromkeys(patterns))
     return [f"re:{pattern.pattern}" for pattern in unique if not any(map(pattern.match, others))]

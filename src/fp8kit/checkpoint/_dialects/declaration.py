@@ -1,81 +1,69 @@
-"""What every dialect says, in common terms."""
+"""What a checkpoint says of itself, in terms that all dialects share."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._safetensors import Stored
 
 Activations = Literal["dynamic", "static", "none"]
+SchemeName = Literal["tensor", "channel", "block", "mxfp8"]
 
 CHANNEL = (1, -1)
 BLOCK = (128, 128)
 MX = (1, 32)
-_KINDS: dict[Shape | None, str] = {None: "tensor", CHANNEL: "channel", MX: "mxfp8"}
 
 
-class Form(NamedTuple):
-    """Which weights share a scale, and how the layer's input is to be quantized."""
+class LayerScaling(NamedTuple):
+    """Which of a layer's weights share a scale, and how its input is to be quantized."""
 
     block: Shape | None
     activations: Activations
 
-    @property
-    def kind(self) -> str:
-        """The name of the `--scheme` that it is, or is most like."""
-        return _KINDS.get(self.block, "block")
+
+def kind_of(scheme: Scheme) -> SchemeName:
+    """The family that loaders put a scheme in. Groups of 32 are MXFP8 only with MX's scales."""
+    if scheme.block == MX and scale_type(scheme).powers_of_two:
+        return "mxfp8"
+    return "tensor" if scheme.block is None else "channel" if scheme.block == CHANNEL else "block"
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a checkpoint says of itself.
+    """The meaning of a checkpoint's quantization config, markers or metadata.
 
     Attributes:
-        form_of: A module's form, or `None` if it is to stay unquantized.
+        scaling_of: How a module is scaled, or `None` if it is to stay unquantized.
         scale_names: What the dialect's loaders call a scale.
+        loaders: Those that the dialect is meant for, the main one first.
         by_exception: Whether every Linear is quantized unless a skip list says otherwise.
+        by_class: Whether that holds for any `nn.Linear`, even one that serves as a router.
         skip_list: That list as vLLM reads it, where it takes exact names only.
         targets: The classes besides Linear that are quantized.
+        reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
         markers: Tensors that hold the declaration.
-        schemes: Tensors' schemes and scales, where the file names them outright.
+        schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
         formats: What tensors stored as bytes hold.
     """
 
     dialect: str
-    form_of: Callable[[str], Form | None] = lambda module: None
+    scaling_of: Callable[[str], LayerScaling | None] = lambda module: None
     scale_names: tuple[str, ...] = ()
+    loaders: tuple[str, ...] = ("transformers", "vllm")
     by_exception: bool = False
+    by_class: bool = False
     skip_list: frozenset[str] | None = None
     targets: tuple[str, ...] = ()
+    reshapes_scales: bool = False
     markers: frozenset[str] = frozenset()
-    schemes: Mapping[str, tuple[Scheme, str]] = field(default_factory=dict)
+    schemes: Mapping[str, tuple[Scheme, str]] | None = None
     formats: Mapping[str, Format] = field(default_factory=dict)
 
 
-class Writer(Protocol):
-    """A dialect that can be written."""
-
-    name: str
-    kinds: tuple[str, ...]  # the first is the default
-    input_scale_name: str
-    scalar_shape: Shape
-
-    def scale_name(self, form: Form) -> str:
-        """What follows the module's name."""
-
-    def scale_type(self, model: Element) -> Element:
-        """The type of scales that are not powers of two, given the model's."""
-
-    def markers(self, module: str, format: Format, form: Form) -> list[Stored]:
-        """Further tensors that a layer needs."""
-
-    def config(self, form: Form, quantized: list[str], kept: list[str]) -> dict[str, Any] | None:
-        """`quantization_config`, given the modules that are quantized and those that are not."""
+SILENT = Declaration("none", loaders=(), reshapes_scales=True)
 
 
 def names_in(settings: Mapping[str, Any], key: str) -> list[str]:

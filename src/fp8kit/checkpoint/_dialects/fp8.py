@@ -2,24 +2,27 @@
 
 from typing import Any
 
-from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Shape
+from fp8kit._spec.scheme import Scheme, Shape
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     MX,
+    Activations,
     Declaration,
-    Form,
+    LayerScaling,
     any_of,
     block_of,
+    kind_of,
     names_in,
 )
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import Source
+from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._files import Source
 
 
-def read(settings: dict[str, Any], source: Source) -> Declaration:
-    """The meaning of a `quantization_config`."""
+def read(source: Source) -> Declaration | None:
+    """The meaning of the `quantization_config`, if it is in this dialect."""
+    if (settings := source.quantization).get("quant_method") not in ("fp8", "mxfp8"):
+        return None
     mx = settings["quant_method"] == "mxfp8"
     block: Shape | None = None
     if settings.get("weight_block_size") is not None:
@@ -31,20 +34,22 @@ def read(settings: dict[str, Any], source: Source) -> Declaration:
         for name, tensor in source.tensors.items()
     ):
         block = BLOCK  # transformers' default
-    form = Form(block, "static" if settings.get("activation_scheme") == "static" else "dynamic")
+    scaling = LayerScaling(
+        block, "static" if settings.get("activation_scheme") == "static" else "dynamic"
+    )
 
     # transformers prefers the first key and matches loosely; vLLM prefers the second.
     first, second = (names_in(settings, k) for k in ("modules_to_not_convert", "ignored_layers"))
     loose = tuple(first or second)
     starts = any_of(loose, r"(?:(?<=\.)|(?=\.|$))")
 
-    def form_of(module: str) -> Form | None:
+    def scaling_of(module: str) -> LayerScaling | None:
         head = not loose and module.endswith("lm_head") and not _is_fp8(source, module)
-        return None if head or starts(module) or module.endswith(loose) else form
+        return None if head or starts(module) or module.endswith(loose) else scaling
 
     return Declaration(
         "mxfp8" if mx else "fp8",
-        form_of,
+        scaling_of,
         ("weight_scale_inv", "scale", "qscale_weight", *(() if block else ("weight_scale",))),
         by_exception=True,
         skip_list=frozenset(second or first),
@@ -57,31 +62,28 @@ def _is_fp8(source: Source, module: str) -> bool:
     return weight is not None and isinstance(weight.element, Format)
 
 
-class Fp8:
-    """The `Writer`. Per-tensor scales take transformers' names, as it misloads AutoFP8's."""
+class _Fp8(Writer):
+    """Per-tensor scales take transformers' names, as it misloads AutoFP8's."""
 
     name = "fp8"
-    kinds: tuple[str, ...] = ("block", "tensor", "mxfp8")
+    kinds = ("block", "tensor", "mxfp8")
+    weights_only = False
+    scale_name = "weight_scale_inv"
     input_scale_name = "activation_scale"
-    scalar_shape: Shape = ()
 
-    def scale_name(self, form: Form) -> str:
-        return "weight_scale_inv"
-
-    def scale_type(self, model: Element) -> Element:
-        return "float32"
-
-    def markers(self, module: str, format: Format, form: Form) -> list[Stored]:
-        return []
-
-    def config(self, form: Form, quantized: list[str], kept: list[str]) -> dict[str, Any]:
-        mx = form.kind == "mxfp8"
+    def config(
+        self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
+    ) -> dict[str, Any]:
+        mx = kind_of(scheme) == "mxfp8"
         return {
             "quant_method": "mxfp8" if mx else "fp8",
             "fmt": "e4m3",
-            "activation_scheme": "static" if form.activations == "static" else "dynamic",
-            "weight_block_size": list(form.block) if form.block else None,
+            "activation_scheme": "static" if activations == "static" else "dynamic",
+            "weight_block_size": list(scheme.block) if scheme.block else None,
             **({"scale_fmt": "ue8m0"} if mx else {}),
             "modules_to_not_convert": kept,
             "ignored_layers": kept,
         }
+
+
+WRITER = _Fp8()

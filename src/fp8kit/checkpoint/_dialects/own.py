@@ -8,9 +8,9 @@ from typing import Any
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import Declaration
-from fp8kit.checkpoint._folder import parse_object
+from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._files.folders import parse_object
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._source import Source
 
 METADATA_KEY = "fp8kit"
 _VERSION = 1
@@ -49,4 +49,6 @@ def read(source: Source) -> Declaration | None:
                     schemes[name] = Scheme(format, **entry["scheme"]), str(entry["scale"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"the fp8kit metadata of {path} is damaged: {error!r}") from None
-    return Declaration("fp8kit", schemes=schemes, formats=formats) if described else None
+    return (
+        Declaration("fp8kit", loaders=(), schemes=schemes, formats=formats) if described else None
+    )

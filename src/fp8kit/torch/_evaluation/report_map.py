@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from fp8kit._spec.messages import and_more
 from fp8kit.torch._evaluation.report_markup import escape, percent
 
 _COLUMNS = 64  # a deeper model goes on in a second band
@@ -74,9 +75,7 @@ def _cell(names: list[str], shares: Mapping[str, float], top: float, kept: Colle
     if not names:
         return "<td></td>"
     share = sum(shares[name] for name in names)
-    label = escape(max(names, key=shares.__getitem__))
-    if len(names) > 1:
-        label += f" and {len(names) - 1} more"
+    label = escape(and_more(sorted(names, key=shares.__getitem__, reverse=True)))
     title = f'title="{label}: {percent(share)}"'
     mark = " kept" if any(name in kept for name in names) else ""
     if not math.isfinite(share):

@@ -11,10 +11,9 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._paths import PathLike, expanded
-from fp8kit.checkpoint._quantize import FORMAT, require_unquantized
-from fp8kit.checkpoint._source import Source, load
-from fp8kit.checkpoint._unstack import unstack
+from fp8kit._spec.messages import and_more, as_flags
+from fp8kit.checkpoint._files import PathLike, Source, expanded, load
+from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
 from fp8kit.torch._evaluation import divergence, layers, search, variants
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
 from fp8kit.torch._evaluation.text import Progress, read, sample
@@ -38,8 +37,7 @@ def run(
     progress: Progress,
 ) -> Evaluation:
     """`pairs` are the schemes and formats to compare."""
-    source = unstack(load(name))
-    require_unquantized(source, "name its original, and pass this one as --against")
+    source = load_original(name, "name its original, and pass this one as `against`")
     original = Original(source, *_language_model(source, False))
     window = min(
         window, source.count("max_position_embeddings", "n_positions", "max_seq_len") or window
@@ -52,7 +50,7 @@ def run(
         labelled = {_label(scheme, format): (scheme, format) for scheme, format in pairs}
         found = {k: variants.planned(original, *pair, weights_only) for k, pair in labelled.items()}
     else:
-        other = unstack(load(against))
+        other = load(against)
         found = {
             "checkpoint": variants.stored(
                 original, other, *_language_model(other, not weights_only)
@@ -63,9 +61,8 @@ def run(
     chosen, advice = _choose(costs, found, max_kl or math.inf)
     variant = found[chosen]
     if against is not None and (far := variants.far_from(original, variant.rules)):
-        more = f" and {len(far) - 1} more" * (len(far) > 1)
         advice += (
-            f" Rounding does not explain the weights of {far[0]}{more}: "
+            f" Rounding does not explain the weights of {and_more(far)}: "
             "the checkpoint is damaged, rescaled, or made from another model."
         )
     ranked = layers.rank(original, variant.rules, text, progress)
@@ -82,7 +79,7 @@ def run(
             stage = f"Keeping {len(skip)} modules"
             return divergence.measure(original, {chosen: trial}, text, stage, progress)[1][chosen]
 
-        if result := search.shortest_skip(ranked, costs[chosen].kl, max_kl, measure):
+        if result := search.shortest_skip(ranked, variant.units, costs[chosen].kl, max_kl, measure):
             skip, with_skip = result
             variant = tried[len(skip)]
             advice += f" With the skip list, its KL was measured as {with_skip.kl:.3g}."
@@ -108,7 +105,9 @@ def run(
         layers=ranked,
         skip=tuple(skip),
         with_skip=with_skip,
-        command=_command(os.fspath(name), variant, skip) if writable else None,
+        command=_command(os.fspath(name), variant.choice, skip)
+        if writable and variant.choice
+        else None,
         advice=advice,
     )
 
@@ -153,7 +152,7 @@ def _choose(
     return chosen, f"{chosen} has the lowest KL{among}."
 
 
-def _command(model: str, variant: Variant, skip: Sequence[str]) -> str:
+def _command(model: str, choice: Choice, skip: Sequence[str]) -> str:
     out = f"{Path(model).expanduser().absolute().name.removesuffix('.safetensors')}-fp8"
-    skipped = (word for name in skip for word in ("--skip", name))
-    return shlex.join(["fp8kit", "quantize", model, out, *str(variant.choice).split(), *skipped])
+    flags = [as_flags(choice.options), *(as_flags({"skip": name}) for name in skip)]
+    return " ".join([shlex.join(["fp8kit", "quantize", model, out]), *flags])

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Mapping
 
-from fp8kit.checkpoint._selection import unit_of
 from fp8kit.torch._evaluation.results import LayerCost, SchemeCost
 
 _SHORTENINGS = 4  # tries at a shorter list, once one has met the limit
@@ -11,17 +10,19 @@ _SHORTENINGS = 4  # tries at a shorter list, once one has met the limit
 
 def shortest_skip(
     layers: Mapping[str, LayerCost],
+    units_of: Mapping[str, str],
     kl: float,
     limit: float,
     measure: Callable[[list[str]], SchemeCost],
 ) -> tuple[list[str], SchemeCost] | None:
     """The worst layers, with those fused to them, and what was measured without them.
 
+    `units_of` has one name for all layers that must be kept together.
     The shares predict each try, rescaled by the last measurement. One unit at least stays in FP8.
     """
     members: dict[str, list[str]] = {}
     for name in layers:
-        members.setdefault(unit_of(name), []).append(name)
+        members.setdefault(units_of[name], []).append(name)
     shares = {unit: sum(layers[name].share for name in names) for unit, names in members.items()}
     units = sorted(members, key=lambda unit: -shares[unit])
     left = list(itertools.accumulate(shares[unit] for unit in reversed(units)))[::-1]

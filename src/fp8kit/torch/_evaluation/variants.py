@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,9 +12,14 @@ from torch import Tensor, nn
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._quantize import FORMAT, Choice, make_plan
-from fp8kit.checkpoint._source import Source
-from fp8kit.checkpoint._steps import Quantize
+from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._writing.assignment import (
+    FORMAT,
+    AssignedLayer,
+    Choice,
+    assign,
+    folder_choices,
+)
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.linear import FrozenLinear
 
@@ -47,27 +51,25 @@ class Variant(NamedTuple):
     size: int
     choice: Choice | None = None
     obstacle: str | None = None
+    units: Mapping[str, str] = {}  # one name for all layers that must be kept together
 
 
 def planned(
     original: Original, scheme: str, format: Format, weights_only: bool, skip: Sequence[str] = ()
 ) -> Variant:
-    """In the first dialect that loaders can take, or else in the usual one."""
+    """Simulate `quantize`, using the first dialect that passes the loader checks, if any does."""
     found = []
-    for dialect in ("compressed-tensors", "fp8"):
-        if not (choice := Choice(scheme, dialect, weights_only)).obstacle():
-            plan = make_plan(original.source, Path("out"), choice, list(skip))
-            faults = [
-                each.cause for each in plan.review() if each.severity == "fault" or each.loader
-            ]
-            found.append((next(iter(faults), None), choice, plan))
-    obstacle, choice, plan = min(found, key=lambda each: each[0] is not None)
+    for choice in folder_choices(scheme, "none" if weights_only else "dynamic"):
+        assignment = assign(original.source, choice, skip)
+        faults = (f.cause for f in assignment.review() if f.severity == "fault" or f.loader)
+        found.append((next(faults, None), assignment))
+    obstacle, assignment = min(found, key=lambda each: each[0] is not None)
 
-    steps = [step for shard in plan.shards for step in shard.steps if isinstance(step, Quantize)]
-    for name in (step.source.module for step in steps):
+    layers = {layer.weight.module: layer for layer in assignment.layers.values()}
+    for name in layers:
         if name not in original.layers:
             raise ValueError(f"cannot quantize {name}: {obstacle or 'it is no linear layer'}")
-    rules = {step.source.module: _rule(original, step, format, weights_only) for step in steps}
+    rules = {name: _rule(original, layer, format, weights_only) for name, layer in layers.items()}
 
     if format != FORMAT:
         obstacle = f"loaders take only {FORMAT}"
@@ -76,12 +78,13 @@ def planned(
         with _following(original, rules):
             return original.logits(ids)
 
-    size = sum(tensor.nbytes for shard in plan.shards for tensor in shard.tensors)
-    return Variant(logits, rules, size, choice, obstacle)
+    units = {name: layer.unit for name, layer in layers.items()}
+    size = sum(tensor.nbytes for tensor in assignment.tensors)
+    return Variant(logits, rules, size, assignment.choice, obstacle, units)
 
 
 def stored(original: Original, source: Source, model: Any, layers: Mapping[str, Any]) -> Variant:
-    """An FP8 checkpoint, which has been loaded."""
+    """The variant that an existing FP8 checkpoint is, given the model loaded from it."""
     rules = {
         name: Rule(functools.partial(getattr, layer, "scaled"), layer.activations)
         for name, layer in layers.items()
@@ -117,21 +120,24 @@ def far_from(original: Original, rules: Mapping[str, Rule]) -> list[str]:
     ]
 
 
-def _rule(original: Original, step: Quantize, format: Format, weights_only: bool) -> Rule:
+def _rule(original: Original, layer: AssignedLayer, format: Format, weights_only: bool) -> Rule:
     def weight(module: str) -> Tensor:
         return original.layers[module].weight.detach()
 
-    scheme, scale = dataclasses.replace(step.scheme, format=format), None
+    scheme, scale = dataclasses.replace(layer.scheme, format=format), None
     if scheme.block is None:  # layers that loaders fuse share one scale
-        amax = max(weight(peer.module).abs().max() for peer in step.peers)
+        amax = max(weight(peer.module).abs().max() for peer in layer.peers)
         scale = quantize(amax, scheme).scale.float()
-    weights = functools.partial(quantize, weight(step.source.module), scheme, scale=scale)
+    weights = functools.partial(quantize, weight(layer.weight.module), scheme, scale=scale)
     return Rule(weights, None if weights_only else Activations.beside(scheme))
 
 
 @contextlib.contextmanager
 def _following(original: Original, rules: Mapping[str, Rule]) -> Iterator[None]:
-    """Some models compute with a layer's weight and never call the layer, so both are replaced."""
+    """Have the original's layers follow these rules, for the length of the block.
+
+    Some models compute with a layer's weight and never call the layer, so both are replaced.
+    """
     try:
         for name, rule in rules.items():
             layer = original.layers[name]

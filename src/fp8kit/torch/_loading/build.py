@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._source import Source
+from fp8kit._spec.messages import and_more
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.checkpoint._files import Source
 from fp8kit.torch._loading.config import architecture, generation_config
 from fp8kit.torch._loading.experts import Experts
 from fp8kit.torch._loading.linear import FrozenLinear
@@ -117,8 +118,7 @@ def _require_whole_stacks(
 
 def _refuse(source: Source, fault: str, names: Iterable[str]) -> None:
     if found := sorted(names):
-        more = f" and {len(found) - 3} more" if len(found) > 3 else ""
-        raise CheckpointError(f"{source.path} {fault} {', '.join(found[:3])}{more}")
+        raise CheckpointError(f"{source.path} {fault} {and_more(found, 3)}")
 
 
 def _refuse_saving(*arguments: object, **options: object) -> NoReturn:

@@ -1,14 +1,11 @@
 """The model that a checkpoint's configuration describes. No code of the checkpoint's is run."""
 
 import copy
-from typing import Any
 
 import transformers
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from fp8kit.checkpoint._source import Source
-
-_QUANTIZATION = ("quantization_config", "compression_config")
+from fp8kit.checkpoint._files import Source
 
 
 def architecture(source: Source) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
@@ -30,7 +27,7 @@ def architecture(source: Source) -> tuple[type[PreTrainedModel], PreTrainedConfi
             f"{source.path} is no model that transformers {transformers.__version__} has: its "
             f"config.json gives the architectures {names!r} and the model_type {model_type!r}"
         )
-    settings = PreTrainedConfig._decode_special_floats(_unquantized(source.config))
+    settings = PreTrainedConfig._decode_special_floats(source.plain_config)
     return kind, transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))
 
 
@@ -38,12 +35,4 @@ def generation_config(source: Source) -> GenerationConfig:
     """The folder's own, or else what older models keep in config.json."""
     if source.folder and (source.folder / "generation_config.json").exists():
         return GenerationConfig.from_pretrained(source.folder)
-    return GenerationConfig.from_model_config(_unquantized(source.config or {}))
-
-
-def _unquantized(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _unquantized(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key not in _QUANTIZATION
-    }
+    return GenerationConfig.from_model_config(source.plain_config)

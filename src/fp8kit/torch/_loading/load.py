@@ -6,9 +6,8 @@ from fp8kit._backends.libraries.torch import dtype_for
 from fp8kit._spec.elements import FloatLike
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
-from fp8kit.checkpoint import _source
-from fp8kit.checkpoint._dequantize import Dtype
-from fp8kit.checkpoint._paths import PathLike
+from fp8kit.checkpoint._files import ModelDtype, PathLike
+from fp8kit.checkpoint._files import load as load_source
 
 
 def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = False) -> Any:
@@ -33,7 +32,7 @@ def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = Fa
     torch.float8_e4m3fn
     """
     wide = type_name(dtype) or repr(dtype)
-    require_choice("dtype", wide, get_args(Dtype))
+    require_choice("dtype", wide, get_args(ModelDtype))
     if not isinstance(activations, bool):
         raise TypeError(f"activations must be True or False; got {activations!r}")
     try:
@@ -43,4 +42,4 @@ def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = Fa
         raise ModuleNotFoundError(message, name=error.name) from error
     from fp8kit.torch._loading.build import build
 
-    return build(_source.load(path), dtype_for(wide), activations)[0]
+    return build(load_source(path), dtype_for(wide), activations)[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fp8kit.checkpoint._safetensors import Words
+from fp8kit.checkpoint._files.safetensors import RawArray
 
 PARTIAL = ".partial"
 _FLUSH_EVERY = 32 << 20
@@ -32,7 +32,7 @@ def replacing(path: Path, staging: Path) -> Iterator[int]:
         partial.unlink(missing_ok=True)
 
 
-def write_at(descriptor: int, words: Words, position: int) -> None:
+def write_at(descriptor: int, words: RawArray, position: int) -> None:
     """Write all of a contiguous array."""
     rest = words.reshape(-1).view(np.uint8)
     while rest.size:
@@ -40,11 +40,11 @@ def write_at(descriptor: int, words: Words, position: int) -> None:
         rest, position = rest[count:], position + count
 
 
-def eager_writer(descriptor: int) -> Callable[[Words, int], None]:
+def eager_writer(descriptor: int) -> Callable[[RawArray, int], None]:
     """`write_at` for a large file. The disk works while the rest is computed, not only after."""
     pending = 0
 
-    def write(words: Words, position: int) -> None:
+    def write(words: RawArray, position: int) -> None:
         nonlocal pending
         write_at(descriptor, words, position)
         pending += words.nbytes

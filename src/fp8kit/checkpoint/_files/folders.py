@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from fp8kit.checkpoint._files.safetensors import LARGEST_HEADER
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._safetensors import LARGEST_HEADER
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"

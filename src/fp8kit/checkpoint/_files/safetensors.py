@@ -21,7 +21,7 @@ from fp8kit._spec.spellings import SPELLINGS
 from fp8kit.checkpoint._results import CheckpointError
 
 # Elements of any type, as unsigned integers of their size.
-Words: TypeAlias = npt.NDArray[Any]
+RawArray: TypeAlias = npt.NDArray[Any]
 
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
@@ -38,10 +38,13 @@ ELEMENTS: dict[str, Element] = {
 TAGS = {element: tag for tag, element in ELEMENTS.items()}
 
 
-class Stored(NamedTuple):
-    """A tensor in a file, or one that is planned. `content` holds the bytes of a small planned one.
+class FileTensor(NamedTuple):
+    """A tensor in a file, or one that is planned.
 
-    `element` is safetensors' own tag for a type that can only be copied, such as "C64".
+    Attributes:
+        element: safetensors' own tag for a type that can only be copied, such as "C64".
+        content: The bytes of a small planned tensor.
+        rows: If it is a matrix of rows picked from the stored tensor, their numbers.
     """
 
     name: str
@@ -51,6 +54,7 @@ class Stored(NamedTuple):
     path: Path = Path()
     offset: int = 0
     content: bytes | None = None
+    rows: tuple[int, ...] | None = None
 
     @property
     def size(self) -> int:
@@ -60,17 +64,31 @@ class Stored(NamedTuple):
     def module(self) -> str:
         return self.name.removesuffix(".weight")
 
-    def read(self, start: int = 0, count: int | None = None) -> Words:
+    def with_rows(self, rows: tuple[int, ...]) -> FileTensor:
+        """A matrix of some of its rows, which may repeat. All axes but the last count as rows."""
+        shape = len(rows), self.shape[-1]
+        return self._replace(
+            shape=shape, nbytes=math.prod(shape) * size_of(self.element), rows=rows
+        )
+
+    def read(self, start: int = 0, count: int | None = None) -> RawArray:
         """A run of elements, in C order."""
         words = np.empty(self.size if count is None else count, RAW_WORDS.dtype(self.element))
         self.read_into(words, start * words.itemsize)
         return words
 
-    def read_into(self, words: Words, start: int) -> None:
+    def read_into(self, words: RawArray, start: int) -> None:
         """Fill a contiguous array, from the tensor's byte `start` on."""
         rest = words.reshape(-1).view(np.uint8)
         if self.content is not None:
             rest[:] = np.frombuffer(self.content, np.uint8, rest.size, start)
+            return
+        if self.rows is not None:
+            width = self.nbytes // len(self.rows)
+            picked = np.array(self.rows[start // width : -(-(start + rest.size) // width)])
+            span = np.empty((np.ptp(picked) + 1, width), np.uint8)
+            self._replace(rows=None).read_into(span, int(picked.min()) * width)
+            rest[:] = span[picked - picked.min()].reshape(-1)[start % width :][: rest.size]
             return
         descriptor, position = os.open(self.path, os.O_RDONLY), self.offset + start
         try:
@@ -82,12 +100,12 @@ class Stored(NamedTuple):
             os.close(descriptor)
 
 
-def planned(name: str, element: Element, shape: Shape, content: bytes | None = None) -> Stored:
+def planned(name: str, element: Element, shape: Shape, content: bytes | None = None) -> FileTensor:
     """A tensor that is yet to be written."""
-    return Stored(name, element, shape, math.prod(shape) * size_of(element), content=content)
+    return FileTensor(name, element, shape, math.prod(shape) * size_of(element), content=content)
 
 
-def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
+def read_header(path: Path) -> tuple[list[FileTensor], dict[str, str]]:
     """A file's tensors, in the order of their data, and its metadata."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -102,7 +120,7 @@ def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
         start, stop = entry["data_offsets"]
         element = ELEMENTS.get(entry["dtype"], entry["dtype"])
         shape = tuple(entry["shape"])
-        tensors.append(Stored(name, element, shape, stop - start, path, 8 + length + start))
+        tensors.append(FileTensor(name, element, shape, stop - start, path, 8 + length + start))
     return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.name)), metadata
 
 
@@ -125,7 +143,9 @@ def _diagnose(path: Path, length: int, error: str) -> str:
     return f"is not a valid safetensors file: {error}"
 
 
-def lay_out(tensors: Iterable[Stored], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+def lay_out(
+    tensors: Iterable[FileTensor], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
     """A file's header, and where each tensor starts. Wider types come first, so all are aligned."""
     entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     starts, end = {}, 0

@@ -1,4 +1,4 @@
-"""Writes one safetensors file. A job is a plain function of plain data, so it can run anywhere."""
+"""Writes one safetensors file. A shard is plain data, so any worker can write it."""
 
 import functools
 import json
@@ -12,9 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from fp8kit._backends.native.runtime import get_num_threads
-from fp8kit.checkpoint._durable import eager_writer, replacing, write_bytes
-from fp8kit.checkpoint._safetensors import Stored, Words, lay_out
-from fp8kit.checkpoint._steps import Piece, Step
+from fp8kit.checkpoint._files import FileTensor, RawArray
+from fp8kit.checkpoint._files.durable import eager_writer, replacing, write_bytes
+from fp8kit.checkpoint._files.safetensors import lay_out
+from fp8kit.checkpoint._files.tiles import Window
+from fp8kit.checkpoint._writing.steps import Job, Step
 
 # Each holds one tile, so this bounds memory.
 _MOST_THREADS = 4
@@ -33,7 +35,7 @@ class Shard:
     metadata: dict[str, str]
 
     @functools.cached_property
-    def tensors(self) -> list[Stored]:
+    def tensors(self) -> list[FileTensor]:
         return [result for step in self.steps for result in step.results]
 
     @functools.cached_property
@@ -72,7 +74,7 @@ def compare(
     """As `write`, but only reads the file, and raises `DiffersError` unless it is the same."""
     with (folder / shard.name).open("rb") as file:
 
-        def require_equal(content: Words, position: int) -> None:
+        def require_equal(content: RawArray, position: int) -> None:
             if os.pread(file.fileno(), content.nbytes, position) != content.tobytes():
                 raise DiffersError
 
@@ -80,21 +82,32 @@ def compare(
 
 
 class _Sink:
-    def __init__(self, shard: Shard, store: Callable[[Words, int], None]) -> None:
-        self.maxima: dict[str, float] = {}
+    """Runs a shard's steps, and hands their bytes to `store` with their place in the file."""
+
+    def __init__(self, shard: Shard, store: Callable[[RawArray, int], None]) -> None:
+        self._unwritten = {tensor.name: tensor.nbytes for tensor in shard.tensors}
+        self._lock = threading.Lock()
         self._shard, self._store = shard, store
         self._squares: dict[str, list[tuple[float, float]]] = {}
 
-    def write(self, tensor: Stored, words: Words, start: int) -> None:
+    def write(self, tensor: FileTensor, words: RawArray, start: int) -> None:
         assert start + words.nbytes <= tensor.nbytes, f"a write runs past the end of {tensor.name}"
         self._store(words, self._shard.layout[1][tensor.name] + start)
+        with self._lock:
+            self._unwritten[tensor.name] -= words.nbytes
 
-    def note_error(self, tensor: Stored, error: float, norm: float) -> None:
+    def write_window(self, tensor: FileTensor, window: Window, matrix: RawArray) -> None:
+        for run, start in window.runs(np.ascontiguousarray(matrix)):
+            self.write(tensor, run, start)
+
+    def note_error(self, tensor: FileTensor, error: float, norm: float) -> None:
         self._squares.setdefault(tensor.name, []).append((error, norm))
 
     def fill(self, advance: Callable[[int], None] | None) -> dict[str, float]:
         self._store(np.frombuffer(self._shard.layout[0], np.uint8), 0)
-        _run((piece for step in self._shard.steps for piece in step.pieces(self)), advance)
+        _run((job for step in self._shard.steps for job in step.jobs(self)), advance)
+        for name, count in self._unwritten.items():
+            assert count <= 0, f"{count} bytes of {name} were never produced"
         errors = {}
         for name, squares in sorted(self._squares.items()):
             error, norm = map(math.fsum, zip(*squares, strict=True))
@@ -102,8 +115,8 @@ class _Sink:
         return errors
 
 
-def _run(pieces: Iterator[Piece], advance: Callable[[int], None] | None) -> None:
-    """Share pieces among threads. Unlike an executor's `map`, this draws them only as needed."""
+def _run(jobs: Iterator[Job], advance: Callable[[int], None] | None) -> None:
+    """Share jobs among threads. Unlike an executor's `map`, this draws them only as needed."""
     lock = threading.Lock()
     failures: list[BaseException] = []
 
@@ -111,10 +124,10 @@ def _run(pieces: Iterator[Piece], advance: Callable[[int], None] | None) -> None
         try:
             while not failures:
                 with lock:
-                    piece = next(pieces, None)
-                if piece is None:
+                    job = next(jobs, None)
+                if job is None:
                     return
-                done = piece()
+                done = job()
                 if advance:
                     advance(done)
         except BaseException as failure:

@@ -4,14 +4,14 @@ import glob
 import re
 from pathlib import Path
 
-from fp8kit.checkpoint import _folder
+from fp8kit.checkpoint._files import folders
 from fp8kit.checkpoint._results import CheckpointError
 
 
 def could_name_a_model(text: str) -> bool:
     """Whether a path that does not exist is worth asking the Hub about."""
     named = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)
-    return bool(named) and not text.endswith(_folder.ANY_WEIGHTS)
+    return bool(named) and not text.endswith(folders.ANY_WEIGHTS)
 
 
 def download(name: str) -> Path:
@@ -25,14 +25,14 @@ def download(name: str) -> Path:
             )
         )
 
-    others = [f"*{end}" for end in _folder.ANY_WEIGHTS if end != ".index.json"]
+    others = [f"*{end}" for end in folders.ANY_WEIGHTS if end != ".index.json"]
     try:
         folder = fetch(["*"], ["*/*", ".*", *others])
-        rest = [_folder.WEIGHTS, "additional_chat_templates/*", "[0-9]_Pooling/config.json"]
+        rest = [folders.WEIGHTS, "additional_chat_templates/*", "[0-9]_Pooling/config.json"]
         fetch(rest, [], folder.name)
-        if index := _folder.find_index(folder):
-            fetch([*map(glob.escape, set(_folder.read_index(index).values()))], [], folder.name)
-        elif not (folder / _folder.WEIGHTS).exists():
+        if index := folders.find_index(folder):
+            fetch([*map(glob.escape, set(folders.read_index(index).values()))], [], folder.name)
+        elif not (folder / folders.WEIGHTS).exists():
             fetch(["*.safetensors"], ["*/*"], folder.name)
     except CheckpointError:
         raise
@@ -43,6 +43,6 @@ def download(name: str) -> Path:
         ) from error
     if not any(folder.glob("*.safetensors")):
         raise CheckpointError(
-            f"{name} has no safetensors file at its top level. {_folder.PICKLE_HINT}"
+            f"{name} has no safetensors file at its top level. {folders.PICKLE_HINT}"
         )
     return folder

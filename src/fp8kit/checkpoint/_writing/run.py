@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed
 from typing import TypeAlias
 
-from fp8kit.checkpoint import _shard
-from fp8kit.checkpoint._destination import Destination
-from fp8kit.checkpoint._plan import Plan
+from fp8kit.checkpoint._checks.headers import as_warning
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary
-from fp8kit.checkpoint._rules import as_warning
-from fp8kit.checkpoint._steps import BadValuesError
+from fp8kit.checkpoint._writing import shards
+from fp8kit.checkpoint._writing.destination import Destination
+from fp8kit.checkpoint._writing.plan import Plan
+from fp8kit.checkpoint._writing.steps import BadValuesError
 
 # Called with the bytes of the source that are done, and their total.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -38,8 +38,8 @@ def run(
         if not dry_run:
             try:
                 with _executor(scheduler) as executor:
-                    errors = _map(executor, _shard.compare, plan, pending, destination, progress)
-            except _shard.DiffersError:
+                    errors = _map(executor, shards.compare, plan, pending, destination, progress)
+            except shards.DiffersError:
                 raise destination.occupied() from None
             destination.sweep()
             pending = []
@@ -52,7 +52,7 @@ def run(
             earlier = {shard.name: destination.errors(shard) for shard in plan.shards}
             pending = [shard for shard in plan.shards if earlier[shard.name] is None]
             try:
-                errors = _map(executor, _shard.write, plan, pending, destination, progress)
+                errors = _map(executor, shards.write, plan, pending, destination, progress)
             except BadValuesError as error:
                 destination.discard()
                 raise CheckpointError(str(error)) from None
@@ -75,7 +75,7 @@ def run(
 def _executor(scheduler: str | None) -> contextlib.AbstractContextManager[Executor]:
     if scheduler is None:
         return ThreadPoolExecutor(_SHARDS_AT_ONCE)
-    from fp8kit.checkpoint._cluster import connect  # asyncio is slow to import
+    from fp8kit.checkpoint._writing.cluster import connect  # asyncio is slow to import
 
     return connect(scheduler)
 
@@ -84,13 +84,13 @@ def _map(
     executor: Executor,
     job: Callable[..., dict[str, float]],
     plan: Plan,
-    shards: list[_shard.Shard],
+    pending: list[shards.Shard],
     destination: Destination,
     progress: Progress | None,
 ) -> dict[str, float]:
     """Run a job on each shard. Threads report as they go, and a cluster's workers at the end."""
     total = sum(shard.work for shard in plan.shards)
-    done = total - sum(shard.work for shard in shards)
+    done = total - sum(shard.work for shard in pending)
     lock, stopped = threading.Lock(), threading.Event()
 
     def advance(count: int) -> None:
@@ -107,7 +107,7 @@ def _map(
     errors: dict[str, float] = {}
     advance(0)
     try:
-        futures = {executor.submit(job, s, *places, advance if local else None): s for s in shards}
+        futures = {executor.submit(job, s, *places, advance if local else None): s for s in pending}
         for future in as_completed(futures):
             errors |= future.result()
             if not local:

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fp8kit._version import __version__
-from fp8kit.checkpoint import _folder, _shard
-from fp8kit.checkpoint._durable import PARTIAL, copy_file, sync_folder, write_bytes
-from fp8kit.checkpoint._plan import Plan, is_one_file
+from fp8kit.checkpoint._files import folders
+from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, write_bytes
 from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._writing import shards
+from fp8kit.checkpoint._writing.plan import Plan, is_one_file
 
 _RECORD_VERSION = 1
-_OVERWRITE = "choose another place, or pass --overwrite"
+_OVERWRITE = "choose another place, or pass `overwrite=True`"
 
 
 class Destination:
@@ -27,7 +28,7 @@ class Destination:
         self._plan, self._overwrite, out = plan, overwrite, plan.out
         self._alone = is_one_file(out)
         self.folder = out.parent if self._alone else out
-        self.staging = self.folder / (f".{out.name}" * self._alone + _folder.UNFINISHED)
+        self.staging = self.folder / (f".{out.name}" * self._alone + folders.UNFINISHED)
         self._spent = self.staging.with_name(f"{self.staging.name}-spent")
         self._record = self.staging / "run.json"
         self._names = [*(shard.name for shard in plan.shards), *plan.files]
@@ -41,7 +42,7 @@ class Destination:
         inputs = [*source.shards, *(p for p in self._plan.files.values() if isinstance(p, Path))]
         inputs += [source.index] if source.index else []
         if source.folder:
-            inputs += [source.folder / _folder.CONFIG, source.folder / _folder.MODELOPT_CONFIG]
+            inputs += [source.folder / folders.CONFIG, source.folder / folders.MODELOPT_CONFIG]
 
         def entry(path: Path) -> Path:
             return path.parent.resolve() / path.name
@@ -58,11 +59,11 @@ class Destination:
         paths = [self.folder / name for name in self._names]
         if not self._alone:
             stale = (
-                _folder.CONFIG,
-                _folder.MODELOPT_CONFIG,
-                _folder.WEIGHTS,
+                folders.CONFIG,
+                folders.MODELOPT_CONFIG,
+                folders.WEIGHTS,
                 "model-*-of-*.safetensors",
-                _folder.INDEX,
+                folders.INDEX,
             )
             paths = [path for pattern in stale for path in self.folder.glob(pattern)] + paths
         return [path for path in dict.fromkeys(paths) if path.is_symlink() or path.exists()]
@@ -85,7 +86,7 @@ class Destination:
         """Raise unless the run may start or resume here."""
         if self._overwrite:
             return
-        record = _folder.read_object(self._record)
+        record = folders.read_object(self._record)
         if record is None or (self._alone and record != self._describe()):
             if self._replaced() or (not self._alone and any(self.folder.glob("[!.]*"))):
                 raise self.occupied()
@@ -98,7 +99,7 @@ class Destination:
                 f"repeat that command, {_OVERWRITE}"
             )
         else:
-            ours = {s.name for s in self._plan.shards if _shard.receipt(s, self.staging).exists()}
+            ours = {s.name for s in self._plan.shards if shards.receipt(s, self.staging).exists()}
             ours |= set(filter(self._holds, self._plan.files))
             if {*self._replaced()} - {self.folder / name for name in ours}:
                 raise self.occupied()
@@ -135,18 +136,18 @@ class Destination:
             message = f"No space left on device: {needed} more bytes are needed and {free} are free"
             raise OSError(errno.ENOSPC, message, str(self._plan.out))
 
-    def errors(self, shard: _shard.Shard) -> dict[str, float] | None:
+    def errors(self, shard: shards.Shard) -> dict[str, float] | None:
         """What writing a shard returned, if an earlier run finished it."""
         path = self.folder / shard.name
         if self._alone or not path.is_file() or path.stat().st_size != shard.nbytes:
             return None
-        return _folder.read_object(_shard.receipt(shard, self.staging))
+        return folders.read_object(shards.receipt(shard, self.staging))
 
     def finish(self) -> None:
         """Write the small files. Loaders need `config.json`, so that comes last."""
         for name, content in self._plan.files.items():
             (self.folder / name).parent.mkdir(exist_ok=True)
-            if name == _folder.CONFIG:
+            if name == folders.CONFIG:
                 sync_folder(self.folder)
             if isinstance(content, Path):
                 copy_file(self.folder / name, content, self.staging)

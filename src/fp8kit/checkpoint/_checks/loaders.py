@@ -96,12 +96,6 @@ LOADERS: dict[str, Loader] = {
         "Run `fp8kit convert --dialect comfyui` if there is one scale to a tensor, and otherwise "
         "`fp8kit dequantize` and then `fp8kit quantize --dialect comfyui`",
         formats=("float8_e4m3fn", "float8_e5m2"),
+        stacked_experts=True,
     ),
 }
-
-
-def loaders_for(dialect: str) -> tuple[str, ...]:
-    """The loaders that a dialect is meant for."""
-    if dialect in ("none", "fp8kit", "undeclared"):
-        return ()
-    return ("comfyui",) if dialect in ("comfyui", "unscaled") else ("transformers", "vllm")

@@ -1,5 +1,6 @@
 """Cuts a tensor into rectangles of bounded size that respect its blocks."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -7,8 +8,8 @@ from typing import NamedTuple
 
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, Shape
-from fp8kit.checkpoint._safetensors import Stored, Words
-from fp8kit.checkpoint._scratch import scratch
+from fp8kit.checkpoint._files.safetensors import FileTensor, RawArray
+from fp8kit.checkpoint._files.scratch import scratch
 
 # In elements. A tile is larger than usual only to keep whole rows, which are one read and write.
 USUAL = 1 << 20
@@ -22,17 +23,23 @@ class Window(NamedTuple):
     columns: range
     width: int
 
+    @staticmethod
+    def at(row: int, column: int, matrix: RawArray, width: int) -> "Window":
+        """The rectangle that a matrix covers from a corner on."""
+        rows, columns = matrix.shape
+        return Window(range(row, row + rows), range(column, column + columns), width)
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.rows), len(self.columns)
 
-    def runs(self, words: Words) -> Iterator[tuple[Words, int]]:
+    def runs(self, words: RawArray) -> Iterator[tuple[RawArray, int]]:
         """The parts of its array that are contiguous in the tensor, with their offsets."""
         whole = len(self.columns) == self.width
         for part, row in zip([words] if whole else words, self.rows, strict=False):
             yield part, (row * self.width + self.columns.start) * words.itemsize
 
-    def read(self, tensor: Stored, purpose: str) -> Words:
+    def read(self, tensor: FileTensor, purpose: str) -> RawArray:
         """Its elements, in scratch memory."""
         words = scratch(purpose, self.shape, tensor.element)
         for part, start in self.runs(words):
@@ -40,15 +47,15 @@ class Window(NamedTuple):
         return words
 
 
-class Tile(NamedTuple):
-    """Along each axis, whole blocks or a part of one. `block` is the shape of one in the matrix."""
+class WeightTile(NamedTuple):
+    """Along each axis, whole blocks or a part of one. `scheme` has their shape as a matrix's."""
 
     data: Window
     scale: Window
-    block: tuple[int, int]
+    scheme: Scheme
 
 
-def tiles(shape: Shape, scheme: Scheme) -> Iterator[Tile]:
+def tiles(shape: Shape, scheme: Scheme) -> Iterator[WeightTile]:
     """Tiles that cover a tensor of any rank."""
     if 0 in shape:
         return
@@ -60,6 +67,7 @@ def tiles(shape: Shape, scheme: Scheme) -> Iterator[Tile]:
         shape, block = (math.prod(shape[:-1]), shape[-1]), (1, block[-1])
     *counts, scale_height, scale_width = (-(-n // b) for n, b in zip(shape, block, strict=True))
     height, width = shape[-2:]
+    in_matrix = dataclasses.replace(scheme, block=block[-2:])
     most_rows = max(min(block[-2], 128), USUAL // width)
     most_columns = min(USUAL, LARGEST // most_rows)
     for number, index in enumerate(itertools.product(*map(range, shape[:-2]))):
@@ -68,12 +76,12 @@ def tiles(shape: Shape, scheme: Scheme) -> Iterator[Tile]:
             scale_number = scale_number * count + position // size
         for rows, scale_rows in _cuts(height, block[-2], most_rows):
             for columns, scale_columns in _cuts(width, block[-1], most_columns):
-                yield Tile(
+                yield WeightTile(
                     Window(_shift(rows, number * height), columns, width),
                     Window(
                         _shift(scale_rows, scale_number * scale_height), scale_columns, scale_width
                     ),
-                    (block[-2], block[-1]),
+                    in_matrix,
                 )
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on raw words. It needs no ml_dtypes, which is slow to import."""
+"""Arithmetic on raw arrays. It needs no ml_dtypes, which is slow to import."""
 
 import math
 from typing import Any
@@ -14,31 +14,31 @@ from fp8kit._spec.cast import make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
-from fp8kit.checkpoint._safetensors import Words
-from fp8kit.checkpoint._scratch import scratch
+from fp8kit.checkpoint._files.safetensors import RawArray
+from fp8kit.checkpoint._files.scratch import scratch
 
 # Elements that are widened at once. With fewer, threads spend their time waiting for the GIL.
 _SLICE = 1 << 20
 
 
 def quantize(
-    words: Words, element: Element, scheme: Scheme, scale: Words | None = None
-) -> tuple[Words, Words]:
-    """Codes and scales."""
+    words: RawArray, element: Element, scheme: Scheme, scale: RawArray | None = None
+) -> tuple[RawArray, RawArray]:
+    """The codes and scales of a matrix. `scale` is used in place of those that it would get."""
     cast = make_cast(scheme.format, "nearest_even", "propagate")
     source = Operand(words, element, RAW_WORDS)
     return NATIVE.quantize(source, scheme, cast, Random(), scheme.format, scale)
 
 
-def dequantize(codes: Words, scale: Words, scheme: Scheme, result: str) -> Words:
-    """Products, in scratch memory."""
+def dequantize(codes: RawArray, scale: RawArray, scheme: Scheme, result: str) -> RawArray:
+    """Each code times its scale, as `result`, in scratch memory."""
     source = Operand(codes, scheme.format, RAW_WORDS)
     products = scratch("products", codes.shape, result)
     NATIVE.dequantize(source, scale, scheme, result, products)
     return products
 
 
-def widen(words: Words, element: Element, result: str = "float32") -> Words:
+def widen(words: RawArray, element: Element, result: str = "float32") -> RawArray:
     """The same values in scratch memory, as float32 unless they are in a format."""
     wide = scratch("wide", words.shape, result)
     if isinstance(element, Format):
@@ -52,12 +52,12 @@ def widen(words: Words, element: Element, result: str = "float32") -> Words:
     return wide
 
 
-def floats(words: Words, element: Element) -> npt.NDArray[np.float32]:
+def floats(words: RawArray, element: Element) -> npt.NDArray[np.float32]:
     """The values as float32, in scratch memory."""
     return widen(words, element).view(np.float32)
 
 
-def largest(words: Words, element: Element) -> float:
+def largest(words: RawArray, element: Element) -> float:
     """The largest magnitude, or NaN if there is one."""
     if not words.size:
         return 0.0
@@ -73,7 +73,7 @@ def largest(words: Words, element: Element) -> float:
 
 
 def squared_error(
-    words: Words, element: Element, codes: Words, scale: Words, scheme: Scheme
+    words: RawArray, element: Element, codes: RawArray, scale: RawArray, scheme: Scheme
 ) -> tuple[float, float]:
     """The sums of squares of the error and of the original, for a matrix in blocks."""
     height = geometry.block_shape(scheme, words.shape)[0]

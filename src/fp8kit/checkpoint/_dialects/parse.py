@@ -1,18 +1,28 @@
 """Pairs each FP8 weight with its scale, whatever the dialect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp8kit._spec import geometry
-from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
+from fp8kit._spec.scale_types import STORED_AS
 from fp8kit._spec.scheme import Scheme, scale_type
-from fp8kit.checkpoint._dialects import declaration_of
-from fp8kit.checkpoint._dialects.declaration import BLOCK, CHANNEL, MX, Declaration, Form
+from fp8kit.checkpoint._dialects import comfyui
+from fp8kit.checkpoint._dialects.declaration import (
+    BLOCK,
+    CHANNEL,
+    MX,
+    SILENT,
+    Activations,
+    Declaration,
+    LayerScaling,
+    SchemeName,
+    kind_of,
+)
+from fp8kit.checkpoint._dialects.registry import declaration_of
+from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import Source
 
 E8M0 = Format.of("e8m0fnu")
 
@@ -28,16 +38,20 @@ _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 class Layer(NamedTuple):
     """A scaled tensor. `scale_name` is what the scale is called after the module's name."""
 
-    weight: Stored
-    scale: Stored
+    weight: FileTensor
+    scale: FileTensor
     scheme: Scheme
-    form: Form
+    activations: Activations
     scale_name: str
-    input_scale: Stored | None = None
+    input_scale: FileTensor | None = None
+
+    @property
+    def kind(self) -> SchemeName:
+        return kind_of(self.scheme)
 
 
 @dataclass
-class Reading:
+class ParsedCheckpoint:
     """A checkpoint's tensors, sorted by what they are.
 
     Attributes:
@@ -50,23 +64,33 @@ class Reading:
     source: Source
     declaration: Declaration
     layers: dict[str, Layer] = field(default_factory=dict)
-    plain: dict[str, Stored] = field(default_factory=dict)
-    cache_scales: list[Stored] = field(default_factory=list)
+    plain: dict[str, FileTensor] = field(default_factory=dict)
+    cache_scales: list[FileTensor] = field(default_factory=list)
     faults: list[Finding] = field(default_factory=list)
 
     @property
-    def unscaled(self) -> list[Stored]:
+    def unscaled(self) -> list[FileTensor]:
         """FP8 tensors whose scale is 1."""
         return [tensor for tensor in self.plain.values() if isinstance(tensor.element, Format)]
 
     @property
     def dialect(self) -> str:
         """The declared dialect, or else what the tensors amount to."""
-        if self.declaration.dialect != "none":
+        if self.declaration is not SILENT:
             return self.declaration.dialect
         return "undeclared" if self.layers else "unscaled" if self.unscaled else "none"
 
-    def require_values(self) -> "Reading":
+    @property
+    def loaders(self) -> tuple[str, ...]:
+        """Those that it is meant for. Only ComfyUI takes FP8 weights without scales."""
+        return comfyui.LOADERS if self.dialect == "unscaled" else self.declaration.loaders
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it has FP8 weights, or tells a loader that it has."""
+        return bool(self.layers or self.unscaled or self.loaders)
+
+    def require_values(self) -> "ParsedCheckpoint":
         """Raise unless the value of every tensor is known."""
         if self.faults:
             lines = "\n  ".join(describe(self.faults))
@@ -74,18 +98,18 @@ class Reading:
         return self
 
 
-def read(source: Source) -> Reading:
-    """Sort a checkpoint's tensors."""
+def parse(source: Source) -> ParsedCheckpoint:
+    """Sort a checkpoint's tensors into scaled layers, plain tensors and faults."""
     declaration = declaration_of(source)
-    reading = Reading(source, declaration)
+    parsed = ParsedCheckpoint(source, declaration)
     rest = {name: t for name, t in source.tensors.items() if name not in declaration.markers}
-    if declaration.dialect == "fp8kit":
-        _read_described(reading, rest)
-        return reading
+    if declaration.schemes is not None:
+        _read_described(parsed, declaration.schemes, rest)
+        return parsed
     for weight in list(rest.values()):
         if isinstance(weight.element, Format) and weight.element != E8M0 and weight.name in rest:
-            _read_layer(reading, weight, rest)
-    quantized = bool(reading.layers) or declaration.dialect != "none"
+            _read_layer(parsed, weight, rest)
+    quantized = bool(parsed.layers) or declaration is not SILENT
     for name, tensor in rest.items():
         module, _, leaf = name.rpartition(".")
         owner = rest.get(f"{module}.weight")
@@ -93,27 +117,27 @@ def read(source: Source) -> Reading:
         if quantized and (leaf in _SCALES[:-1] or packed):
             found = f"its weight is {owner.element}, not FP8" if owner else "it has no weight"
             cause = f"this scale is orphaned: {found}"
-            reading.faults.append(Finding("orphaned-scale", name, cause, QUANTIZE_AGAIN))
+            parsed.faults.append(Finding("orphaned-scale", name, cause, QUANTIZE_AGAIN))
         elif quantized and leaf in _CACHE_SCALES and tensor.size == 1:
-            reading.cache_scales.append(tensor)
+            parsed.cache_scales.append(tensor)
         else:
-            reading.plain[name] = tensor
-    if declaration.dialect == "none" and reading.layers:
+            parsed.plain[name] = tensor
+    if declaration is SILENT and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
-        reading.faults += [_missing(tensor) for tensor in reading.unscaled]
+        parsed.faults += [_missing(tensor) for tensor in parsed.unscaled]
     else:
-        reading.faults += _foreign_scales(reading)
-    return reading
+        parsed.faults += _foreign_scales(parsed)
+    return parsed
 
 
-def _foreign_scales(reading: Reading) -> Iterator[Finding]:
+def _foreign_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Scales under another tool's name, without which a weight would pass for unscaled."""
     weights = {
         tensor.name.rpartition(".")[0]: tensor.name
-        for tensor in reading.unscaled
+        for tensor in parsed.unscaled
         if "weight" in tensor.name and "scale" not in tensor.name.rpartition(".")[2]
     }
-    for name in reading.plain:
+    for name in parsed.plain:
         module, _, leaf = name.rpartition(".")
         if module in weights and "scale" in leaf and leaf not in _INPUT_SCALES + _CACHE_SCALES:
             cause = f"it seems to scale {weights[module]}, and no known dialect has this name"
@@ -121,32 +145,34 @@ def _foreign_scales(reading: Reading) -> Iterator[Finding]:
             yield Finding("orphaned-scale", name, cause, remedy)
 
 
-def _read_described(reading: Reading, rest: dict[str, Stored]) -> None:
-    declaration = reading.declaration
+def _read_described(
+    parsed: ParsedCheckpoint, schemes: Mapping[str, tuple[Scheme, str]], rest: dict[str, FileTensor]
+) -> None:
+    declaration = parsed.declaration
     rest |= {name: rest[name]._replace(element=f) for name, f in declaration.formats.items()}
-    for name, (scheme, scale_name) in declaration.schemes.items():
+    for name, (scheme, scale_name) in schemes.items():
         weight, scale = rest.pop(name, None), rest.pop(scale_name, None)
         if weight is None or scale is None:
-            reading.faults.append(_missing(reading.source.tensors[name]))
+            parsed.faults.append(_missing(parsed.source.tensors[name]))
         elif (scale.shape, scale.element) != (
             geometry.scale_shape(scheme, weight.shape),
             scale_type(scheme).element,
         ):
-            reading.faults.append(_misshapen(weight, scale, scheme))
+            parsed.faults.append(_misshapen(weight, scale, scheme))
         else:
-            reading.layers[name] = Layer(weight, scale, scheme, Form(scheme.block, "none"), "scale")
-    reading.plain = rest
+            parsed.layers[name] = Layer(weight, scale, scheme, "none", "scale")
+    parsed.plain = rest
 
 
-def _read_layer(reading: Reading, weight: Stored, rest: dict[str, Stored]) -> None:
-    declaration, module = reading.declaration, weight.module
-    form = declaration.form_of(module)
+def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, FileTensor]) -> None:
+    declaration, module = parsed.declaration, weight.module
+    scaling = declaration.scaling_of(module)
     if module == weight.name:
         joint, names = "_", {module + end: kind for end, kind in _STACK_SCALES.items()}
     else:
         joint, names = ".", {f"{module}.{end}": end for end in _SCALES}
     present = [name for name in names if name in rest]
-    if not present and form is None and not declaration.by_exception:
+    if not present and scaling is None and not declaration.by_exception:
         return
     del rest[weight.name]
     scales = [rest.pop(name) for name in present]
@@ -154,46 +180,46 @@ def _read_layer(reading: Reading, weight: Stored, rest: dict[str, Stored]) -> No
     for end in _ZERO_POINTS:
         if (zero := rest.pop(f"{module}.{end}", None)) and zero.read().any():
             cause = "FP8 has no zero points, and this one is not zero"
-            reading.faults.append(Finding("zero-point", zero.name, cause, QUANTIZE_AGAIN))
+            parsed.faults.append(Finding("zero-point", zero.name, cause, QUANTIZE_AGAIN))
     if len(scales) != 1:
         cause = f"it has {len(scales)} scales, {' and '.join(present)}"
         several = Finding("ambiguous-scale", weight.name, cause, "Remove the one that is stale")
-        reading.faults.append(several if scales else _missing(weight))
+        parsed.faults.append(several if scales else _missing(weight))
         return
 
     scale = scales[0]._replace(element=E8M0) if scales[0].element == "uint8" else scales[0]
-    if scale.element not in ("float32", "bfloat16", "float16", E8M0):
+    if str(scale.element) not in STORED_AS:
         cause = f"a scale cannot be {scale.element}"
-        reading.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
+        parsed.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
         return
-    form = form or _evident_form(weight, scale, bool(inputs))
-    if form is None:
+    scaling = scaling or _evident_scaling(weight, scale, bool(inputs))
+    if scaling is None:
         cause = f"no config.json says which weights share each of these {list(scale.shape)} scales"
         remedy = "Name the model's folder, with its config.json"
-        reading.faults.append(Finding("unknown-block", scale.name, cause, remedy))
+        parsed.faults.append(Finding("unknown-block", scale.name, cause, remedy))
         return
-    scheme = Scheme(weight.element, form.block, scale_format=scale_format(scale.element))
+    scheme = Scheme(weight.element, scaling.block, scale_format=STORED_AS[str(scale.element)].name)
     shape = geometry.scale_shape(scheme, weight.shape)
-    accepted = [shape, scale.shape] if form.block is None and scale.size == 1 else [shape]
-    if len(shape) == 2 and declaration.dialect in ("modelopt", "none"):
-        accepted.append(shape[:1] if form.block == CHANNEL else (shape[0], 1, shape[1], 1))
+    accepted = [shape, scale.shape] if scaling.block is None and scale.size == 1 else [shape]
+    if len(shape) == 2 and declaration.reshapes_scales:
+        accepted.append(shape[:1] if scaling.block == CHANNEL else (shape[0], 1, shape[1], 1))
     if scale.shape not in accepted:
-        reading.faults.append(_misshapen(weight, scale, scheme))
+        parsed.faults.append(_misshapen(weight, scale, scheme))
         return
-    reading.layers[weight.name] = Layer(
-        weight, scale._replace(shape=shape), scheme, form, names[scale.name], *inputs[:1]
+    parsed.layers[weight.name] = Layer(
+        weight,
+        scale._replace(shape=shape),
+        scheme,
+        scaling.activations,
+        names[scale.name],
+        *inputs[:1],
     )
 
 
-def scale_format(element: Element) -> str:
-    """How a `Scheme` names the type of its scales."""
-    return "e8m0fnu" if element == E8M0 else str(element)
-
-
-def _evident_form(weight: Stored, scale: Stored, static: bool) -> Form | None:
-    """The form of an undeclared layer, where its shapes leave no doubt."""
+def _evident_scaling(weight: FileTensor, scale: FileTensor, static: bool) -> LayerScaling | None:
+    """The scaling of an undeclared layer, where its shapes leave no doubt."""
     if scale.size == 1:
-        return Form(None, "static" if static else "dynamic")
+        return LayerScaling(None, "static" if static else "dynamic")
     if len(weight.shape) == 2:
         rows, columns = weight.shape
         shapes: dict[tuple[float, ...], tuple[int, int]] = {
@@ -204,16 +230,16 @@ def _evident_form(weight: Stored, scale: Stored, static: bool) -> Form | None:
             (rows,): CHANNEL,
         }
         if scale.shape in shapes:
-            return Form(shapes[scale.shape], "static" if static else "dynamic")
+            return LayerScaling(shapes[scale.shape], "static" if static else "dynamic")
     return None
 
 
-def _missing(weight: Stored) -> Finding:
+def _missing(weight: FileTensor) -> Finding:
     cause = "this FP8 weight has no scale, so its values are lost"
     return Finding("missing-scale", weight.name, cause, QUANTIZE_AGAIN)
 
 
-def _misshapen(weight: Stored, scale: Stored, scheme: Scheme) -> Finding:
+def _misshapen(weight: FileTensor, scale: FileTensor, scheme: Scheme) -> Finding:
     cause = (
         f"its shape is {list(scale.shape)}, and a weight of {list(weight.shape)} with block "
         f"{scheme.block} needs {list(geometry.scale_shape(scheme, weight.shape))}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +19,7 @@ def connect(address: str) -> Iterator[Executor]:
     try:
         import distributed
     except ImportError:
-        raise CheckpointError("--scheduler needs Dask: pip install distributed") from None
+        raise CheckpointError("`scheduler` needs Dask: pip install distributed") from None
     dask: Any = distributed
     _require_scheduler(dask, address)
     with dask.Client(address, set_as_default=False) as client:
@@ -54,10 +55,9 @@ def _require_same_fp8kit(client: Any) -> None:
 
     def installed() -> str:  # nested, so that it is pickled by value
         try:
-            import fp8kit
+            return f"fp8kit {importlib.import_module('fp8kit').__version__}"
         except ImportError:
             return "no fp8kit"
-        return f"fp8kit {fp8kit.__version__}"
 
     ours = installed()
     found = {"the scheduler": client.run_on_scheduler(installed), **client.run(installed)}

@@ -1,31 +1,32 @@
 """Which weights to quantize."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fp8kit._spec import patterns
 from fp8kit._spec.elements import FLOATS
-from fp8kit.checkpoint import _structure
+from fp8kit._spec.messages import as_keywords
+from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import Source
 
 
-def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict[str, str]]:
+def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, FileTensor], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason."""
     try:
         tests = {pattern: patterns.matcher(pattern) for pattern in skip}
     except ValueError as error:
-        raise CheckpointError(f"--skip {error}") from None
-    modules = [*(t.module for t in source.tensors.values()), *_structure.tied_heads(source)]
+        raise CheckpointError(f"`skip` {error}") from None
+    modules = [*(t.module for t in source.tensors.values()), *structure.tied_heads(source)]
     for pattern, test in tests.items():
         if not any(map(test, [*modules, *source.tensors])):
             hint = patterns.advice(pattern)
-            raise CheckpointError(f"--skip {pattern} matches no tensor of {source.path}: {hint}")
-    chosen: dict[str, Stored] = {}
+            option = as_keywords({"skip": pattern})
+            raise CheckpointError(f"{option} matches no tensor of {source.path}: {hint}")
+    chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
     for name, tensor in source.tensors.items():
-        role = _structure.role_of(tensor, source)
+        role = structure.role_of(tensor, source)
         asked = next((p for p, test in tests.items() if test(tensor.module) or test(name)), None)
         if role is None:
             continue
@@ -42,6 +43,20 @@ def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, Stored], dict
     return chosen, skipped
 
 
+def skip_list(source: Source, plain: Iterable[FileTensor]) -> list[str]:
+    """Every module that a loader might take for a quantized one, though it is not."""
+    modules = []
+    for tensor in plain:
+        role = structure.role_of(tensor, source)
+        if role and tensor.name != tensor.module and not structure.is_token_table(tensor):
+            modules.append(tensor.module)
+        if role == "fused experts":
+            modules.append(tensor.module.rpartition(".")[0])
+        elif role and (experts := structure.experts_of(tensor.module)):
+            modules.append(experts)
+    return list(dict.fromkeys(modules + structure.tied_heads(source)))
+
+
 def unit_of(module: str) -> str:
     """The same name for all modules that loaders need to be quantized together or not at all."""
-    return _structure.experts_of(module) or _structure.fused_group(module)[0]
+    return structure.experts_of(module) or structure.fused_group(module)[0]

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import Source
+from fp8kit.checkpoint._files import FileTensor, Source
 
 # Model types for which transformers 5.27 stacks `experts.<i>.gate_proj` and `up_proj` in this very
 # layout on loading. Others interleave or transpose their stacks, which are therefore left alone.
@@ -27,7 +26,7 @@ def unstack(source: Source) -> Source:
     return dataclasses.replace(source, tensors=tensors) if len(tensors) == len(parts) else source
 
 
-def _parts(tensor: Stored, hidden: int | None) -> Iterator[Stored]:
+def _parts(tensor: FileTensor, hidden: int | None) -> Iterator[FileTensor]:
     experts, _, leaf = tensor.name.rpartition(".")
     members, axis = _STACKS.get(leaf, ((), 0))
     stacked = experts.endswith(".mlp.experts") and members and len(tensor.shape) == 3

@@ -3,8 +3,7 @@
 import re
 from typing import Literal
 
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._source import Source
+from fp8kit.checkpoint._files import FileTensor, Source
 
 Role = Literal[
     "linear",
@@ -68,7 +67,7 @@ FUSED = (
 _FUSED_WITH = {member: group for group in FUSED for member in group}
 
 
-def role_of(tensor: Stored, source: Source) -> Role | None:
+def role_of(tensor: FileTensor, source: Source) -> Role | None:
     """The role of a weight matrix, or of a stack of experts. Other tensors have none."""
     parts = [part for part in tensor.module.split(".") if not part.isdecimal()] or [""]
     leaf, numbered = parts[-1], len(parts) <= tensor.module.count(".")
@@ -102,7 +101,7 @@ def role_of(tensor: Stored, source: Source) -> Role | None:
     return "not a Linear" if model_type in _OWN_LINEAR_MODELS else "linear"
 
 
-def _is_transposed(tensor: Stored) -> bool:
+def _is_transposed(tensor: FileTensor) -> bool:
     return tensor.module.endswith("c_attn") and tensor.shape[1] == 3 * tensor.shape[0]
 
 
@@ -150,6 +149,6 @@ def aliases(module: str) -> set[str]:
     return names | renamed
 
 
-def is_token_table(tensor: Stored) -> bool:
+def is_token_table(tensor: FileTensor) -> bool:
     """Whether a weight is beyond doubt an Embedding's: other names with "emb" may be Linears."""
     return tensor.module.rpartition(".")[2] in ("embed_tokens", "word_embeddings", "wte", "wpe")

@@ -2,14 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from fp8kit._spec.elements import FLOATS
-from fp8kit.checkpoint import _limits, _structure
-from fp8kit.checkpoint._layers import Reading
-from fp8kit.checkpoint._loaders import Loader
+from fp8kit.checkpoint._checks import limits
+from fp8kit.checkpoint._checks.loaders import LOADERS, Loader
+from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint, parse
+from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import Finding
-from fp8kit.checkpoint._source import Source
 
 _REPAIR = "Run `fp8kit convert`, which writes the names and the configuration afresh"
 
@@ -31,12 +33,25 @@ _PARTNERS = {
 }
 
 
-def review(reading: Reading, loaders: Sequence[Loader], ranks: int = 1) -> list[Finding]:
+def review(parsed: ParsedCheckpoint, loaders: Sequence[Loader], ranks: int = 1) -> list[Finding]:
     """What is wrong for every loader, and then for each of these."""
-    findings = [*reading.faults, *_completeness(reading.source)]
-    if reading.dialect != "fp8kit":
-        findings += [*_layers(reading), *_unlisted(reading)]
-    return findings + [f for loader in loaders for f in _limits.apply(loader, reading, ranks)]
+    findings = [*parsed.faults, *_completeness(parsed.source)]
+    if parsed.declaration.schemes is None:
+        findings += [*_layers(parsed), *_unlisted(parsed)]
+    return findings + [f for loader in loaders for f in limits.apply(loader, parsed, ranks)]
+
+
+def review_result(
+    source: Source, tensors: Iterable[FileTensor], config: dict[str, Any] | None
+) -> list[Finding]:
+    """The findings on what is to be made of `source`. Only the main loader's limits are faults."""
+    parsed = parse(Source(source.path, {t.name: t for t in tensors}, config, absent=source.absent))
+    return [
+        as_warning(finding)
+        if finding.loader in parsed.loaders[1:] or finding.code == "missing-tensor"
+        else finding
+        for finding in review(parsed, [LOADERS[name] for name in parsed.loaders])
+    ]
 
 
 def as_warning(finding: Finding) -> Finding:
@@ -44,12 +59,12 @@ def as_warning(finding: Finding) -> Finding:
     return dataclasses.replace(finding, severity="warning")
 
 
-def _layers(reading: Reading) -> Iterator[Finding]:
-    declaration, source = reading.declaration, reading.source
+def _layers(parsed: ParsedCheckpoint) -> Iterator[Finding]:
+    declaration, source = parsed.declaration, parsed.source
     has_experts = any("expert" in name for name in source.tensors)
-    for name, layer in reading.layers.items():
+    for name, layer in parsed.layers.items():
         module = layer.weight.module
-        if declaration.form_of(module) is None:
+        if declaration.scaling_of(module) is None:
             if declaration.by_exception:
                 cause = "it is quantized, but the config skips it, so loaders ignore its scale"
                 yield Finding("wrongly-skipped", name, cause, _REPAIR)
@@ -62,15 +77,15 @@ def _layers(reading: Reading) -> Iterator[Finding]:
                 "so loaders do not find it"
             )
             yield Finding("scale-name", layer.scale.name, cause, _REPAIR)
-        if layer.form.activations == "static" and layer.input_scale is None:
+        if layer.activations == "static" and layer.input_scale is None:
             cause = "its activations are static, and it has no input scale"
             remedy = "Declare dynamic activations in the quantization config"
             yield Finding("missing-input-scale", name, cause, remedy)
-        if layer.form.kind == "mxfp8" and layer.weight.shape[-1:] and layer.weight.shape[-1] % 32:
+        if layer.kind == "mxfp8" and layer.weight.shape[-1:] and layer.weight.shape[-1] % 32:
             cause = f"MXFP8 needs a multiple of 32 columns, and it has {layer.weight.shape[-1]}"
             yield Finding("ragged-block", name, cause, "Use channel scales, or skip the layer")
 
-        role = _structure.role_of(layer.weight, source)
+        role = structure.role_of(layer.weight, source)
         if len(layer.weight.shape) == 1:
             role = "norm"
         if role == "embedding" and "Embedding" in declaration.targets:
@@ -86,30 +101,30 @@ def _layers(reading: Reading) -> Iterator[Finding]:
             yield Finding("not-linear", name, cause, remedy)
 
 
-def _unlisted(reading: Reading) -> Iterator[Finding]:
+def _unlisted(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Linear layers that are not quantized, although the configuration says so."""
-    declaration, source = reading.declaration, reading.source
+    declaration, source = parsed.declaration, parsed.source
     if not declaration.by_exception:
         return
     roles = {
-        tensor.module: _structure.role_of(tensor, source)
-        for tensor in reading.plain.values()
+        tensor.module: structure.role_of(tensor, source)
+        for tensor in parsed.plain.values()
         if tensor.element in FLOATS
     }
-    if source.setting("tie_word_embeddings") and "lm_head" in _structure.tied_heads(source):
+    if source.setting("tie_word_embeddings") and "lm_head" in structure.tied_heads(source):
         architectures = str((source.config or {}).get("architectures"))
         if re.search("CausalLM|LMHead", architectures):
             roles["lm_head"] = "output head"
     for module, role in roles.items():
         if role is None or role in ("embedding", "norm", "Conv1D", "fused experts", "not a Linear"):
             continue
-        if all(map(declaration.form_of, _structure.aliases(module))):
+        if all(map(declaration.scaling_of, structure.aliases(module))):
             cause = "it is not quantized and not on the skip list, so loaders expect a scale for it"
             remedy = f"Add {module} to the skip list, or run `fp8kit convert`"
             finding = Finding("not-on-skip-list", f"{module}.weight", cause, remedy)
             if role not in ("router", "never quantized by vLLM") and "shared_head" not in module:
                 yield finding
-            elif declaration.dialect == "compressed-tensors":
+            elif declaration.by_class:
                 yield as_warning(finding)  # only some loaders and models have a Linear there
 
 
@@ -124,13 +139,13 @@ def _completeness(source: Source) -> Iterator[Finding]:
         yield Finding("no-model", "config.json", cause, "Add the model's own settings", "warning")
     elif "quantization_config" in (source.config or {}) and not source.setting("model_type"):
         cause = "it has no model_type, and no loader but transformers and vLLM is known to read it"
-        other = "Try its own library's loader, or use --dialect comfyui for ComfyUI"
+        other = "Try its own library's loader, or use `dialect='comfyui'` for ComfyUI"
         yield Finding("no-model", "config.json", cause, other, "warning")
     layers: dict[int, set[str]] = {}
     for name, tensor in source.tensors.items():
-        if _structure.tower_of(name):
+        if structure.tower_of(name):
             continue
-        bare = _structure.unwrapped(tensor.module)
+        bare = structure.unwrapped(tensor.module)
         if numbered := re.match(r"layers\.(\d{1,9})\.(.*)", bare):
             layers.setdefault(int(numbered[1]), set()).add(numbered[2])
         usual = re.fullmatch(r"(?:layers\.\d+\.(?:self_attn|mlp)\.)?(\w+)", bare)
@@ -156,7 +171,7 @@ def _missing_ends(source: Source, remedy: str) -> Iterator[Finding]:
     """The embedding and the head of a language model in which neither stands in for the other."""
     if source.setting("tie_word_embeddings") is not False:
         return
-    roles = {_structure.role_of(tensor, source) for tensor in source.tensors.values()}
+    roles = {structure.role_of(tensor, source) for tensor in source.tensors.values()}
     for role, name in (("embedding", "embed_tokens.weight"), ("output head", "lm_head.weight")):
         if role not in roles:
             cause = f"the model has no {role} and ties none, so loaders would fill it at random"

@@ -7,21 +7,20 @@ import numpy as np
 
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint import _numbers
-from fp8kit.checkpoint._layers import Reading
+from fp8kit.checkpoint._checks.headers import as_warning
+from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
+from fp8kit.checkpoint._files import FileTensor, numbers
+from fp8kit.checkpoint._files.tiles import spans
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
-from fp8kit.checkpoint._rules import as_warning
-from fp8kit.checkpoint._safetensors import Stored
-from fp8kit.checkpoint._tiles import spans
 
 
-def scan_scales(reading: Reading) -> Iterator[Finding]:
+def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Scales that are not positive and finite."""
-    scales = [s for layer in reading.layers.values() for s in (layer.scale, layer.input_scale) if s]
-    for scale in filter(_holds_floats, scales + reading.cache_scales):
+    scales = [s for layer in parsed.layers.values() for s in (layer.scale, layer.input_scale) if s]
+    for scale in filter(_holds_floats, scales + parsed.cache_scales):
         counts = np.zeros(3, np.int64)
         for span in spans(scale.size):
-            values = _numbers.floats(scale.read(*span), scale.element)
+            values = numbers.floats(scale.read(*span), scale.element)
             finite = np.isfinite(values)
             counts += [np.count_nonzero(m) for m in (~finite, values == 0, finite & (values < 0))]
         kinds = (
@@ -39,12 +38,12 @@ def scan_scales(reading: Reading) -> Iterator[Finding]:
                 )
 
 
-def scan_weights(reading: Reading) -> Iterator[Finding]:
+def scan_weights(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Weights with NaN or Inf. Inf is allowed in tensors such as masks, which are no weights."""
-    weights = [layer.weight for layer in reading.layers.values()]
-    for tensor in filter(_holds_floats, [*weights, *reading.plain.values()]):
+    weights = [layer.weight for layer in parsed.layers.values()]
+    for tensor in filter(_holds_floats, [*weights, *parsed.plain.values()]):
         for span in spans(tensor.size):
-            top = _numbers.largest(tensor.read(*span), tensor.element)
+            top = numbers.largest(tensor.read(*span), tensor.element)
             if math.isnan(top) or (math.isinf(top) and tensor.name != tensor.module):
                 cause = (
                     f"it holds {'NaN' if math.isnan(top) else 'Inf'}, which spreads to every output"
@@ -54,14 +53,14 @@ def scan_weights(reading: Reading) -> Iterator[Finding]:
                 break
 
 
-def require_finite_scales(reading: Reading) -> list[Finding]:
+def require_finite_scales(parsed: ParsedCheckpoint) -> list[Finding]:
     """Raise if a scale has lost its weights' values. What else is odd is returned as warnings."""
-    findings = list(scan_scales(reading))
-    own = {layer.scale.name for layer in reading.layers.values()}
+    findings = list(scan_scales(parsed))
+    own = {layer.scale.name for layer in parsed.layers.values()}
     if lost := [f for f in findings if f.code == "nonfinite-scale" and f.tensor in own]:
-        raise CheckpointError("\n  ".join([f"{reading.source.path} is damaged:", *describe(lost)]))
+        raise CheckpointError("\n  ".join([f"{parsed.source.path} is damaged:", *describe(lost)]))
     return list(map(as_warning, findings))
 
 
-def _holds_floats(tensor: Stored) -> bool:
+def _holds_floats(tensor: FileTensor) -> bool:
     return isinstance(tensor.element, Format) or tensor.element in FLOATS

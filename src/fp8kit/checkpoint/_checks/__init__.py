@@ -1,0 +1,1 @@
+"""Whether a checkpoint, or a plan for one, will load with the right values."""

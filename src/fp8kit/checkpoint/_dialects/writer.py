@@ -1,0 +1,61 @@
+"""What a dialect must say of itself to be written."""
+
+from typing import Any, NamedTuple
+
+from fp8kit._spec import geometry
+from fp8kit._spec.elements import Element
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
+from fp8kit.checkpoint._files import FileTensor, planned
+
+
+class LayerParts(NamedTuple):
+    """The tensors that a dialect stores for one layer. Markers come with their content."""
+
+    codes: FileTensor
+    scale: FileTensor
+    extra_scales: dict[str, FileTensor]  # by role; "input" is that of static activations
+    markers: tuple[FileTensor, ...] = ()
+
+    @property
+    def tensors(self) -> tuple[FileTensor, ...]:
+        return self.codes, self.scale, *self.extra_scales.values(), *self.markers
+
+
+class Writer:
+    """A dialect's abilities, and its name and layout for each part. Subclasses override these."""
+
+    name: str
+    kinds: tuple[SchemeName, ...]  # the first is the default
+    formats: tuple[str, ...] = ("float8_e4m3fn",)
+    weights_only = True  # whether it can tell loaders to leave activations alone
+    # Whether it is one file in which each tensor, of any rank, declares its own scaling. If not, it
+    # is a folder whose config.json declares one scaling for all Linear layers.
+    one_file = False
+    fuses = True  # whether its loaders join q/k/v and gate/up, which then share a tensor scale
+
+    scale_name = "weight_scale"
+    input_scale_name = "input_scale"
+    scalar_shape: Shape = ()
+
+    def scale_type(self, model: Element) -> Element:
+        """The type of scales that are not powers of two, given the model's."""
+        return "float32"
+
+    def parts(self, weight: FileTensor, scheme: Scheme, activations: Activations) -> LayerParts:
+        """How a weight is stored under a scheme."""
+        module, stored = weight.module, scale_type(scheme)
+        shape = geometry.scale_shape(scheme, weight.shape) if scheme.block else self.scalar_shape
+        element = "uint8" if stored.powers_of_two else stored.element
+        inputs = planned(f"{module}.{self.input_scale_name}", "float32", self.scalar_shape)
+        return LayerParts(
+            planned(weight.name, scheme.format, weight.shape),
+            planned(f"{module}.{self.scale_name}", element, shape),
+            {"input": inputs} if activations == "static" else {},
+        )
+
+    def config(
+        self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
+    ) -> dict[str, Any] | None:
+        """`quantization_config`, given the modules that are quantized and those that are not."""
+        return None

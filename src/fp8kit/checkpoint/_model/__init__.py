@@ -1,0 +1,1 @@
+"""What each tensor is to its model, and which ones to quantize."""

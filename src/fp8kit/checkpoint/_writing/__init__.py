@@ -1,0 +1,1 @@
+"""From a choice of schemes to files: planned first, then written in bounded memory."""

@@ -1,0 +1,130 @@
+"""Which scheme does each layer get? `quantize` writes the answer, and `evaluate` simulates it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fp8kit._spec.format import Format
+from fp8kit._spec.messages import as_keywords
+from fp8kit._spec.scheme import Scheme, scale_type, scheme_of
+from fp8kit.checkpoint._checks.headers import review_result
+from fp8kit.checkpoint._dialects.declaration import Activations
+from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
+from fp8kit.checkpoint._dialects.parse import parse
+from fp8kit.checkpoint._dialects.registry import WRITERS, writers
+from fp8kit.checkpoint._dialects.writer import LayerParts
+from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load
+from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model.experts import unstack
+from fp8kit.checkpoint._model.selection import select, skip_list, unit_of
+from fp8kit.checkpoint._results import CheckpointError, Finding
+
+# No dialect but ComfyUI's can name another format, and loaders assume this one.
+FORMAT = Format.of("e4m3fn")
+
+
+class Choice(NamedTuple):
+    """What to write."""
+
+    scheme: str
+    dialect: str
+    activations: Activations
+
+    @property
+    def options(self) -> dict[str, object]:
+        """The keywords of `quantize` that ask for this."""
+        weights_only = {"weights_only": True} if self.activations == "none" else {}
+        return {"scheme": self.scheme, "dialect": self.dialect, **weights_only}
+
+    def obstacle(self) -> str | None:
+        """Why the dialect cannot express this, if it cannot."""
+        writer, usual = WRITERS[self.dialect], f"`dialect={writers(one_file=False)[0].name!r}`"
+        if self.scheme not in writer.kinds:
+            kinds = " or ".join(as_keywords({"scheme": kind}) for kind in writer.kinds)
+            return (
+                f"the {self.dialect} dialect has no {self.scheme} scheme: use {kinds}, or {usual}"
+            )
+        if self.activations == "none" and not writer.weights_only:
+            return f"the {self.dialect} dialect cannot say `weights_only`: use {usual}"
+        return None
+
+
+class AssignedLayer(NamedTuple):
+    """One weight that is to be quantized.
+
+    Attributes:
+        weight: The original.
+        peers: The weights, this one included, that a per-tensor scale must cover.
+        unit: A name shared by all layers that must be quantized together or not at all.
+        parts: The tensors that replace it.
+    """
+
+    weight: FileTensor
+    scheme: Scheme
+    peers: tuple[FileTensor, ...]
+    unit: str
+    parts: LayerParts
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`layers` and `skipped` go by tensor name, and `config` is the result's config.json."""
+
+    source: Source
+    choice: Choice
+    skip: list[str]
+    layers: dict[str, AssignedLayer]
+    skipped: dict[str, str]
+    config: dict[str, Any] | None
+
+    @property
+    def tensors(self) -> Iterator[FileTensor]:
+        """All that the result holds."""
+        for name, tensor in self.source.tensors.items():
+            yield from self.layers[name].parts.tensors if name in self.layers else (tensor,)
+
+    def review(self) -> list[Finding]:
+        """What `check` would find in the result."""
+        return review_result(self.source, self.tensors, self.config)
+
+
+def load_original(location: PathLike, remedy: str) -> Source:
+    """A model that is not quantized yet, with one matrix for each expert."""
+    model = unstack(load(location))
+    if (parsed := parse(model)).is_quantized:
+        raise CheckpointError(f"{model.path} is already quantized ({parsed.dialect}): {remedy}")
+    return model
+
+
+def folder_choices(scheme: str, activations: Activations) -> list[Choice]:
+    """A scheme in each dialect that can put it in a model's folder, the usual dialect first."""
+    choices = (Choice(scheme, writer.name, activations) for writer in writers(one_file=False))
+    return [choice for choice in choices if not choice.obstacle()]
+
+
+def assign(source: Source, choice: Choice, skip: Sequence[str] = ()) -> Assignment:
+    """Decide what becomes of each tensor. Only headers are read."""
+    chosen, skipped = select(source, skip)
+    if not chosen:
+        reasons = ", ".join(dict.fromkeys(skipped.values()))
+        why = f"every matrix is skipped ({reasons})" if skipped else "no 2-D tensor is a *.weight"
+        raise CheckpointError(f"there is nothing to quantize in {source.path}: {why}")
+    writer, preset = WRITERS[choice.dialect], scheme_of(choice.scheme)
+    declared = source.setting("dtype", "torch_dtype")
+
+    def assigned(weight: FileTensor) -> AssignedLayer:
+        scheme, module = preset, weight.module
+        if not scale_type(preset).powers_of_two:
+            own = "float32" if weight.element == "float64" else weight.element
+            model_type = declared if declared in ("bfloat16", "float16") else own
+            scheme = Scheme(FORMAT, preset.block, scale_format=writer.scale_type(model_type))
+        group = structure.fused_group(module) if writer.fuses else (module,)
+        peers = tuple(chosen[member] for member in group if member in chosen)
+        parts = writer.parts(weight, scheme, choice.activations)
+        return AssignedLayer(weight, scheme, peers, unit_of(module), parts)
+
+    kept = skip_list(source, (source.tensors[name] for name in skipped))
+    quantization = writer.config(preset, choice.activations, list(chosen), kept)
+    layers = {weight.name: assigned(weight) for weight in chosen.values()}
+    config = quantization and source.config_with(quantization)
+    return Assignment(source, choice, list(skip), layers, skipped, config)

@@ -1,0 +1,70 @@
+"""The plain producer: each scale from its block's largest magnitude, each code the nearest."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.messages import as_keywords
+from fp8kit.checkpoint._dialects.declaration import CHANNEL
+from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
+from fp8kit.checkpoint._files.tiles import WeightTile, spans, tiles
+from fp8kit.checkpoint._writing.assignment import AssignedLayer
+from fp8kit.checkpoint._writing.producer import Produced
+from fp8kit.checkpoint._writing.steps import BadValuesError
+
+
+class RoundToNearest:
+    """Works tile by tile, so its memory does not depend on the size of a layer."""
+
+    name = "nearest"
+
+    def __init__(self) -> None:
+        self._maxima: dict[str, float] = {}  # of the weights scanned so far for a shared scale
+
+    def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
+        weight, scheme, scale = layer.weight, layer.scheme, None
+        if scheme.block is None:
+            for peer in layer.peers:
+                if peer.name not in self._maxima:
+                    self._maxima[peer.name] = _largest(peer, 0, peer.size)
+            scale = _scale_for(layer, max(self._maxima[peer.name] for peer in layer.peers))
+        for tile in tiles(weight.shape, scheme):
+            rows, columns, width = tile.data
+            long_row = scheme.block == CHANNEL and len(columns) < width
+            if long_row and columns.start == 0:  # it is longer than any tile, so it is read twice
+                scale = _scale_for(layer, _largest(weight, rows.start * width, width))
+            yield functools.partial(_quantize, layer, tile, scale)
+
+
+def _quantize(layer: AssignedLayer, tile: WeightTile, given: RawArray | None) -> Produced:
+    original, element = tile.data.read(layer.weight, "data"), layer.weight.element
+    codes, scale = numbers.quantize(original, element, tile.scheme, given)
+    squares = numbers.squared_error(original, element, codes, scale, tile.scheme)
+    if not math.isfinite(squares[0]):
+        raise _not_finite(layer.weight)
+    rows, columns, width = tile.data  # under one scale, the whole weight is seen as one row
+    corner = divmod(rows.start * width + columns.start, layer.weight.shape[1])
+    return Produced(
+        ScaledArray._unchecked(codes, scale, scheme=layer.scheme), corner, squares=squares
+    )
+
+
+def _scale_for(layer: AssignedLayer, amax: float) -> RawArray:
+    return numbers.quantize(np.array([[amax]]).view(np.uint64), "float64", layer.scheme)[1]
+
+
+def _largest(tensor: FileTensor, start: int, count: int) -> float:
+    found = [numbers.largest(tensor.read(*span), tensor.element) for span in spans(count, start)]
+    if not all(map(math.isfinite, found)):
+        raise _not_finite(tensor)
+    return max(found)
+
+
+def _not_finite(tensor: FileTensor) -> BadValuesError:
+    return BadValuesError(
+        f"{tensor.name} holds NaN or Inf, which no scale can represent: "
+        f"repair the model, or keep the layer as it is with {as_keywords({'skip': tensor.module})}"
+    )

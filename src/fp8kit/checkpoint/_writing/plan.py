@@ -1,0 +1,133 @@
+"""Everything that a run will write, settled before it writes anything."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fp8kit.checkpoint._checks.headers import review_result
+from fp8kit.checkpoint._dialects.registry import METADATA_KEYS, WRITERS, writers
+from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
+from fp8kit.checkpoint._results import CheckpointError, Finding
+from fp8kit.checkpoint._writing.assignment import Assignment
+from fp8kit.checkpoint._writing.producer import Produce, Producer
+from fp8kit.checkpoint._writing.shards import Shard
+from fp8kit.checkpoint._writing.steps import Step
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`files` are the small ones, as content or a path to copy, in the order of writing."""
+
+    source: Source
+    out: Path
+    dialect: str
+    settings: dict[str, Any]
+    shards: tuple[Shard, ...]
+    config: dict[str, Any] | None
+    files: dict[str, bytes | Path]
+    changed: tuple[str, ...]
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+    def review(self) -> list[Finding]:
+        """What `check` would find in the result."""
+        tensors = (tensor for shard in self.shards for tensor in shard.tensors)
+        return review_result(self.source, tensors, self.config)
+
+
+def out_path(out: PathLike) -> Path:
+    """Where a result goes. A name such as `a.gguf` would become a folder, so it is refused."""
+    path = expanded(out).absolute()
+    if path.suffix in folders.ANY_WEIGHTS and not (is_one_file(path) or path.is_dir()):
+        raise CheckpointError(
+            f"fp8kit writes no {path.suffix} files: name a folder or a .safetensors file"
+        )
+    return path
+
+
+def is_one_file(out: Path) -> bool:
+    """Whether a result is a lone safetensors file, not a folder."""
+    return out.suffix == ".safetensors"
+
+
+def plan_quantization(assignment: Assignment, producer: Producer, out: Path) -> Plan:
+    """The plan that writes what `producer` makes of each assigned layer, and copies the rest."""
+
+    def steps_for(tensor: FileTensor) -> list[Step]:
+        if not (layer := assignment.layers.get(tensor.name)):
+            return [Step(tensor, tensor)]
+        markers = (Step(marker, marker) for marker in layer.parts.markers)
+        return [Produce(tensor, layer.parts.codes, layer, producer), *markers]
+
+    source, choice = assignment.source, assignment.choice
+    return assemble(
+        source,
+        out,
+        WRITERS[choice.dialect],
+        {
+            "command": "quantize",
+            **choice._asdict(),
+            "skip": assignment.skip,
+            "producer": producer.name,
+        },
+        ((tensor, steps_for(tensor)) for tensor in source.tensors.values()),
+        assignment.config,
+        assignment.layers,
+        assignment.skipped,
+    )
+
+
+def assemble(
+    source: Source,
+    out: Path,
+    writer: Writer | None,
+    settings: dict[str, Any],
+    steps: Iterable[tuple[FileTensor, list[Step]]],
+    config: dict[str, Any] | None,
+    changed: Iterable[str],
+    skipped: Mapping[str, str],
+) -> Plan:
+    """Put each list of steps in the shard that its tensor came from, and add the small files."""
+    dialect, alone = (writer.name, writer.one_file) if writer else ("none", is_one_file(out))
+    if is_one_file(out) and not alone:
+        raise CheckpointError(
+            f"a {dialect} checkpoint is a folder with a config.json, and {out.name} names a file: "
+            f"name a folder, or use `dialect={writers(one_file=True)[0].name!r}`"
+        )
+    names = {path: path.name for path in source.shards}
+    if is_one_file(out):
+        names = dict.fromkeys(names, out.name)
+    elif alone or (len(names) == 1 and not any(n.startswith("diffusion_") for n in names.values())):
+        names = dict.fromkeys(names, folders.WEIGHTS)
+    grouped: dict[str, list[Step]] = {}
+    metadata: dict[str, dict[str, str]] = {}
+    for tensor, made in steps:
+        grouped.setdefault(names[tensor.path], []).extend(made)
+    for path, found in source.shards.items():
+        carried = {key: text for key, text in found.items() if key not in METADATA_KEYS}
+        metadata.setdefault(names[path], {"format": "pt"}).update(carried)
+    shards = tuple(Shard(name, tuple(made), metadata[name]) for name, made in grouped.items())
+
+    places: dict[str, str] = {}
+    for shard in shards:
+        for tensor in shard.tensors:
+            if tensor.name in places:
+                raise CheckpointError(f"the source already has a tensor named {tensor.name}")
+            places[tensor.name] = shard.name
+    files: dict[str, bytes | Path] = {}
+    if not alone:
+        files |= folders.companions(source.folder) if source.folder else {}
+        if len(set(names.values())) > 1:
+            total = sum(tensor.nbytes for shard in shards for tensor in shard.tensors)
+            index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
+            files[source.index.name if source.index else folders.INDEX] = _text(index)
+        if config is not None:
+            files[folders.CONFIG] = _text(config)
+    config = None if alone else config
+    return Plan(source, out, dialect, settings, shards, config, files, tuple(changed), skipped)
+
+
+def _text(content: dict[str, Any]) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()

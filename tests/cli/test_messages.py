@@ -1,0 +1,36 @@
+"""Errors name keywords in Python, and flags on the command line."""
+
+import shlex
+
+import pytest
+
+from fp8kit import checkpoint
+
+from support.checkpoints import command, write_llama
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords", "flags"),
+    [
+        (
+            {"scheme": "block"},
+            "Use `scheme='channel', dialect='compressed-tensors'`;",
+            "Use --scheme channel --dialect compressed-tensors;",
+        ),
+        ({"scheme": "block"}, "or pass `force=True` to", "or pass --force to"),
+        (
+            {"skip": r"re:it's\.x"},
+            '`skip="re:it\'s\\\\.x"`',
+            "--skip " + shlex.quote(r"re:it's\.x"),
+        ),
+    ],
+)
+def test_options_are_spelled_as_the_user_would_type_them(tmp_path, options, keywords, flags):
+    source, out = write_llama(tmp_path / "source", layers=1, inner=192), tmp_path / "out"
+    with pytest.raises(checkpoint.CheckpointError) as raised:
+        checkpoint.quantize(source, out, **options)
+    assert keywords in str(raised.value)
+    assert "--" not in str(raised.value)
+    printed = command("quantize", source, out, *(f"--{k}={v}" for k, v in options.items())).stderr
+    assert flags in printed
+    assert "=" not in printed
