@@ -1,11 +1,10 @@
 """`Cast`: a format, with how values are brought into it."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from fp8kit._spec.elements import Element
+from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 
@@ -54,6 +53,4 @@ def _holds(element: Element, value: float) -> bool:
     if isinstance(element, Format):
         return value in element.values
     # A format's values have at most 8 significant bits, so only the range can be too small.
-    if element == "float16":
-        return value <= 65504 and math.ldexp(value, 24).is_integer()
-    return element != "bfloat16" or math.ldexp(value, 133).is_integer()
+    return value <= FLOATS[element].max and value % FLOATS[element].smallest_subnormal == 0

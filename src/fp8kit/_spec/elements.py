@@ -12,14 +12,32 @@ Element: TypeAlias = Format | str
 # One of `FLOATS`, by its name or as a NumPy, torch or JAX dtype.
 FloatLike: TypeAlias = Any
 
-# Bytes an element.
-FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+class WideFloat:
+    """An IEEE binary type. Its attributes mean what those of `Format` do."""
+
+    def __init__(self, exponent_bits: int, mantissa_bits: int) -> None:
+        self.bits, self.mantissa_bits = 1 + exponent_bits + mantissa_bits, mantissa_bits
+        self.bias = (1 << exponent_bits - 1) - 1
+        self.max_code = (2 * self.bias + 1 << mantissa_bits) - 1  # the bits of `max`
+        self.max = (2 - 2.0**-mantissa_bits) * 2.0**self.bias
+        self.smallest_subnormal = 2.0 ** (1 - self.bias - mantissa_bits)
+
+
+FLOATS = {
+    "float16": WideFloat(5, 10),
+    "bfloat16": WideFloat(8, 7),
+    "float32": WideFloat(8, 23),
+    "float64": WideFloat(11, 52),
+}
+
+# The size of one element, in bytes.
 INTEGERS = {f"{sign}int{8 * size}": size for size in (1, 2, 4, 8) for sign in ("", "u")}
-WIDE = FLOATS | {"bool": 1} | INTEGERS
+WIDE = {name: kind.bits // 8 for name, kind in FLOATS.items()} | {"bool": 1} | INTEGERS
 
 
 def size_of(element: Element) -> int:
-    """Bytes an element."""
+    """The size of one element, in bytes."""
     return 1 if isinstance(element, Format) else WIDE[element]
 
 

@@ -131,7 +131,7 @@ def _distance(x: Stored, y: Stored) -> npt.NDArray[np.uint64]:
     if isinstance(element, Format):
         magnitudes = element._magnitudes
     else:
-        magnitudes = 1 << 8 * FLOATS[element] - 1
+        magnitudes = 1 << FLOATS[element].bits - 1
     i, j = ((side.words & magnitudes - 1).astype(np.uint64) for side in (x, y))
     same_sign = (x.words ^ y.words) <= magnitudes - 1
     distance: npt.NDArray[np.uint64] = i + j

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from array_api_compat import array_namespace
 
 from fp8kit._backends.protocol import Array
+from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.format import Format
 
 TOP = 29  # the place of a significand's leading bit
@@ -27,20 +28,16 @@ class Layout(NamedTuple):
     lone_nan: bool = False
 
     @staticmethod
-    def of(element: Format | str) -> "Layout":
-        if isinstance(element, str):
-            return _FLOATS[element]
+    def of(element: Element) -> "Layout":
+        if not isinstance(element, Format):
+            wide = FLOATS[element]
+            return Layout(wide.bits, wide.mantissa_bits, wide.bias, wide.max_code)
         fields = element.bits, element.mantissa_bits, element.bias, element._max_code
         facts = element.signed, element.infinity, element.zero, element.nan == "negative_zero"
         return Layout(*fields, *facts)
 
 
-FLOAT32 = Layout(32, 23, 127, 0x7F7FFFFF)
-_FLOATS = {
-    "float16": Layout(16, 10, 15, 0x7BFF),
-    "bfloat16": Layout(16, 7, 127, 0x7F7F),
-    "float32": FLOAT32,
-}
+FLOAT32 = Layout.of("float32")
 
 
 class Number(NamedTuple):

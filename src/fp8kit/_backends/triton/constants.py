@@ -6,16 +6,20 @@ import struct
 from dataclasses import dataclass
 
 from fp8kit._spec.cast import Cast
-from fp8kit._spec.elements import Element
+from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.encoding import Encoding, encoding
 from fp8kit._spec.scheme import Scheme
 
 _HARDWARE_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 
 
+def _float32_bits(value: float) -> int:
+    return int.from_bytes(struct.pack(">f", value))
+
+
 @dataclass(frozen=True)
 class Stored:
-    """What memory holds: a wide type by its name, or `"code"` with how to decode it."""
+    """An array's element type: a wide type by its name, or `"code"` with how to decode it."""
 
     name: str
     bits: int = 0
@@ -29,18 +33,23 @@ class Stored:
     # Two float32 factors that rebias a code whose fields were moved to float32's places.
     rebias: float = 1.0
     rebias_rest: float = 1.0
+    # Of a wide float: the float32 bits of the largest finite value that both types hold.
+    limit: int = 0
 
 
 @functools.lru_cache(maxsize=256)
 def stored(element: Element) -> Stored:
     """The constants of a type."""
     if isinstance(element, str):
-        return Stored(element)
+        if (wide := FLOATS.get(element)) is None:
+            return Stored(element)
+        limit = _float32_bits(min(wide.max, FLOATS["float32"].max))
+        return Stored(element, max_code=wide.max_code, limit=limit)
     first = min(127 - element.bias, 127)
     return Stored(
         "code",
         element.bits,
-        element.smallest_subnormal >= 2.0**-133,
+        element.smallest_subnormal >= FLOATS["bfloat16"].smallest_subnormal,
         element.mantissa_bits,
         element._sign_code,
         element._max_code,
@@ -71,9 +80,7 @@ def device_encoding(cast: Cast, has_fp8: bool) -> DeviceEncoding:
     return DeviceEncoding(
         **vars(encoding(cast)),
         hardware=format.name_in("triton") if in_hardware else "",
-        largest_inside=struct.unpack("i", struct.pack("f", format.max))[0]
-        if limited
-        else 0x7F7FFFFF,
+        largest_inside=_float32_bits(format.max) if limited else FLOATS["float32"].max_code,
     )
 
 

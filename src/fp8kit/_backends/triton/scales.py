@@ -33,9 +33,9 @@ def choose(amax: tl.tensor, SCALING: tl.constexpr, TYPE: tl.constexpr) -> tl.ten
         if TYPE.name == "bfloat16":
             bits = tl.minimum(bits + 0xFFFF, MAX) >> 16 << 16
         elif TYPE.name == "float16":
-            half = float_of(tl.minimum(bits, 0x477FE000)).to(tl.float16)
+            half = float_of(tl.minimum(bits, TYPE.limit)).to(tl.float16)
             step = (bits_of(half.to(tl.float32)) < bits).to(tl.int16)
-            up = tl.minimum(half.to(tl.int16, bitcast=True) + step, 0x7BFF).to(tl.int16)
+            up = tl.minimum(half.to(tl.int16, bitcast=True) + step, TYPE.max_code).to(tl.int16)
             bits = bits_of(up.to(tl.float16, bitcast=True).to(tl.float32))
         bits = tl.where(amax > MAX, QUIET_NAN, tl.where(amax == 0, 127 << 23, bits))
         word = write(float_of(bits), TYPE, True)
@@ -83,13 +83,10 @@ def keep_finite(quotient: tl.tensor, value: tl.tensor) -> tl.tensor:
 @triton.jit
 def multiply(value: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """A product of finite factors stays inside the type, and every NaN is the positive one."""
-    LIMIT: tl.constexpr = (
-        0x477FE000 if TYPE.name == "float16" else 0x7F7F0000 if TYPE.name == "bfloat16" else MAX
-    )
     product = value * scale
-    if largest(product, None) > LIMIT:
+    if largest(product, None) > TYPE.limit:
         bits = magnitude_of(product)
         finite = tl.maximum(magnitude_of(value), magnitude_of(scale)) <= MAX
-        clamped = tl.where(finite, tl.minimum(bits, LIMIT), bits) | bits_of(product) ^ bits
+        clamped = tl.where(finite, tl.minimum(bits, TYPE.limit), bits) | bits_of(product) ^ bits
         product = float_of(tl.where(bits > INFINITY, QUIET_NAN, clamped))
     return product

@@ -1,12 +1,12 @@
 """A conversion as the macros that `convert.comp` is specialised by."""
 
 from fp8kit._spec.cast import ROUNDINGS, Cast
-from fp8kit._spec.elements import Element, size_of
+from fp8kit._spec.elements import FLOATS, Element, size_of
 from fp8kit._spec.encoding import Encoding, encoding
 from fp8kit._spec.format import Format
 
-# Exponent bits and mantissa bits.
-FLOATS = {"float16": (5, 10), "bfloat16": (8, 7), "float32": (8, 23)}
+# The wide floats that fit a shader's 32-bit words.
+SHADER_FLOATS = tuple(name for name, kind in FLOATS.items() if kind.bits <= 32)
 
 NATIVE_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 
@@ -45,15 +45,7 @@ def macros(source: Element, target: Element, cast: Cast, *, native: bool) -> dic
         "source_magnitude_mask": (read.sign_code or 1 << read.bits) - 1,
         "source_sign_code": read.sign_code,
         "source_max_code": read.max_code,
-        "target_sign_code": written.sign_code,
-        "target_max_code": written.max_code,
-        "target_overflow_code": written.overflow_code,
-        "target_negative_overflow_code": written.negative_overflow_code,
-        "target_infinity_code": written.infinity_code,
-        "target_nan_code": written.nan_code,
-        "target_nan_sign": written.nan_sign,
-        "target_below_code": written.below_code,
-        "target_minus_infinity_code": written.minus_infinity_code,
+        **{f"target_{k}": v for k, v in vars(written).items() if k.endswith(("_code", "_sign"))},
     }
     return {
         **{name.upper(): f"({n})" if n < 0 else f"{n:d}" for name, n in numbers.items()},
@@ -65,24 +57,23 @@ def macros(source: Element, target: Element, cast: Cast, *, native: bool) -> dic
 
 def _float_encoding(name: str) -> Encoding:
     """IEEE 754's default conversion to a wide type."""
-    exponent_bits, mantissa_bits = FLOATS[name]
-    sign = 1 << exponent_bits + mantissa_bits
-    infinity, bias = sign - (1 << mantissa_bits), (1 << exponent_bits - 1) - 1
+    wide = FLOATS[name]
+    sign, infinity = 1 << wide.bits - 1, wide.max_code + 1
     return Encoding(
         rounding="nearest_even",
-        bits=1 + exponent_bits + mantissa_bits,
-        mantissa_bits=mantissa_bits,
-        min_exponent=1 - bias,
+        bits=wide.bits,
+        mantissa_bits=wide.mantissa_bits,
+        min_exponent=1 - wide.bias,
         zero=True,
         sign_code=sign,
         signs_zero=True,
-        max_code=infinity - 1,
+        max_code=wide.max_code,
         overflow_code=infinity,
         negative_overflow_code=infinity,
         infinity_code=infinity,
-        nan_code=infinity | 1 << mantissa_bits - 1,
+        nan_code=infinity | 1 << wide.mantissa_bits - 1,
         nan_sign=sign,
-        below_code=sign | bias << mantissa_bits,
+        below_code=sign | wide.bias << wide.mantissa_bits,
         minus_infinity_code=sign | infinity,
     )
 

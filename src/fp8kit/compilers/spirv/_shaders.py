@@ -8,7 +8,7 @@ from fp8kit._spec.elements import Element, FloatLike, element_of
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice
 from fp8kit.compilers.spirv._glslang import compile_glsl
-from fp8kit.compilers.spirv._macros import FLOATS, NATIVE_FORMATS, macros
+from fp8kit.compilers.spirv._macros import NATIVE_FORMATS, SHADER_FLOATS, macros
 
 Form = Literal["portable", "native"]
 
@@ -78,10 +78,10 @@ def binary(
 
 def _format_of(source: Element, target: Element) -> Format:
     for format, other in ((source, target), (target, source)):
-        if isinstance(format, Format) and other in FLOATS:
+        if isinstance(format, Format) and other in SHADER_FLOATS:
             return format
     raise ValueError(
-        f"a shader converts between a format and one of {', '.join(FLOATS)}; "
+        f"a shader converts between a format and one of {', '.join(SHADER_FLOATS)}; "
         f"got {source} to {target}"
     )
 

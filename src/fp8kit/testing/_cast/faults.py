@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8kit._backends.libraries.numpy import NUMPY
+from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.hard_inputs import ladder
 from fp8kit.testing._cast.chance import Draws
 from fp8kit.testing._cast.model import Model, judged, same
@@ -13,8 +14,8 @@ from fp8kit.testing._cast.report import CastExample
 from fp8kit.testing._cast.subject import Floats, Mask
 from fp8kit.testing._cast.trials import Trial
 
-# The types that a cast may pass through, with their mantissa bits.
-_WAYPOINTS = {"float32": 23, "float16": 10, "bfloat16": 7}
+# The types through which a cast may round twice. Of two that fit equally, the first is named.
+_INTERMEDIATE_TYPES = ("float32", "float16", "bfloat16")
 
 
 class Finding(NamedTuple):
@@ -89,9 +90,9 @@ def _double_rounding(trial: Trial, model: Model, wrong: Mask) -> Iterator[tuple[
     """The first rounding that explains most, of those that the function nearly always follows."""
     x, expected = trial.x, model.expected(trial)
     routes = []
-    for name, mantissa_bits in _WAYPOINTS.items():
+    for name in _INTERMEDIATE_TYPES:
         nearest = x.astype(NUMPY.dtype(name)).astype(np.float64)
-        cut = (x.view(np.int64) & -(1 << 52 - mantissa_bits)).view(np.float64)
+        cut = (x.view(np.int64) & -(1 << 52 - FLOATS[name].mantissa_bits)).view(np.float64)
         for verb, first in (("rounded", nearest), ("truncated", np.where(np.isnan(x), x, cut))):
             matters = ~same(model.expected(trial, first), expected)
             follows = matters & model.fits(trial, first)

@@ -5,6 +5,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._spec.elements import FLOATS
+
 Reals: TypeAlias = npt.NDArray[np.float64]
 
 
@@ -53,9 +55,8 @@ class Precision(NamedTuple):
         return np.asarray(np.ldexp(1.0, exponent - self.bits))
 
 
-BFLOAT16 = Precision("bfloat16", 8, 127)
-FLOAT16 = Precision("float16", 11, 15)
-FLOAT32 = Precision("float32", 24, 127)
-FLOAT64 = Precision("float64", 53, 1023)
-
-PRECISIONS = {each.name: each for each in (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)}
+PRECISIONS = {
+    name: Precision(name, kind.mantissa_bits + 1, kind.bias)
+    for name, kind in sorted(FLOATS.items())
+}
+BFLOAT16, FLOAT16, FLOAT32 = (PRECISIONS[name] for name in ("bfloat16", "float16", "float32"))
