@@ -240,11 +240,13 @@ def test_every_public_function_agrees_or_is_listed():
     done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-1000:]
     outcomes = list(map(json.loads, done.stdout.splitlines()))
-    assert len(outcomes) > 10_000
+    compared = [name for name, _, outcome in outcomes if outcome == "same"]
+    assert len(compared) > 3000
+    assert len(set(compared)) > 550
     listed = (ROOT / "docs/dtypes.md").read_text().partition("## What raises")[2].partition("##")[0]
     # These depend on the type's size, or on what C makes of NaN as an unsigned integer.
     by_nature = {"byteswap", "frombuffer", "ma.frombuffer", "spacing", "uint32", "uintc"}
     for name, shape, outcome in outcomes:
         short = re.sub(r"^(ndarray|numpy(\.lib\.stride_tricks)?)\.", "", name)
         allowed = short in by_nature or (outcome.startswith("raises") and f"`{short}`" in listed)
-        assert outcome == "same" or allowed, (name, shape, outcome)
+        assert outcome in ("same", "unchecked") or allowed, (name, shape, outcome)

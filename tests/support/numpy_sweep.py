@@ -67,31 +67,35 @@ def numbers(result):
 
 
 def outcome(function, make, dtype):
+    """The result's and arguments' numbers, whether any overflowed, and if the result has any."""
     arguments = make(lambda values: np.array(values, dtype))
     with warnings.catch_warnings(record=True) as warned, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
         result = function(*arguments)
     overflowed = any("overflow" in str(warning.message) for warning in warned)
-    return np.array(numbers([result, arguments])), overflowed
+    return np.array(numbers([result, arguments])), overflowed, bool(numbers(result))
 
 
 def judge(function, make, format):
+    """`"unchecked"` if float16 raises, the format overflows, or the result holds no numbers."""
     try:
-        expected, _ = outcome(function, make, np.float16)
+        expected, _, has_values = outcome(function, make, np.float16)
     except Exception:
         expected = None
     try:
-        actual, overflowed = outcome(function, make, format.dtype)
+        actual, overflowed, _ = outcome(function, make, format.dtype)
     except Exception as error:
         if isinstance(error, SystemError):
             raise
-        return "same" if expected is None else f"raises {error!r}"
+        return "unchecked" if expected is None else f"raises {error!r}"
     if expected is None or overflowed:
-        return "same"
+        return "unchecked"
     close = actual.shape == expected.shape and np.allclose(
         actual, expected, rtol=2 * format.eps, atol=format.eps / 2, equal_nan=True
     )
-    return "same" if close else f"differs {actual[:6].real} {expected[:6].real}"
+    if not close:
+        return f"differs {actual[:6].real} {expected[:6].real}"
+    return "same" if has_values else "unchecked"
 
 
 if __name__ == "__main__":
