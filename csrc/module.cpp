@@ -89,7 +89,7 @@ PyObject* run_request(PyObject*, PyObject* arguments) {
   }
   if (size == 0) return PyLong_FromLong(0);
   if (target.len != size * size_of(request.settings.target)) return refuse("size of target");
-  if (scaled && scales.len != blocks * size_of(request.settings.scale))
+  if (scaled && scales.len != blocks * request.settings.scale.size())
     return refuse("number of scales");
   if (random.obj && random.len != size * 2) return refuse("number of random bits");
   request.source = source.data();
@@ -127,7 +127,7 @@ PyObject* run_product(PyObject*, PyObject* arguments) {
     const bool is_float = side == 0 && !product.settings.core.group;
     if (data[side].ndim != rank || scales[side].ndim != rank ||
         PyTuple_Size(blocks[side]) != rank || data[side].itemsize != (is_float ? 4 : 1) ||
-        scales[side].itemsize != size_of(product.settings.scale_types[side]))
+        scales[side].itemsize != product.settings.scale_types[side].size())
       return refuse("factor");
     Factor& factor = product.factors[side];
     factor.data = data[side].data();

@@ -163,7 +163,8 @@ unsigned Reader::convert(const char* from, Count count, char* to) const {
     case Type::float16:
     case Type::bfloat16:
       // Only given scales come this way, and `spread` is what reads those.
-      kernels_.spread(from, request_.settings.source, 0, 1, count, reinterpret_cast<float*>(to));
+      kernels_.spread(from, {request_.settings.source, false}, 0, 1, count,
+                      reinterpret_cast<float*>(to));
       break;
     case Type::float32: break;
     case Type::float64:

@@ -22,7 +22,7 @@ enum class Verb : std::int32_t {
 };
 
 enum class Type : std::int32_t {
-  code,  // of a format; e8m0fnu where it is a scale's type
+  code,  // of a format
   float16,
   bfloat16,
   float32,
@@ -43,6 +43,14 @@ FP8KIT_INLINE constexpr Count size_of(Type type) {
   return sizes[int(type)];
 }
 
+// How a scale is stored: the fields of `ScaleType` in `_spec/scale_types.py` that kernels need.
+struct ScaleType {
+  Type element;
+  bool powers_of_two;  // a scale is one byte, float32's exponent field; otherwise it is a float
+
+  FP8KIT_INLINE constexpr Count size() const { return size_of(element); }
+};
+
 enum class ScaleRule : std::int32_t { ceil, floor };
 
 // What a run met in the data, as bits. Python decides which of them are errors.
@@ -55,7 +63,7 @@ struct Settings {
   Format source_format;  // where the source holds codes
   std::int32_t source_is_swapped;
   Type target;
-  Type scale;
+  ScaleType scale;
   ScaleRule scale_rule;
   // Decoded float32 values may bypass the caches. Where other cores have just read the target,
   // taking its lines back costs several times more. The atomic that ends a task flushes them.

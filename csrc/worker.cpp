@@ -78,7 +78,7 @@ void Worker::round_scales(const char* source, Count count, char* scales) {
   std::memcpy(values, source, count * 4);
   for (Count at = 0; at < count; ++at)
     if (values[at] == 0 || values[at] >= Float32::infinity) findings_ |= found_bad_scale;
-  kernels_.choose_scales({settings_.target, ScaleRule::ceil, 127 << 23, 0}, values, count, scales);
+  kernels_.choose_scales({settings_.scale, ScaleRule::ceil, 127 << 23, 0}, values, count, scales);
 }
 
 void Worker::apply_scales(const Box& tile) {

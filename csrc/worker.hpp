@@ -36,7 +36,7 @@ class Worker {
   void encode(const char* source, const float* divisors, Count position, Count count, char* codes);
   void round_scales(const char* source, Count count, char* scales);
   const float* spread(Count block, Count phase, Count count);
-  char* scale_at(Count block) const { return request_.scales + block * size_of(settings_.scale); }
+  char* scale_at(Count block) const { return request_.scales + block * settings_.scale.size(); }
 
   const Request& request_;
   const Settings& settings_;

@@ -26,12 +26,11 @@ Count quantize_batches(const Cast& cast, const Scaling& scaling, const QuantizeR
   std::uint32_t scales[most_blocks];
   if (end) measure_blocks<type>(run.source, batch, run.block, amax);
   for (Count start = 0; start < end; start += batch) {
-    char* const stored = run.scales + start / run.block * size_of(scaling.type);
+    char* const stored = run.scales + start / run.block * scaling.type.size();
     choose_scales(scaling, amax, blocks, stored);
     for (Count at = 0; at < blocks; at += lanes) {
       if (any_above(load<U32>(amax + at), all(float32_max))) return start;
-      const F32 loaded =
-          load_scales(stored + at * size_of(scaling.type), scaling.type, blocks - at);
+      const F32 loaded = load_scales(stored + at * scaling.type.size(), scaling.type, blocks - at);
       // The reciprocal of a power of two is exact, so the product is the quotient.
       store(scales + at, powers_of_two ? 1.0f / loaded : loaded);
     }
@@ -78,7 +77,7 @@ inline Count quantize([[maybe_unused]] const Cast& cast, [[maybe_unused]] const 
   if (ByteRounder::takes(cast) && (pairs || run.block % group == 0)) {
     const auto loop = with_float_type(run.type, [&](auto type) {
       constexpr Type known = type.value;
-      if (scaling.type == Type::code)
+      if (scaling.type.powers_of_two)
         return pairs ? quantize_batches<known, true, 2> : quantize_batches<known, true, 1>;
       return pairs ? quantize_batches<known, false, 2> : quantize_batches<known, false, 1>;
     });

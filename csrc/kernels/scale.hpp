@@ -87,46 +87,48 @@ FP8KIT_INLINE U32 round_up(Type type, U32 scales) {
 
 FP8KIT_INLINE F32 float_scales(const Scaling& scaling, U32 amax) {
   const U32 quotient = as<U32>(as<F32>(amax) / as<F32>(all(scaling.max)));
-  const U32 finite =
-      round_up(scaling.type, lesser(greater(quotient, all(scaling.least)), all(float32_max)));
+  const U32 finite = round_up(scaling.type.element,
+                              lesser(greater(quotient, all(scaling.least)), all(float32_max)));
   const U32 one = all(as<std::uint32_t>(1.0f));
   return as<F32>(amax > float32_max ? all(Float32::quiet_nan) : amax == 0 ? one : finite);
 }
 
 inline void choose_scales(const Scaling& scaling, const std::uint32_t* amax, Count count,
                           char* scales) {
-  const Count size = size_of(scaling.type);
+  const Count size = scaling.type.size();
   for (Count at = 0; at < count; at += lanes) {
     char last[sizeof(U32)];
     char* const to = at + lanes <= count ? scales + at * size : last;
     const U32 maxima = load<U32>(amax + at);
-    if (scaling.type == Type::code) {
+    if (scaling.type.powers_of_two) {
       store_uint8(to, power_of_two_scales(scaling, maxima));
     } else {
       const F32 values = float_scales(scaling, maxima);
-      with_float_type(scaling.type, [&](auto known) { store_floats<known.value>(to, values); });
+      with_float_type(scaling.type.element,
+                      [&](auto known) { store_floats<known.value>(to, values); });
     }
     if (to == last) std::memcpy(scales + at * size, last, (count - at) * size);
   }
 }
 
 // The first `count` scales, or a vector of them if there are more.
-FP8KIT_INLINE F32 load_scales(const char* from, Type type, Count count) {
+FP8KIT_INLINE F32 load_scales(const char* from, ScaleType type, Count count) {
   char buffer[sizeof(U32)];
-  if (count < lanes) from = padded(buffer, from, count * size_of(type));
-  if (type != Type::code)
-    return with_float_type(type, [&](auto known) { return load_floats<known.value>(from); });
+  if (count < lanes) from = padded(buffer, from, count * type.size());
+  if (!type.powers_of_two)
+    return with_float_type(type.element,
+                           [&](auto known) { return load_floats<known.value>(from); });
   // Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
   const U32 codes = load_uint8(from);
   return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::implicit_bit >> 1 : codes << 23);
 }
 
-inline void spread(const char* scales, Type type, Count phase, Count block, Count count,
+inline void spread(const char* scales, ScaleType type, Count phase, Count block, Count count,
                    float* each) {
   const Count blocks = (phase + count - 1) / block + 1;
   Count start = 0, end = block - phase;
   for (Count first = 0; first < blocks; first += lanes) {
-    const F32 vector = load_scales(scales + first * size_of(type), type, blocks - first);
+    const F32 vector = load_scales(scales + first * type.size(), type, blocks - first);
     if (block == 1) {
       store(each + first, vector);
       continue;

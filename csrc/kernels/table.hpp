@@ -38,7 +38,7 @@ struct QuantizeRun {
 
 // How the largest magnitude of a block becomes its scale. Floats are given as their bits.
 struct Scaling {
-  Type type;
+  ScaleType type;
   ScaleRule rule;
   std::uint32_t max;
   std::uint32_t least;
@@ -94,7 +94,7 @@ struct Kernels {
   // Stores the scale for each entry of scratch `amax`.
   void (*choose_scales)(const Scaling&, const std::uint32_t* amax, Count count, char* scales);
   // Writes each element's scale to scratch, for a run that starts `phase` elements into a block.
-  void (*spread)(const char* scales, Type, Count phase, Count block, Count count, float* each);
+  void (*spread)(const char* scales, ScaleType, Count phase, Count block, Count count, float* each);
   // A faster way through `measure`, `choose_scales`, `spread` and `encode` for common schemes.
   // Returns how many elements it took: whole blocks from the start of the run, or none.
   Count (*quantize)(const Cast&, const Scaling&, const QuantizeRun&);

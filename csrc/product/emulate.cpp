@@ -67,12 +67,12 @@ class Side {
   void read_scales(Count k, const Kernels& kernels) {
     const Count* const strides = factor_.scale_strides + product_.batch_rank;
     const Count* const block = factor_.block + product_.batch_rank;
-    const Type type = product_.settings.scale_types[which_];
+    const ScaleType type = product_.settings.scale_types[which_];
     const char* const line = scales_ + k / block[1] * strides[1];
     char stored[group_tile * 4];
     for (Count at = 0; at < count; ++at)
-      std::memcpy(stored + at * size_of(type), line + (first_ + at) / block[0] * strides[0],
-                  size_of(type));
+      std::memcpy(stored + at * type.size(), line + (first_ + at) / block[0] * strides[0],
+                  type.size());
     kernels.spread(stored, type, 0, 1, count, scales);
   }
 

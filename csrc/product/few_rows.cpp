@@ -46,7 +46,7 @@ struct Plan {
   const Kernels& kernels;
   const Factor& w = product.factors[1];
   const Format& format = product.settings.formats[1];
-  const Type scale_type = product.settings.scale_types[1];
+  const ScaleType scale_type = product.settings.scale_types[1];
   const bool along_k = product.settings.along_k;
   const int across = !along_k;  // the axis that counts lines
   const Count block = w.block[along_k];
@@ -118,7 +118,7 @@ class Task {
   const char* scales_at(Count line, Count at) const {
     const Count row = line / plan_.w.block[plan_.across];
     return plan_.w.scales + row * plan_.w.scale_strides[plan_.across] +
-           at / plan_.block * size_of(plan_.scale_type);
+           at / plan_.block * plan_.scale_type.size();
   }
 
   LineRun line_run(Span lines, Span piece, Count lines_ahead) {

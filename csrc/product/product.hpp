@@ -13,7 +13,7 @@ struct TensorCore {
 
 struct ProductSettings {
   Format formats[2];
-  Type scale_types[2];
+  ScaleType scale_types[2];
   TensorCore core;  // a group of 0 asks for float32 sums
   Count period;     // products between promotions: a multiple of the group
   Count along_k;    // for float32 sums: whether the codes are contiguous along K

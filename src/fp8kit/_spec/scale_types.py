@@ -15,7 +15,7 @@ class ScaleType(NamedTuple):
     Attributes:
         name: What `Scheme.scale_format` calls it.
         element: What an array of such scales holds.
-        powers_of_two: Whether a scale is only an exponent, so that dividing by it is exact.
+        powers_of_two: Whether a scale is only float32's exponent field, so that dividing is exact.
         rules: The values of `Scheme.scale_rule` that it takes.
     """
 

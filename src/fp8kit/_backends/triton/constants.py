@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.encoding import Encoding, encoding
+from fp8kit._spec.scale_types import STORED_AS
 from fp8kit._spec.scheme import Scheme
 
 _HARDWARE_FORMATS = ("float8_e4m3fn", "float8_e5m2")
@@ -35,6 +36,7 @@ class Stored:
     rebias_rest: float = 1.0
     # Of a wide float: the float32 bits of the largest finite value that both types hold.
     limit: int = 0
+    powers_of_two: bool = False  # of a scale's type: see `ScaleType`
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,6 +60,7 @@ def stored(element: Element) -> Stored:
         element.zero,
         2.0**first,
         2.0 ** (127 - element.bias - first),
+        powers_of_two=element.name in STORED_AS and STORED_AS[element.name].powers_of_two,
     )
 
 

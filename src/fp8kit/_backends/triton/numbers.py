@@ -105,6 +105,7 @@ def write(value: tl.tensor, TYPE: tl.constexpr, EXACT: tl.constexpr) -> tl.tenso
         nan = (bits >> 16 | 0x7E00) & 0xFE00
         word = tl.where(magnitude_of(value) > INFINITY, nan.to(tl.int16), half)
     else:
+        tl.static_assert(TYPE.name == "float64", "only wide floats can be written")
         double = value.to(tl.float64).to(tl.int64, bitcast=True)
         word = tl.where(
             magnitude_of(value) > INFINITY, (bits | 0x380000).to(tl.int64) << 32, double

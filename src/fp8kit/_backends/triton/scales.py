@@ -19,7 +19,7 @@ from fp8kit._backends.triton.numbers import (
 @triton.jit
 def choose(amax: tl.tensor, SCALING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """The stored words of the scales of blocks whose largest magnitudes have these bits."""
-    if TYPE.name == "code":
+    if TYPE.powers_of_two:
         normalised = tl.where(amax < 1 << 23, bits_of(amax.to(tl.float32)) - (149 << 23), amax)
         code = (normalised >> 23) - SCALING.max_exponent + 127
         if SCALING.ceil:
@@ -56,7 +56,7 @@ def divide(
     `FUSED` is three times as fast. It needs a normal scale and a finite quotient, and of a quotient
     below 2^-100 it gets only the sign and the smallness right.
     """
-    if TYPE.name == "code":  # the reciprocal of a power of two is exact
+    if TYPE.powers_of_two:  # the reciprocal of a power of two is exact
         quotient = value * _reciprocal(scale)
     elif FUSED:
         # With a correctly rounded reciprocal, one correction gives the correctly rounded quotient.
