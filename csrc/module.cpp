@@ -36,7 +36,7 @@ PyObject* refuse(const char* what) {
   return PyErr_Format(PyExc_ValueError, "the native core was given a wrong %s", what);
 }
 
-// Calls `work`, and returns its `Finding` bits.
+// Calls `work`, and returns its `Found` bits.
 template <class Work>
 PyObject* finish(bool release_gil, Work work) {
   PyThreadState* const state = release_gil ? PyEval_SaveThread() : nullptr;

@@ -10,7 +10,7 @@ class Reader {
  public:
   Reader(const Request& request, const Grid& grid, const Kernels& kernels);
 
-  // Makes a tile current, in place if it can be and in scratch if not. Returns `Finding` bits.
+  // Makes a tile current, in place if it can be and in scratch if not. Returns `Found` bits.
   unsigned read(const Box& tile);
 
   Type type() const { return type_; }

@@ -1,4 +1,4 @@
-// What the core is asked to do. `_backends/native/settings.py` packs `Settings` to this layout.
+// What the core is asked to do. `_backends/native/settings.py` mirrors `Settings` and its types.
 #pragma once
 
 #include <cstdint>
@@ -54,7 +54,7 @@ struct ScaleType {
 enum class ScaleRule : std::int32_t { ceil, floor };
 
 // What a run met in the data, as bits. Python decides which of them are errors.
-enum Finding : unsigned { found_nan = 1, found_bad_code = 2, found_bad_scale = 4 };
+enum Found : unsigned { found_nan = 1, found_bad_code = 2, found_bad_scale = 4 };
 
 struct Settings {
   Verb verb;

@@ -5,7 +5,7 @@
 
 namespace fp8kit::core {
 
-// Returns `Finding` bits. The request must have elements, and buffers of the right sizes.
+// Returns `Found` bits. The request must have elements, and buffers of the right sizes.
 unsigned run(const Request& request, const Kernels& kernels, int threads);
 
 }  // namespace fp8kit::core

@@ -17,7 +17,7 @@ class Worker {
  public:
   Worker(const Request& request, const Grid& grid, const Kernels& kernels);
 
-  // The `Finding` bits of the tiles so far.
+  // The `Found` bits of the tiles so far.
   unsigned findings() const { return findings_; }
 
   // Verbs without scales.

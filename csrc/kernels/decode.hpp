@@ -48,7 +48,7 @@ struct ThroughHalves : Halves {
 };
 #endif
 
-// Decoders hand `use(i, values)` the vectors of any `step` bytes, and return `Finding` bits.
+// Decoders hand `use(i, values)` the vectors of any `step` bytes, and return `Found` bits.
 template <class Shortcut>
 class ArithmeticDecoder {
  public:

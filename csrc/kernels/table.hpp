@@ -84,7 +84,7 @@ struct GroupRun {
 
 struct Kernels {
   const char* name;
-  // These two return `Finding` bits.
+  // These two return `Found` bits.
   unsigned (*encode)(const Cast&, const EncodeRun&);
   unsigned (*decode)(const Format&, const DecodeRun&);
   // Writes the 16 bytes of each of `count` counters to scratch.

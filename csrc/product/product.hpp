@@ -41,7 +41,7 @@ struct Product {
 void emulate(const Product& product, const Kernels& kernels, int threads);
 
 // A few float32 rows, contiguous along K, times one matrix of codes. That matrix and its scales
-// are contiguous along K or else along the columns. Returns `Finding` bits.
+// are contiguous along K or else along the columns. Returns `Found` bits.
 unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int threads);
 
 inline unsigned multiply(const Product& product, const Kernels& kernels, int threads) {
