@@ -8,7 +8,7 @@ target_include_directories(fp8kit_core PUBLIC . ../src/fp8kit/include)
 target_link_libraries(fp8kit_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_features(fp8kit_core PUBLIC cxx_std_17)
 # A fused multiply-add that the code does not ask for would change results from one CPU to the next.
-target_compile_options(fp8kit_core PUBLIC -ffp-contract=off -Wall -Wextra)
+target_compile_options(fp8kit_core PUBLIC -ffp-contract=off -Wall -Wextra -Werror=switch)
 set_target_properties(fp8kit_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 

@@ -14,7 +14,9 @@ class ByteRounder {
  public:
   FP8KIT_INLINE static bool takes(const Cast& cast) {
     const Format& format = cast.format;
-    return threshold_of(cast.rounding) == Threshold::constant && format.is_signed &&
+    const RoundingRule rule = rule_of(cast.rounding);
+    return rule.kind == Threshold::constant && rule.positive != Direction::outward &&
+           format.is_signed &&
            format.mantissa_bits <= 5 &&  // the sticky bit needs a rounding bit above it
            base_exponent(format) >= 0 && cast.max_code == format.max_code() &&
            cast.max_code >= 1 << format.mantissa_bits;
@@ -22,16 +24,16 @@ class ByteRounder {
 
   FP8KIT_INLINE explicit ByteRounder(const Cast& cast) {
     const Format& format = cast.format;
+    const RoundingRule rule = rule_of(cast.rounding);
+    const bool inward = rule.positive == Direction::inward;
     // Where overflow is not the max, it is the next code: Inf or NaN.
-    const bool spills = cast.overflow == Overflow::nonfinite && format.nan != Nan::none &&
-                        cast.rounding != Rounding::toward_zero;
+    const bool spills = cast.overflow == Overflow::nonfinite && format.nan != Nan::none && !inward;
     const int ceiling = (cast.max_code + spills) << (7 - format.mantissa_bits);
     ceiling_ = words(ceiling + ((format.min_exponent() + 126) << 7));
     base_ = words(base_exponent(format) << 7);
     normal_shift_ = words(format.mantissa_bits + 1);
-    const bool to_even = cast.rounding == Rounding::nearest_even;
-    tie_to_even_ = bytes(to_even);
-    threshold_ = bytes(cast.rounding == Rounding::toward_zero ? 255 : 127 + to_even);
+    tie_to_even_ = bytes(rule.ties_to_even);
+    threshold_ = bytes(inward ? 255 : 127 + rule.ties_to_even);
     sign_code_ = bytes(format.sign_code());
     unsigned_code_ = bytes(format.nan == Nan::negative_zero ? 0 : 255);
   }

@@ -94,7 +94,7 @@ using EncodeLoop = unsigned (*)(const Cast&, const EncodeRun&);
 
 template <class Lanes>
 EncodeLoop loop_for(Rounding rounding) {
-  const Threshold kind = threshold_of(rounding);
+  const Threshold kind = rule_of(rounding).kind;
   if (kind == Threshold::random) return encode_groups<Lanes, Threshold::random>;
   if (kind == Threshold::by_sign) return encode_groups<Lanes, Threshold::by_sign>;
   return encode_groups<Lanes, Threshold::constant>;

@@ -10,8 +10,9 @@ import pytest
 
 import fp8kit as fp8
 from fp8kit.compilers import spirv
+from fp8kit.compilers.spirv import _macros
 
-from support import vulkan
+from support import roundings, vulkan
 from support.needs import ROOT, tool
 
 NATIVE = {"form": "native"}
@@ -41,6 +42,14 @@ NATIVE = {"form": "native"}
 def test_refusals(function, source, target, options, message):
     with pytest.raises(ValueError, match=message):
         function(source, target, **options)
+
+
+def test_a_rounding_that_the_shader_lacks_does_not_compile(monkeypatch):
+    tool("glslang")
+    roundings.add_one(monkeypatch)
+    monkeypatch.setattr(_macros, "ROUNDINGS", (*_macros.ROUNDINGS, roundings.NEW))
+    with pytest.raises(OSError, match="unknown rounding"):
+        spirv.binary("float32", "e5m2", rounding=roundings.NEW)
 
 
 def test_dtypes_and_spellings_are_taken():

@@ -1,5 +1,7 @@
 """The Triton kernels give the bytes that the native core gives NumPy arrays."""
 
+import traceback
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends.triton import cards
 
-from support import inputs, oracle
+from support import inputs, oracle, roundings
 from support.compare import assert_same_bytes
 from support.tensors import to_torch, to_words
 
@@ -226,3 +228,12 @@ def test_with_and_without_the_hardware_conversion(name, has_fp8, device, monkeyp
         same(fp8.encode, x, device, format, overflow=overflow)
     same_scaling(x, device, Scheme(format, (4,)))
     same_scaling(near_midpoints(format), device, Scheme.of("tile", format=format))
+
+
+def test_a_rounding_that_the_kernels_lack_fails(device, monkeypatch):
+    from triton.errors import TritonError
+
+    roundings.add_one(monkeypatch)
+    with pytest.raises(TritonError) as caught:
+        fp8.encode(torch.ones(4, device=device), "e4m3fn", rounding=roundings.NEW)
+    assert "unknown rounding" in "".join(traceback.format_exception(caught.value))

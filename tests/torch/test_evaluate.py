@@ -4,7 +4,9 @@ import copy
 import json
 import shlex
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
@@ -46,15 +48,40 @@ def llama(tmp_path_factory):
 
 
 @torch.no_grad()
-def log_probabilities(model, folder):
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT.read_text()).input_ids[:300]
-    windows = torch.tensor(ids).split(128)
-    return [(model(w[None]).logits[0].double().log_softmax(-1), w) for w in windows]
+def log_probabilities(model, folder, text=TEXT, tokens=300, window=128):
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text.read_text()).input_ids[:tokens]
+    for w in torch.tensor(ids).split(window):
+        yield model(w[None]).logits[0].double().log_softmax(-1), w
 
 
-def divergences(model, original, folder):
-    pairs = zip(*(log_probabilities(m, folder) for m in (original, model)), strict=True)
+def divergences(model, original, folder, **text):
+    pairs = zip(*(log_probabilities(m, folder, **text) for m in (original, model)), strict=True)
     return torch.cat([(p.exp() * (p - q)).sum(-1) for (p, _), (q, _) in pairs])
+
+
+def rounded_input(x, scheme):
+    """A layer's input as a server quantizes it, in plain torch."""
+    blocks = x.unflatten(-1, (-1, 32 if scheme == "mxfp8" else x.shape[-1]))
+    scale = blocks.abs().amax(-1, keepdim=True) / 448
+    if scheme == "mxfp8":
+        scale = scale.double().log2().ceil().exp2().float()
+    return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
+
+
+def assert_kl_counts_activations(found, scheme, folder, out, rel, **text):
+    """`found` matches weights and inputs both quantized, and could not match the weights alone."""
+    fp8.checkpoint.quantize(folder, out, scheme=scheme)
+    original = models.load(folder, dtype=torch.float32)
+    model = copy.deepcopy(original)
+    model.load_state_dict(model.state_dict() | dequantized(out, torch.float32))
+    weights_only = divergences(model, original, folder, **text).mean().item()
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: rounded_input(inputs[0], scheme))
+    both = divergences(model, original, folder, **text).mean().item()
+    print("FIG", scheme, found.schemes[scheme].kl, both, weights_only)
+    assert found.schemes[scheme].kl == pytest.approx(both, rel=rel)
+    assert weights_only != pytest.approx(both, rel=3 * rel)
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel", "block", "mxfp8"])
@@ -70,12 +97,18 @@ def test_the_weights_are_those_that_quantize_writes(scheme, llama, tmp_path):
     assert 0.3 < cost.kl_error / (each.std().item() / 300**0.5) < 5
     assert cost.size == sum(fp8.checkpoint.check(tmp_path / "out").sizes.values())
 
-    ours, theirs = (log_probabilities(m, llama) for m in (written, original))
+    ours, theirs = (list(log_probabilities(m, llama)) for m in (written, original))
     for windows, perplexity in ((ours, cost.perplexity), (theirs, found.perplexity)):
         surprises = torch.cat([-p.gather(1, ids[1:, None]) for p, ids in windows])
         assert perplexity == pytest.approx(surprises.mean().exp().item(), rel=1e-4)
     agree = [p.argmax(-1) == q.argmax(-1) for (p, _), (q, _) in zip(ours, theirs, strict=True)]
     assert cost.top1_agreement == pytest.approx(torch.cat(agree).double().mean().item())
+
+
+@pytest.mark.parametrize("scheme", ["channel", "mxfp8"])
+def test_activations_are_quantized_as_a_server_does(scheme, llama, tmp_path):
+    found = evaluate(llama, **SHORT, schemes=scheme)
+    assert_kl_counts_activations(found, scheme, llama, tmp_path / "out", 0.02, **SHORT)
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "block"])
@@ -252,9 +285,12 @@ def test_bad_models(llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_smollm2_beside_other_tools():
-    options = {"text": shared("opticks.txt"), "schemes": ["channel", "mxfp8"]}
-    found = evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", **options)
-    assert found.schemes["channel"].kl == pytest.approx(0.020, rel=0.4)
-    assert found.schemes["mxfp8"].kl == pytest.approx(0.029, rel=0.3)
+def test_smollm2_against_plain_torch(tmp_path):
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    text = {"text": shared("opticks.txt"), "tokens": 2048, "window": 512}
+    found = evaluate(name, **text, schemes=["channel", "mxfp8"])
+    for scheme in found.schemes:
+        # The two add in different orders, so some inputs round the other way.
+        assert_kl_counts_activations(found, scheme, folder, tmp_path / scheme, 0.05, **text)
     assert next(iter(found.layers)) == "model.layers.29.mlp.down_proj"

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import assert_never
 
 from fp8kit._spec.cast import Overflow, Rounding
 from fp8kit._spec.format import Format
@@ -59,7 +60,12 @@ def encode(
 
 
 def _is_inward(rounding: Rounding, negative: bool) -> bool:
-    return rounding in ("toward_zero", "toward_positive" if negative else "toward_negative")
+    """Whether a value of this sign always goes toward zero."""
+    if rounding in ("toward_positive", "toward_negative"):
+        return negative == (rounding == "toward_positive")
+    if rounding in ("toward_zero", "nearest_even", "nearest_away", "stochastic"):
+        return rounding == "toward_zero"
+    assert_never(rounding)
 
 
 @functools.cache
@@ -78,13 +84,17 @@ def _round_magnitude(
     if below == len(ladder) - 1:
         return below
     position = (magnitude - ladder[below]) / (ladder[below + 1] - ladder[below])
-    if rounding == "stochastic":
-        up = math.floor(position * 65536) + random >= 65536
-    elif rounding in ("nearest_even", "nearest_away"):
-        tie_goes_up = rounding == "nearest_away" or below % 2 == 1 or not format.zero
-        up = 2 * position > 1 or (2 * position == 1 and tie_goes_up)
-    else:
-        up = position > 0 and not _is_inward(rounding, negative)
+    match rounding:
+        case "nearest_even":
+            up = 2 * position > 1 or (2 * position == 1 and (below % 2 == 1 or not format.zero))
+        case "nearest_away":
+            up = 2 * position >= 1
+        case "toward_zero" | "toward_positive" | "toward_negative":
+            up = position > 0 and not _is_inward(rounding, negative)
+        case "stochastic":
+            up = math.floor(position * 65536) + random >= 65536
+        case _:
+            assert_never(rounding)
     return below + up
 
 

@@ -4,11 +4,12 @@ Nothing rests on a device's floats, which may flush subnormals or divide approxi
 64-bit or unsigned integers needed: JAX lacks the first by default, and torch the second.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from array_api_compat import array_namespace
 
 from fp8kit._backends.protocol import Array
+from fp8kit._spec.cast import Rounding
 from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.format import Format
 
@@ -125,14 +126,16 @@ def unpack_integer(word: Array, width: int, signed: bool) -> Number:
     return Number(negative, place, _shortened(raised, width - 1 - TOP), never, never)
 
 
-def round_magnitude(x: Number, layout: Layout, rounding: str, random: Array | None = None) -> Array:
+def round_magnitude(
+    x: Number, layout: Layout, rounding: Rounding, random: Array | None = None
+) -> Array:
     """The code of a finite magnitude. Every overflow gives some code above the max."""
     lowest, fraction_bits = layout.zero - layout.bias, layout.mantissa_bits
     highest = (layout.max_code >> fraction_bits) - layout.bias
     exponent = clip(x.exponent, lowest, max(lowest, highest))
     cut = TOP - fraction_bits + exponent - x.exponent
     significand = x.significand
-    if random is not None:
+    if rounding == "stochastic":
         steps = (significand >> clip(cut - 16, 0, 31)) + random >> 16
     else:
         # Far below the lowest value, all that counts is whether anything is there.
@@ -146,9 +149,11 @@ def round_magnitude(x: Number, layout: Layout, rounding: str, random: Array | No
             steps = steps + as_type(rest + odd > unit >> 1)
         elif rounding in ("nearest_even", "nearest_away"):
             steps = steps + as_type(rest >= unit >> 1)
-        elif rounding != "toward_zero":
+        elif rounding in ("toward_positive", "toward_negative"):
             outward = x.negative if rounding == "toward_negative" else ~x.negative
             steps = steps + as_type(outward & (rest != 0))
+        elif rounding != "toward_zero":
+            assert_never(rounding)
     code = steps + (exponent - lowest << fraction_bits)
     if not layout.zero:
         code = select(code > 0, code - 1, 0)
@@ -156,7 +161,9 @@ def round_magnitude(x: Number, layout: Layout, rounding: str, random: Array | No
     return select(x.significand == 0, 0, code)
 
 
-def pack(x: Number, layout: Layout, clamp: bool = False, rounding: str = "nearest_even") -> Array:
+def pack(
+    x: Number, layout: Layout, clamp: bool = False, rounding: Rounding = "nearest_even"
+) -> Array:
     """The word of a float type. With `clamp`, what is finite stays so."""
     infinity = layout.max_code + 1
     magnitude = clip(round_magnitude(x, layout, rounding), 0, infinity - clamp)

@@ -30,8 +30,10 @@ def _round_bits(
             aligned += (unit >> 1) - 1 + (aligned >> cut & 1)
         elif CAST.rounding == "nearest_even" or CAST.rounding == "nearest_away":
             aligned += unit >> 1
-        elif CAST.rounding != "toward_zero":
+        elif CAST.rounding == "toward_positive" or CAST.rounding == "toward_negative":
             aligned += tl.where(negative == (CAST.rounding == "toward_negative"), unit - 1, 0)
+        else:
+            tl.static_assert(CAST.rounding == "toward_zero", "unknown rounding")
         code = (aligned >> cut).to(tl.int32)
     return code
 

@@ -86,8 +86,10 @@ bool rounds_up(uint fraction, uint below, bool negative, uint random) {
   return false;
 #elif TARGET_ROUNDING == STOCHASTIC
   return (fraction >> 16) + random >= 0x10000u;
-#else
+#elif TARGET_ROUNDING == TOWARD_POSITIVE || TARGET_ROUNDING == TOWARD_NEGATIVE
   return fraction != 0u && negative == (TARGET_ROUNDING == TOWARD_NEGATIVE);
+#else
+#error unknown rounding
 #endif
 }
 

@@ -9,11 +9,31 @@ namespace fp8kit::detail {
 // threshold depends on: nothing, the sign, or the random bits.
 enum class Threshold { constant, by_sign, random };
 
-FP8KIT_INLINE constexpr Threshold threshold_of(Rounding rounding) {
-  if (rounding == Rounding::stochastic) return Threshold::random;
-  const bool by_sign =
-      rounding == Rounding::toward_positive || rounding == Rounding::toward_negative;
-  return by_sign ? Threshold::by_sign : Threshold::constant;
+// Which neighbour a magnitude takes. Inward is toward zero, and never overflows.
+enum class Direction { nearest, inward, outward };
+
+// All that the encoders know about a rounding.
+struct RoundingRule {
+  Threshold kind;
+  Direction positive = Direction::nearest, negative = positive;
+  bool ties_to_even = false;
+};
+
+// There is no default case, so that the compiler reports a rounding that has no rule.
+FP8KIT_INLINE RoundingRule rule_of(Rounding rounding) {
+  using D = Direction;
+  switch (rounding) {
+    case Rounding::nearest_even: return {Threshold::constant, D::nearest, D::nearest, true};
+    case Rounding::nearest_away: return {Threshold::constant};
+    case Rounding::toward_zero: return {Threshold::constant, D::inward};
+    case Rounding::toward_positive: return {Threshold::by_sign, D::outward, D::inward};
+    case Rounding::toward_negative: return {Threshold::by_sign, D::inward, D::outward};
+    case Rounding::stochastic: return {Threshold::random};
+  }
+#if !defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__) && !defined(__SYCL_DEVICE_ONLY__)
+  __builtin_trap();  // which device compilers do not all have
+#endif
+  return {};
 }
 
 // An Encoder needs the format's normal values to be normal in the source too.
@@ -39,7 +59,8 @@ class Encoder {
     const int phantom = !format.zero;
     phantom_ = all(phantom);
     max_code_ = all(cast.max_code + phantom);
-    const bool to_even = cast.rounding == Rounding::nearest_even && format.zero;
+    const RoundingRule rule = rule_of(cast.rounding);
+    const bool to_even = rule.ties_to_even && format.zero;
     const Word nearest = Word(Source::magnitude_mask + to_even);
     tie_to_even_ = all(to_even);
 
@@ -49,10 +70,9 @@ class Encoder {
                                           : cast.max_code;
     const int overflow = cast.overflow == Overflow::nonfinite ? nonfinite : cast.max_code;
     for (int negative = 0; negative < 2; ++negative) {
-      const Rounding out = negative ? Rounding::toward_negative : Rounding::toward_positive;
-      const Rounding in = negative ? Rounding::toward_positive : Rounding::toward_negative;
-      const bool inward = cast.rounding == in || cast.rounding == Rounding::toward_zero;
-      threshold_[negative] = all(inward ? Word(~Word(0)) : cast.rounding == out ? 0 : nearest);
+      const Direction direction = negative ? rule.negative : rule.positive;
+      const bool inward = direction == Direction::inward, outward = direction == Direction::outward;
+      threshold_[negative] = all(inward ? Word(~Word(0)) : outward ? 0 : nearest);
       overflow_[negative] = all((inward ? cast.max_code : overflow) + phantom);
     }
 
@@ -134,7 +154,7 @@ class Encoder {
 template <class Source>
 FP8KIT_INLINE std::uint8_t encode_bits(typename Source::Bits bits, const Cast& cast,
                                        std::uint16_t random) {
-  const Threshold kind = threshold_of(cast.rounding);
+  const Threshold kind = rule_of(cast.rounding).kind;
   if (kind == Threshold::constant) return Encoder<Source, Threshold::constant>(cast)(bits);
   if (kind == Threshold::by_sign) return Encoder<Source, Threshold::by_sign>(cast)(bits);
   return Encoder<Source, Threshold::random>(cast)(bits, random);
