@@ -24,7 +24,10 @@ OVERFLOWS: tuple[Overflow, ...] = get_args(Overflow)
 
 @dataclass(frozen=True, eq=False)
 class Cast:
-    """Codes above `max_code` overflow. `make_cast` shares instances, so they hash by identity."""
+    """A target format with its rounding and overflow modes. Codes above `max_code` overflow.
+
+    `make_cast` shares instances, so they hash by identity.
+    """
 
     format: Format
     rounding: Rounding

@@ -17,7 +17,7 @@ from fp8kit._backends.libraries.jax import JAX
 def module(
     source: Element, target: Element, rounding: Rounding, overflow: Overflow, shape: Shape
 ) -> str:
-    """The text. A format that JAX lacks travels as `ui8`, and a seed as a second argument."""
+    """The module's text. A format that JAX lacks is `ui8`, and a seed is a second argument."""
 
     def convert(x: jax.Array, seed: jax.Array | None = None) -> object:
         if isinstance(source, Format):

@@ -11,7 +11,7 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
 from fp8kit._spec.scheme import scale_type
-from fp8kit.testing._host import Stored, parts_to_host, to_host
+from fp8kit.testing._host import HostArray, parts_to_host, to_host
 
 _CHUNK = 1 << 16  # elements compared at a time
 _NEVER = np.uint64(2**64 - 1)  # the distance to NaN or Inf: more than between any two numbers
@@ -55,7 +55,7 @@ def assert_close(actual: Any, expected: Any, *, steps: int = 0) -> None:
         raise AssertionError(failure)
 
 
-def _floats(option: str, x: Any) -> Stored:
+def _floats(option: str, x: Any) -> HostArray:
     stored = to_host(x)
     if not isinstance(stored.element, Format) and stored.element not in FLOATS:
         hint = ": for codes, use ScaledArray(codes, np.float32(1), Scheme(format))"
@@ -89,7 +89,7 @@ def _compare_scaled(actual: Any, expected: Any, steps: int) -> str:
     return "\n".join(filter(None, failures))
 
 
-def _compare(actual: Stored, expected: Stored, steps: int, noun: str = "elements") -> str:
+def _compare(actual: HostArray, expected: HostArray, steps: int, noun: str = "elements") -> str:
     """What is wrong, or nothing."""
     element, shape = actual.element, actual.words.shape
     if shape != expected.words.shape:
@@ -102,7 +102,7 @@ def _compare(actual: Stored, expected: Stored, steps: int, noun: str = "elements
     flat = actual.words.reshape(-1), expected.words.reshape(-1)
     count, first, worst = 0, (0, 0), (0, 0)  # each a position and its distance
     for start in range(0, flat[0].size, _CHUNK):
-        distance = _distance(*(Stored(words[start : start + _CHUNK], element) for words in flat))
+        distance = _distance(*(HostArray(words[start : start + _CHUNK], element) for words in flat))
         far = np.flatnonzero(distance > min(steps, int(_NEVER) - 1))
         if far.size and not count:
             first = start + int(far[0]), int(distance[far[0]])
@@ -114,7 +114,7 @@ def _compare(actual: Stored, expected: Stored, steps: int, noun: str = "elements
 
     def describe(position: int, distance: int) -> str:
         index = tuple(map(int, np.unravel_index(position, shape)))
-        got, wanted = (_spell(Stored(words[position : position + 1], element)) for words in flat)
+        got, wanted = (_spell(HostArray(words[position : position + 1], element)) for words in flat)
         apart = "" if distance == _NEVER else f", {_steps(distance)} apart"
         return f"at {index}: actual {got}, expected {wanted}{apart}"
 
@@ -125,7 +125,7 @@ def _compare(actual: Stored, expected: Stored, steps: int, noun: str = "elements
     return "\n".join(lines)
 
 
-def _distance(x: Stored, y: Stored) -> npt.NDArray[np.uint64]:
+def _distance(x: HostArray, y: HostArray) -> npt.NDArray[np.uint64]:
     """In every type, the magnitude's bits count the steps from the lowest magnitude."""
     element = x.element
     if isinstance(element, Format):
@@ -143,7 +143,7 @@ def _distance(x: Stored, y: Stored) -> npt.NDArray[np.uint64]:
     return distance
 
 
-def _spell(one: Stored) -> str:
+def _spell(one: HostArray) -> str:
     value = one.values(np.float32 if one.element == "float32" else np.float64)[0]
     return f"{value!s} (0x{int(one.words[0]):0{2 * one.words.itemsize}x})"
 

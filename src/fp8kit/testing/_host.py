@@ -14,7 +14,7 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scale_type
 
 
-class Stored(NamedTuple):
+class HostArray(NamedTuple):
     """The bits of an array as unsigned words, and the type that they hold."""
 
     words: npt.NDArray[Any]
@@ -28,18 +28,18 @@ class Stored(NamedTuple):
             return self.words.view(NUMPY.dtype(self.element)).astype(dtype)
 
 
-def to_host(x: Any) -> Stored:
+def to_host(x: Any) -> HostArray:
     """An array's bits, which are copied only from a device or from another byte order."""
     array, element, library = adopt(x)
     memory = library.host(array.detach().cpu() if library.name == "torch" else array)
     words = np.dtype(f"u{memory.itemsize}")
     stored = words if memory.dtype.isnative else words.newbyteorder()
-    return Stored(memory.view(stored).astype(words, copy=False), element)
+    return HostArray(memory.view(stored).astype(words, copy=False), element)
 
 
-def parts_to_host(x: ScaledArray) -> tuple[Stored, Stored]:
+def parts_to_host(x: ScaledArray) -> tuple[HostArray, HostArray]:
     """The elements and the scales, with the scheme's types even where they are held as codes."""
     return (
-        Stored(to_host(x.data).words, x.scheme.format),
-        Stored(to_host(x.scale).words, scale_type(x.scheme).element),
+        HostArray(to_host(x.data).words, x.scheme.format),
+        HostArray(to_host(x.scale).words, scale_type(x.scheme).element),
     )

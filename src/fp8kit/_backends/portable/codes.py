@@ -7,7 +7,7 @@ from fp8kit._spec.encoding import encoding
 
 
 def encode(x: Number, cast: Cast, random: Array | None) -> Array:
-    """As int32. NaN gives 0 in a format that has none."""
+    """The codes, as int32. NaN gives 0 in a format that has none."""
     rule = encoding(cast)
     code = round_magnitude(x, Layout.of(cast.format), cast.rounding, random)
     over = code > rule.max_code

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     signed: bool = True
     infinity: bool = True
     zero: bool = True
-    lone_nan: bool = False
+    lone_nan: bool = False  # the only NaN has the code of -0
 
     @staticmethod
     def of(element: Element) -> "Layout":
@@ -72,13 +72,13 @@ def as_type(x: Array, name: str = "int32") -> Array:
     return xp.astype(x, getattr(xp, name))
 
 
-def _shortened(wide: Array, dropped: int) -> Array:
-    """Without the lowest bits, which leave one set bit behind. The top bit is no sign."""
+def _drop_low_bits(wide: Array, dropped: int) -> Array:
+    """An unsigned right shift that sets the last bit (the sticky bit) if any set bit is lost."""
     kept = as_type(wide >> dropped) & (2 << TOP) - 1
     return kept | as_type(wide & (1 << dropped) - 1 != 0)
 
 
-def _raised(word: Array, width: int, used: int) -> tuple[Array, Array]:
+def _left_aligned(word: Array, width: int, used: int) -> tuple[Array, Array]:
     """A word of at most `used` bits, shifted until bit `width - 1` is set, and that bit's place."""
     word, place = word << width - used, array_namespace(word).full_like(as_type(word), used - 1)
     for power in reversed(range((used - 1).bit_length())):
@@ -89,13 +89,13 @@ def _raised(word: Array, width: int, used: int) -> tuple[Array, Array]:
 
 
 def unpack(code: Array, layout: Layout) -> Number:
-    """A code with more bits than its layout gives NaN."""
+    """The number that a code stands for, or NaN if it has more bits than its layout."""
     width, fraction_bits = layout.bits - layout.signed, layout.mantissa_bits
     magnitude = code & (1 << width) - 1
     negative = code >> width & int(layout.signed) != 0
     field, digits = magnitude >> fraction_bits, magnitude & (1 << fraction_bits) - 1
     subnormal = field < int(layout.zero)
-    raised, place = _raised(digits, TOP + 1, max(fraction_bits, 1))
+    raised, place = _left_aligned(digits, TOP + 1, max(fraction_bits, 1))
     nan = magnitude > layout.max_code + layout.infinity
     if layout.lone_nan:
         nan = code == 1 << width
@@ -111,19 +111,19 @@ def unpack(code: Array, layout: Layout) -> Number:
 
 
 def unpack_float64(word: Array) -> Number:
-    """Subnormals lie so far below every other type that only their being nonzero matters."""
+    """The number in a float64's bits. A subnormal is only kept tiny, as no target can hold it."""
     field, magnitude = as_type(word >> 52) & 0x7FF, word & (1 << 63) - 1
-    significand = select(magnitude == 0, 0, _shortened(word, 52 - TOP) | 1 << TOP)
+    significand = select(magnitude == 0, 0, _drop_low_bits(word, 52 - TOP) | 1 << TOP)
     nan = magnitude > 0x7FF << 52
     return Number(word < 0, field - 1023, significand, (field == 0x7FF) & ~nan, nan)
 
 
 def unpack_integer(word: Array, width: int, signed: bool) -> Number:
-    """From int32 or int64 words."""
+    """The number that an int32 or int64 word holds."""
     never = word != word
     negative = word < 0 if signed else never
-    raised, place = _raised(select(negative, -word, word), width, width)
-    return Number(negative, place, _shortened(raised, width - 1 - TOP), never, never)
+    raised, place = _left_aligned(select(negative, -word, word), width, width)
+    return Number(negative, place, _drop_low_bits(raised, width - 1 - TOP), never, never)
 
 
 def round_magnitude(
@@ -164,7 +164,7 @@ def round_magnitude(
 def pack(
     x: Number, layout: Layout, clamp: bool = False, rounding: Rounding = "nearest_even"
 ) -> Array:
-    """The word of a float type. With `clamp`, what is finite stays so."""
+    """The bits of the number in a float type. With `clamp`, overflow gives the max, not Inf."""
     infinity = layout.max_code + 1
     magnitude = clip(round_magnitude(x, layout, rounding), 0, infinity - clamp)
     magnitude = select(x.infinite, infinity, magnitude)
@@ -173,7 +173,7 @@ def pack(
 
 
 def pack_float64(x: Number) -> Array:
-    """The word of a number that float32 holds."""
+    """The float64 bits of a number, which float32 must hold."""
     exponent, significand = as_type(x.exponent, "int64"), as_type(x.significand, "int64")
     magnitude = select(significand == 0, 0, (exponent + 1022 << 52) + (significand << 52 - TOP))
     magnitude = select(x.nan, 0xFFF << 51, select(x.infinite, 0x7FF << 52, magnitude))
@@ -181,12 +181,12 @@ def pack_float64(x: Number) -> Array:
 
 
 def to_float32(x: Number) -> Number:
-    """The nearest float32. What is finite stays so."""
+    """The nearest float32. Overflow gives the max, not Inf."""
     return unpack(pack(x, FLOAT32, clamp=True), FLOAT32)
 
 
 def _normalised(x: Number) -> Number:
-    """From a significand whose leading bit may be one place too low."""
+    """Move the significand's leading bit up to `TOP`, if it is one place too low."""
     low = as_type(x.significand >> TOP == 0)
     return x._replace(exponent=x.exponent - low, significand=x.significand << low)
 

@@ -11,21 +11,24 @@ from fp8kit._spec.scheme import Scheme, Shape, scale_type
 ONE, SMALLEST_NORMAL, NAN = 127 << 23, 1 << 23, 0x7FC00000  # float32 words
 
 
-def _with(shape: Shape, axis: int, *sizes: int) -> Shape:
+def _with_axis(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """The shape with one axis replaced by these."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def block_maxima(magnitudes: Array, scheme: Scheme) -> Array:
-    """Of float32 words without signs, which put Inf and NaN above every finite value."""
+    """Each block's maximum. Magnitudes are float32 bits, which rank Inf and NaN highest."""
     xp, shape, place = array_namespace(magnitudes), tuple(magnitudes.shape), device(magnitudes)
     if 0 in shape:
         return xp.zeros(geometry.scale_shape(scheme, shape), dtype=xp.int32, device=place)
     for axis, size in reversed(list(enumerate(geometry.block_shape(scheme, shape)))):
         if size > 1:
             if short := -shape[axis] % size:
-                zeros = xp.zeros(_with(magnitudes.shape, axis, short), dtype=xp.int32, device=place)
+                zeros = xp.zeros(
+                    _with_axis(magnitudes.shape, axis, short), dtype=xp.int32, device=place
+                )
                 magnitudes = xp.concat([magnitudes, zeros], axis=axis)
-            blocks = xp.reshape(magnitudes, _with(magnitudes.shape, axis, -1, size))
+            blocks = xp.reshape(magnitudes, _with_axis(magnitudes.shape, axis, -1, size))
             magnitudes = xp.max(blocks, axis=axis + 1)
     return magnitudes
 
@@ -38,9 +41,9 @@ def spread(scales: Number, scheme: Scheme, shape: Shape) -> Number:
         for axis, size in enumerate(geometry.block_shape(scheme, shape)):
             if size > 1 and (count := field.shape[axis]) > 1:
                 now = tuple(field.shape)
-                field = xp.reshape(field, _with(now, axis, count, 1))
-                field = xp.broadcast_to(field, _with(now, axis, count, size))
-                field = xp.reshape(field, _with(now, axis, count * size))
+                field = xp.reshape(field, _with_axis(now, axis, count, 1))
+                field = xp.broadcast_to(field, _with_axis(now, axis, count, size))
+                field = xp.reshape(field, _with_axis(now, axis, count * size))
                 field = field[(slice(None),) * axis + (slice(shape[axis]), ...)]
         return field
 
@@ -48,7 +51,7 @@ def spread(scales: Number, scheme: Scheme, shape: Shape) -> Number:
 
 
 def choose(amax: Array, scheme: Scheme) -> Array:
-    """The stored words of the scales of blocks whose largest magnitudes have these words."""
+    """Each block's scale as it is stored, from the float32 bits of its largest magnitude."""
     xp, format = array_namespace(amax), scheme.format
     largest = numbers.unpack(amax, FLOAT32)
     limit = numbers.unpack(xp.full_like(amax, format._max_code), Layout.of(format))
@@ -64,12 +67,10 @@ def choose(amax: Array, scheme: Scheme) -> Array:
 
 
 def round_up(scale: Array, scheme: Scheme) -> Array:
-    """The stored words for these float32 ones: NaN, unless they are positive and finite."""
+    """Round float32 bits up to the scale's type. All but positive, finite values give NaN."""
     valid = (scale > 0) & (scale <= FLOAT32.max_code)
-    number, layout = (
-        numbers.unpack(select(valid, scale, NAN), FLOAT32),
-        Layout.of(scale_type(scheme).element),
-    )
+    number = numbers.unpack(select(valid, scale, NAN), FLOAT32)
+    layout = Layout.of(scale_type(scheme).element)
     if not scale_type(scheme).powers_of_two:
         return numbers.pack(number, layout, clamp=True, rounding="toward_positive")
     code = numbers.round_magnitude(number, layout, "toward_positive")

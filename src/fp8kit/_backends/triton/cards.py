@@ -9,7 +9,7 @@ _OCP, _FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2
 
 
 class Card(NamedTuple):
-    """The default is a card with no FP8, or Triton's interpreter."""
+    """A GPU's abilities. The defaults describe one with no FP8, and Triton's interpreter."""
 
     # Whether our kernels use e4m3fn and e5m2 instructions: on Hopper and later. Triton rounds twice
     # on Ada, and AMD's conversions have not been checked.

@@ -29,7 +29,7 @@ class Stored:
     sign_code: int = 0
     max_code: int = 0
     infinity: bool = False
-    lone_nan: bool = False
+    lone_nan: bool = False  # the only NaN has the code of -0
     zero: bool = True
     # Two float32 factors that rebias a code whose fields were moved to float32's places.
     rebias: float = 1.0
@@ -41,7 +41,7 @@ class Stored:
 
 @functools.lru_cache(maxsize=256)
 def stored(element: Element) -> Stored:
-    """The constants of a type."""
+    """The constants that kernels need to read and write an element type."""
     if isinstance(element, str):
         if (wide := FLOATS.get(element)) is None:
             return Stored(element)

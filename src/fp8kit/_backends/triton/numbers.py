@@ -24,7 +24,7 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitude_of(value: tl.tensor) -> tl.tensor:
-    """As bits, which put Inf and NaN above every finite value."""
+    """The bits of the absolute value. As integers, they rank Inf and NaN above all else."""
     return bits_of(value) & 0x7FFFFFFF
 
 
@@ -42,7 +42,7 @@ def largest(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(code: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """A code with more bits than its format gives NaN."""
+    """The float32 value of a code, or NaN if it has more bits than its format."""
     SHIFT: tl.constexpr = 23 - TYPE.mantissa_bits
     fields = code << SHIFT & 255 - TYPE.sign_code << SHIFT
     # float32's subnormals stand in for the format's, and the product is exact.
@@ -59,7 +59,7 @@ def decode(code: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def read(word: tl.tensor, TYPE: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
-    """float32, or float64 if the value must be `EXACT` and the type is too wide."""
+    """A word's value: float32, or float64 if it must be `EXACT` and float32 would round it."""
     if TYPE.name == "code":
         value = decode(word.to(tl.int32), TYPE)
     elif TYPE.name == "float16":

@@ -98,7 +98,7 @@ def _in_integers(
 
 @triton.jit
 def encode_inside(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
-    """For finite float32 values that lie inside the format's range, or that the cast clips."""
+    """The fast path: codes of finite float32 values that are in range, or that the cast clips."""
     if CAST.hardware != "":
         narrow = value.to(tl.float8e4nv if CAST.hardware == "fp8e4nv" else tl.float8e5)
         code = narrow.to(tl.uint8, bitcast=True)
@@ -109,7 +109,7 @@ def encode_inside(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl
 
 @triton.jit
 def encode_any(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
-    """For every float32 and float64 value."""
+    """The general path: codes of any float32 or float64 values."""
     return _in_integers(value, random, CAST, False)
 
 
@@ -117,7 +117,7 @@ def encode_any(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.te
 def _philox(
     seed: tl.tensor, counter: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`tl.philox` takes two multiplications for each product, and this takes one."""
+    """Philox4x32-10, with one multiplication for each product where `tl.philox` takes two."""
     a, b = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
     c, d = a * 0, a * 0
     key0, key1 = seed.to(tl.uint32), (seed.to(tl.uint64) >> 32).to(tl.uint32)

@@ -18,7 +18,7 @@ from fp8kit._backends.triton.numbers import (
 
 @triton.jit
 def choose(amax: tl.tensor, SCALING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """The stored words of the scales of blocks whose largest magnitudes have these bits."""
+    """Each block's scale as it is stored, from the float32 bits of its largest magnitude."""
     if TYPE.powers_of_two:
         normalised = tl.where(amax < 1 << 23, bits_of(amax.to(tl.float32)) - (149 << 23), amax)
         code = (normalised >> 23) - SCALING.max_exponent + 127
@@ -75,14 +75,14 @@ def divide(
 
 @triton.jit
 def keep_finite(quotient: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Under a given scale, a finite value can overflow float32. It gives the max instead."""
+    """Clamp the quotient of a finite value, which a given scale can push past float32's max."""
     clamped = with_sign(tl.minimum(magnitude_of(quotient), MAX), bits_of(value))
     return tl.where(magnitude_of(value) > MAX, value, clamped)
 
 
 @triton.jit
 def multiply(value: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """A product of finite factors stays inside the type, and every NaN is the positive one."""
+    """Dequantize. Finite factors give a product clamped to `TYPE`, and every NaN is positive."""
     product = value * scale
     if largest(product, None) > TYPE.limit:
         bits = magnitude_of(product)

@@ -34,7 +34,7 @@ class Tile:
 
 
 class Tiling(NamedTuple):
-    """A launch. `sizes` is what kernels take as their argument of that name."""
+    """How one kernel launch covers an array. Kernels take `sizes` as an argument."""
 
     tile: Tile
     programs: int
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def tiling(shape: Shape, block: Shape, fuse: bool, size: int = TILE) -> Tiling:
-    """With `fuse`, chunks are whole blocks if a program can hold one."""
+    """Cut an array into tiles. With `fuse`, chunks are whole blocks if a program can hold one."""
     *batch, (rows, block_rows), (columns, block_columns) = _fewest_axes(shape, block)
     # Blocks that are tall and narrow are read side by side, or memory would be read in slivers.
     least_row = max(block_columns, min(columns, 64))
@@ -87,7 +87,7 @@ def tiling(shape: Shape, block: Shape, fuse: bool, size: int = TILE) -> Tiling:
 
 
 def flat_tiling(count: int) -> Tiling:
-    """For verbs without scales. The tile is the same for every size, and so is the kernel."""
+    """The tiling for verbs without scales. One tile shape, and so one kernel, serves any size."""
     tile, programs = Tile(1, 1, 1, TILE, 1, TILE), -(-count // TILE)
     return Tiling(tile, programs, TILE // _WARP, False, (1, count, 1, programs, 1, 1, (), ()))
 

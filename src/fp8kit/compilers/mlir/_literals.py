@@ -18,7 +18,7 @@ _BLOB = re.compile(r'"0x[0-9A-Fa-f]*')
 
 
 class Numbers:
-    """The numbers of one attribute. They wait for their type, which is written after them."""
+    """The numbers of one attribute, kept unconverted until the type after them has been read."""
 
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner

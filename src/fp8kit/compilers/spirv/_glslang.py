@@ -27,7 +27,7 @@ def compile_glsl(text: str) -> bytes:
 
 
 def _find() -> str:
-    """Python's own environment comes first, activated or not. Old releases have the long name."""
+    """The path of glslang, once named glslangValidator: in Python's environment, or on PATH."""
     for path in (sysconfig.get_path("scripts"), None):
         for name in ("glslang", "glslangValidator"):
             if found := shutil.which(name, path=path):

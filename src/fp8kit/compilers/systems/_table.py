@@ -10,7 +10,7 @@ Version = tuple[int, ...]
 
 
 class Rule(NamedTuple):
-    """Some of a system's casts. The first rule that fits applies, and gives the default modes."""
+    """How a system casts to some formats. The first rule that fits gives the default modes."""
 
     formats: tuple[str, ...]
     roundings: tuple[Rounding, ...]
@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One system."""
+    """One system's rules, and the versions for which they are known."""
 
     rules: tuple[Rule, ...]
     versions: tuple[Version, Version] | None = None  # the first and the last that are known

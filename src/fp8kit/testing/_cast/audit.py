@@ -1,4 +1,4 @@
-"""`audit_cast`."""
+"""`audit_cast`: try a function, infer its modes, and report where it departs from them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,11 +8,11 @@ import numpy.typing as npt
 
 from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.format import Format, FormatLike
-from fp8kit.testing._cast.chance import draws_of
-from fp8kit.testing._cast.faults import Finding, bias_of, findings_of
-from fp8kit.testing._cast.model import Model, best_overflow, best_rounding
+from fp8kit.testing._cast.chance import repeat_casts
+from fp8kit.testing._cast.faults import Fault, bias_of, faults_of
+from fp8kit.testing._cast.model import IdealCast, best_overflow, best_rounding
 from fp8kit.testing._cast.report import CastAudit
-from fp8kit.testing._cast.subject import RefusedError, Subject
+from fp8kit.testing._cast.subject import AuditedCast, RefusedError
 from fp8kit.testing._cast.trials import trial_of
 
 
@@ -49,18 +49,18 @@ def audit_cast(
         raise TypeError(f"function must be callable; got {type(function).__name__}")
     if not isinstance(sources, list | tuple) or not sources:
         raise ValueError(f"sources must be a list of float types, as ['float32']; got {sources!r}")
-    subject = Subject(function, Format.of(format))
+    subject = AuditedCast(function, Format.of(format))
     names = dict.fromkeys(float_of("each source", source) for source in sources)
     with np.errstate(all="ignore"):  # NaN, Inf and overflow are all part of the job
         return _audit(subject, list(names))
 
 
-def _audit(subject: Subject, sources: list[str]) -> CastAudit:
+def _audit(subject: AuditedCast, sources: list[str]) -> CastAudit:
     format = subject.format
     trials, draws, refused = [], [], {}
     for source in sources:
         try:
-            trial, drawn = trial_of(subject, source), draws_of(subject, source)
+            trial, drawn = trial_of(subject, source), repeat_casts(subject, source)
         except RefusedError as error:
             refused[source] = error
         else:
@@ -73,12 +73,12 @@ def _audit(subject: Subject, sources: list[str]) -> CastAudit:
 
     rounding, rounding_fits = best_rounding(trials, draws, format)
     overflow, overflow_fits = best_overflow(trials, rounding, format)
-    model = Model(format, rounding, overflow)
-    findings = [finding for trial in trials for finding in findings_of(trial, model)]
+    model = IdealCast(format, rounding, overflow)
+    found = [fault for trial in trials for fault in faults_of(trial, model)]
     if rounding == "stochastic":
-        findings += [finding for drawn in draws for finding in bias_of(drawn)]
+        found += [fault for drawn in draws for fault in bias_of(drawn)]
     # An example of each fault comes from the first type that shows it.
-    faults = _grouped((finding.name, finding) for finding in findings)
+    faults = _grouped((fault.name, fault) for fault in found)
 
     verdict = f"FAILED ({', '.join(faults)})" if faults else "ok"
     taken = tuple(trial.source for trial in trials)
@@ -107,8 +107,8 @@ def _grouped(pairs: Iterable[tuple[str, Any]]) -> dict[str, list[Any]]:
     return groups
 
 
-def _describe(findings: Sequence[Finding]) -> str:
-    (name, example, remark), *others = findings
+def _describe(faults: Sequence[Fault]) -> str:
+    (name, example, remark), *others = faults
     also = f"also from {', '.join(other.example.source for other in others)}" if others else ""
     remarks = "; ".join(filter(None, (remark, also)))
     return (

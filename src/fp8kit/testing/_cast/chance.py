@@ -6,16 +6,16 @@ import numpy as np
 
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._spec.hard_inputs import ladder
-from fp8kit.testing._cast.subject import Floats, Mask, Subject
+from fp8kit.testing._cast.subject import AuditedCast, Floats, Mask
 
 _DRAWS = 4096
-# Where in a gap the inputs lie. A generator of six bits is fair at them all.
+# Where inputs lie between two neighbouring values. Six random bits suffice to be fair at each.
 _POSITIONS = np.array([1, 16, 32, 48, 63]) / 64
-# In standard deviations. A fair function passes all but about one audit in a million.
-_LIMIT = 6.5
+# The most bias that passes, in standard deviations. A fair function fails one audit in a million.
+_BIAS_LIMIT = 6.5
 
 
-class Draws(NamedTuple):
+class RepeatedCasts(NamedTuple):
     """The outcome of many casts of each of a few inputs."""
 
     source: str
@@ -25,7 +25,7 @@ class Draws(NamedTuple):
     biased: Mask
 
 
-def draws_of(subject: Subject, source: str) -> Draws:
+def repeat_casts(subject: AuditedCast, source: str) -> RepeatedCasts:
     """Try inputs in the lowest gaps, in the highest, and around the smallest normal and 1."""
     format, dtype = subject.format, NUMPY.dtype(source)
     steps = ladder(format)[0 if format.zero else 1 : -2]
@@ -38,13 +38,13 @@ def draws_of(subject: Subject, source: str) -> Draws:
     if format.signed:
         x, low, high = (np.concatenate([each, -each]) for each in (x, low, high))
     if not x.size:  # the type has nothing between these values of the format
-        return Draws(source, x, x, np.zeros(0, bool), np.zeros(0, bool))
+        return RepeatedCasts(source, x, x, np.zeros(0, bool), np.zeros(0, bool))
 
     results = subject.call_shuffled(np.tile(x, _DRAWS).astype(dtype)).values.reshape(_DRAWS, -1)
     up, down = (results == high).mean(axis=0), (results == low).mean(axis=0)
     chance = (x - low) / (high - low)
-    biased = np.abs(up - chance) > _LIMIT * np.sqrt(chance * (1 - chance) / _DRAWS)
-    # A result that is neither neighbour is another fault.
-    return Draws(
+    biased = np.abs(up - chance) > _BIAS_LIMIT * np.sqrt(chance * (1 - chance) / _DRAWS)
+    # A result that is neither neighbour is reported as another kind of fault, not as bias.
+    return RepeatedCasts(
         source, x, results.mean(axis=0), np.minimum(up, down) > 0.005, biased & (up + down == 1)
     )

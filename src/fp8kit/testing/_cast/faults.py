@@ -8,8 +8,8 @@ import numpy as np
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.hard_inputs import ladder
-from fp8kit.testing._cast.chance import Draws
-from fp8kit.testing._cast.model import Model, judged, same
+from fp8kit.testing._cast.chance import RepeatedCasts
+from fp8kit.testing._cast.model import IdealCast, judged, same
 from fp8kit.testing._cast.report import CastExample
 from fp8kit.testing._cast.subject import Floats, Mask
 from fp8kit.testing._cast.trials import Trial
@@ -17,39 +17,41 @@ from fp8kit.testing._cast.trials import Trial
 # The types through which a cast may round twice. Of two that fit equally, the first is named.
 _INTERMEDIATE_TYPES = ("float32", "float16", "bfloat16")
 
+# A kind of fault: its name, the results that it describes, and a remark.
+_Kind = tuple[str, Mask, str]
 
-class Finding(NamedTuple):
-    """One fault from one source type."""
+
+class Fault(NamedTuple):
+    """One kind of wrong result, as inputs of one source type show it."""
 
     name: str
     example: CastExample
     remark: str
 
 
-def findings_of(trial: Trial, model: Model) -> Iterator[Finding]:
+def faults_of(trial: Trial, model: IdealCast) -> Iterator[Fault]:
     """Each wrong result counts toward the first kind of fault that describes it."""
     expected, fits = model.expected(trial), model.fits(trial)
     wrong = ~fits & judged(trial, model.format)
     if not wrong.any():
         return
-    for name, described, remark in _kinds(trial, model, expected, wrong.copy()):
+    for name, described, remark in _fault_kinds(trial, model, expected, wrong.copy()):
         if (hits := wrong & described).any():
             wrong &= ~hits
-            example = _smallest(trial.source, hits, trial.x, trial.actual, expected)
-            remarks = filter(None, (remark, _lengths(trial, hits, fits, model)))
-            yield Finding(name, example, ", ".join(remarks))
+            example = _example(trial.source, hits, trial.x, trial.actual, expected)
+            remarks = filter(None, (remark, _length_remark(trial, hits, fits, model)))
+            yield Fault(name, example, ", ".join(remarks))
 
 
-def bias_of(draws: Draws) -> Iterator[Finding]:
+def bias_of(draws: RepeatedCasts) -> Iterator[Fault]:
     """The fault of a stochastic rounding whose mean is not its input."""
     if draws.biased.any():
-        example = _smallest(draws.source, draws.biased, draws.x, draws.mean, draws.x)
-        yield Finding("biased rounding", example, "on average")
+        example = _example(draws.source, draws.biased, draws.x, draws.mean, draws.x)
+        yield Fault("biased rounding", example, "on average")
 
 
-def _kinds(
-    trial: Trial, model: Model, expected: Floats, wrong: Mask
-) -> Iterator[tuple[str, Mask, str]]:
+def _fault_kinds(trial: Trial, model: IdealCast, expected: Floats, wrong: Mask) -> Iterator[_Kind]:
+    """Every kind of fault, the most specific first."""
     format, x, actual = model.format, trial.x, trial.actual
     size, right, got = np.abs(x), np.abs(expected), np.abs(actual)
     steps = ladder(format)
@@ -86,8 +88,8 @@ def _kinds(
     yield "wrong value", wrong, ""
 
 
-def _double_rounding(trial: Trial, model: Model, wrong: Mask) -> Iterator[tuple[str, Mask, str]]:
-    """The first rounding that explains most, of those that the function nearly always follows."""
+def _double_rounding(trial: Trial, model: IdealCast, wrong: Mask) -> Iterator[_Kind]:
+    """The intermediate type that explains most wrong results, if the function follows it."""
     x, expected = trial.x, model.expected(trial)
     routes = []
     for name in _INTERMEDIATE_TYPES:
@@ -102,15 +104,16 @@ def _double_rounding(trial: Trial, model: Model, wrong: Mask) -> Iterator[tuple[
         yield max(routes, key=lambda route: int(route[1].sum()))
 
 
-def _smallest(source: str, hits: Mask, x: Floats, actual: Floats, expected: Floats) -> CastExample:
+def _example(source: str, hits: Mask, x: Floats, actual: Floats, expected: Floats) -> CastExample:
+    """The input of least magnitude among `hits`."""
     index = np.flatnonzero(hits)
     at = index[np.lexsort((np.signbit(x[index]), np.abs(x[index])))[0]]
     return CastExample(source, float(x[at]), float(actual[at]), float(expected[at]))
 
 
-def _lengths(trial: Trial, hits: Mask, fits: Mask, model: Model) -> str:
-    """Whether a fault lies in just one of a kernel's paths."""
-    if model.rounding == "stochastic":  # where a second try proves nothing
+def _length_remark(trial: Trial, hits: Mask, fits: Mask, model: IdealCast) -> str:
+    """A remark if the fault shows only in short arrays (scalar code), or only in long ones."""
+    if model.rounding == "stochastic":  # the same input may give another result by chance
         return ""
     bits = trial.x.view(np.uint64)
     for name, path in (("short", trial.short), ("long", ~trial.short)):

@@ -1,4 +1,4 @@
-"""What a right cast gives, and the modes under which a function comes closest to it."""
+"""What a correct cast gives, and the modes that best describe the function under audit."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from fp8kit._ops.casts import encode
 from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS, Overflow, Rounding, make_cast
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
-from fp8kit.testing._cast.chance import Draws
+from fp8kit.testing._cast.chance import RepeatedCasts
 from fp8kit.testing._cast.subject import Floats, Mask
 from fp8kit.testing._cast.trials import Trial
 
@@ -21,15 +21,18 @@ def same(a: Floats, b: Floats) -> Mask:
     return equal
 
 
-class Model(NamedTuple):
-    """A right cast."""
+class IdealCast(NamedTuple):
+    """A correct cast with these modes, to compare a function with."""
 
     format: Format
     rounding: Rounding
     overflow: Overflow
 
     def expected(self, trial: Trial, x: Floats | None = None) -> Floats:
-        """The right results for a trial's inputs, or others: of two, the nearer to the actual."""
+        """The correct results for `x`, by default the trial's inputs.
+
+        Stochastic rounding has two, and the one nearer to the function's result is taken.
+        """
         x = trial.x if x is None else x
         if self.rounding != "stochastic":
             return self._values(trial, x, self.rounding)
@@ -40,7 +43,7 @@ class Model(NamedTuple):
         return np.where(is_nearer | same(outward, trial.actual), outward, inward)
 
     def fits(self, trial: Trial, x: Floats | None = None) -> Mask:
-        """Which results are right."""
+        """Which of the function's results are correct for `x`, by default the trial's inputs."""
         return same(self.expected(trial, x), trial.actual) & ~trial.no_code
 
     def _values(self, trial: Trial, x: Floats, rounding: Rounding) -> Floats:
@@ -53,7 +56,7 @@ class Model(NamedTuple):
 
 
 def judged(trial: Trial, format: Format) -> Mask:
-    """All inputs, but for those above the last of the format's values that the result can hold."""
+    """Which inputs count: not those whose correct result the returned dtype cannot hold."""
     held = make_cast(format, "nearest_even", "nonfinite", _float_result(trial)).max_code
     return ~(np.abs(trial.x) > format._magnitude(held)) | (held == format._max_code)
 
@@ -63,7 +66,7 @@ def _float_result(trial: Trial) -> str:
 
 
 def best_rounding(
-    trials: Sequence[Trial], draws: Sequence[Draws], format: Format
+    trials: Sequence[Trial], draws: Sequence[RepeatedCasts], format: Format
 ) -> tuple[Rounding, bool]:
     """The rounding that fits most hard inputs in range, and whether it fits half of them."""
     varies = np.concatenate([each.varies for each in draws])
@@ -74,7 +77,7 @@ def best_rounding(
         in_range = (size >= format.smallest_subnormal / 4) & (size <= format.max)
         masks.append(trial.hard & in_range & judged(trial, format))
     shares = {
-        rounding: _share(Model(format, rounding, "saturate"), trials, masks)
+        rounding: _share_right(IdealCast(format, rounding, "saturate"), trials, masks)
         for rounding in ROUNDINGS
         if (rounding == "stochastic") == stochastic
     }
@@ -85,7 +88,10 @@ def best_rounding(
 def best_overflow(
     trials: Sequence[Trial], rounding: Rounding, format: Format
 ) -> tuple[Overflow, bool]:
-    """The same for inputs out of range. Negative ones only break a tie in an unsigned format."""
+    """The overflow mode that fits most inputs out of range, and whether it fits half of them.
+
+    In an unsigned format, negative inputs only break a tie.
+    """
     above, below = [], []
     for trial in trials:
         usable = trial.hard & judged(trial, format)
@@ -93,13 +99,13 @@ def best_overflow(
         below.append(usable & (trial.x <= 0) & (not format.signed))
     shares = {}
     for overflow in OVERFLOWS if format.nan else OVERFLOWS[1:2]:  # without NaN, all saturate
-        model = Model(format, rounding, overflow)
-        shares[overflow] = _share(model, trials, above), _share(model, trials, below)
+        model = IdealCast(format, rounding, overflow)
+        shares[overflow] = _share_right(model, trials, above), _share_right(model, trials, below)
     best = max(shares, key=lambda overflow: shares[overflow])
     return best, shares[best][0] >= 0.5
 
 
-def _share(model: Model, trials: Sequence[Trial], masks: Sequence[Mask]) -> float:
+def _share_right(model: IdealCast, trials: Sequence[Trial], masks: Sequence[Mask]) -> float:
     right = total = 0
     for trial, mask in zip(trials, masks, strict=True):
         part = trial._replace(

@@ -29,8 +29,8 @@ class Results(NamedTuple):
     element: Element
 
 
-class Subject(NamedTuple):
-    """A function, and the format that it is meant to give."""
+class AuditedCast(NamedTuple):
+    """The function under audit, and the format that it is meant to give."""
 
     function: Callable[[npt.NDArray[Any]], Any]
     format: Format
@@ -54,7 +54,7 @@ class Subject(NamedTuple):
         return Results(values, no_code, element)
 
     def call_shuffled(self, x: npt.NDArray[Any]) -> Results:
-        """The same, with each input in the body of a long array, among unrelated neighbours."""
+        """As `call`, but shuffled and padded, so that each input takes a kernel's vector path."""
         order = np.random.default_rng(0).permutation(x.size)
         values, no_code, element = self.call(x[np.resize(order, x.size + -x.size % _BLOCK)])
         back = np.argsort(order)

@@ -10,12 +10,12 @@ import numpy.typing as npt
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.hard_inputs import hard_inputs, ladder
-from fp8kit.testing._cast.subject import Floats, Mask, RefusedError, Subject
+from fp8kit.testing._cast.subject import AuditedCast, Floats, Mask, RefusedError
 
 # Shorter than any vector, so that these arrays take a kernel's scalar path.
-_SHORT = 3
+_SHORT_LENGTH = 3
 _SHORT_CALLS = 32
-_RANDOM = 1 << 14
+_RANDOM_INPUTS = 1 << 14
 
 
 class Trial(NamedTuple):
@@ -25,17 +25,17 @@ class Trial(NamedTuple):
     x: Floats
     actual: Floats
     no_code: Mask
-    hard: Mask  # the others are random, or the rest of a 16-bit type
+    hard: Mask  # from `hard_inputs`, and not from `_bulk_inputs`
     short: Mask  # passed in a short array
     result: Element
     refusal: str  # which inputs were left out, and why
 
 
-def trial_of(subject: Subject, source: str) -> Trial:
+def trial_of(subject: AuditedCast, source: str) -> Trial:
     """Raises `RefusedError` if the function does not even take this type's ordinary values."""
     format = subject.format
     hard = hard_inputs(format, source)
-    x = np.concatenate([hard, _others(format, hard.dtype)])
+    x = np.concatenate([hard, _bulk_inputs(format, hard.dtype)])
     values = x.astype(np.float64)
 
     refusal, errors = "", []
@@ -52,7 +52,7 @@ def trial_of(subject: Subject, source: str) -> Trial:
         raise errors[-1]
 
     indices = [np.flatnonzero(kept)]
-    for few in _corners(values, indices[0][indices[0] < hard.size], format):
+    for few in _short_arrays(values, indices[0][indices[0] < hard.size], format):
         with contextlib.suppress(RefusedError):  # it may take only whole blocks
             calls.append(subject.call(x[few]))
             indices.append(few)
@@ -69,19 +69,19 @@ def trial_of(subject: Subject, source: str) -> Trial:
     )
 
 
-def _others(format: Format, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+def _bulk_inputs(format: Format, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
     """Every value of a 16-bit type, or random ones in each of the format's gaps."""
     if dtype.itemsize == 2:
         every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
         return every if format.nan else every[~np.isnan(every)]
     rng, steps = np.random.default_rng(0), ladder(format)
-    gap = rng.integers(steps.size - 1, size=_RANDOM)
-    spread = rng.uniform(steps[gap], steps[gap + 1]) * rng.choice([-1, 1], _RANDOM)
+    gap = rng.integers(steps.size - 1, size=_RANDOM_INPUTS)
+    spread = rng.uniform(steps[gap], steps[gap + 1]) * rng.choice([-1, 1], _RANDOM_INPUTS)
     return np.asarray(spread, dtype)
 
 
 def _subsets(x: Floats, format: Format) -> Iterator[tuple[str, Mask]]:
-    """Ever fewer inputs, with what each set leaves out."""
+    """Ever smaller sets of inputs to try if the function raises, each with what it leaves out."""
     yield "", np.ones(x.size, bool)
     yield "NaN", ~np.isnan(x)
     yield "Inf", ~np.isinf(x)
@@ -92,7 +92,7 @@ def _subsets(x: Floats, format: Format) -> Iterator[tuple[str, Mask]]:
     yield "values out of range", in_range
 
 
-def _corners(x: Floats, hard: npt.NDArray[np.intp], format: Format) -> npt.NDArray[np.intp]:
+def _short_arrays(x: Floats, hard: npt.NDArray[np.intp], format: Format) -> npt.NDArray[np.intp]:
     """Indices for short arrays: zeros, NaN and Inf, then a sample, mostly of the range's ends."""
     rng, steps, size = np.random.default_rng(0), ladder(format), np.abs(x[hard])
     special = hard[(size == 0) | ~np.isfinite(size)]
@@ -100,4 +100,4 @@ def _corners(x: Floats, hard: npt.NDArray[np.intp], format: Format) -> npt.NDArr
     high = hard[(size >= format.max) & (size <= steps[-1])]
     ends = [rng.permutation(end)[:_SHORT_CALLS] for end in (low, high)]
     chosen = np.concatenate([special, *ends, rng.permutation(hard)])
-    return np.resize(chosen, (_SHORT_CALLS, _SHORT))
+    return np.resize(chosen, (_SHORT_CALLS, _SHORT_LENGTH))

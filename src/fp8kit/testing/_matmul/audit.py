@@ -1,4 +1,4 @@
-"""`audit_matmul`."""
+"""`audit_matmul`: hold an output to the bound, diagnose its errors, and word the result."""
 
 from typing import Any
 
@@ -46,11 +46,11 @@ def audit_matmul(a: Any, b: Any, actual: Any) -> MatmulAudit:
             nothing = np.zeros(product.shape, bool)
             return MatmulAudit(True, True, (), nothing, 0.0, ("ok: the output is empty",))
         survey = survey_of(product)
-        findings = diagnose(product, survey)
-        named = {each.cause: each for each in findings if each.cause}
+        diagnoses = diagnose(product, survey)
+        named = {each.cause: each for each in diagnoses if each.cause}
         # A loss of precision that fits as well as a mistake leaves the mistake unproven.
         ok = survey.ratio <= 1 and not (named and all(each.is_mistake for each in named.values()))
         causes = tuple(named)
-        lines = tuple(describe(product, survey, findings, ok, causes))
+        lines = tuple(describe(product, survey, diagnoses, ok, causes))
     wrong = survey.wrong.reshape(product.shape)
     return MatmulAudit(ok, not survey.unusual.any(), causes, wrong, survey.ratio, lines)

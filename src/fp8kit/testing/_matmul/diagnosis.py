@@ -9,18 +9,18 @@ import numpy as np
 from fp8kit.testing._matmul import short_sums
 from fp8kit.testing._matmul.mistakes import Mistake, mistakes_in
 from fp8kit.testing._matmul.precision import BFLOAT16, FLOAT16, Precision
-from fp8kit.testing._matmul.product import Product, Tile
+from fp8kit.testing._matmul.product import OutputTile, Product
 from fp8kit.testing._matmul.survey import Survey
-from fp8kit.testing._matmul.tensor_cores import settings_for
+from fp8kit.testing._matmul.tensor_cores import options_for
 
 _SHARPER = 16  # how many times smaller the errors must become for a mistake to be believed
 _LEAST_FACTOR = 1e-3  # a factor nearer to 1 can be the bias of a long sum
 
 
-class Finding(NamedTuple):
-    """A cause that fits every output. A mistake computes another product; the rest only round.
+class Diagnosis(NamedTuple):
+    """An explanation that fits every output, or a mere remark if `cause` is None.
 
-    Without a cause, it is a remark that proves nothing.
+    `is_mistake` says that the kernel computed another product, and did not just round coarsely.
     """
 
     cause: str | None
@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     is_mistake: bool = False
 
 
-def diagnose(product: Product, survey: Survey) -> list[Finding]:
+def diagnose(product: Product, survey: Survey) -> list[Diagnosis]:
     """Explain errors that float32 does not usually make, whether or not they miss the bound.
 
     The bound grows with K and float32's errors with its root, so a long sum has room inside the
@@ -37,106 +37,107 @@ def diagnose(product: Product, survey: Survey) -> list[Finding]:
     if not (product.a.length and survey.unusual.any()):
         return []
     samples = [product.tile(survey.suspects), product.tile(survey.spread)]
-    # Zeros are what any underflow leaves, and also a kernel that never ran.
+    # An output of zeros has no telling cause: any underflow gives it, as does an idle kernel.
     if not any(each.actual.any() for each in samples):
         return []
     # Equal outputs err alike, so inside the bound they are one coincidence and not evidence.
-    few = np.unique(samples[1].actual).size < short_sums.WITNESSES
+    few = np.unique(samples[1].actual).size < short_sums.LEAST_EVIDENCE
     if survey.ratio <= 1 and few:
         return []
     return [*_causes(product, survey), *_common_factor(samples)]
 
 
-def _causes(product: Product, survey: Survey) -> list[Finding]:
+def _causes(product: Product, survey: Survey) -> list[Diagnosis]:
     # An output that was widened afterwards shows its rounding in its values.
     views = [product, *(replace(product, precision=each) for each in _narrower_types(product))]
     for view in views:
-        for findings in _rounds(view, survey, widened=view is not product):
-            if found := list(findings):
+        for group in _candidates(view, survey, widened=view is not product):
+            if found := list(group):
                 return found
-    return [Finding(*each) for each in short_sums.explain(views, survey.spread)]
+    return [Diagnosis(*each) for each in short_sums.explain(views, survey.spread)]
 
 
-def _common_factor(samples: list[Tile]) -> Iterator[Finding]:
-    """A remark, because many mistakes in a scale or a format's bias have this one effect."""
+def _common_factor(samples: list[OutputTile]) -> Iterator[Diagnosis]:
+    """Remark on outputs that are all off by one factor, which many different mistakes cause."""
     actual, exact = samples[1].actual, samples[1].exact
     factor = (actual * exact).sum() / (exact * exact).sum()
-    if np.unique(actual).size < short_sums.WITNESSES or not np.isfinite(factor):
+    if np.unique(actual).size < short_sums.LEAST_EVIDENCE or not np.isfinite(factor):
         return
     if abs(factor - 1) > max(_LEAST_FACTOR, 4 * samples[1].precision.roundoff) and all(
         (
             np.abs(tile.actual - factor * tile.exact)
-            <= abs(factor) * tile.usual(tile.a.length)
+            <= abs(factor) * tile.typical(tile.a.length)
             + 2 * tile.precision.roundoff * np.abs(tile.actual)
         ).all()
         for tile in samples
     ):
         detail = f"The outputs of a sample are {factor:.4g} times the exact ones"
-        yield Finding(None, f"{detail}, as a wrong scale would make them.")
+        yield Diagnosis(None, f"{detail}, as a wrong scale would make them.")
 
 
-def _rounds(product: Product, survey: Survey, widened: bool) -> Iterator[Iterable[Finding]]:
+def _candidates(product: Product, survey: Survey, widened: bool) -> Iterator[Iterable[Diagnosis]]:
     """Groups of explanations that are equally good. Each is worked out only if it is asked for."""
 
-    def fits(candidate: Product, test: Callable[[Tile], bool]) -> bool:
+    def fits(candidate: Product, test: Callable[[OutputTile], bool]) -> bool:
         samples = survey.suspects, survey.spread
         return all(test(candidate.tile(part)) for part in (*samples, *candidate.regions()))
 
-    def tensor_cores(candidate: Product) -> Iterator[Finding]:
-        for setting in settings_for(candidate):
-            if fits(candidate, setting.fits):
-                yield Finding(setting.cause, str(setting))
+    def tensor_cores(candidate: Product) -> Iterator[Diagnosis]:
+        for options in options_for(candidate):
+            if fits(candidate, options.fits):
+                yield Diagnosis(options.cause, str(options))
 
     def is_sharper(candidate: Product) -> bool:
+        """Whether assuming `candidate` shrinks most of the large errors `_SHARPER`-fold."""
         # A biased sum can come near the product of a shorter K, but it does not land on it.
         after = candidate.tile(survey.suspects), candidate.tile(survey.spread)
         mended = [
-            (_SHARPER * new.error <= old.error)[old.error > old.usual(product.a.length)]
+            (_SHARPER * new.error <= old.error)[old.error > old.typical(product.a.length)]
             for old, new in zip(samples, after, strict=True)
         ]
         return bool(4 * sum(map(np.sum, mended)) >= 3 * sum(map(len, mended)))
 
-    def in_float32(test: Callable[[Tile], bool]) -> Iterator[Finding]:
+    def in_float32(test: Callable[[OutputTile], bool]) -> Iterator[Diagnosis]:
         for mistake in mistakes:
             if is_sharper(mistake.product) and fits(mistake.product, test):
-                yield Finding(mistake.cause, mistake.detail, is_mistake=True)
+                yield Diagnosis(mistake.cause, mistake.detail, is_mistake=True)
 
-    def on_tensor_cores(mistake: Mistake) -> Iterator[Finding]:
+    def on_tensor_cores(mistake: Mistake) -> Iterator[Diagnosis]:
         if _median_error(mistake.product.tile(survey.spread)) <= _median_error(samples[1]):
             for core in tensor_cores(mistake.product):
-                yield Finding(mistake.cause, f"{mistake.detail}, and {core.detail}", True)
+                yield Diagnosis(mistake.cause, f"{mistake.detail}, and {core.detail}", True)
 
-    def rounded_operands() -> Iterator[Finding]:
+    def rounded_operands() -> Iterator[Diagnosis]:
         for precision in (BFLOAT16, FLOAT16):
             a, b = (replace(each, rounding=precision) for each in (product.a, product.b))
             for who, left, right in (("a", a, product.b), ("b", product.a, b), ("a and b", a, b)):
                 candidate = replace(product, a=left, b=right)
-                if is_sharper(candidate) and fits(candidate, _is_usual):
+                if is_sharper(candidate) and fits(candidate, _is_typical):
                     detail = f"the values of {who} were rounded to {precision.name} first"
-                    yield Finding("rounded_operands", detail)
+                    yield Diagnosis("rounded_operands", detail)
                     return
 
-    if widened and fits(product, _is_usual):
+    if widened and fits(product, _is_typical):
         name = product.precision.name
-        yield [Finding("rounded_output", f"the right sums were rounded to {name} and widened")]
+        yield [Diagnosis("rounded_output", f"the right sums were rounded to {name} and widened")]
     samples = [product.tile(survey.suspects), product.tile(survey.spread)]
     mistakes = list(mistakes_in(product, samples))
-    yield [*tensor_cores(product), *in_float32(_is_usual)]
+    yield [*tensor_cores(product), *in_float32(_is_typical)]
     yield (finding for mistake in mistakes for finding in on_tensor_cores(mistake))
     yield rounded_operands()
     if not all(map(_is_bounded, samples)):
         yield in_float32(_is_bounded)
 
 
-def _is_usual(tile: Tile) -> bool:
-    return bool((tile.error <= tile.usual(tile.a.length)).all())
+def _is_typical(tile: OutputTile) -> bool:
+    return bool((tile.error <= tile.typical(tile.a.length)).all())
 
 
-def _is_bounded(tile: Tile) -> bool:
+def _is_bounded(tile: OutputTile) -> bool:
     return bool((tile.error <= tile.bound()).all())
 
 
-def _median_error(tile: Tile) -> float:
+def _median_error(tile: OutputTile) -> float:
     return float(np.median(tile.error))
 
 

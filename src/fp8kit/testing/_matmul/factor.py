@@ -14,7 +14,7 @@ from fp8kit._ops.scaling import dequantize
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme
-from fp8kit.testing._host import Stored, parts_to_host, to_host
+from fp8kit.testing._host import HostArray, parts_to_host, to_host
 from fp8kit.testing._matmul.precision import Precision, Reals
 
 Indices: TypeAlias = npt.NDArray[np.intp]
@@ -40,7 +40,7 @@ class Factor:
 
     @property
     def length(self) -> int:
-        """K."""
+        """K, the length of the axis that is summed over."""
         return int(self.words.shape[2])
 
     @property
@@ -49,7 +49,7 @@ class Factor:
         return bool((self.scale != 1).any())
 
     def take(self, matrices: Indices, lines: Indices) -> Factor:
-        """Some lines of some matrices."""
+        """A factor of only these lines of these matrices."""
         return Factor(
             self.words[np.ix_(matrices, lines)],
             self.element,
@@ -59,13 +59,13 @@ class Factor:
         )
 
     def head(self, length: int) -> Factor:
-        """The first elements of each line."""
+        """The factor with K cut to `length`."""
         blocks = -(-length // self.block[1])
         return replace(self, words=self.words[..., :length], scale=self.scale[..., :blocks])
 
     def elements(self) -> npt.NDArray[np.float32]:
         """The values before scaling."""
-        return Stored(self.words, self.element).values(np.float32)
+        return HostArray(self.words, self.element).values(np.float32)
 
     def values(self) -> Reals:
         """The values after scaling."""
@@ -74,7 +74,7 @@ class Factor:
         return self.rounding.round(wide) if self.rounding else wide
 
     def scaled_array(self) -> ScaledArray:
-        """As `matmul` takes it, if the elements are of a format."""
+        """The factor as an operand of `matmul`. Its elements must be of a format."""
         block = self.block[0], self.block[1] if self.scale.shape[2] > 1 else -1
         return ScaledArray(self.words, self.scale, Scheme(self.element, block))
 

@@ -10,7 +10,7 @@ import numpy as np
 from fp8kit._spec.format import Format
 from fp8kit.testing._matmul.factor import Factor
 from fp8kit.testing._matmul.precision import FLOAT32
-from fp8kit.testing._matmul.product import Product, Tile
+from fp8kit.testing._matmul.product import OutputTile, Product
 
 _FNUZ_OF = {
     Format.of(fn): Format.of(fnuz) for fn, fnuz in [("e4m3fn", "e4m3fnuz"), ("e5m2", "e5m2fnuz")]
@@ -20,14 +20,14 @@ _TAILS = 3  # how many of the likeliest lengths are tried
 
 
 class Mistake(NamedTuple):
-    """A cause's name, this case of it in words, and what it does to the factors."""
+    """A cause's name, a description of this case, and the product that the kernel computed."""
 
     cause: str
     detail: str
     product: Product
 
 
-def mistakes_in(product: Product, samples: list[Tile]) -> Iterator[Mistake]:
+def mistakes_in(product: Product, samples: list[OutputTile]) -> Iterator[Mistake]:
     """Every mistake that would change these operands."""
     for kept in _likely_lengths(samples):
         length, a, b = product.a.length, product.a.head(kept), product.b.head(kept)
@@ -50,14 +50,14 @@ def mistakes_in(product: Product, samples: list[Tile]) -> Iterator[Mistake]:
             yield Mistake("scales_transposed", "a and b have each other's scales", swapped)
 
 
-def _likely_lengths(samples: list[Tile]) -> list[int]:
+def _likely_lengths(samples: list[OutputTile]) -> list[int]:
     """The lengths of K whose partial sums come nearest to the output."""
     length = samples[0].a.length
     misfit, visible = np.zeros(length), np.zeros(length, bool)
     for tile in samples:
         a, b = (np.moveaxis(factor.values(), 2, 0) for factor in (tile.a, tile.b))
         sums = np.cumsum(a[..., :, None] * b[..., None, :], axis=0)
-        misfit += np.log1p(np.fmin(tile.distance(sums) / tile.usual(length), 1e30)).sum((1, 2, 3))
+        misfit += np.log1p(np.fmin(tile.distance(sums) / tile.typical(length), 1e30)).sum((1, 2, 3))
         # A correct float32 sum also loses a tail, if each product is below half its last place.
         absorbed = np.arange(length)[::-1, None, None, None] * FLOAT32.roundoff * tile.magnitude
         visible |= ~(np.abs(sums - tile.exact) <= absorbed).all((1, 2, 3))

@@ -16,7 +16,7 @@ from fp8kit._backends.libraries import adopt
 from fp8kit._ops.matmul import product_shape
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.scheme import Shape
-from fp8kit.testing._host import Stored, to_host
+from fp8kit.testing._host import HostArray, to_host
 from fp8kit.testing._matmul.factor import Factor, Indices, factor_of
 from fp8kit.testing._matmul.precision import FLOAT32, PRECISIONS, Precision, Reals
 
@@ -35,7 +35,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """Two factors, and what a kernel made of them.
+    """Two factors, and the output that the kernel under audit gave for them.
 
     Attributes:
         sources: For each matrix of the output, which matrix of `a` and of `b` it comes from.
@@ -47,13 +47,13 @@ class Product:
     a: Factor
     b: Factor
     sources: tuple[Indices, Indices]
-    actual: Stored
+    actual: HostArray
     precision: Precision
     shape: Shape
 
-    def tile(self, region: Region) -> Tile:
-        """A part, with the lines of the factors that it needs."""
-        return Tile(
+    def tile(self, region: Region) -> OutputTile:
+        """A region's outputs, with the rows of `a` and columns of `b` that they come from."""
+        return OutputTile(
             self.a.take(self.sources[0][region.matrices], region.rows),
             self.b.take(self.sources[1][region.matrices], region.columns),
             self.outputs(region),
@@ -61,11 +61,11 @@ class Product:
         )
 
     def outputs(self, region: Region) -> Reals:
-        """The kernel's results in a part."""
-        return Stored(self.actual.words[np.ix_(*region)], self.actual.element).values(np.float64)
+        """The kernel's results in a region."""
+        return HostArray(self.actual.words[np.ix_(*region)], self.actual.element).values(np.float64)
 
     def regions(self) -> Iterator[Region]:
-        """Parts that cover the output once."""
+        """Regions that cover the output once."""
         sizes, length = self.actual.words.shape, max(1, self.a.length)
         side = max(1, min(math.isqrt(_TILE_OUTPUTS), _TILE_ELEMENTS // length))
         rows, columns = (max(1, min(side, size)) for size in sizes[1:])
@@ -78,8 +78,8 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class Tile:
-    """A part of a product, with its exact value and the errors that float32 can make in it."""
+class OutputTile:
+    """A region of the output, with its exact value and the errors that float32 can make in it."""
 
     a: Factor
     b: Factor
@@ -99,7 +99,7 @@ class Tile:
         return a @ b.mT
 
     @cached_property
-    def reach(self) -> Reals:
+    def sum_size(self) -> Reals:
         """How large partial sums get if the order of K is unrelated to the products' signs."""
         a, b = (_finite_sizes(values) ** 2 for values in self._values)
         walk: Reals = np.abs(self.exact) + 4 * np.sqrt(a @ b.mT)
@@ -110,10 +110,10 @@ class Tile:
         length = self.a.length
         return (length + 8) * FLOAT32.roundoff * self.magnitude + length * FLOAT32.smallest_normal
 
-    def usual(self, additions: int) -> Reals:
+    def typical(self, additions: int) -> Reals:
         """The error of so many float32 additions, if their roundings are independent: 6 sigma."""
         roundings = min(additions, 2 * math.sqrt(additions)) + 8
-        return roundings * FLOAT32.roundoff * self.reach + additions * FLOAT32.smallest_normal
+        return roundings * FLOAT32.roundoff * self.sum_size + additions * FLOAT32.smallest_normal
 
     def distance(self, predicted: Reals) -> Reals:
         """How far a prediction is from any number that rounds to the output.
@@ -128,7 +128,7 @@ class Tile:
 
     @cached_property
     def error(self) -> Reals:
-        """The distance of the exact product, except where a float32 sum may have overflowed."""
+        """The `distance` of the exact product, or 0 where a float32 sum may have overflowed."""
         error = self.distance(self.exact)
         return np.where(self.overflowed, 0, error)
 
@@ -174,4 +174,4 @@ def product_of(a: Any, b: Any, actual: Any) -> Product:
 
     words = words.reshape(math.prod(batch), left.words.shape[1], right.words.shape[1])
     origins = sources(a_shape[:-2]), sources(b_shape[:-2])
-    return Product(left, right, origins, Stored(words, element), PRECISIONS[element], shape)
+    return Product(left, right, origins, HostArray(words, element), PRECISIONS[element], shape)

@@ -16,9 +16,9 @@ import numpy.typing as npt
 
 from fp8kit.testing._matmul.factor import promotion_span
 from fp8kit.testing._matmul.precision import BFLOAT16, FLOAT16, FLOAT32, Precision, Reals
-from fp8kit.testing._matmul.product import Product, Region, Tile
+from fp8kit.testing._matmul.product import OutputTile, Product, Region
 
-WITNESSES = 4  # the fewest outputs that count as evidence
+LEAST_EVIDENCE = 4  # the fewest outputs that count as evidence
 _OUTLIER = 8  # times the 90th percentile of the errors' deviations; 13 sigma if they were normal
 
 
@@ -55,11 +55,11 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
         found = [test(view, tile, each, orders) for each, orders in replays.items()]
         if any(found):
             return list(filter(None, found))
-    # In its own type a sum shows only the size of its errors, which other faults can share.
+    # A sum in the output's own type shows only by its errors' size, which proves nothing.
     own = Accumulator(product.precision, unscaled=False)
     if (
         own in replays
-        and _has_their_size(sample, own, replays[own])
+        and _errs_like_replays(sample, own, replays[own])
         and _errors_are_alike(product, sample, own, sample.actual)
     ):
         name = own.precision.name
@@ -68,13 +68,13 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
 
 
 def _reproduced(
-    product: Product, sample: Tile, accumulator: Accumulator, orders: list[Replay]
+    product: Product, sample: OutputTile, accumulator: Accumulator, orders: list[Replay]
 ) -> tuple[str, str] | None:
-    """Some order gives the sample's wrong outputs, and seldom any other."""
-    wrong = (sample.error > sample.usual(sample.a.length)) & ~np.isnan(sample.actual)
+    """The cause, if one order of summation reproduces the bits of most of the sample."""
+    wrong = (sample.error > sample.typical(sample.a.length)) & ~np.isnan(sample.actual)
     best = max(orders, key=lambda each: int(_agrees(sample, each.sums).sum()))
     agrees = _agrees(sample, best.sums)
-    if (wrong & agrees).sum() < max(WITNESSES, 3 * (~agrees).sum()):
+    if (wrong & agrees).sum() < max(LEAST_EVIDENCE, 3 * (~agrees).sum()):
         return None
     if not _errors_are_alike(product, sample, accumulator, best.sums):
         return None
@@ -86,16 +86,16 @@ def _reproduced(
 
 
 def _on_a_grid(
-    product: Product, sample: Tile, accumulator: Accumulator, orders: list[Replay]
+    product: Product, sample: OutputTile, accumulator: Accumulator, orders: list[Replay]
 ) -> tuple[str, str] | None:
-    """The outputs are the accumulator's values, with errors that some order could make."""
+    """The cause, if the accumulator's type holds every output and explains the errors' size."""
     precision, unscaled = accumulator
     if not (
         product.precision.bits > precision.bits
         and _is_on_grid(sample, accumulator)
         # float16 holds bfloat16's values too.
         and not (precision is FLOAT16 and _is_on_grid(sample, Accumulator(BFLOAT16, unscaled)))
-        and _has_their_size(sample, accumulator, orders)
+        and _errs_like_replays(sample, accumulator, orders)
         and all(_is_on_grid(product.tile(part), accumulator) for part in product.regions())
         and _errors_are_alike(product, sample, accumulator, sample.actual)
     ):
@@ -107,11 +107,11 @@ def _on_a_grid(
     return accumulator.cause, detail
 
 
-def _has_their_size(sample: Tile, accumulator: Accumulator, orders: list[Replay]) -> bool:
+def _errs_like_replays(sample: OutputTile, accumulator: Accumulator, orders: list[Replay]) -> bool:
     """Whether the errors are more than one rounding's, and no more than the worst order's."""
     errors = _errors(sample, accumulator, sample.actual)
     errors = errors[np.isfinite(errors) & (sample.magnitude > 0)]
-    if errors.size < WITNESSES:
+    if errors.size < LEAST_EVIDENCE:
         return False
     known = [_errors(sample, accumulator, each.sums) for each in orders]
     known = [each[np.isfinite(each) & (sample.magnitude > 0)] for each in known]
@@ -122,7 +122,7 @@ def _has_their_size(sample: Tile, accumulator: Accumulator, orders: list[Replay]
     )
     return bool(
         known
-        and beyond_one_rounding.sum() >= max(WITNESSES, errors.size / 20)
+        and beyond_one_rounding.sum() >= max(LEAST_EVIDENCE, errors.size / 20)
         and size <= 2 * max(np.quantile(np.abs(each), 0.9) for each in known)
         # Rounding to nearest has no bias, but for the small products that a large sum swallows.
         and abs(errors.mean())
@@ -130,8 +130,11 @@ def _has_their_size(sample: Tile, accumulator: Accumulator, orders: list[Replay]
     )
 
 
-def _replay(tile: Tile, accumulator: Accumulator) -> Iterator[Replay]:
-    """Where scales change along K, an unscaled sum starts anew and is promoted to float32."""
+def _replay(tile: OutputTile, accumulator: Accumulator) -> Iterator[Replay]:
+    """Sum the tile in the accumulator's type, in each common order.
+
+    Where scales change along K, an unscaled sum is promoted to float32 and starts anew.
+    """
     factors, length = (tile.a, tile.b), tile.a.length
     span, scales = length, np.ones((1, 1, 1, 1))
     if accumulator.unscaled:
@@ -141,14 +144,14 @@ def _replay(tile: Tile, accumulator: Accumulator) -> Iterator[Replay]:
     products = _outer(
         *(each.elements() if accumulator.unscaled else each.values() for each in factors)
     )
-    terms = _cut(products, span).swapaxes(0, 1)  # (span, spans, matrices, rows, columns)
+    terms = _in_groups(products, span).swapaxes(0, 1)  # (span, spans, matrices, rows, columns)
     round = accumulator.precision.round
 
     def finish(order: str, sums: Reals, is_one_rounding: bool = False) -> Replay:
         return Replay(order, (sums * scales).sum(0), is_one_rounding)
 
     for group in (1 << n for n in range((span - 1).bit_length() + 1)):
-        addends = _cut(terms, group).sum(1)
+        addends = _in_groups(terms, group).sum(1)
         # A kernel may or may not round each group before adding it. Both run at once.
         sums = np.zeros((2, *addends.shape[1:]))
         for pair in np.stack([addends, round(addends)], axis=1):
@@ -157,7 +160,7 @@ def _replay(tile: Tile, accumulator: Accumulator) -> Iterator[Replay]:
         yield from (finish(order, each, group >= length and accumulator.unscaled) for each in sums)
     terms = round(terms)
     while len(terms) > 1:
-        terms = round(_cut(terms, 2).sum(1))
+        terms = round(_in_groups(terms, 2).sum(1))
     yield finish("in pairs", terms[0])
 
 
@@ -167,18 +170,18 @@ def _outer(a: npt.NDArray[np.floating], b: npt.NDArray[np.floating]) -> Reals:
     return np.multiply(a[..., :, None], b[..., None, :], dtype=np.float64)
 
 
-def _cut(terms: Reals, size: int) -> Reals:
+def _in_groups(terms: Reals, size: int) -> Reals:
     """The first axis as groups of a size, the last one padded with zeros."""
     if missing := -len(terms) % size:
         terms = np.concatenate([terms, np.zeros((missing, *terms.shape[1:]))])
     return terms.reshape(-1, size, *terms.shape[1:])
 
 
-def _agrees(tile: Tile, sums: Reals) -> npt.NDArray[np.bool_]:
-    return tile.distance(sums) <= 16 * FLOAT32.roundoff * tile.reach
+def _agrees(tile: OutputTile, sums: Reals) -> npt.NDArray[np.bool_]:
+    return tile.distance(sums) <= 16 * FLOAT32.roundoff * tile.sum_size
 
 
-def _is_on_grid(tile: Tile, accumulator: Accumulator) -> bool:
+def _is_on_grid(tile: OutputTile, accumulator: Accumulator) -> bool:
     if not accumulator.unscaled:
         return accumulator.precision.holds(tile.actual)
     if promotion_span(tile.a, tile.b):
@@ -189,21 +192,21 @@ def _is_on_grid(tile: Tile, accumulator: Accumulator) -> bool:
     return bool(((tile.distance(nearest) <= slack) | ~np.isfinite(tile.actual)).all())
 
 
-def _errors(tile: Tile, accumulator: Accumulator, sums: Reals) -> Reals:
-    """In units of one rounding of a large partial sum, and positive away from zero."""
+def _errors(tile: OutputTile, accumulator: Accumulator, sums: Reals) -> Reals:
+    """The errors of `sums`, in roundings of a large partial sum. Positive is away from zero."""
     precision = accumulator.precision
     floor = FLOAT32.smallest_normal if accumulator.unscaled else precision.smallest_normal
-    unit = precision.roundoff * (tile.reach + floor)
+    unit = precision.roundoff * (tile.sum_size + floor)
     return (sums - tile.exact) / np.copysign(unit, tile.exact)
 
 
 def _errors_are_alike(
-    product: Product, sample: Tile, accumulator: Accumulator, sums: Reals
+    product: Product, sample: OutputTile, accumulator: Accumulator, sums: Reals
 ) -> bool:
     """Whether no output of the whole product is an outlier beside these sums of the sample."""
     errors = _errors(sample, accumulator, sums)
     errors = errors[np.isfinite(errors) & (sample.magnitude > 0)]
-    if errors.size >= WITNESSES:
+    if errors.size >= LEAST_EVIDENCE:
         centre = float(np.median(errors))
         width = _OUTLIER * np.quantile(np.abs(errors - centre), 0.9) + 1
     else:  # nearly all overflowed
@@ -221,7 +224,7 @@ def _errors_are_alike(
     return True
 
 
-def _can_overflow(tile: Tile, accumulator: Accumulator) -> npt.NDArray[np.bool_]:
+def _can_overflow(tile: OutputTile, accumulator: Accumulator) -> npt.NDArray[np.bool_]:
     magnitude = tile.magnitude
     if accumulator.unscaled:
         a, b = (np.abs(each.elements(), dtype=np.float64) for each in (tile.a, tile.b))

@@ -21,11 +21,11 @@ class Survey(NamedTuple):
 
     Attributes:
         wrong: Which outputs miss the bound, by matrix, row and column.
-        unusual: Which err more than float32 sums usually do, those included.
+        unusual: Which outputs are wrong, or err more than float32 sums typically do.
         ratio: The largest error, as a multiple of its bound.
         overflowed: How many outputs pass only because float32 can overflow there.
         worst: The output with that ratio.
-        suspects: That one, and others with large ratios.
+        suspects: The worst output, and others with large ratios.
         spread: Outputs from all over, chosen without regard to their errors.
     """
 
@@ -49,7 +49,7 @@ def survey_of(product: Product) -> Survey:
         ratios = np.where(tile.error > 0, tile.error / tile.bound(), 0)
         ratios[(ratios > 1) & np.isinf(tile.actual)] = np.inf
         wrong[np.ix_(*region)] = ratios > 1
-        unusual[np.ix_(*region)] = (ratios > 1) | (tile.error > tile.usual(product.a.length))
+        unusual[np.ix_(*region)] = (ratios > 1) | (tile.error > tile.typical(product.a.length))
         overflowed += int((tile.overflowed & np.isfinite(tile.exact)).sum())
         higher = ratios.max(2) > peaks[rows]
         columns[rows] = np.where(higher, region.columns[ratios.argmax(2)], columns[rows])

@@ -10,10 +10,10 @@ from fp8kit._spec.accumulator import TENSOR_CORES
 from fp8kit._spec.format import Format
 from fp8kit.testing._matmul.factor import promotion_span
 from fp8kit.testing._matmul.precision import FLOAT32
-from fp8kit.testing._matmul.product import Product, Tile
+from fp8kit.testing._matmul.product import OutputTile, Product
 
 
-class Setting(NamedTuple):
+class CoreOptions(NamedTuple):
     """The options of `matmul` that emulate one kernel."""
 
     accumulator: Any
@@ -27,8 +27,8 @@ class Setting(NamedTuple):
         promotion = f", promote_every={self.promote_every}" if self.promote_every else ""
         return f"the sums are those of accumulator={self.accumulator!r}{promotion}"
 
-    def fits(self, tile: Tile) -> bool:
-        """Kernels apply scales and promote in their own ways, so float32 roundings may differ."""
+    def fits(self, tile: OutputTile) -> bool:
+        """Whether emulation gives the outputs, up to float32 roundings of scales and promotions."""
         predicted = matmul(
             tile.a.scaled_array(),
             tile.b.scaled_array().mT,
@@ -41,10 +41,10 @@ class Setting(NamedTuple):
             return True
         if not self.promote_every:
             return False
-        return bool((distance <= tile.usual(-(-tile.a.length // self.promote_every))).all())
+        return bool((distance <= tile.typical(-(-tile.a.length // self.promote_every))).all())
 
 
-def settings_for(product: Product) -> Iterator[Setting]:
+def options_for(product: Product) -> Iterator[CoreOptions]:
     """The ways in which the known tensor cores can run a product."""
     factors, length = (product.a, product.b), product.a.length
     block = promotion_span(*factors)
@@ -52,8 +52,8 @@ def settings_for(product: Product) -> Iterator[Setting]:
         if not {factor.element for factor in factors} <= set(map(Format.of, core.formats)):
             continue
         if not block:
-            yield Setting(name, None)
+            yield CoreOptions(name, None)
         usual = {odd * core.group << n for odd in (1, 3) for n in range(length.bit_length())}
         for every in sorted(usual | {block}):
             if 0 < every < length and every % core.group == 0 and block % every == 0:
-                yield Setting(name, every)
+                yield CoreOptions(name, every)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
-from fp8kit.testing._matmul.diagnosis import Finding
+from fp8kit.testing._matmul.diagnosis import Diagnosis
 from fp8kit.testing._matmul.product import Product
 from fp8kit.testing._matmul.survey import Survey
 
@@ -15,7 +15,7 @@ _FEW = 16  # finite outputs, below which a cause can fit by chance
 
 
 def describe(
-    product: Product, survey: Survey, findings: list[Finding], ok: bool, causes: tuple[str, ...]
+    product: Product, survey: Survey, diagnoses: list[Diagnosis], ok: bool, causes: tuple[str, ...]
 ) -> Iterator[str]:
     """The lines of a report, of which the first can stand alone."""
     count, unusual, size = int(survey.wrong.sum()), int(survey.unusual.sum()), survey.wrong.size
@@ -31,9 +31,9 @@ def describe(
         verdict += f", but {unusual} of {size} errors are unusually large, for no known cause"
     yield f"{'ok' if ok else 'FAILED'}: {verdict}"
 
-    details = dict.fromkeys(f"{each.cause}: {each.detail}" for each in findings if each.cause)
+    details = dict.fromkeys(f"{each.cause}: {each.detail}" for each in diagnoses if each.cause)
     yield from details
-    yield from (each.detail for each in findings if not each.cause)
+    yield from (each.detail for each in diagnoses if not each.cause)
     if len(details) > 1:
         yield "Each of these fits, and this output cannot tell them apart."
     if causes and np.isfinite(product.outputs(survey.spread)).sum() < _FEW:
@@ -81,7 +81,7 @@ def _ranges(hit: npt.NDArray[np.bool_]) -> str:
 
 
 def _map(wrong: npt.NDArray[np.bool_]) -> Iterator[str]:
-    """Tiles whose sides are powers of two, as a kernel's are."""
+    """A picture of the wrong outputs, in tiles whose sides are powers of two, like a kernel's."""
     height, width = (max(16, 1 << ((size - 1) // _MAP).bit_length()) for size in wrong.shape)
     marks = [
         [
