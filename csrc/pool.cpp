@@ -59,7 +59,7 @@ class Pool {
     try {
       for (; size_ < size; ++size_) std::thread([this] { serve(); }).detach();
     } catch (const std::system_error&) {
-      // At the system's limit, the threads that there are share the work.
+      // The system refused another thread, so those that exist share the work.
     }
   }
 

@@ -15,7 +15,7 @@ void run_tasks(std::int64_t count, int threads, const std::function<void(std::in
 // the pool would need. Only for callers that use the team anyway: it hangs in a forked child.
 void borrow_team(int size);
 
-// Whether the other threads are awake already, so that small tasks are worth sharing.
+// Whether an OpenMP team is borrowed. Its threads are awake, so small tasks are worth sharing.
 bool has_team();
 
 }  // namespace fp8kit::core

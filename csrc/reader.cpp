@@ -10,7 +10,7 @@ namespace {
 // Rows shorter than this are copied together, so that kernels get long runs.
 constexpr Count short_row = 64;
 
-// Casts keep the exact value, and scaling works in float32.
+// The type in which kernels get the source: an exact one for casts, and float32 for scaling.
 Type working_type(const Settings& settings) {
   const Type source = settings.source;
   if (settings.verb == Verb::decode || settings.verb == Verb::dequantize) return source;
@@ -162,7 +162,7 @@ unsigned Reader::convert(const char* from, Count count, char* to) const {
       return kernels_.decode(request_.settings.source_format, {from, nullptr, to, type_, count});
     case Type::float16:
     case Type::bfloat16:
-      // Only given scales come this way, and `spread` is what reads those.
+      // These are converted only when they are given scales, which `spread` widens to float32.
       kernels_.spread(from, {request_.settings.source, false}, 0, 1, count,
                       reinterpret_cast<float*>(to));
       break;

@@ -61,13 +61,13 @@ struct Settings {
   Cast cast;
   Type source;
   Format source_format;  // where the source holds codes
-  std::int32_t source_is_swapped;
+  bool source_is_swapped;
   Type target;
   ScaleType scale;
   ScaleRule scale_rule;
-  // Decoded float32 values may bypass the caches. Where other cores have just read the target,
-  // taking its lines back costs several times more. The atomic that ends a task flushes them.
-  std::int32_t streamed;
+  // Whether decoded float32 values use non-temporal stores, which are several times faster where
+  // other cores have just read the target. The atomic that ends a task flushes them.
+  bool streamed;
 };
 
 // Only the source is strided. The target, scales and random bits are contiguous, in C order.

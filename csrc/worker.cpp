@@ -49,7 +49,7 @@ void Worker::convert_run(const char* source, Count position, Count count) {
     kernels_.decode(format, {codes, nullptr, target, settings_.target, count});
   } else if (settings_.verb == Verb::decode) {
     findings_ |= kernels_.decode(
-        format, {source, nullptr, target, settings_.target, count, bool(settings_.streamed)});
+        format, {source, nullptr, target, settings_.target, count, settings_.streamed});
   } else {
     round_scales(source, count, target);
   }
@@ -99,9 +99,9 @@ void Worker::scale_rows(const Box& box) {
       const char* const source = reader_.at(index) + at * size_of(reader_.type());
       char* const target = request_.target + position * size_of(settings_.target);
       if (settings_.verb == Verb::dequantize) {
-        findings_ |= kernels_.decode(
-            settings_.cast.format,
-            {source, scales, target, settings_.target, count, bool(settings_.streamed)});
+        findings_ |=
+            kernels_.decode(settings_.cast.format,
+                            {source, scales, target, settings_.target, count, settings_.streamed});
       } else {
         encode(source, scales, position, count, target);
       }
@@ -109,7 +109,7 @@ void Worker::scale_rows(const Box& box) {
   });
 }
 
-// Each element's scale. The runs of a tall or a long block share the result.
+// The scale of each element of a run. It is kept for the next run, which often has the same blocks.
 const float* Worker::spread(Count block, Count phase, Count count) {
   const Count width = grid_.block[grid_.last];
   if (phase + count <= width) phase = 0;
@@ -152,7 +152,7 @@ void Worker::quantize(const Box& tile) {
   });
 }
 
-// A band is one row of blocks.
+// Measures, scales and encodes a band: one row of blocks.
 void Worker::quantize_band(const Box& band) {
   const int last = grid_.last;
   const Count length = band.size[last], blocks = divide_up(length, grid_.block[last]);

@@ -20,9 +20,9 @@ class Worker {
   // The `Found` bits of the tiles so far.
   unsigned findings() const { return findings_; }
 
-  // Verbs without scales.
+  // Carries out a verb that applies no scales.
   void convert(const Box& tile);
-  // Verbs whose scales are known.
+  // Quantizes or dequantizes with scales that are already known.
   void apply_scales(const Box& tile);
   // Finds the scales and applies them while the tile is in cache. It must hold whole blocks.
   void quantize(const Box& tile);

@@ -18,7 +18,7 @@ PyObject* get(void* data, void* array) {
   return PyFloat_FromDouble(in(array).values[*codes_at(data)]);
 }
 
-// Where NumPy does not look at the floating-point flags.
+// Warns of overflow or an invalid value, for callers after which NumPy does not check the flags.
 int warn_of(Entry entry) {
   const int flags = (entry & (overflowed | invalid)) >> 8;
   return flags ? PyUFunc_GiveFloatingpointErrors("cast", flags) : 0;
@@ -83,7 +83,7 @@ int argsort(void* data, npy_intp* order, npy_intp count, void* array) {
   return sort_items(order, count, in(array).ranks, [&](npy_intp at) { return codes_at(data)[at]; });
 }
 
-// The first NaN wins.
+// `argmax` and `argmin`. As in NumPy, the first NaN is the result.
 template <int sign>
 int find_extreme(void* data, npy_intp count, npy_intp* best, void* array) {
   const Small& small = in(array);
@@ -96,7 +96,7 @@ int find_extreme(void* data, npy_intp count, npy_intp* best, void* array) {
   return 0;
 }
 
-// `arange` has set the first two.
+// Continues the sequence for `arange`, which has set the first two elements.
 int fill(void* data, npy_intp count, void* array) {
   const Small& small = in(array);
   Code* const codes = codes_at(data);

@@ -7,7 +7,7 @@
 namespace fp8kit::core {
 namespace {
 
-// Python keeps the entries for good.
+// A ufunc's lookup table. Python owns the entries, and never frees them.
 struct Table : NpyAuxData {
   const Entry* entries;
 };
@@ -18,7 +18,7 @@ int finish(PyArrayMethod_Context* context, Entry flags) {
   return small_of(context->descriptors[0])->report(flags) - 1;
 }
 
-// With one input, that is read as both.
+// The loop of a ufunc that has a table. With one input, `a` and `b` are the same.
 template <int inputs>
 int look_up(PyArrayMethod_Context* context, char* const* data, const npy_intp* counts,
             const npy_intp* strides, NpyAuxData* table) {
@@ -40,7 +40,7 @@ int look_up(PyArrayMethod_Context* context, char* const* data, const npy_intp* c
   return finish(context, flags);
 }
 
-// For a sum that was asked for in the format itself. Along its axis it is rounded once.
+// The loop of `add`. A reduction in the format itself sums in float64, and rounds once.
 int add(PyArrayMethod_Context* context, char* const* data, const npy_intp* counts,
         const npy_intp* strides, NpyAuxData* table) {
   if (data[0] != data[2] || strides[0] || strides[2])
@@ -108,7 +108,7 @@ int identity(PyArrayMethod_Context* context, npy_bool is_empty, void* initial) {
   return PyArray_Pack(context->descriptors[0], initial, value.get()) < 0 ? -1 : 1;
 }
 
-// A reduction has no first type, and is given float32.
+// Chooses the type of a binary ufunc's loop. A reduction has no `given[0]`, and gets float32.
 int promote(PyObject*, PyArray_DTypeMeta* const given[], PyArray_DTypeMeta* const fixed[],
             PyArray_DTypeMeta* chosen[]) {
   Owned common(Py_NewRef(reinterpret_cast<PyObject*>(fixed[2] ? fixed[2] : &PyArray_FloatDType)));

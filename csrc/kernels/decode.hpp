@@ -5,7 +5,8 @@
 
 namespace fp8kit::core::FP8KIT_ISA {
 
-// Shortcuts hand `use(i, values)` the vectors of `step` finite codes.
+// A shortcut decodes `step` finite codes, and calls `use(index, values)` with each vector of them.
+// This one moves a code's fields to their places in a float32, and adds the difference in bias.
 class Rebiased {
  public:
   static constexpr Count step = lanes;
@@ -48,7 +49,7 @@ struct ThroughHalves : Halves {
 };
 #endif
 
-// Decoders hand `use(i, values)` the vectors of any `step` bytes, and return `Found` bits.
+// A decoder is called as a shortcut is, but takes any bytes and returns `Found` bits.
 template <class Shortcut>
 class ArithmeticDecoder {
  public:

@@ -35,7 +35,7 @@ struct Floats {
   }
 };
 
-// A lane width is a Source layout, a vector type, and a way to fill such a vector.
+// `Lanes32` and `Lanes64` give `encode_groups` a float layout, its vector, and how to load one.
 template <Type type, bool divided>
 struct Lanes32 {
   using Source = Float32;

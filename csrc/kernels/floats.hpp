@@ -31,9 +31,10 @@ FP8KIT_INLINE void store_floats(char* to, F32 values) {
   if constexpr (type == Type::float64) store_float64(to, values);
 }
 
-template <Type type>
+// Passes a compile-time constant to a generic lambda.
+template <auto constant>
 struct Known {
-  static constexpr Type value = type;
+  static constexpr auto value = constant;
 };
 
 // Calls `body` with a type that float32 holds, as a compile-time constant.

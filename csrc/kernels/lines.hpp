@@ -1,6 +1,6 @@
 // Dequantizes lines of codes in registers, and uses each vector at once.
 //
-// This is a shortcut: it says whether it met NaN or Inf among the codes, and it does not clamp.
+// This fast path does not clamp, and only reports NaN or Inf codes: the caller then starts over.
 #pragma once
 
 #include "panels.hpp"

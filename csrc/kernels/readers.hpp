@@ -48,7 +48,7 @@ class HalvesReader {
 };
 
 #ifdef FP8KIT_BYTE_LOOKUP
-// It takes fewer instructions, and gives NaN and Inf their values.
+// Decodes by table lookup: fewer instructions than `HalvesReader`, and right for NaN and Inf too.
 struct TableReader : private TableDecoder {
   using TableDecoder::step, TableDecoder::TableDecoder;
 

@@ -17,6 +17,7 @@ constexpr Count least_task = 1 << 20;  // products
 // So far below every true exponent that a product with zero never sets the alignment.
 constexpr std::int32_t exponent_of_zero = -1000;
 
+// The value and the exponent of each code of a format.
 struct Codes {
   explicit Codes(const Format& format) {
     for (int code = 0; code < 256; ++code) {
@@ -90,8 +91,9 @@ class Side {
   Count first_ = 0;
 };
 
-struct Tile {
-  Tile(const Product& product, const Kernels& kernels, const Codes (&codes)[2])
+// Computes one tile of the result at a time, over all of K.
+struct TileEmulator {
+  TileEmulator(const Product& product, const Kernels& kernels, const Codes (&codes)[2])
       : product(product), kernels(kernels), a(product, 0, codes[0]), b(product, 1, codes[1]) {}
 
   void compute(Count matrix, Count top, Count left) {
@@ -150,7 +152,7 @@ void emulate(const Product& product, const Kernels& kernels, int threads) {
 
   run_tasks(divide_up(tiles, share), threads, [&](Count task) {
     const DefaultFloatingPoint environment;
-    const auto tile = std::make_unique<Tile>(product, kernels, codes);
+    const auto tile = std::make_unique<TileEmulator>(product, kernels, codes);
     for (Count at = task * share; at < std::min((task + 1) * share, tiles); ++at)
       tile->compute(at / across / down, at / across % down * group_tile, at % across * group_tile);
   });

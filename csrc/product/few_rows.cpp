@@ -14,7 +14,7 @@ namespace fp8kit::core {
 namespace {
 
 constexpr Count least_task = 128 << 10;  // codes
-constexpr Count most_lines = 64;         // at a time
+constexpr Count most_lines = 64;         // widened or multiplied at a time
 constexpr Count longest_fused = 16384;
 constexpr Count most_columns = 4096;  // in a task
 
@@ -32,7 +32,7 @@ bool for_each_piece(Span whole, Count most, Visit visit) {
   return true;
 }
 
-// What all tasks share.
+// What all tasks share: the choice of path, and a packed copy of the float32 rows.
 struct Plan {
   Plan(const Product& product, const Kernels& kernels) : product(product), kernels(kernels) {
     // Aligned, padded with zeros, and apart by a distance that spreads over the cache's sets.
@@ -58,7 +58,7 @@ struct Plan {
   float* x;
 };
 
-// Some columns of the result, over all of K.
+// Computes some columns of the result, over all of K.
 class Task {
  public:
   Task(const Plan& plan, Span columns) : plan_(plan), columns_(columns) {}

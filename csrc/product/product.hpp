@@ -16,7 +16,7 @@ struct ProductSettings {
   ScaleType scale_types[2];
   TensorCore core;  // a group of 0 asks for float32 sums
   Count period;     // products between promotions: a multiple of the group
-  Count along_k;    // for float32 sums: whether the codes are contiguous along K
+  bool along_k;     // for float32 sums: whether the codes are contiguous along K
 };
 
 // Its axes are the batch's, then the result's rows or columns, then K. Strides are in bytes.

@@ -79,7 +79,7 @@ def test_both_sides_declare_the_same(csrc):
     [
         ("Type target;", "Type result;", "target"),
         ("Type target;\n  ScaleType scale;", "ScaleType scale;\n  Type target;", "static assert"),
-        ("std::int32_t streamed;", "float streamed;", "static assert"),
+        ("bool streamed;", "char streamed;", "static assert"),
         ("bool powers_of_two;", "bool powers_of_two, packed;", "structured binding"),
         ("{ ceil, floor }", "{ floor, ceil }", "static assert"),
         ("{ ceil, floor }", "{ ceil, floor, other }", "not handled"),

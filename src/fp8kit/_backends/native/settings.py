@@ -51,11 +51,11 @@ Settings = _struct(
     cast=_Cast,
     source=_Type,
     source_format=_Format,
-    source_is_swapped=c_int32,
+    source_is_swapped=c_bool,
     target=_Type,
     scale=_ScaleType,
     scale_rule=_ScaleRule,
-    streamed=c_int32,
+    streamed=c_bool,
 )
 ProductSettings = _struct(
     "ProductSettings",
@@ -63,7 +63,7 @@ ProductSettings = _struct(
     scale_types=_ScaleType * 2,
     core=_struct("TensorCore", group=c_int32, kept_bits=c_int32),
     period=c_int64,
-    along_k=c_int64,
+    along_k=c_bool,
 )
 
 

@@ -31,7 +31,7 @@ FP8KIT_INLINE RoundingRule rule_of(Rounding rounding) {
     case Rounding::stochastic: return {Threshold::random};
   }
 #if !defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__) && !defined(__SYCL_DEVICE_ONLY__)
-  __builtin_trap();  // which device compilers do not all have
+  __builtin_trap();  // on the host only, since not every device compiler has it
 #endif
   return {};
 }
