@@ -13,6 +13,8 @@ from fp8kit._spec.cast import make_cast
 
 from support.needs import ROOT, tool
 
+FORMAT = fp8.Format.of("e4m3fn")
+CAST = make_cast(FORMAT, "nearest_even", "nonfinite")
 SCALARS = {ctypes.c_bool: "bool", ctypes.c_int32: "std::int32_t", ctypes.c_int64: "std::int64_t"}
 
 
@@ -41,18 +43,20 @@ def claims(kind):
             yield f"static_assert(std::is_same_v<decltype({name}::{field}), {spelled(inner)}>);"
             yield from claims(inner)
     elif kind not in SCALARS:
-        yield no_other_members(name, (f"{name}::{member}" for member in kind.of))
-        for member, value in kind.of.items():
+        yield no_other_members(name, (f"{name}::{member}" for member in kind.members))
+        for value, member in enumerate(kind.members):
             yield f"static_assert(int({name}::{member}) == {value});"
 
 
 def compile_claims(csrc):
+    settings.pack("encode", CAST, "float32", True, "uint8", None)
+    settings.pack_product(("float32", FORMAT), (None, None), None, True)
     found = {name.lower(): bit for name, bit in vars(settings).items() if name.startswith("FOUND_")}
     program = [
         "#include <cstddef>\n#include <type_traits>\n#include <product/product.hpp>",
         "using namespace fp8kit::core;\nint main() {",
-        *claims(settings.Settings),
-        *claims(settings.ProductSettings),
+        *claims(settings.STRUCTS["Settings"]),
+        *claims(settings.STRUCTS["ProductSettings"]),
         *(f"static_assert({name} == {bit});" for name, bit in found.items()),
         no_other_members("Found", found),
         "}",
@@ -95,14 +99,7 @@ def test_a_change_that_keeps_the_size_is_caught(old, new, complaint, csrc, tmp_p
     assert complaint in done.stderr
 
 
-def test_a_field_that_does_not_exist_is_refused():
-    with pytest.raises(AttributeError, match="verbs"):
-        settings.Settings(verbs=0)
-
-
 def test_a_scale_type_without_kernels_is_not_taken_for_another(monkeypatch):
-    format = fp8.Format.of("e4m3fn")
-    monkeypatch.setitem(scale_types.STORED_AS, format.name, scale_types.ScaleType("new", format))
-    cast = make_cast(format, "nearest_even", "nonfinite")
+    monkeypatch.setitem(scale_types.STORED_AS, FORMAT.name, scale_types.ScaleType("new", FORMAT))
     with pytest.raises(AssertionError, match="no kernel takes new scales"):
-        settings.pack("round_scales", cast, "float32", True, format, None)
+        settings.pack("round_scales", CAST, "float32", True, FORMAT, None)

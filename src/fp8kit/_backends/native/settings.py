@@ -1,7 +1,7 @@
 """Packs the core's `Settings` and `ProductSettings`.
 
-The types here mirror those of `csrc/request.hpp` and `csrc/product/product.hpp`, under the same
-names. `tests/core/test_settings.py` has a C++ compiler check every field and enumerator.
+Structs and enums have the names and the order that `csrc/request.hpp` and `product.hpp` give
+them. `tests/core/test_settings.py` has a C++ compiler check every field and enumerator.
 """
 
 import functools
@@ -17,54 +17,29 @@ from fp8kit._spec.scheme import Scheme, scale_type
 
 FOUND_NAN, FOUND_BAD_CODE, FOUND_BAD_SCALE = 1, 2, 4  # the bits of the core's `Found`
 
+STRUCTS: dict[str, Any] = {}  # the ctypes type of each struct that has been packed
 
-def _enum(name: str, members: str) -> Any:
-    """An `enum class`. Its `of` maps each member's name to its value."""
-    return type(name, (c_int32,), {"of": {each: at for at, each in enumerate(members.split())}})
+
+def _enum(name: str, members: str) -> dict[str, Any]:
+    """The values of an `enum class`, by name."""
+    kind = type(name, (c_int32,), {"members": members.split()})
+    return {member: kind(value) for value, member in enumerate(members.split())}
 
 
 def _struct(name: str, **fields: Any) -> Any:
-    """A struct. Having no `__dict__`, it refuses a keyword that is none of its fields."""
-    return type(name, (Structure,), {"_fields_": list(fields.items()), "__slots__": ()})
+    """A struct of these ctypes values, in this order."""
+    layout = {"_fields_": [(field, type(value)) for field, value in fields.items()]}
+    return STRUCTS.setdefault(name, type(name, (Structure,), layout))(**fields)
 
 
-_Verb = _enum("Verb", "encode round decode quantize quantize_scaled dequantize round_scales")
-_Type = _enum("Type", " ".join(["code", *FLOATS, "boolean", *INTEGERS]))
-_Nan = _enum("Nan", "none ieee all_ones negative_zero")
-_Rounding = _enum(
+_VERBS = _enum("Verb", "encode round decode quantize quantize_scaled dequantize round_scales")
+_TYPES = _enum("Type", " ".join(["code", *FLOATS, "boolean", *INTEGERS]))
+_NANS = _enum("Nan", "none ieee all_ones negative_zero")
+_ROUNDINGS = _enum(
     "Rounding", "nearest_even nearest_away toward_zero toward_positive toward_negative stochastic"
 )
-_Overflow = _enum("Overflow", "nonfinite saturate propagate")
-_ScaleRule = _enum("ScaleRule", "ceil floor")
-
-_Format = _struct(
-    "Format",
-    **dict.fromkeys(["exponent_bits", "mantissa_bits", "bias"], c_int32),
-    nan=_Nan,
-    **dict.fromkeys(["is_signed", "infinity", "zero"], c_bool),
-)
-_Cast = _struct("Cast", format=_Format, rounding=_Rounding, overflow=_Overflow, max_code=c_int32)
-_ScaleType = _struct("ScaleType", element=_Type, powers_of_two=c_bool)
-Settings = _struct(
-    "Settings",
-    verb=_Verb,
-    cast=_Cast,
-    source=_Type,
-    source_format=_Format,
-    source_is_swapped=c_bool,
-    target=_Type,
-    scale=_ScaleType,
-    scale_rule=_ScaleRule,
-    streamed=c_bool,
-)
-ProductSettings = _struct(
-    "ProductSettings",
-    formats=_Format * 2,
-    scale_types=_ScaleType * 2,
-    core=_struct("TensorCore", group=c_int32, kept_bits=c_int32),
-    period=c_int64,
-    along_k=c_bool,
-)
+_OVERFLOWS = _enum("Overflow", "nonfinite saturate propagate")
+_SCALE_RULES = _enum("ScaleRule", "ceil floor")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,17 +53,18 @@ def pack(
     streamed: bool = False,
 ) -> bytes:
     """The settings of one kind of call. `native` says that the source has this CPU's byte order."""
-    modes = _Rounding.of[cast.rounding], _Overflow.of[cast.overflow]
-    settings = Settings(
-        verb=_Verb.of[verb],
-        cast=_Cast(_format(cast.format), *modes, cast.max_code),
+    modes = {"rounding": _ROUNDINGS[cast.rounding], "overflow": _OVERFLOWS[cast.overflow]}
+    settings = _struct(
+        "Settings",
+        verb=_VERBS[verb],
+        cast=_struct("Cast", format=_format(cast.format), **modes, max_code=c_int32(cast.max_code)),
         source=_type(source),
         source_format=_format(source),
-        source_is_swapped=not native,
+        source_is_swapped=c_bool(not native),
         target=_type(target),
         scale=_scale_type(scheme, target if verb == "round_scales" else "float32"),
-        scale_rule=_ScaleRule.of[scheme.scale_rule if scheme else "ceil"],
-        streamed=streamed,
+        scale_rule=_SCALE_RULES[scheme.scale_rule if scheme else "ceil"],
+        streamed=c_bool(streamed),
     )
     return bytes(settings)
 
@@ -101,29 +77,39 @@ def pack_product(
     along_k: bool,
 ) -> bytes:
     """The settings of one kind of product."""
-    formats, scale_types = tuple(map(_format, elements)), tuple(map(_scale_type, schemes))
-    settings = ProductSettings(formats=formats, scale_types=scale_types, along_k=along_k)
-    if emulation:
-        settings.core = emulation.core.group, emulation.core.kept_bits
-        settings.period = emulation.period
+    group, kept_bits = (emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)
+    settings = _struct(
+        "ProductSettings",
+        formats=_array(*map(_format, elements)),
+        scale_types=_array(*map(_scale_type, schemes)),
+        core=_struct("TensorCore", group=c_int32(group), kept_bits=c_int32(kept_bits)),
+        period=c_int64(emulation.period if emulation else 0),
+        along_k=c_bool(along_k),
+    )
     return bytes(settings)
+
+
+def _array(*items: Any) -> Any:
+    return (type(items[0]) * len(items))(*items)
 
 
 def _type(element: Element) -> Any:
     name = "code" if isinstance(element, Format) else "boolean" if element == "bool" else element
-    return _Type.of[name]
+    return _TYPES[name]
 
 
 def _format(element: Element) -> Any:
-    """All zero for a wide type."""
-    if not isinstance(element, Format):
-        return _Format()
-    layout = element.exponent_bits, element.mantissa_bits, element.bias
-    facts = _Nan.of[element.nan or "none"], element.signed, element.infinity, element.zero
-    return _Format(*layout, *facts)
+    """The core does not read this field for a wide type, so any format can stand in."""
+    format = element if isinstance(element, Format) else Format.of("e5m2")
+    layout = {f: c_int32(getattr(format, f)) for f in ("exponent_bits", "mantissa_bits", "bias")}
+    facts = {"is_signed": format.signed, "infinity": format.infinity, "zero": format.zero}
+    flags = {field: c_bool(fact) for field, fact in facts.items()}
+    return _struct("Format", **layout, nan=_NANS[format.nan or "none"], **flags)
 
 
 def _scale_type(scheme: Scheme | None, default: Element = "float32") -> Any:
+    """The type of the scheme's scales or, without a scheme, of scales held in `default`."""
     kind = scale_type(scheme) if scheme else STORED_AS[str(default)]
     assert kind.powers_of_two or kind.element in FLOATS, f"no kernel takes {kind.name} scales"
-    return _ScaleType(_type(kind.element), kind.powers_of_two)
+    element, powers_of_two = _type(kind.element), c_bool(kind.powers_of_two)
+    return _struct("ScaleType", element=element, powers_of_two=powers_of_two)
