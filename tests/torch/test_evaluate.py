@@ -68,7 +68,7 @@ def rounded_input(x, scheme):
     return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
 
 
-def assert_kl_counts_activations(found, scheme, folder, out, rel, **text):
+def assert_kl_counts_activations(found, scheme, folder, out, **text):
     """`found` matches weights and inputs both quantized, and could not match the weights alone."""
     fp8.checkpoint.quantize(folder, out, scheme=scheme)
     original = models.load(folder, dtype=torch.float32)
@@ -79,9 +79,9 @@ def assert_kl_counts_activations(found, scheme, folder, out, rel, **text):
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_pre_hook(lambda _, inputs: rounded_input(inputs[0], scheme))
     both = divergences(model, original, folder, **text).mean().item()
-    print("FIG", scheme, found.schemes[scheme].kl, both, weights_only)
-    assert found.schemes[scheme].kl == pytest.approx(both, rel=rel)
-    assert weights_only != pytest.approx(both, rel=3 * rel)
+    # Where sums are taken in another order, some inputs round the other way.
+    assert found.schemes[scheme].kl == pytest.approx(both, rel=0.02)
+    assert weights_only < 0.8 * both
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel", "block", "mxfp8"])
@@ -108,7 +108,7 @@ def test_the_weights_are_those_that_quantize_writes(scheme, llama, tmp_path):
 @pytest.mark.parametrize("scheme", ["channel", "mxfp8"])
 def test_activations_are_quantized_as_a_server_does(scheme, llama, tmp_path):
     found = evaluate(llama, **SHORT, schemes=scheme)
-    assert_kl_counts_activations(found, scheme, llama, tmp_path / "out", 0.02, **SHORT)
+    assert_kl_counts_activations(found, scheme, llama, tmp_path / "out", **SHORT)
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "block"])
@@ -291,6 +291,5 @@ def test_smollm2_against_plain_torch(tmp_path):
     text = {"text": shared("opticks.txt"), "tokens": 2048, "window": 512}
     found = evaluate(name, **text, schemes=["channel", "mxfp8"])
     for scheme in found.schemes:
-        # The two add in different orders, so some inputs round the other way.
-        assert_kl_counts_activations(found, scheme, folder, tmp_path / scheme, 0.05, **text)
+        assert_kl_counts_activations(found, scheme, folder, tmp_path / scheme, **text)
     assert next(iter(found.layers)) == "model.layers.29.mlp.down_proj"
