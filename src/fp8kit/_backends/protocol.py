@@ -43,12 +43,23 @@ class Random(NamedTuple):
 NO_RANDOM = Random()
 
 
-class Factor(NamedTuple):
-    """One side of a product. The element of scaled data is its format, however it is held."""
+class Parts(NamedTuple):
+    """A scaled array as it travels between layers. A new part is a new field with a default.
+
+    Attributes:
+        data: The elements. Under a scheme, `data.element` is its format, even for uint8 codes.
+        scale: One for each block, in data's library. None for an unscaled operand of a product.
+        scheme: None where `scale` is.
+    """
 
     data: Operand
-    scale: Array | None = None
+    scale: Array = None
     scheme: Scheme | None = None
+
+    @property
+    def arrays(self) -> tuple[Array, Array]:
+        """The parts that are arrays, in the order of `ScaledArray`'s arguments."""
+        return self.data.array, self.scale
 
     @property
     def shape(self) -> Shape:
@@ -93,13 +104,13 @@ class Library(Protocol):
         """Uninitialised C-ordered memory on the CPU, for `publish`, and its `host` view."""
 
     def publish(self, allocated: Array, like: Array) -> Array:
-        """Turn memory that has been filled into a result that belongs beside `like`."""
+        """Turn filled memory from `allocate` into a result, placed and sharded as `like` is."""
 
     def claim(self, out: Array, sources: tuple[Operand, ...]) -> None:
         """Raise unless `out` is contiguous, writable and apart from the sources."""
 
     def multiply(self, a: npt.NDArray[Any], b: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
-        """`np.matmul` in full float32, by the BLAS whose threads the library's users have set."""
+        """`np.matmul` in full float32, by this library's BLAS, so its thread count applies."""
 
     def dot(self, a: Array, b: Array) -> Array:
         """`matmul` of float32 arrays on their device, in full float32 whatever has been set."""
@@ -108,7 +119,7 @@ class Library(Protocol):
         """A seed for a call that was given none."""
 
     def held_seed(self, seed: Any, like: Array) -> int | Array | None:
-        """A seed that is given as one of this library's arrays, as back ends take it."""
+        """Convert a seed that is one of this library's arrays for a back end; else None."""
 
     def differentiable(
         self, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
@@ -125,18 +136,18 @@ class Backend(Protocol):
     def encode(
         self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
     ) -> Array:
-        """Codes."""
+        """The codes of x's values, rounded as `cast` says."""
 
     def round(
         self, x: Operand, cast: Cast, random: Random, result: str, out: Array | None
     ) -> Array:
-        """The values of those codes."""
+        """The values of the codes that `encode` would give."""
 
     def decode(self, codes: Operand, format: Format, result: str, out: Array | None) -> Array:
-        """Values."""
+        """The values that codes stand for in a format."""
 
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
-        """Given scales, broadcast to `shape` and rounded up to the scheme's type, beside `like`."""
+        """Broadcast given scales to `shape`, rounded up to the scheme's type, on like's device."""
 
     def quantize(
         self,
@@ -146,18 +157,16 @@ class Backend(Protocol):
         random: Random,
         result: Element,
         scale: Array | None,
-    ) -> tuple[Array, Array]:
-        """Codes and scales. A `scale` from `round_scales` is used and returned as it is."""
+    ) -> Parts:
+        """Codes, stored as `result`, and scales. A `scale` from `round_scales` is used as it is."""
 
-    def dequantize(
-        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
-    ) -> Array:
-        """Products."""
+    def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
+        """Each element times its block's scale. `x` must have a scheme."""
 
     def matmul(
         self,
-        a: Factor,
-        b: Factor,
+        a: Parts,
+        b: Parts,
         shape: Shape,
         summation: Summation,
         initial: Operand | None,

@@ -9,37 +9,38 @@ import jax.export
 
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.libraries.jax import JAX
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ARRAYS, ScaledArray
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, Shape, scheme_from_key
 
-_KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale")
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ARRAYS))
 
 
 class _Structure(NamedTuple):
-    """What the leaves do not show, once JAX has stacked, split or joined them."""
+    """A `ScaledArray`'s static data, which outlasts JAX's stacking and splitting of the leaves."""
 
     scheme: Scheme
-    rank: int | None  # where an axis in front would fall inside the block
-    partial_blocks: Shape
+    rank: int | None  # the data's rank, if a new leading axis would fall inside the block
+    partial_blocks: Shape  # lets `require_scaled` notice a split or join inside a block
 
 
 def _flatten(scaled: ScaledArray) -> tuple[Any, _Structure]:
     data, scheme = scaled.data, scaled.scheme
+    arrays = {name: getattr(scaled, name) for name in ARRAYS}
     if (structure := vars(scaled).get("_structure")) is None:
         rank = data.ndim if geometry.block_at_rank(scheme, data.ndim + 1)[0] != 1 else None
         structure = _Structure(scheme, rank, geometry.partial_blocks(scheme, data.shape))
         if not JAX.has_dtype(scheme.format):
-            data = describe(data).library.view(data, "uint8")
-    return tuple(zip(_KEYS, (data, scaled.scale), strict=True)), structure
+            arrays["data"] = describe(data).library.view(data, "uint8")
+    return tuple(zip(_KEYS, arrays.values(), strict=True)), structure
 
 
 def _unflatten(structure: _Structure, leaves: Any) -> ScaledArray:
-    (scheme, rank, _), (data, scale) = structure, leaves
+    (scheme, rank, _), arrays = structure, dict(zip(ARRAYS, leaves, strict=True))
     # `vmap` and `scan` put axes in front, along which no scale is shared.
-    if rank is not None and getattr(data, "ndim", rank) > rank:
+    if rank is not None and getattr(arrays["data"], "ndim", rank) > rank:
         scheme = dataclasses.replace(scheme, block=geometry.block_at_rank(scheme, rank) or (1,))
-    scaled = ScaledArray._unchecked(data, scale, scheme=scheme)
+    scaled = ScaledArray._unchecked(**arrays, scheme=scheme)
     vars(scaled)["_structure"] = structure  # JAX may use leaves that have no shape
     return scaled
 

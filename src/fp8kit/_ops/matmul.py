@@ -5,9 +5,9 @@ from typing import Any
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
-from fp8kit._backends.protocol import Array, Factor, Operand
+from fp8kit._backends.protocol import Array, Operand, Parts
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
-from fp8kit._ops.scaled_array import ScaledArray, require_scaled
+from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._ops.tracing import traceable
 from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation, Summation
 from fp8kit._spec.elements import FloatLike, float_of
@@ -65,7 +65,7 @@ def matmul(
         "matmul",
         "undefined",
         lambda: backend.matmul(left, right, shape, summation, start, last, result),
-        *(left.data.array, left.scale, right.data.array, right.scale, initial, bias),
+        *(*left.arrays, *right.arrays, initial, bias),
     )
 
 
@@ -80,7 +80,7 @@ def product_shape(a: Shape, b: Shape) -> Shape:
     if a[-1] != b[-2:][0]:
         hint = ". For a weight of shape (out, in), pass w.T" if a[-1] == b[-1] else ""
         raise ValueError(f"{refusal()}: K is {a[-1]} in a and {b[-2:][0]} in b{hint}")
-    # Not by NumPy, which would fix the sizes that torch traces as symbols.
+    # `np.broadcast_shapes` would turn a compiler's symbolic sizes into constants.
     pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
     if any(m != n and m != 1 and n != 1 for m, n in pairs):
         raise ValueError(f"{refusal()}: their batch axes do not broadcast")
@@ -88,21 +88,19 @@ def product_shape(a: Shape, b: Shape) -> Shape:
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 
-def _factor(option: str, x: Any) -> Factor:
+def _factor(option: str, x: Any) -> Parts:
     if isinstance(x, ScaledArray):
-        require_scaled(x)
-        codes = adopt(x.data)._replace(element=x.scheme.format)
-        return Factor(codes, adopt(x.scale).array, x.scheme)
+        return parts_of(x)
     data = adopt(x)
     if data.element == "uint8":
         raise TypeError(
             f"{option} holds uint8, which looks like codes: wrap codes in a ScaledArray, or "
             "convert numbers to a float type"
         )
-    return Factor(data)
+    return Parts(data)
 
 
-def _summation(accumulator: str, promote_every: int | None, a: Factor, b: Factor) -> Summation:
+def _summation(accumulator: str, promote_every: int | None, a: Parts, b: Parts) -> Summation:
     require_choice("accumulator", accumulator, ("float32", "native", *TENSOR_CORES))
     if (core := TENSOR_CORES.get(accumulator)) is None:
         if promote_every is not None:

@@ -7,13 +7,16 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fp8kit._backends.libraries import describe
-from fp8kit._backends.protocol import Array, Operand
+from fp8kit._backends.libraries import adopt, describe
+from fp8kit._backends.protocol import Array, Operand, Parts
 from fp8kit._ops.arguments import require_same_device, storage_of
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
+
+# The attributes of a `ScaledArray` that are arrays, and so the leaves of its pytrees.
+ARRAYS = ("data", "scale")
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -58,9 +61,9 @@ class ScaledArray:
         _fill(self, data, _holding("scale", scales, scale_type(scheme).element), scheme)
 
     @staticmethod
-    def _unchecked(*arrays: Array, scheme: Scheme) -> ScaledArray:
-        """From data and scales that are known to fit, or from what a pytree puts in their place."""
-        return _fill(object.__new__(ScaledArray), arrays[0], arrays[1], scheme)
+    def _unchecked(data: Array, scale: Array, scheme: Scheme) -> ScaledArray:
+        """Skip the checks: for arrays that are known to fit, and for a pytree's placeholders."""
+        return _fill(object.__new__(ScaledArray), data, scale, scheme)
 
     @property
     def shape(self) -> Shape:
@@ -111,6 +114,14 @@ class ScaledArray:
         return ScaledArray, (data, scale, self.scheme)
 
 
+def parts_of(scaled: ScaledArray) -> Parts:
+    """Check a `ScaledArray`, and return it in the form that back ends take."""
+    require_scaled(scaled)
+    array, _, library = adopt(scaled.data)
+    scheme = scaled.scheme
+    return Parts(Operand(array, scheme.format, library), adopt(scaled.scale).array, scheme)
+
+
 def require_scaled(x: object) -> None:
     """Raise unless this is a `ScaledArray` whose shapes still fit, after a pytree's changes."""
     if not isinstance(x, ScaledArray):
@@ -151,6 +162,7 @@ def _fill(scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme) -> Sca
 
 
 def _holding(option: str, operand: Operand, element: Element) -> Array:
+    """The array, viewed as `element` is stored in its library. Raises if it holds another type."""
     array, found, library = operand
     if isinstance(element, Format) and found in (element, "uint8"):
         if (storage := storage_of(element, library)) == found:

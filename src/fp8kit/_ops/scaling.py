@@ -12,7 +12,7 @@ from fp8kit._ops.arguments import (
     require_same_device,
     storage_of,
 )
-from fp8kit._ops.scaled_array import ScaledArray, require_scaled
+from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._ops.tracing import traceable
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Rounding, make_cast
@@ -62,10 +62,10 @@ def quantize(
             rounded = backend.round_scales(
                 _given_scale(scale, known, shape, source), known, shape, source
             )
-        return backend.quantize(source, known, rule, random, storage, rounded)
+        return backend.quantize(source, known, rule, random, storage, rounded).arrays
 
     data, scales = source.library.differentiable("quantize", "undefined", compute, x, scale)
-    return ScaledArray._unchecked(data, scales, scheme=known)
+    return ScaledArray._unchecked(data, scales, known)
 
 
 def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operand:
@@ -96,14 +96,9 @@ def dequantize(
     >>> dequantize(quantize([[896.0, 1.1]])).tolist()
     [[896.0, 1.125]]
     """
-    require_scaled(scaled)
-    codes, scale, result = adopt(scaled.data), adopt(scaled.scale), float_of("dtype", dtype)
-    backend = backend_for(codes)
-    require_result(codes, result, out, scale)
-    return codes.library.differentiable(
-        "dequantize",
-        "undefined",
-        lambda: backend.dequantize(codes, scale.array, scaled.scheme, result, out),
-        scaled.data,
-        scaled.scale,
+    parts, result = parts_of(scaled), float_of("dtype", dtype)
+    backend = backend_for(parts.data)
+    require_result(parts.data, result, out, None if out is None else adopt(parts.scale))
+    return parts.data.library.differentiable(
+        "dequantize", "undefined", lambda: backend.dequantize(parts, result, out), *parts.arrays
     )

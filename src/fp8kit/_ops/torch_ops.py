@@ -14,7 +14,7 @@ from torch.utils import _pytree
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
 from fp8kit._ops import casts, matmul, scaling
 from fp8kit._ops.arguments import storage_of
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ARRAYS, ScaledArray
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import element_of
 from fp8kit._spec.scheme import scale_type, scheme_from_key
@@ -147,13 +147,25 @@ _define(
     lambda gradient, verb, shape, dtype: gradient.new_empty(shape, dtype=dtype),
 )
 
+
+def _flatten(scaled: ScaledArray) -> tuple[list[Tensor], str]:
+    return [getattr(scaled, name) for name in ARRAYS], scaled.scheme._key
+
+
+def _flatten_with_keys(scaled: ScaledArray) -> tuple[list[Any], str]:
+    leaves, key = _flatten(scaled)
+    return list(zip(map(_pytree.GetAttrKey, ARRAYS), leaves, strict=True)), key
+
+
+def _unflatten(leaves: Any, key: str) -> ScaledArray:
+    arrays = dict(zip(ARRAYS, leaves, strict=True))
+    return ScaledArray._unchecked(**arrays, scheme=scheme_from_key(key))
+
+
 _pytree.register_pytree_node(
     ScaledArray,
-    lambda scaled: ([scaled.data, scaled.scale], scaled.scheme._key),
-    lambda leaves, key: ScaledArray._unchecked(*leaves, scheme=scheme_from_key(key)),
+    _flatten,
+    _unflatten,
     serialized_type_name="fp8kit.ScaledArray",
-    flatten_with_keys_fn=lambda scaled: (
-        [(_pytree.GetAttrKey(name), getattr(scaled, name)) for name in ("data", "scale")],
-        scaled.scheme._key,
-    ),
+    flatten_with_keys_fn=_flatten_with_keys,
 )

@@ -17,7 +17,7 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.libraries.torch import TORCH, dtype_for
 from fp8kit._backends.native import _core
-from fp8kit._backends.protocol import NO_RANDOM, Factor, Operand, Random
+from fp8kit._backends.protocol import NO_RANDOM, Operand, Parts, Random
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.torch_ops import empty_scaled
 from fp8kit._spec import geometry
@@ -43,17 +43,16 @@ def _by_columns(scheme: Scheme) -> Scheme:
     return geometry.permuted(scheme, (1, 0))
 
 
-def _factor(data: Tensor, scale: Tensor, scheme: Scheme) -> Factor:
-    return Factor(Operand(data, scheme.format, TORCH), scale, scheme)
+def _parts(data: Tensor, scale: Tensor, scheme: Scheme) -> Parts:
+    return Parts(Operand(data, scheme.format, TORCH), scale, scheme)
 
 
-def _transposed(x: Factor) -> Factor:
-    assert x.scale is not None
+def _transposed(x: Parts) -> Parts:
     assert x.scheme is not None
-    return _factor(x.data.array.T, x.scale.T, _by_columns(x.scheme))
+    return _parts(x.data.array.T, x.scale.T, _by_columns(x.scheme))
 
 
-def _product(a: Factor, b: Factor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def _product(a: Parts, b: Parts, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     shape, addend = (a.shape[0], b.shape[1]), None if bias is None else adopt(bias)
     result = str(dtype).removeprefix("torch.")
     product: Tensor = backend_for(a.data).matmul(a, b, shape, "native", None, addend, result)
@@ -71,7 +70,7 @@ class _Matrix:
         if step.seeds is not None and self._cast.rounding == "stochastic":
             self._random = Random(TORCH.held_seed(step.seeds[role], x))
         self._peak = 0.0 if step.peaks is None else step.peaks.tolist()[role]
-        self._quantized: dict[Scheme, Factor] = {}
+        self._quantized: dict[Scheme, Parts] = {}
 
     @functools.cached_property
     def amax(self) -> Tensor:
@@ -81,19 +80,18 @@ class _Matrix:
         low, high = torch.aminmax(x)
         return torch.maximum(-low, high).float()
 
-    def rows(self) -> Factor:
+    def rows(self) -> Parts:
         return self._in(self._scheme)
 
-    def columns(self) -> Factor:
+    def columns(self) -> Parts:
         return self._in(_by_columns(self._scheme))
 
-    def _in(self, scheme: Scheme) -> Factor:
+    def _in(self, scheme: Scheme) -> Parts:
         if scheme not in self._quantized:  # a square block serves both products
             storage, scale = storage_of(scheme.format, TORCH), self._delayed_scale()
-            parts = self._backend.quantize(
+            self._quantized[scheme] = self._backend.quantize(
                 self._x, scheme, self._cast, self._random, storage, scale
             )
-            self._quantized[scheme] = _factor(*parts, scheme)
         return self._quantized[scheme]
 
     def _delayed_scale(self) -> Tensor | None:
@@ -164,10 +162,7 @@ def linear(
     output.resize_(*x.shape[:-1], len(weight))  # autograd would forbid changing a view in place
 
     def saved(matrix: _Matrix, wanted: bool) -> tuple[Any, Any]:
-        if not wanted:
-            return _nothing(x)
-        data, scale, _ = matrix.columns()
-        return data.array, scale
+        return matrix.columns().arrays if wanted else _nothing(x)
 
     amax = x.new_empty(0) if peaks is None else torch.stack([inputs.amax, weights.amax])
     return output, *saved(inputs, save_x), *saved(weights, save_weight), amax
@@ -221,11 +216,11 @@ def linear_backward(
         if weight_scale is None:
             weights = _Matrix(weight, _WEIGHT, step).columns()
         else:
-            weights = _factor(weight, weight_scale, _by_columns(step.recipe.weight))
+            weights = _parts(weight, weight_scale, _by_columns(step.recipe.weight))
         of_x = _product(gradients.rows(), weights, x_dtype)
         of_x.resize_(*gradient.shape[:-1], weight.shape[1])
     if x is not None and x_scale is not None:
-        inputs = _factor(x, x_scale, _by_columns(step.recipe.input))
+        inputs = _parts(x, x_scale, _by_columns(step.recipe.input))
         of_weight = _product(_transposed(gradients.columns()), inputs, weight_dtype)
     if handle is not None and amax is not None:
         record(handle, torch.cat([amax, gradients.amax[None]]))

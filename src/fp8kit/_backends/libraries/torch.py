@@ -9,7 +9,6 @@ import torch
 from torch.autograd import forward_ad
 
 from fp8kit._backends.libraries.numpy import NUMPY, element_named
-from fp8kit._backends.native import _core
 from fp8kit._backends.protocol import Array, Gradient, Operand
 from fp8kit._spec.cache import cached
 from fp8kit._spec.elements import Element
@@ -17,7 +16,6 @@ from fp8kit._spec.scheme import Shape
 from fp8kit._spec.spellings import SPELLINGS
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
 @cached
@@ -133,10 +131,7 @@ class Torch:
 
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         tensor = torch.empty(shape, dtype=dtype_for(element), device="cpu")
-        memory = self.host(tensor)
-        if memory.nbytes >= _HUGE_PAGES_FROM:
-            _core.prefer_huge_pages(memory)
-        return tensor, memory
+        return tensor, self.host(tensor)
 
     def publish(self, allocated: Array, like: Array) -> Array:
         return allocated

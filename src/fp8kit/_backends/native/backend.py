@@ -6,16 +6,18 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._backends.libraries.numpy import NUMPY
-from fp8kit._backends.native import product
+from fp8kit._backends.native import _core, product
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
 from fp8kit._backends.native.matrices import Floats, Matrices
-from fp8kit._backends.protocol import NO_RANDOM, Array, Factor, Operand, Random
+from fp8kit._backends.protocol import NO_RANDOM, Array, Library, Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
+
+_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
 class Native:
@@ -36,7 +38,7 @@ class Native:
 
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
         source = np.broadcast_to(scales.library.host(scales.array), shape)
-        rounded, target = like.library.allocate(shape, scale_type(scheme).element)
+        rounded, target = allocate(like.library, shape, scale_type(scheme).element)
         cast = plain_cast(scheme.format)
         convert("round_scales", source, scales.element, cast, target, scale_type(scheme).element)
         return like.library.publish(rounded, like.array)
@@ -49,33 +51,31 @@ class Native:
         random: Random,
         result: Element,
         scale: Array | None,
-    ) -> tuple[Array, Array]:
+    ) -> Parts:
         library = x.library
         if scale is not None:
-            scales = library.host(scale)
-            return _run("quantize_scaled", x, cast, result, None, random, scheme, scales), scale
-        scale, scales = library.allocate(
-            geometry.scale_shape(scheme, x.array.shape), scale_type(scheme).element
-        )
-        if 0 in x.array.shape:
-            ones = np.broadcast_to(np.uint8(1), scales.shape)  # the scale of an empty block
-            convert("round_scales", ones, "uint8", cast, scales, scale_type(scheme).element)
-        data = _run("quantize", x, cast, result, None, random, scheme, scales)
-        return data, library.publish(scale, x.array)
+            verb, scales = "quantize_scaled", library.host(scale)
+        else:
+            verb, stored = "quantize", scale_type(scheme).element
+            chosen, scales = allocate(library, geometry.scale_shape(scheme, x.array.shape), stored)
+            if 0 in x.array.shape:
+                ones = np.broadcast_to(np.uint8(1), scales.shape)  # the scale of an empty block
+                convert("round_scales", ones, "uint8", cast, scales, stored)
+        data = _run(verb, x, cast, result, None, random, scheme, scales)
+        if scale is None:
+            scale = library.publish(chosen, x.array)
+        return Parts(Operand(data, scheme.format, library), scale, scheme)
 
-    def dequantize(
-        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
-    ) -> Array:
-        scales = plain_words(codes.library.host(scale))
-        return _run(
-            "dequantize", codes, plain_cast(scheme.format), result, out, NO_RANDOM, scheme, scales
-        )
+    def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
+        assert x.scheme is not None
+        cast, scales = plain_cast(x.scheme.format), plain_words(x.data.library.host(x.scale))
+        return _run("dequantize", x.data, cast, result, out, NO_RANDOM, x.scheme, scales)
 
     @np.errstate(all="ignore")
     def matmul(
         self,
-        a: Factor,
-        b: Factor,
+        a: Parts,
+        b: Parts,
         shape: Shape,
         summation: Summation,
         initial: Operand | None,
@@ -87,7 +87,7 @@ class Native:
         left, right = Matrices.of(a, rank), Matrices.of(b, rank)
         if len(b.shape) > 1:
             right = right.swapped()
-        allocated, memory = library.allocate(shape, result)
+        allocated, memory = allocate(library, shape, result)
         target = memory.view(NUMPY.dtype(result))
         sums = target if result == "float32" else np.empty(shape, np.float32)
         if initial is not None:
@@ -111,7 +111,15 @@ class Native:
 def host_floats(x: Operand) -> Floats:
     """A float32 copy of an array on the CPU."""
     shape = tuple(x.array.shape)
-    return Matrices.of(Factor(x), len(shape)).widen(np.empty(shape, np.float32))
+    return Matrices.of(Parts(x), len(shape)).widen(np.empty(shape, np.float32))
+
+
+def allocate(library: Library, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
+    """`library.allocate`, on huge pages if large. NumPy asks for those itself; torch does not."""
+    allocated, memory = library.allocate(shape, element)
+    if memory.nbytes >= _HUGE_PAGES_FROM and library.name == "torch":
+        _core.prefer_huge_pages(memory)
+    return allocated, memory
 
 
 def _run(
@@ -130,7 +138,7 @@ def _run(
     if out is not None:
         convert(verb, source, element, cast, library.host(out), result, random, scheme, scales)
         return out
-    allocated, target = library.allocate(source.shape, result)
+    allocated, target = allocate(library, source.shape, result)
     convert(verb, source, element, cast, target, result, random, scheme, scales)
     return library.publish(allocated, array)
 

@@ -1,4 +1,4 @@
-"""Runs a conversion in the core, and words what it found."""
+"""Runs a conversion in the core, and raises for the bad values that it reports."""
 
 from typing import Any
 
@@ -59,12 +59,12 @@ def report(findings: int, element: Element, format: Format) -> None:
 
 
 def plain_cast(format: Format) -> Cast:
-    """For verbs that need a format and round nothing to it."""
+    """A default `Cast`, for calls that must name a format but round nothing to it."""
     return make_cast(format, "nearest_even", "nonfinite")
 
 
 def plain_words(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """Contiguous, in this machine's byte order."""
+    """The array, or a copy that is contiguous and in this machine's byte order."""
     if not array.dtype.isnative:
         array = array.byteswap().view(array.dtype.newbyteorder())
     return np.ascontiguousarray(array)

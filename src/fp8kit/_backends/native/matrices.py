@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
-from fp8kit._backends.protocol import NO_RANDOM, Factor
+from fp8kit._backends.protocol import NO_RANDOM, Parts
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape
@@ -21,7 +21,7 @@ _ONE = np.ones((), np.float32)
 
 
 class Matrices(NamedTuple):
-    """The axes are the batch's, then the result's rows or columns, then K.
+    """A batch of matrices. Its axes are the batch's, then the result's rows or columns, then K.
 
     Without a scheme there is one block, whose scale is 1.
     """
@@ -33,19 +33,19 @@ class Matrices(NamedTuple):
     scheme: Scheme | None
 
     @staticmethod
-    def of(factor: Factor, rank: int) -> Matrices:
-        """With axes of size 1 in front, up to this rank."""
-        array, element, library = factor.data
+    def of(parts: Parts, rank: int) -> Matrices:
+        """View an operand's memory, with axes of size 1 added in front up to this rank."""
+        array, element, library = parts.data
         data = library.host(array)
         if isinstance(element, str):
             data = data.view(NUMPY.dtype(element).newbyteorder(data.dtype.byteorder))
-        scales = _ONE if factor.scale is None else library.host(factor.scale)
+        scales = _ONE if parts.scale is None else library.host(parts.scale)
         if not scales.dtype.isnative:
             scales = plain_words(scales)
-        block = (1,) * (rank - data.ndim) + factor.block
+        block = (1,) * (rank - data.ndim) + parts.block
         if scales.ndim < rank:
             data, scales = (each[(None,) * (rank - each.ndim) + (...,)] for each in (data, scales))
-        return Matrices(data, element, scales, block, factor.scheme)
+        return Matrices(data, element, scales, block, parts.scheme)
 
     @staticmethod
     def of_floats(values: Floats) -> Matrices:
@@ -58,13 +58,13 @@ class Matrices(NamedTuple):
         return outer == 1 or (depth > 1 and abs(along) <= abs(across))
 
     def swapped(self) -> Matrices:
-        """With the last two axes exchanged."""
+        """A view with the last two axes exchanged."""
         *batch, outer, depth = self.block
         block = (*batch, depth, outer)
         return Matrices(self.data.mT, self.element, self.scales.mT, block, self.scheme)
 
     def part(self, spans: tuple[slice, ...]) -> Matrices:
-        """Each span starts a block or lies inside one. An axis of size 1 is broadcast."""
+        """A slice. Each span must start a block or lie inside one; axes of size 1 are broadcast."""
         sizes = zip(spans, self.data.shape, strict=True)
         spans = tuple(slice(0, 1) if size == 1 else span for span, size in sizes)
         data = self.data[spans]
@@ -75,7 +75,7 @@ class Matrices(NamedTuple):
         )
 
     def stacked(self) -> Matrices | None:
-        """All rows as one matrix, if that is a view."""
+        """All rows of the batch as one matrix, or None if that would need a copy."""
         *leading, depth = self.data.shape
         if self.scales.shape[:-1] == tuple(leading):
             height = 1
@@ -91,7 +91,7 @@ class Matrices(NamedTuple):
         return self._replace(data=data, scales=scales, block=(height, self.block[-1]))
 
     def widen(self, values: Floats, streamed: bool = False) -> Floats:
-        """Fill a C-ordered array of the data's shape."""
+        """Write the scaled values into a C-ordered float32 array of the data's shape."""
         if not isinstance(self.element, Format):
             np.copyto(values, self.data, casting="unsafe")
             return values

@@ -12,21 +12,21 @@ from fp8kit._backends.native.matrices import Floats, Matrices
 # BLAS repacks what it is given, so smaller panels cost speed.
 _PANEL = 1 << 21  # elements
 _LONGEST = 2048  # along K
-_SHARED = 1 << 16  # from here on, BLAS's other threads read a panel too
+_SHARED = 1 << 16  # elements; BLAS's other threads also read a panel of this size or more
 _LINE = 16  # elements of a cache line
 
 Blas = Callable[[Floats, Floats, Floats], None]
 
 
-def multiply(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: Blas) -> None:
-    """Add the product to `sums` if they have been started, or else overwrite them."""
-    if not started and max(a.data.size, b.data.size) <= _PANEL:
+def multiply(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: Blas) -> None:
+    """Add the product to `sums` if `accumulate`, or else overwrite them."""
+    if not accumulate and max(a.data.size, b.data.size) <= _PANEL:
         return blas(_Panel().holding(a), _Panel().holding(b).mT, sums)
     *batch, rows, columns = sums.shape
     depth = a.data.shape[-1]
     length = min(depth, max(_LONGEST, _PANEL // max(rows, columns)))
     height, width = (min(size, _PANEL // length) for size in (rows, columns))
-    if started or length < depth:  # the sums of a pair of panels need room too
+    if accumulate or length < depth:  # the sums of a pair of panels need room too
         height, width = min(height, _LONGEST), min(width, _PANEL // min(height, _LONGEST))
     room = _PANEL // max(height * length, width * length, height * width)
     stacks: list[Iterator[slice]] = []
@@ -40,7 +40,7 @@ def multiply(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: Blas) 
         weights = right.holding(b.part((*stack, n, k))).mT
         for m in _spans(rows, height, a.block[-2]):
             inputs, target = left.holding(a.part((*stack, m, k))), sums[*stack, m, n]
-            if started or k.start:
+            if accumulate or k.start:
                 blas(inputs, weights, more := product.shaped(target.shape))
                 target += more
             else:
@@ -63,7 +63,7 @@ def _spans(length: int, most: int, *blocks: int) -> Iterator[slice]:
 
 
 class _Panel:
-    """Memory that is used again for each part of a factor."""
+    """An aligned float32 buffer, reused for each part of an operand."""
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.float32)
@@ -75,7 +75,7 @@ class _Panel:
         return self._memory[:size].reshape(shape)
 
     def holding(self, part: Matrices) -> Floats:
-        """Its values, kept in the order of its memory."""
+        """The part's float32 values, in its own memory order, so that widening never transposes."""
         if not part.is_along_k:
             return self._widened(part.swapped()).mT
         return self._widened(part)

@@ -10,25 +10,25 @@ from fp8kit._backends.native.matrices import Floats, Matrices
 from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.format import Format
 
-# Up to here the core beats BLAS, since it reads codes straight into registers.
+# Up to this many rows the core beats BLAS, since it reads codes straight into registers.
 _FEW_ROWS = 64
 # Those rows are widened whole, so they may hold no more elements than this.
 _MOST_WIDENED = 1 << 21
-# In a batch, smaller matrices are not worth a call each.
+# In a batch, matrices with fewer elements than this are not worth a call of the core each.
 _LEAST_ALONE = 1 << 16
 
 
-def in_float32(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: panels.Blas) -> None:
-    """Add the product to `sums` if they have been started, or else overwrite them."""
+def in_float32(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: panels.Blas) -> None:
+    """Add the product to `sums` if `accumulate`, or else overwrite them."""
     if sums.ndim > 2 and math.prod(b.data.shape[:-2]) == 1:
         rows = math.prod(a.data.shape[:-1])
         if stacked := (Matrices.of_floats(_widened(a)) if _are_few(rows, a) else a).stacked():
-            return in_float32(stacked, _matrix(b), sums.reshape(rows, -1), started, blas)
+            return in_float32(stacked, _matrix(b), sums.reshape(rows, -1), accumulate, blas)
     *batch, rows, columns = sums.shape
     few, many, target = (a, b, sums) if rows <= columns else (b, a, sums.mT)
     if not (_are_few(min(rows, columns), few) and _can_stream(many)):
-        return panels.multiply(a, b, sums, started, blas)
-    if not started:
+        return panels.multiply(a, b, sums, accumulate, blas)
+    if not accumulate:
         sums.fill(0)
     for index in np.ndindex(*batch):
         _stream(_widened(_matrix(few, index)), _matrix(many, index), target[index])
@@ -36,7 +36,7 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, started: bool, blas: pane
 
 
 class Streamer:
-    """`in_float32` for few rows and one matrix of codes along K, with the choices made once."""
+    """Multiplies a few rows by one fixed matrix of codes, with the dispatch done only once."""
 
     def __init__(self, w: Matrices) -> None:
         assert isinstance(w.element, Format)
@@ -49,7 +49,7 @@ class Streamer:
         return 0 < math.prod(shape) <= self._most and shape[-1:] == (self._depth,)
 
     def __call__(self, x: Floats) -> Floats:
-        """All axes but the last are rows."""
+        """`x @ w.T`, where all of x's axes but the last count as rows."""
         rows = np.ascontiguousarray(x).reshape(-1, self._depth)
         sums = np.zeros((len(rows), self._outer), np.float32)
         left = rows, self._one, rows.shape
@@ -102,7 +102,7 @@ def _widened(x: Matrices) -> Floats:
 
 
 def _matrix(x: Matrices, index: tuple[int, ...] | None = None) -> Matrices:
-    """One of the batch, by default the first."""
+    """One matrix of the batch, by default the first."""
     if index:
         whole = (slice(0, size) for size in x.data.shape[-2:])
         x = x.part((*(slice(at, at + 1) for at in index), *whole))

@@ -7,7 +7,7 @@ from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native.backend import NATIVE, host_floats
 from fp8kit._backends.portable import codes, numbers, philox, scaling
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
-from fp8kit._backends.protocol import Array, Factor, Operand, Random
+from fp8kit._backends.protocol import Array, Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
@@ -35,11 +35,11 @@ class Portable:
         return _stored(_packed(value, result), result, codes, out)
 
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
-        if _are_together(scales, like):
+        if _on_same_device(scales, like):
             words = scaling.round_up(_float32_words(scales), scheme)
         else:  # values on the host are checked and rounded there
             rounded = NATIVE.round_scales(scales, scheme, tuple(scales.array.shape), scales)
-            words = _words_beside(
+            words = _words_on_device(
                 Operand(rounded, scale_type(scheme).element, scales.library), like
             )
         words = array_namespace(words).broadcast_to(words, shape or (1,))
@@ -53,7 +53,7 @@ class Portable:
         random: Random,
         result: Element,
         scale: Array | None,
-    ) -> tuple[Array, Array]:
+    ) -> Parts:
         words = _float32_words(x)
         value = numbers.unpack(words, FLOAT32)
         if scale is None:
@@ -66,21 +66,21 @@ class Portable:
         else:
             quotient = numbers.divide(value, divisor)
         elements = _encoded(numbers.to_float32(quotient), cast, random, x)
-        return _stored(select(divisor.nan, 0, elements), result, x, None), scale
+        data = _stored(select(divisor.nan, 0, elements), result, x, None)
+        return Parts(Operand(data, scheme.format, x.library), scale, scheme)
 
-    def dequantize(
-        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
-    ) -> Array:
-        elements = numbers.unpack(_words(codes), Layout.of(scheme.format))
-        product = numbers.multiply(elements, _spread(scale, scheme, codes))
+    def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
+        assert x.scheme is not None
+        elements = numbers.unpack(_words(x.data), Layout.of(x.scheme.format))
+        product = numbers.multiply(elements, _spread(x.scale, x.scheme, x.data))
         if result != "float32":
             product = numbers.to_float32(product)
-        return _stored(_packed(product, result, clamp=True), result, codes, out)
+        return _stored(_packed(product, result, clamp=True), result, x.data, out)
 
     def matmul(
         self,
-        a: Factor,
-        b: Factor,
+        a: Parts,
+        b: Parts,
         shape: Shape,
         summation: Summation,
         initial: Operand | None,
@@ -91,9 +91,7 @@ class Portable:
         if isinstance(summation, Emulation):
             return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
         left, right = (
-            self.dequantize(x.data, x.scale, x.scheme, "float32", None)
-            if x.scheme
-            else _floats(x.data, like)
+            self.dequantize(x, "float32", None) if x.scheme else _floats(x.data, like)
             for x in (a, b)
         )
         sums = library.dot(left, right)
@@ -108,7 +106,7 @@ class Portable:
 
 
 def _words(x: Operand) -> Array:
-    """As int32, or int64 for a wider type. Signed integers keep their value.
+    """x's bits as int32, or int64 for a wider type. Signed integers keep their value.
 
     There is at least one axis, because NumPy's scalars would warn where they wrap.
     """
@@ -158,7 +156,7 @@ def _float32_words(x: Operand, clamp: bool = True) -> Array:
     return _words(x) if x.element == "float32" else numbers.pack(_read(x), FLOAT32, clamp)
 
 
-def _are_together(x: Operand, like: Operand) -> bool:
+def _on_same_device(x: Operand, like: Operand) -> bool:
     library = like.library
     return x.library is library and library.device(x.array) == library.device(like.array)
 
@@ -167,15 +165,15 @@ def _moved(words: Array, like: Operand) -> Array:
     return array_namespace(like.array).asarray(words, device=device(like.array))
 
 
-def _words_beside(x: Operand, like: Operand) -> Array:
-    if _are_together(x, like):
+def _words_on_device(x: Operand, like: Operand) -> Array:
+    if _on_same_device(x, like):
         return _words(x)
     return _moved(_words(Operand(x.library.host(x.array), x.element, NUMPY)), like)
 
 
 def _floats(x: Operand, like: Operand) -> Array:
-    """Rounded to float32."""
-    if not _are_together(x, like):
+    """x's values, rounded to float32, on the device of `like`."""
+    if not _on_same_device(x, like):
         return _moved(host_floats(x), like)
     if x.element == "float32":
         return x.array
@@ -184,6 +182,7 @@ def _floats(x: Operand, like: Operand) -> Array:
 
 
 def _spread(scale: Array, scheme: Scheme, x: Operand) -> Number:
+    """The scale of each of x's elements."""
     values = _read(Operand(scale, scale_type(scheme).element, x.library))
     return scaling.spread(values, scheme, tuple(x.array.shape))
 
@@ -192,7 +191,7 @@ def _encoded(value: Number, cast: Cast, random: Random, x: Operand) -> Array:
     seed, offset, given = random
     bits = None
     if given is not None:
-        bits = _words_beside(given, x)
+        bits = _words_on_device(given, x)
     elif cast.rounding == "stochastic":
         if isinstance(seed, int):
             key = _moved(np.array([philox.signed(seed), philox.signed(seed >> 32)], np.int32), x)

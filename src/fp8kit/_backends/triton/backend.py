@@ -6,7 +6,7 @@ import torch
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.native.backend import NATIVE, host_floats
-from fp8kit._backends.protocol import Array, Factor, Operand, Random
+from fp8kit._backends.protocol import Array, Operand, Parts, Random
 from fp8kit._backends.triton import cards, constants, kernels, tensor_cores
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
 from fp8kit._spec import geometry
@@ -45,7 +45,7 @@ class Triton:
         if scales.library is TORCH and scales.array.device == like.array.device:
             _make_scales(scales._replace(array=scales.array.expand(shape)), rounded, scheme, True)
             return rounded
-        # Values on the host are checked and rounded there. A single one travels as an argument.
+        # Host values are checked and rounded on the host. Filling with a lone one avoids a copy.
         given = words_of(NATIVE.round_scales(scales, scheme, scales.array.shape, like))
         if given.numel() == 1:
             words_of(rounded).fill_(given.item())
@@ -61,7 +61,7 @@ class Triton:
         random: Random,
         result: Element,
         scale: Array | None,
-    ) -> tuple[Array, Array]:
+    ) -> Parts:
         x = x._replace(array=_source(x))
         out, shape = _result(x, result, None), tuple(x.array.shape)
         given = scale is not None
@@ -74,21 +74,20 @@ class Triton:
                 _measure(x, scale, scheme)
         types = {"SCALE": constants.stored(scale_type(scheme).element), "SCALING": scaling}
         _narrow(x, out, cast, random, tiles, words_of(scale), GIVEN=given, **types)
-        return out, scale
+        return Parts(Operand(out, scheme.format, TORCH), scale, scheme)
 
-    def dequantize(
-        self, codes: Operand, scale: Array, scheme: Scheme, result: str, out: Array | None
-    ) -> Array:
-        out = _result(codes, result, out)
-        tiles = _tiling(tuple(out.shape), scheme, fuse=False)
-        scales = words_of(scale).contiguous(), scale_type(scheme).element
-        _widen(codes, out, scheme.format, result, tiles, scales)
+    def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
+        assert x.scheme is not None
+        out = _result(x.data, result, out)
+        tiles = _tiling(tuple(out.shape), x.scheme, fuse=False)
+        scales = words_of(x.scale).contiguous(), scale_type(x.scheme).element
+        _widen(x.data, out, x.scheme.format, result, tiles, scales)
         return out
 
     def matmul(
         self,
-        a: Factor,
-        b: Factor,
+        a: Parts,
+        b: Parts,
         shape: Shape,
         summation: Summation,
         initial: Operand | None,
@@ -97,7 +96,7 @@ class Triton:
     ) -> Array:
         if isinstance(summation, Emulation):
             return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
-        addends = [self._floats(Factor(x), a.data) for x in (initial, bias) if x is not None]
+        addends = [self._floats(Parts(x), a.data) for x in (initial, bias) if x is not None]
         sums = None
         if summation == "native":
             fused = [tuple(x.shape) for x in addends] in ([], [shape[-1:]])
@@ -111,14 +110,14 @@ class Triton:
             sums += addend
         return sums.to(dtype_for(result))
 
-    def _floats(self, x: Factor, like: Operand) -> Array:
-        """Its values in float32, on the device of `like`."""
+    def _floats(self, x: Parts, like: Operand) -> Array:
+        """x's values in float32, on the device of `like`."""
         array, element, library = x.data
         if x.scheme is not None:
-            return self.dequantize(x.data, x.scale, x.scheme, "float32", None)
+            return self.dequantize(x, "float32", None)
         if library is not TORCH or array.device != like.array.device:
             values, device = torch.from_numpy(host_floats(x.data)), like.array.device
-            if values.numel() == 1:  # it travels as an argument, so nothing waits
+            if values.numel() == 1:  # a kernel argument, since a copy would synchronize
                 return values.new_full(values.shape, values.item(), device=device)
             return values.to(device)
         if isinstance(element, Format):
@@ -135,7 +134,7 @@ def _result(x: Operand, element: Element, out: torch.Tensor | None) -> torch.Ten
 
 
 def _source(x: Operand) -> torch.Tensor:
-    """Integers as they are and all else as words, copied if they are not contiguous."""
+    """x as a kernel reads it: contiguous, with any type but an integer viewed as its bits."""
     words = words_of(x.array).contiguous()
     return words.view(x.array.dtype) if x.element in INTEGERS else words
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
-from fp8kit._backends.protocol import Backend, Factor, Operand
+from fp8kit._backends.protocol import Backend, Operand, Parts
 from fp8kit._backends.triton import cards, constants, product_kernels
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scale_type
@@ -18,7 +18,7 @@ _ALIGNMENT = 16  # bytes
 
 
 class _Side(NamedTuple):
-    """A factor with a row for each output. Its scales are float32."""
+    """One operand as a matrix with K along its rows, and float32 scales."""
 
     codes: Tensor
     format: Format
@@ -31,9 +31,9 @@ class _Side(NamedTuple):
 
 
 def multiply(
-    backend: Backend, a: Factor, b: Factor, bias: Tensor | None, result: str
+    backend: Backend, a: Parts, b: Parts, bias: Tensor | None, result: str
 ) -> Tensor | None:
-    """None where tensor cores cannot take the factors. `bias` is float32, with one axis."""
+    """The product, or None if tensor cores cannot take it. `bias` is float32, with one axis."""
     if len(a.shape) < 2 or len(b.shape) != 2 or 0 in a.shape + b.shape:
         return None
     left, right = _side(backend, a, transposed=False), _side(backend, b, transposed=True)
@@ -48,7 +48,7 @@ def multiply(
     return product.resize_(*a.shape[:-1], b.shape[1])
 
 
-def _side(backend: Backend, x: Factor, transposed: bool) -> _Side | None:
+def _side(backend: Backend, x: Parts, transposed: bool) -> _Side | None:
     format, (*outer, depth), (*heights, length) = x.data.element, x.shape, x.block
     # Every value must be exact in float16, which tensor cores without FP8 multiply.
     if not isinstance(format, Format) or not format.zero:
@@ -56,7 +56,7 @@ def _side(backend: Backend, x: Factor, transposed: bool) -> _Side | None:
     if format.max > 65504 or format.smallest_subnormal < 2.0**-24:
         return None
     codes = words_of(x.data.array).reshape(-1, depth)
-    if x.scheme is None or x.scale is None:
+    if x.scheme is None:
         scales = codes.new_ones((1, 1), dtype=torch.float32)
     elif isinstance(element := scale_type(x.scheme).element, Format):
         scales = backend.decode(Operand(x.scale, element, TORCH), element, "float32", None)
@@ -75,7 +75,7 @@ def _side(backend: Backend, x: Factor, transposed: bool) -> _Side | None:
 
 
 def _along_k(codes: Tensor, multiple: int) -> Tensor:
-    """With contiguous, aligned rows, since FP8 tensor cores cannot transpose."""
+    """The codes in contiguous, aligned, padded rows, since FP8 tensor cores cannot transpose."""
     rows, depth = codes.shape
     padded = depth + -depth % multiple
     if codes.stride() == (padded, 1) and padded == depth and codes.data_ptr() % _ALIGNMENT == 0:

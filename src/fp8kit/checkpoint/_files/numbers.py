@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from fp8kit._backends.libraries.numpy import RAW_WORDS
 from fp8kit._backends.native.backend import NATIVE
-from fp8kit._backends.protocol import Operand, Random
+from fp8kit._backends.protocol import Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.elements import Element
@@ -27,14 +27,14 @@ def quantize(
     """The codes and scales of a matrix. `scale` is used in place of those that it would get."""
     cast = make_cast(scheme.format, "nearest_even", "propagate")
     source = Operand(words, element, RAW_WORDS)
-    return NATIVE.quantize(source, scheme, cast, Random(), scheme.format, scale)
+    return NATIVE.quantize(source, scheme, cast, Random(), scheme.format, scale).arrays
 
 
 def dequantize(codes: RawArray, scale: RawArray, scheme: Scheme, result: str) -> RawArray:
     """Each code times its scale, as `result`, in scratch memory."""
     source = Operand(codes, scheme.format, RAW_WORDS)
     products = scratch("products", codes.shape, result)
-    NATIVE.dequantize(source, scale, scheme, result, products)
+    NATIVE.dequantize(Parts(source, scale, scheme), result, products)
     return products
 
 

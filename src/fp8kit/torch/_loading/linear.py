@@ -10,7 +10,7 @@ from fp8kit._backends.libraries.torch import TORCH, words_of
 from fp8kit._backends.native import _core
 from fp8kit._backends.native.matrices import Matrices
 from fp8kit._backends.native.product import Streamer
-from fp8kit._backends.protocol import Factor, Operand
+from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._ops.matmul import matmul
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
@@ -88,7 +88,7 @@ class FrozenLinear(nn.Module):
             return None
         addresses = codes.data_ptr(), scales.data_ptr()
         if self._prepared is None or self._prepared[0] != addresses:
-            factor = Factor(Operand(codes, self.scheme.format, TORCH), scales, self.scheme)
+            factor = Parts(Operand(codes, self.scheme.format, TORCH), scales, self.scheme)
             self._prepared = addresses, Streamer(Matrices.of(factor, 2))
         return self._prepared[1]
 

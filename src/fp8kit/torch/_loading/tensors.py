@@ -67,7 +67,7 @@ def _read(stored: FileTensor) -> Tensor:
         element = storage_of(element, TORCH)
     elif element not in WIDE:
         raise CheckpointError(f"{stored.name} is packed as {element}, which fp8kit cannot read")
-    tensor, memory = TORCH.allocate(stored.shape, element)
+    tensor, memory = allocate(TORCH, stored.shape, element)
     stored.read_into(memory, 0)
     assert isinstance(tensor, Tensor)
     return tensor
