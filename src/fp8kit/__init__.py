@@ -3,12 +3,11 @@
 import importlib as _importlib
 import typing as _typing
 
+from fp8kit import _dtypes  # noqa: F401  # it plugs itself into `Format.dtype`
 from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
-from fp8kit._ops.casts import cast, decode, encode, round
+from fp8kit._bridges.verbs import cast, decode, dequantize, encode, matmul, quantize, round
 from fp8kit._ops.config import get_include, show_config
-from fp8kit._ops.matmul import matmul
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.format import Format, formats
 from fp8kit._spec.scheme import Scheme
 from fp8kit._version import __version__

@@ -4,11 +4,20 @@ Pickles name a scalar type as an attribute of this module, so the module and tho
 """
 
 import contextlib
+from typing import Any
 
-from fp8kit._dtypes._register import dtype_of
+import numpy as np
+
 from fp8kit._spec.format import Format
 
-__all__ = ["dtype_of"]
+
+def _dtype_of(format: Format) -> np.dtype[Any]:
+    from fp8kit._dtypes._register import dtype_of  # slow to import, since it needs ml_dtypes
+
+    return dtype_of(format)
+
+
+Format._make_dtype = _dtype_of
 
 
 def __getattr__(name: str) -> type:

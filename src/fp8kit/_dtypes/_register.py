@@ -32,7 +32,7 @@ _made: dict[Format, np.dtype[Any]] = {}
 
 
 def dtype_of(format: Format) -> np.dtype[Any]:
-    """The same one for equal formats."""
+    """A format's dtype, registered once and shared by equal formats."""
     with _lock:
         if format not in _made:
             _made[format] = _register(Format.of(format._key))

@@ -8,13 +8,11 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Random
 from fp8kit._ops.arguments import random_source, require_result
-from fp8kit._ops.tracing import traceable
 from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
 from fp8kit._spec.elements import FLOATS, INTEGERS, FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 
 
-@traceable
 def cast(
     x: Any,
     to: FormatLike | FloatLike,
@@ -78,7 +76,6 @@ def cast(
     )
 
 
-@traceable
 def encode(
     x: Any,
     format: FormatLike,
@@ -105,7 +102,6 @@ def encode(
     return backend.encode(source, rule, random, "uint8", out)
 
 
-@traceable
 def round(
     x: Any,
     format: FormatLike,
@@ -142,15 +138,14 @@ def round(
 
 
 def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Array | None) -> Array:
-    """`round` for an array that holds a format itself. Going back changes no finite value."""
+    """`round` for an array of the format `own`: encode, then convert back, which is exact."""
     backend = backend_for(x)
-    if own.nan is None:  # it has nothing to show an overflow with
+    if own.nan is None:  # `own` has neither NaN nor Inf to mark an overflow
         rule = make_cast(rule.format, rule.rounding, "saturate", own)
     codes = Operand(backend.encode(x, rule, random, "uint8", None), rule.format, x.library)
     return backend.encode(codes, make_cast(own, "nearest_even", "nonfinite"), Random(), own, out)
 
 
-@traceable
 def decode(
     codes: Any, format: FormatLike, *, dtype: FloatLike = "float32", out: Array | None = None
 ) -> Array:
@@ -173,7 +168,7 @@ def decode(
 
 
 def _as_codes(source: Operand) -> Operand:
-    """Lists and Python numbers arrive as int64."""
+    """Narrow NumPy integers to uint8, since lists and Python numbers arrive as int64."""
     array = source.array
     if source.element == "uint8" or not isinstance(array, np.ndarray):
         return source

@@ -8,14 +8,12 @@ from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Parts
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
-from fp8kit._ops.tracing import traceable
 from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation, Summation
 from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Shape
 
 
-@traceable
 def matmul(
     a: Any,
     b: Any,

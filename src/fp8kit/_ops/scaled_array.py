@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -17,6 +16,9 @@ from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
 
 # The attributes of a `ScaledArray` that are arrays, and so the leaves of its pytrees.
 ARRAYS = ("data", "scale")
+
+# Run whenever a `ScaledArray` is made, to register the class with a framework imported since.
+CREATION_HOOKS: list[Callable[[], None]] = []
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -154,10 +156,11 @@ def _require_fit(data: Array, scale: Array, scheme: Scheme) -> None:
 
 
 def _fill(scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme) -> ScaledArray:
-    for name, value in (("data", data), ("scale", scale), ("scheme", scheme)):
-        object.__setattr__(scaled, name, value)
-    if "jax" in sys.modules and "fp8kit._ops.jax_tree" not in sys.modules:
-        import fp8kit._ops.jax_tree  # noqa: F401
+    object.__setattr__(scaled, "data", data)
+    object.__setattr__(scaled, "scale", scale)
+    object.__setattr__(scaled, "scheme", scheme)
+    for hook in CREATION_HOOKS:
+        hook()
     return scaled
 
 

@@ -13,7 +13,6 @@ from fp8kit._ops.arguments import (
     storage_of,
 )
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
-from fp8kit._ops.tracing import traceable
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Rounding, make_cast
 from fp8kit._spec.elements import FloatLike, float_of
@@ -21,7 +20,6 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
 
 
-@traceable
 def quantize(
     x: Any,
     scheme: SchemeLike = "channel",
@@ -84,7 +82,6 @@ def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operan
     return given
 
 
-@traceable
 def dequantize(
     scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Array | None = None
 ) -> Array:

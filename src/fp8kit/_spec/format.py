@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, get_args, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -63,10 +64,12 @@ class Format:
     zero: bool
     name: str
 
-    if TYPE_CHECKING:  # no fields of the dataclass
+    if TYPE_CHECKING:  # hidden at run time, so that the dataclass does not make them fields
         _fields: Fields
         _canonical_name: str  # empty for a format that is not built in
         _key: str  # the name that the fields alone give; pickles and exported programs hold these
+        # Makes a dtype that ml_dtypes lacks. That needs the compiled core, so `_dtypes` sets it.
+        _make_dtype: ClassVar[Callable[[Format], np.dtype[Any]]]
 
     def __init__(
         self,
@@ -173,9 +176,7 @@ class Format:
         np.float32(48.3125)
         """
         if self._canonical_name not in ML_DTYPES:
-            from fp8kit._dtypes import dtype_of
-
-            return dtype_of(self)
+            return self._make_dtype()
         import ml_dtypes
 
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._canonical_name))

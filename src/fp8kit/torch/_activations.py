@@ -1,12 +1,12 @@
-"""How a served layer quantizes its input."""
+"""How a served layer quantizes its input. Pickled models name this module, so it must stay."""
 
 import dataclasses
 from typing import NamedTuple
 
 from torch import Tensor
 
+from fp8kit._bridges.verbs import quantize
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import quantize
 from fp8kit._spec.scheme import Scheme, scale_type
 
 
@@ -18,7 +18,7 @@ class Activations(NamedTuple):
 
     @staticmethod
     def beside(weights: Scheme, scale: float | None = None) -> "Activations":
-        """What loaders pair with these weights: the same cuts along K, for each token."""
+        """The scheme that loaders pair with these weights: their blocks along K, for each token."""
         if scale is not None or weights.block is None:
             return Activations(Scheme(weights.format), scale)
         kind = weights.scale_format if scale_type(weights).powers_of_two else "float32"

@@ -17,8 +17,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor, distributed
-from torch._dynamo import compiled_autograd
 
+from fp8kit._backends.libraries import torch_internals
 from fp8kit.torch._recipe import ROLES
 
 # A compiled graph holds only tensors, so it finds a history by the number in its handle.
@@ -78,11 +78,11 @@ class Ledger:
     def notes(self) -> _Notes:
         """Those of the running backward pass. It alone owns them, so they go if it fails."""
         if (notes := self._notes()) is None or notes.entered:
-            if compiled_autograd.in_compiled_autograd_region:  # which would never call back
+            if torch_internals.in_compiled_autograd():  # which would never call back
                 raise RuntimeError("delayed scaling does not work under compiled autograd")
             notes = _Notes(self)
             self._notes = weakref.ref(notes)
-            torch.autograd.Variable._execution_engine.queue_callback(notes.enter)
+            torch_internals.call_after_backward(notes.enter)
         return notes
 
 
@@ -99,7 +99,7 @@ class _Notes:
         nothing = torch.zeros_like(next(iter(self.seen.values())))
         seen = torch.stack([self.seen.get(history, nothing).to(nothing) for history in histories])
         if distributed.is_available() and distributed.is_initialized():
-            group = name and distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+            group = torch_internals.process_group(name) if name else None
             distributed.all_reduce(seen, distributed.ReduceOp.MAX, group)
         for history, values in zip(histories, seen.numpy(force=True), strict=True):
             history.advance(values)
@@ -107,7 +107,7 @@ class _Notes:
 
 def expect(handle: Tensor) -> None:
     """Reentrant checkpointing nests backward passes. The one that recomputes takes their notes."""
-    if torch._C._current_graph_task_id() >= 0 and (history := _BY_HANDLE.get(int(handle))):
+    if torch_internals.backward_pass_id() >= 0 and (history := _BY_HANDLE.get(int(handle))):
         history.ledger.notes()
 
 

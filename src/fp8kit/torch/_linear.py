@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8kit._backends.libraries import torch_internals
 from fp8kit.torch import _products
 from fp8kit.torch._history import History, Ledger
 from fp8kit.torch._recipe import ROLES, Recipe, RecipeLike, recipe_of
@@ -65,7 +66,7 @@ class Linear(nn.Linear):
         if history is not None:
             peaks, handle = history.peaks, history.handle if self.training else None
         # FSDP frees a weight until the backward pass. A quantized copy would stay, whole.
-        sharded = getattr(self, "_is_fsdp_managed_module", False)
+        sharded = torch_internals.is_sharded(self)
         return product(input, weight, self.bias, (seeds, peaks, handle), self._recipe._key, sharded)
 
     def extra_repr(self) -> str:
@@ -76,7 +77,7 @@ def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: State, recipe: str, sharded: bool
 ) -> Tensor:
     """The two passes, joined by torch's autograd. Thunder's executor replaces this function."""
-    if torch._C._are_functorch_transforms_active():
+    if torch_internals.in_func_transform():
         raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
     device, autocast = x.device.type, None
     if device != "meta" and torch.is_autocast_enabled(device):

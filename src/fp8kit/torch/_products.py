@@ -11,21 +11,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fp8kit._backends.choose import backend_for
-from fp8kit._backends.libraries import adopt
+from fp8kit._backends.libraries import adopt, torch_internals
 from fp8kit._backends.libraries.torch import TORCH, dtype_for
-from fp8kit._backends.native import _core
 from fp8kit._backends.protocol import NO_RANDOM, Operand, Parts, Random
+from fp8kit._bridges.torch_ops import empty_scaled
 from fp8kit._ops.arguments import storage_of
-from fp8kit._ops.torch_ops import empty_scaled
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.reference import block_scale
 from fp8kit._spec.scheme import Scheme, scale_type
 from fp8kit.torch._history import expect, record
 from fp8kit.torch._recipe import Recipe, recipe_from_key
+from fp8kit.torch._threads import on_torch_threads
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
 
@@ -118,24 +117,16 @@ class _Pass:
     """An op whose kernels run on torch's threads. Eager calls skip the slow dispatcher."""
 
     def __init__(self, compute: Callable[..., tuple[Tensor, ...]]) -> None:
-        @functools.wraps(compute)
-        def run(*arguments: Any) -> tuple[Tensor, ...]:
-            _core.borrow_team(torch.get_num_threads())
-            try:
-                return compute(*arguments)
-            finally:
-                _core.borrow_team(0)
-
-        self._run = run
+        self._run = run = on_torch_threads(compute)
         self.op = torch.library.custom_op(f"fp8kit::{compute.__name__}", run, mutates_args=())
 
     def __call__(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
-        if forward_ad._current_level >= 0:  # compiled, an op would give tangents of zero
+        if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
             raise TypeError("an FP8 Linear has no forward-mode derivative")
         watched = (
             torch.compiler.is_dynamo_compiling()
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+            or torch_internals.dispatch_mode_count()
+            or torch_internals.dynamo_frame_hook()
         )
         return (self.op if watched or type(x) is not Tensor or x.is_meta else self._run)(x, *others)
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
 from fp8kit.torch._history import History
 from fp8kit.torch._linear import Linear
 
 _VERSION = 1
-# What `torch.compile` and the checkpoint wrapper put in names.
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 def scaling_state(model: nn.Module) -> dict[str, Any]:
@@ -72,5 +71,5 @@ def _histories(module: nn.Module) -> dict[str, History]:
         if isinstance(layer, Linear) and layer._history is not None:
             parts = name.split(".")
             kept = (p for i, p in enumerate(parts, 1) if ".".join(parts[:i]) not in wrappers)
-            found[".".join(part for part in kept if part not in _WRAPPED)] = layer._history
+            found[".".join(part for part in kept if part not in WRAPPER_NAMES)] = layer._history
     return found

@@ -13,10 +13,10 @@ from thunder.core.symbol import BoundSymbolTag
 from thunder.core.trace import get_tracectx
 from thunder.extend import OperatorExecutor, register_executor
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fp8kit._backends.libraries.torch import dtype_for
-from fp8kit._ops.casts import cast
+from fp8kit._backends.libraries.torch_internals import pytree
+from fp8kit._bridges.verbs import cast
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.spellings import SPELLINGS
 from fp8kit._version import __version__
@@ -106,8 +106,8 @@ def _operator(name: str, function: Callable[..., Any]) -> Any:
         def proxy(x: Tensor) -> TensorProxy:
             return TensorProxy(like=first, shape=tuple(x.shape), dtype=dtypes.to_dtype(x.dtype))
 
-        results = function(*tree_map_only(TensorProxy, empty, (first, *others)))
-        return tree_map_only(Tensor, proxy, results)
+        results = function(*pytree.tree_map_only(TensorProxy, empty, (first, *others)))
+        return pytree.tree_map_only(Tensor, proxy, results)
 
     return EXECUTOR.register_operator(name, meta=meta, fn=function)
 

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch.autograd import forward_ad
 
+from fp8kit._backends.libraries import torch_internals
 from fp8kit._backends.libraries.numpy import NUMPY, element_named
 from fp8kit._backends.protocol import Array, Gradient, Operand
 from fp8kit._spec.cache import cached
@@ -41,7 +42,7 @@ class _Exported(NamedTuple):
     tensor: torch.Tensor
 
     def __dlpack__(self, **_: object) -> Any:
-        return torch._C._to_dlpack_versioned(self.tensor)
+        return torch_internals.to_dlpack(self.tensor)
 
 
 def refuse_gradient(verb: str) -> NoReturn:
@@ -52,6 +53,8 @@ def refuse_gradient(verb: str) -> NoReturn:
 
 
 class _Verb(torch.autograd.Function):
+    """Gives a verb's result its place in autograd's graph."""
+
     @staticmethod
     def forward(
         ctx: Any, verb: str, gradient: Gradient, compute: Callable[[], Any], *inputs: Array
@@ -67,16 +70,14 @@ class _Verb(torch.autograd.Function):
 
 
 def _why_unreadable(tensor: torch.Tensor) -> str:
-    """The kernels bypass torch's dispatcher, so all that relies on it would go silently wrong."""
+    """Why kernels, which bypass torch's dispatcher, cannot read a tensor; or "" if they can."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return "a sparse or nested one: pass a dense one"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}: pass the plain tensor, such as a DTensor's .to_local()"
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
-        tensor
-    ):
+    if torch_internals.is_func_wrapped(tensor) or torch_internals.is_functionalized(tensor):
         return "one inside vmap or another torch.func transform"
-    if torch._C._is_tracing():
+    if torch_internals.in_jit_trace():
         return "one that torch.jit is tracing: use torch.export"
     if forward_ad.unpack_dual(tensor).tangent is not None:
         return "a dual tensor of forward-mode differentiation"
@@ -162,7 +163,7 @@ class Torch:
     def dot(self, a: Array, b: Array) -> Array:
         if not _keeps_float32(a.is_cuda) and a.device.type != "mps":  # which ignores the setting
             return torch.matmul(a.double(), b.double()).float()
-        with torch._C._DisableAutocast():
+        with torch_internals.autocast_disabled():
             return torch.matmul(a, b)
 
     def fresh_seed(self, like: Array) -> Array:

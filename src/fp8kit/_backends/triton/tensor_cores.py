@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit._backends.libraries import torch_internals
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.protocol import Backend, Operand, Parts
 from fp8kit._backends.triton import cards, constants, product_kernels
@@ -113,7 +114,7 @@ def _by_library(a: _Side, b: _Side, bias: Tensor | None, result: str) -> Tensor:
         scales = [first.view(-1, 1), second.view(1, -1)]
     dtype = dtype_for(result)
     addend = None if bias is None else bias.to(dtype)
-    return torch._scaled_mm(left, right.T, *scales, bias=addend, out_dtype=dtype)  # type: ignore[arg-type, misc]
+    return torch_internals.scaled_mm(left, right.T, *scales, bias=addend, dtype=dtype)
 
 
 def _by_kernel(

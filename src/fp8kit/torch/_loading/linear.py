@@ -1,28 +1,29 @@
-"""A linear layer whose weight stays in FP8."""
+"""A linear layer whose weight stays in FP8. Pickled models name it, so this module must stay."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8kit._backends.libraries.torch import TORCH, words_of
-from fp8kit._backends.native import _core
+from fp8kit._backends.libraries.torch_internals import ConvertingModule, buffers_of, parameters_of
 from fp8kit._backends.native.matrices import Matrices
 from fp8kit._backends.native.product import Streamer
 from fp8kit._backends.protocol import Operand, Parts
-from fp8kit._ops.matmul import matmul
+from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import dequantize
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.weight import LazyWeight
+from fp8kit.torch._threads import on_torch_threads
 
 
-class FrozenLinear(nn.Module):
-    """Codes and scales are buffers of integers, which move with the model and never widen."""
+class FrozenLinear(ConvertingModule):
+    """Its codes and scales are integer buffers, so that `.to` moves them but never casts them."""
 
     codes: Tensor
     scales: Tensor
+    bias: nn.Parameter | None
     _like: Tensor  # empty, in the model's dtype
 
     def __init__(
@@ -50,31 +51,30 @@ class FrozenLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For models that look into their layers."""
+        """The dequantized weight, for models that read it instead of calling the layer."""
         scaled, dtype = self.scaled, self._like.dtype
         meta = torch.empty(scaled.shape, dtype=dtype, device="meta")
         return LazyWeight(meta, self.codes.device, lambda: dequantize(scaled, dtype=dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        # Not `self.bias`: a module's `__getattr__` takes as long as a small product.
-        bias = self._parameters["bias"]
         if torch.compiler.is_compiling():
+            return self._in_general(x, self.bias)
+        return self._eagerly(x)
+
+    @on_torch_threads
+    def _eagerly(self, x: Tensor) -> Tensor:
+        """Take the few-rows kernel directly where it fits, without `matmul`'s checks."""
+        bias, tracked = parameters_of(self)["bias"], x.requires_grad and torch.is_grad_enabled()
+        if tracked or self.activations or not x.is_cpu or type(x) is not Tensor:
             return self._in_general(x, bias)
-        _core.borrow_team(torch.get_num_threads())
-        try:
-            tracked = x.requires_grad and torch.is_grad_enabled()
-            if tracked or self.activations or not x.is_cpu or type(x) is not Tensor:
-                return self._in_general(x, bias)
-            streamer = self._streamer()
-            if streamer is None or not streamer.takes(x.shape):
-                return self._in_general(x, bias)
-            wide = x.dtype is torch.float32
-            y = torch.from_numpy(streamer((x if wide else x.float()).numpy()))
-            if bias is not None:
-                y += bias
-            return y if wide else y.to(x.dtype)
-        finally:
-            _core.borrow_team(0)
+        streamer = self._streamer()
+        if streamer is None or not streamer.takes(x.shape):
+            return self._in_general(x, bias)
+        wide = x.dtype is torch.float32
+        y = torch.from_numpy(streamer((x if wide else x.float()).numpy()))
+        if bias is not None:
+            y += bias
+        return y if wide else y.to(x.dtype)
 
     def _in_general(self, x: Tensor, bias: Tensor | None) -> Tensor:
         left = self.activations.quantize(x) if self.activations else x
@@ -82,29 +82,24 @@ class FrozenLinear(nn.Module):
         return y
 
     def _streamer(self) -> Streamer | None:
-        """It views the buffers' memory, so it is made again whenever that has moved."""
-        codes, scales = self._buffers["codes"], self._buffers["scales"]
+        """The kernel, prepared over the buffers' memory, and again whenever that has moved."""
+        buffers = buffers_of(self)
+        codes, scales = buffers["codes"], buffers["scales"]
         if codes is None or scales is None or not codes.is_cpu:
             return None
         addresses = codes.data_ptr(), scales.data_ptr()
         if self._prepared is None or self._prepared[0] != addresses:
-            factor = Parts(Operand(codes, self.scheme.format, TORCH), scales, self.scheme)
-            self._prepared = addresses, Streamer(Matrices.of(factor, 2))
+            parts = Parts(Operand(codes, self.scheme.format, TORCH), scales, self.scheme)
+            self._prepared = addresses, Streamer(Matrices.of(parts, 2))
         return self._prepared[1]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keeping_words(tensor: Tensor) -> Tensor:
-            """Unlike `.to`, `.type` casts integers too."""
-            if (
-                tensor.is_floating_point()
-                or (probe := fn(tensor[:0].clone())).dtype == tensor.dtype
-            ):
-                return fn(tensor)
-            return tensor.to(probe.device)
-
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        """Codes and scales may move but keep their type, although `.type` casts integers too."""
         self._prepared = None
-        super()._apply(keeping_words, recurse)  # type: ignore[no-untyped-call]
-        return self
+        if tensor.is_floating_point():
+            return convert(tensor)
+        probe = convert(tensor[:0].clone())
+        return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_prepared": None}  # type: ignore[no-untyped-call]

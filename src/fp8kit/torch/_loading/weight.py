@@ -5,21 +5,23 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-# These stay lazy, or else a write to the result would be lost in silence.
+from fp8kit._backends.libraries import torch_internals
+from fp8kit._backends.libraries.torch_internals import pytree
+
+# Views are lazy too, so that a write through one raises instead of changing a temporary copy.
 _VIEWS = ("alias", "detach", "numpy_T", "permute", "select", "slice", "t", "transpose", "view")
 
 
 class LazyWeight(Tensor):
-    """Most only ask for its dtype, which is free. An op gets values for as long as it runs."""
+    """A read-only tensor that dequantizes when an op reads it. Its metadata costs nothing."""
 
-    _meta: Tensor
+    _meta: Tensor  # the shape, strides and dtype
     _compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_internals.no_torch_function
 
     def __new__(cls, meta: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Self:
-        self = cls._make_wrapper_subclass(
+        self = torch_internals.tensor_without_storage(
             cls, meta.shape, meta.stride(), dtype=meta.dtype, device=device
         )
         self._meta, self._compute = meta, compute
@@ -36,8 +38,8 @@ class LazyWeight(Tensor):
         if op.overloadpacket.__name__ in _VIEWS:
             meta = op(first._meta, *rest, **options)
             return cls(meta, first.device, lambda: op(first._compute(), *rest, **options))
-        written = tree_leaves(options.get("out", first)) if op._schema.is_mutable else []
-        if any(isinstance(each, cls) for each in written):
+        targets = pytree.tree_leaves(options.get("out", first))
+        if torch_internals.is_mutating(op) and any(isinstance(each, cls) for each in targets):
             raise TypeError("the weight of a layer from fp8kit.torch.load cannot be changed")
-        arguments, options = tree_map_only(cls, lambda x: x._compute(), (arguments, options))
+        arguments, options = pytree.tree_map_only(cls, lambda x: x._compute(), (arguments, options))
         return op(*arguments, **options)

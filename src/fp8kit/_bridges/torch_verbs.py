@@ -1,4 +1,4 @@
-"""The verbs as torch's tracers see them. Each calls its op, which checks all else when it runs."""
+"""The verbs as torch's tracers see them. Each calls its op, which does the other checks."""
 
 import functools
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.libraries.torch import TORCH, dtype_for
-from fp8kit._ops import torch_ops  # noqa: F401
+from fp8kit._backends.libraries.torch_internals import in_forward_mode
+from fp8kit._bridges import torch_ops  # noqa: F401
 from fp8kit._ops.arguments import require_result, require_word
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._spec.elements import FloatLike, element_of, float_of
@@ -16,6 +17,11 @@ from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.scheme import SchemeLike, scheme_of
 
 _OPS = torch.ops.fp8kit
+
+
+def take(x: object) -> bool:
+    """Whether the ops take this input. In forward mode they would give tangents of zero."""
+    return isinstance(x, Tensor) and not in_forward_mode()
 
 
 def cast(x: Tensor, to: FormatLike | FloatLike, **options: Any) -> Tensor:
@@ -56,7 +62,7 @@ def dequantize(
     scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Tensor | None = None
 ) -> Tensor:
     require_scaled(scaled)
-    return _into(out, _OPS.dequantize(*_factor(scaled), _dtype(dtype)))
+    return _into(out, _OPS.dequantize(*_flattened(scaled), _dtype(dtype)))
 
 
 def matmul(
@@ -70,7 +76,7 @@ def matmul(
     dtype: FloatLike = "float32",
 ) -> Tensor:
     options = accumulator, promote_every, _tensor(initial), _tensor(bias), _dtype(dtype)
-    product: Tensor = _OPS.matmul(*_factor(a), *_factor(b), *options)
+    product: Tensor = _OPS.matmul(*_flattened(a), *_flattened(b), *options)
     return product
 
 
@@ -93,7 +99,7 @@ def _convert(
 def _random(
     x: Tensor, rounding: str, seed: int | Tensor | None, offset: int, bits: Tensor | None
 ) -> tuple[str, Tensor | None, int]:
-    """The seed is drawn outside the op, which is thus pure, and may be merged or run again."""
+    """An op's random arguments. Drawing the seed here keeps the op pure, so it can be rerun."""
     if seed is None and bits is None and rounding == "stochastic":
         seed = TORCH.fresh_seed(x)
     elif seed is not None and not isinstance(seed, Tensor):
@@ -112,7 +118,7 @@ def _tensor(x: Any) -> Tensor | None:
     return None if x is None else torch.as_tensor(x)
 
 
-def _factor(x: Any) -> tuple[Tensor, Tensor | None, str | None]:
+def _flattened(x: Any) -> tuple[Tensor, Tensor | None, str | None]:
     return (x.data, x.scale, x.scheme._key) if isinstance(x, ScaledArray) else (x, None, None)
 
 

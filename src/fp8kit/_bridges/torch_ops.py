@@ -3,15 +3,14 @@
 Formats and schemes travel as their keys, and a seed or an offset as the int64 of the same bits.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
+from fp8kit._backends.libraries.torch_internals import pytree
 from fp8kit._ops import casts, matmul, scaling
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.scaled_array import ARRAYS, ScaledArray
@@ -30,6 +29,8 @@ def _define(
     fake: Callable[..., Any],
     backward: Callable[[Any, Tensor], Any] | None = None,
 ) -> None:
+    """Register an op. Without `backward`, differentiating it raises."""
+
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
@@ -53,27 +54,22 @@ def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], tor
         x: Tensor, to: str, rounding: str, seed: Any, offset: int, overflow: str, bits: Any
     ) -> Tensor:
         random = {"seed": seed, "offset": offset % 2**64, "random_bits": bits}
-        return run(x, element_of(to), rounding=rounding, overflow=overflow, **random)
+        return verb(x, element_of(to), rounding=rounding, overflow=overflow, **random)
 
     def fake(x: Tensor, to: str, *_: Any) -> Tensor:
         return x.new_empty(x.shape, dtype=dtype(x, to))
 
-    run: Callable[..., Tensor] = inspect.unwrap(verb)
     _define(verb.__name__, _CAST, real, fake, _pass_through)
 
 
 _define_cast(casts.cast, lambda x, to: dtype_for(element_of(to)))
 _define_cast(casts.encode, lambda x, to: torch.uint8)
 _define_cast(casts.round, lambda x, to: x.dtype if x.is_floating_point() else torch.float32)
-_decode: Callable[..., Any] = inspect.unwrap(casts.decode)
-_quantize: Callable[..., Any] = inspect.unwrap(scaling.quantize)
-_dequantize: Callable[..., Any] = inspect.unwrap(scaling.dequantize)
-_matmul: Callable[..., Any] = inspect.unwrap(matmul.matmul)
 
 _define(
     "decode",
     "(Tensor codes, str format, ScalarType dtype) -> Tensor",
-    lambda codes, format, dtype: _decode(codes, format, dtype=dtype),
+    lambda codes, format, dtype: casts.decode(codes, format, dtype=dtype),
     lambda codes, format, dtype: codes.new_empty(codes.shape, dtype=dtype),
 )
 
@@ -82,7 +78,7 @@ def _real_quantize(
     x: Tensor, scheme: str, rounding: str, seed: Any, offset: int, scale: Any
 ) -> tuple[Tensor, Tensor]:
     random = {"rounding": rounding, "seed": seed, "offset": offset % 2**64}
-    scaled = _quantize(x, scheme_from_key(scheme), scale=scale, **random)
+    scaled = scaling.quantize(x, scheme_from_key(scheme), scale=scale, **random)
     return scaled.data, scaled.scale
 
 
@@ -105,14 +101,17 @@ _define(
 )
 
 
-def _factor(data: Tensor, scale: Tensor | None, scheme: str | None) -> Tensor | ScaledArray:
+def _operand(data: Tensor, scale: Tensor | None, scheme: str | None) -> Any:
+    """A `ScaledArray` from an op's three arguments for one, or the data if it has no scheme."""
     return ScaledArray(data, scale, scheme_from_key(scheme)) if scheme else data
 
 
 _define(
     "dequantize",
     "(Tensor data, Tensor scale, str scheme, ScalarType dtype) -> Tensor",
-    lambda data, scale, scheme, dtype: _dequantize(_factor(data, scale, scheme), dtype=dtype),
+    lambda data, scale, scheme, dtype: scaling.dequantize(
+        _operand(data, scale, scheme), dtype=dtype
+    ),
     lambda data, scale, scheme, dtype: data.new_empty(data.shape, dtype=dtype),
 )
 
@@ -120,7 +119,7 @@ _define(
 def _real_matmul(*arguments: Any) -> Any:
     names = "accumulator", "promote_every", "initial", "bias", "dtype"
     options = dict(zip(names, arguments[6:], strict=True))
-    return _matmul(_factor(*arguments[:3]), _factor(*arguments[3:6]), **options)
+    return matmul.matmul(_operand(*arguments[:3]), _operand(*arguments[3:6]), **options)
 
 
 def _fake_matmul(*arguments: Any) -> Tensor:
@@ -154,7 +153,7 @@ def _flatten(scaled: ScaledArray) -> tuple[list[Tensor], str]:
 
 def _flatten_with_keys(scaled: ScaledArray) -> tuple[list[Any], str]:
     leaves, key = _flatten(scaled)
-    return list(zip(map(_pytree.GetAttrKey, ARRAYS), leaves, strict=True)), key
+    return list(zip(map(pytree.GetAttrKey, ARRAYS), leaves, strict=True)), key
 
 
 def _unflatten(leaves: Any, key: str) -> ScaledArray:
@@ -162,7 +161,7 @@ def _unflatten(leaves: Any, key: str) -> ScaledArray:
     return ScaledArray._unchecked(**arrays, scheme=scheme_from_key(key))
 
 
-_pytree.register_pytree_node(
+pytree.register_pytree_node(
     ScaledArray,
     _flatten,
     _unflatten,

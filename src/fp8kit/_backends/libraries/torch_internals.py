@@ -1,0 +1,91 @@
+"""Every use of torch's private API. Check this file against each new release of torch.
+
+Most names are aliases: a Python wrapper would slow each verb, and Dynamo would try to compile it.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+pytree = _pytree
+
+# Tracers and transforms
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack  # export and make_fx each push a mode
+dynamo_frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set in compiled calls
+in_jit_trace = torch._C._is_tracing
+in_func_transform = torch._C._are_functorch_transforms_active
+is_func_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+is_functionalized = torch._is_functional_tensor
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
+# The autograd engine
+
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def in_compiled_autograd() -> bool:
+    """Whether the running backward pass is compiled. It avoids Dynamo's slow import."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
+
+
+# Tensors and ops
+
+to_dlpack = torch._C._to_dlpack_versioned
+autocast_disabled = torch._C._DisableAutocast
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+tensor_without_storage = Tensor._make_wrapper_subclass
+
+
+def is_mutating(op: Any) -> bool:
+    """Whether an op writes to one of its arguments."""
+    return bool(op._schema.is_mutable)
+
+
+def scaled_mm(*operands: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The vendor's FP8 product. The operands are two matrices, and then their scales."""
+    return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype)  # type: ignore[misc]
+
+
+# Modules and process groups
+
+# A module's own dictionaries, since its `__getattr__` takes as long as a small product.
+parameters_of = operator.attrgetter("_parameters")
+buffers_of = operator.attrgetter("_buffers")
+
+# What `torch.compile` and the checkpoint wrapper put in the names of modules.
+WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP manages a module's parameters."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def process_group(name: Any) -> "distributed.ProcessGroup":
+    """The group that has this `group_name`."""
+    return distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+
+
+class ConvertingModule(nn.Module):
+    """A module that decides what `.to`, `.cuda`, `.type` and the like do to its tensors."""
+
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(lambda tensor: self._converted(tensor, fn), recurse)  # type: ignore[no-untyped-call]
+        return self

@@ -1,0 +1,13 @@
+"""Makes the verbs and `ScaledArray` known to torch's tracers and to JAX, once those are in use."""
+
+import sys
+
+from fp8kit._ops import scaled_array
+
+
+def _register_with_jax() -> None:
+    if "jax" in sys.modules and "fp8kit._bridges.jax_tree" not in sys.modules:
+        import fp8kit._bridges.jax_tree  # noqa: F401
+
+
+scaled_array.CREATION_HOOKS.append(_register_with_jax)
