@@ -105,9 +105,10 @@ def test_an_exported_program_opens_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
-def test_the_first_tensor_may_be_a_traced_one():
+@pytest.mark.parametrize("modules", ["fp8kit, torch", "fp8kit, jax, torch"])
+def test_the_first_tensor_may_be_a_traced_one(modules):
     program = (
-        "import fp8kit, torch;"
+        f"import {modules};"
         "f = torch.compile(lambda x: fp8kit.quantize(x).T, fullgraph=True, backend='eager');"
         "assert f(torch.ones(2, 3)).scale.shape == (1, 2)"
     )

@@ -7,7 +7,10 @@ from fp8kit._ops import scaled_array
 
 def _register_with_jax() -> None:
     if "jax" in sys.modules and "fp8kit._bridges.jax_tree" not in sys.modules:
-        import fp8kit._bridges.jax_tree  # noqa: F401
+        # Under Dynamo, the import would break the guard that the test above has just made.
+        torch = sys.modules.get("torch")
+        if not (torch and torch.compiler.is_dynamo_compiling()):
+            import fp8kit._bridges.jax_tree  # noqa: F401
 
 
 scaled_array.CREATION_HOOKS.append(_register_with_jax)

@@ -4,14 +4,13 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from fp8kit._ops import casts, scaling
 from fp8kit._ops.matmul import matmul as _matmul
 from fp8kit._ops.scaled_array import ScaledArray
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_Verb = TypeVar("_Verb", bound=Callable[..., Any])
 
 
 @functools.cache  # an import statement in every call would be slow
@@ -21,12 +20,12 @@ def _torch_internals() -> ModuleType:
     return torch_internals
 
 
-def _traceable(verb: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def _traceable(verb: _Verb) -> _Verb:
     """Make a verb work under `torch.compile` and `torch.export`, without importing torch."""
     name = verb.__name__
 
     @functools.wraps(verb)
-    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+    def call(*arguments: Any, **options: Any) -> Any:
         if (torch := sys.modules.get("torch")) is None:
             return verb(*arguments, **options)
         in_dynamo = torch.compiler.is_dynamo_compiling()
@@ -35,16 +34,14 @@ def _traceable(verb: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
 
             first = arguments[0] if arguments else next(iter(options.values()), None)
             if torch_verbs.take(first.data if isinstance(first, ScaledArray) else first):
-                traced: Callable[_Arguments, _Result] = getattr(torch_verbs, name)
-                return traced(*arguments, **options)
+                return getattr(torch_verbs, name)(*arguments, **options)
         # Keep Dynamo out of the kernels, whether it is tracing this frame or waits for the next.
         if in_dynamo or _torch_internals().dynamo_frame_hook():
-            outside: Callable[_Arguments, _Result] = torch.compiler.disable(verb)
-            return outside(*arguments, **options)
+            return torch.compiler.disable(verb)(*arguments, **options)
         return verb(*arguments, **options)
 
     call.__module__ = "fp8kit"  # where pickle finds it
-    return call
+    return call  # type: ignore[return-value]
 
 
 cast = _traceable(casts.cast)

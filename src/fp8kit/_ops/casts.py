@@ -1,20 +1,19 @@
 """`cast`, `round`, `encode` and `decode`: conversions without scales."""
 
-from typing import Any
-
 import numpy as np
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Random
 from fp8kit._ops.arguments import random_source, require_result
+from fp8kit._ops.array_types import ArrayLike, Kind
 from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
 from fp8kit._spec.elements import FLOATS, INTEGERS, FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 
 
 def cast(
-    x: Any,
+    x: ArrayLike[Kind],
     to: FormatLike | FloatLike,
     *,
     rounding: Rounding = "nearest_even",
@@ -23,7 +22,7 @@ def cast(
     offset: int = 0,
     random_bits: Array | None = None,
     out: Array | None = None,
-) -> Array:
+) -> Kind:
     """Round each value once to a format and return that dtype, or widen a format to a float type.
 
     The sign is kept, on zero too where the format has -0. NaN gives NaN, and raises `ValueError`
@@ -77,7 +76,7 @@ def cast(
 
 
 def encode(
-    x: Any,
+    x: ArrayLike[Kind],
     format: FormatLike,
     *,
     rounding: Rounding = "nearest_even",
@@ -86,7 +85,7 @@ def encode(
     offset: int = 0,
     random_bits: Array | None = None,
     out: Array | None = None,
-) -> Array:
+) -> Kind:
     """Round each value once to a format, and return the codes as uint8.
 
     It takes every format in every array library. Options and special values are as in `cast`.
@@ -103,7 +102,7 @@ def encode(
 
 
 def round(
-    x: Any,
+    x: ArrayLike[Kind],
     format: FormatLike,
     *,
     rounding: Rounding = "nearest_even",
@@ -112,7 +111,7 @@ def round(
     offset: int = 0,
     random_bits: Array | None = None,
     out: Array | None = None,
-) -> Array:
+) -> Kind:
     """Round each value once to a format, and keep x's dtype: float32 for integers and bool.
 
     Options and special values are as in `cast`. A finite result that x's dtype cannot hold is an
@@ -147,8 +146,12 @@ def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Arra
 
 
 def decode(
-    codes: Any, format: FormatLike, *, dtype: FloatLike = "float32", out: Array | None = None
-) -> Array:
+    codes: ArrayLike[Kind],
+    format: FormatLike,
+    *,
+    dtype: FloatLike = "float32",
+    out: Array | None = None,
+) -> Kind:
     """The values that uint8 codes stand for in a format.
 
     They are exact where `dtype` holds them, as float32 and float64 always do, and rounded to

@@ -5,8 +5,9 @@ from typing import Any
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
-from fp8kit._backends.protocol import Array, Operand, Parts
+from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
+from fp8kit._ops.array_types import ArrayLike, Kind
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation, Summation
 from fp8kit._spec.elements import FloatLike, float_of
@@ -15,15 +16,15 @@ from fp8kit._spec.scheme import Shape
 
 
 def matmul(
-    a: Any,
-    b: Any,
+    a: ScaledArray[Kind] | ArrayLike[Kind],
+    b: ScaledArray[Kind] | ArrayLike[Kind],
     *,
     accumulator: Accumulator = "float32",
     promote_every: int | None = None,
-    initial: Any = None,
-    bias: Any = None,
+    initial: ArrayLike[Any] | None = None,
+    bias: ArrayLike[Any] | None = None,
     dtype: FloatLike = "float32",
-) -> Array:
+) -> Kind:
     """The product of two arrays' values, with the shapes of `np.matmul`.
 
     On a CPU, a large operand is never copied whole, and a transposed one costs nothing.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 from fp8kit._backends.libraries import adopt, describe
 from fp8kit._backends.protocol import Array, Operand, Parts
 from fp8kit._ops.arguments import require_same_device, storage_of
+from fp8kit._ops.array_types import Held
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
@@ -22,7 +23,7 @@ CREATION_HOOKS: list[Callable[[], None]] = []
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
-class ScaledArray:
+class ScaledArray(Generic[Held]):
     """An array held as `element * scale`, with one scale for each block of the scheme.
 
     `quantize` makes one, and `dequantize` gives its values. It has no arithmetic of its own.
@@ -44,11 +45,11 @@ class ScaledArray:
     __module__ = "fp8kit"
     __array_ufunc__ = None
 
-    data: Array
-    scale: Array
+    data: Held
+    scale: Held
     scheme: Scheme
 
-    def __init__(self, data: Array, scale: Array, scheme: SchemeLike) -> None:
+    def __init__(self, data: Held, scale: Array, scheme: SchemeLike) -> None:
         scheme = scheme_of(scheme)
         elements, scales = describe(data), describe(scale)
         if scales.library is not elements.library:
@@ -68,22 +69,22 @@ class ScaledArray:
         return _fill(object.__new__(ScaledArray), data, scale, scheme)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self: ScaledArray) -> Shape:
         """The data's shape."""
         return tuple(self.data.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self: ScaledArray) -> int:
         """The size of the data and the scales together."""
         return int(self.data.nbytes + self.scale.nbytes)
 
     @property
-    def T(self) -> ScaledArray:  # noqa: N802
+    def T(self) -> ScaledArray[Held]:  # noqa: N802
         """A view with the axes of the data, the scales and the block reversed."""
         return self._reordered(lambda axes: axes[::-1])
 
     @property
-    def mT(self) -> ScaledArray:  # noqa: N802
+    def mT(self) -> ScaledArray[Held]:  # noqa: N802
         """A view with the last two axes swapped."""
         if len(self.shape) < 2:
             raise ValueError(f"mT needs at least two axes; the shape is {self.shape}")

@@ -12,6 +12,7 @@ from fp8kit._ops.arguments import (
     require_same_device,
     storage_of,
 )
+from fp8kit._ops.array_types import ArrayLike, Held, Kind
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Rounding, make_cast
@@ -21,14 +22,14 @@ from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
 
 
 def quantize(
-    x: Any,
+    x: ArrayLike[Kind],
     scheme: SchemeLike = "channel",
     *,
-    scale: Any = None,
+    scale: ArrayLike[Any] | None = None,
     rounding: Rounding = "nearest_even",
     seed: int | Array | None = None,
     offset: int = 0,
-) -> ScaledArray:
+) -> ScaledArray[Kind]:
     """Scale each block into the format's range: `scale = amax / max`, `element = x / scale`.
 
     The arithmetic is float32, and finite input gives a finite result. A block of zeros has scale 1.
@@ -83,8 +84,8 @@ def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operan
 
 
 def dequantize(
-    scaled: ScaledArray, *, dtype: FloatLike = "float32", out: Array | None = None
-) -> Array:
+    scaled: ScaledArray[Held], *, dtype: FloatLike = "float32", out: Array | None = None
+) -> Held:
     """The values `element * scale`: the float32 product, rounded to `dtype`.
 
     A finite element times a finite scale is clamped to the range of `dtype`. A NaN scale makes its

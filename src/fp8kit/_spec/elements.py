@@ -3,14 +3,14 @@
 from typing import Any, TypeAlias
 
 from fp8kit._spec.cache import cached
-from fp8kit._spec.format import Format
+from fp8kit._spec.format import Format, TypeLike
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
 
 Element: TypeAlias = Format | str
 
 # One of `FLOATS`, by its name or as a NumPy, torch or JAX dtype.
-FloatLike: TypeAlias = Any
+FloatLike: TypeAlias = TypeLike
 
 
 class WideFloat:
@@ -41,7 +41,7 @@ def size_of(element: Element) -> int:
     return 1 if isinstance(element, Format) else WIDE[element]
 
 
-def element_of(name_or_dtype: object) -> Element:
+def element_of(name_or_dtype: Any) -> Element:
     """The wide type or the format that a name or dtype stands for."""
     if isinstance(name_or_dtype, Format) or type(name_or_dtype).__hash__ is None:
         return Format.of(name_or_dtype)
@@ -49,7 +49,7 @@ def element_of(name_or_dtype: object) -> Element:
 
 
 @cached
-def _element_named(name_or_dtype: object) -> Element:
+def _element_named(name_or_dtype: Any) -> Element:
     name = type_name(name_or_dtype)
     return name if name is not None and name in WIDE else Format.of(name_or_dtype)
 

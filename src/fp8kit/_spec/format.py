@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, get_args, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias, get_args, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -24,8 +24,14 @@ from fp8kit._spec.spellings import (
     type_name,
 )
 
-# A `Format`, one of its spellings, or its NumPy, torch or JAX dtype.
-FormatLike: TypeAlias = Any
+
+class _TorchDType(Protocol):
+    @property
+    def is_signed(self) -> bool: ...
+
+
+# A type's name, or its NumPy, torch or JAX dtype or scalar type.
+TypeLike: TypeAlias = str | type | np.dtype[Any] | _TorchDType
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -264,6 +270,9 @@ class Format:
         if exponent == 0 and self.zero:
             return mantissa * self.smallest_subnormal
         return math.ldexp(1 + mantissa * self.eps, exponent - self.bias)
+
+
+FormatLike: TypeAlias = Format | TypeLike
 
 
 def formats() -> tuple[Format, ...]:

@@ -95,7 +95,7 @@ def bench_vectors(
 ) -> None:
     """Hard inputs with their expected codes, as CSV."""
     wide, narrow = _types(format, source, None, rounding, overflow)
-    _write(vectors(narrow, wide, rounding, overflow, seed).encode(), output)
+    _write(vectors(narrow, str(wide), rounding, overflow, seed).encode(), output)
 
 
 def _types(

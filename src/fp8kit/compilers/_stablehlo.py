@@ -21,7 +21,7 @@ def module(
 
     def convert(x: jax.Array, seed: jax.Array | None = None) -> object:
         if isinstance(source, Format):
-            return decode(x, source, dtype=target)
+            return decode(x, source, dtype=str(target))
         verb = cast if JAX.has_dtype(target) else encode
         return verb(x, target, rounding=rounding, overflow=overflow, seed=seed)
 

@@ -6,14 +6,14 @@ except ModuleNotFoundError as _error:
     _error.add_note("fp8kit.torch needs PyTorch: install fp8kit with the extra [torch].")
     raise
 
-from fp8kit.torch._convert import convert
+from fp8kit._spec.recipe import Recipe
 from fp8kit.torch._evaluate import evaluate
 from fp8kit.torch._evaluation.results import Evaluation, LayerCost, SchemeCost, TensorCost
-from fp8kit.torch._linear import Linear
 from fp8kit.torch._loading.load import load
-from fp8kit.torch._recipe import Recipe
-from fp8kit.torch._state import load_scaling_state, scaling_state
-from fp8kit.torch._thunder import thunder_executor
+from fp8kit.torch._training.convert import convert
+from fp8kit.torch._training.linear import Linear
+from fp8kit.torch._training.state import load_scaling_state, scaling_state
+from fp8kit.torch._training.thunder import thunder_executor
 
 __all__ = [
     "Evaluation",

@@ -47,7 +47,7 @@ def evaluate(
     ValueError: scheme must be one of 'tensor', 'channel', 'block', 'mxfp8'; got 'tile'
     """
     kinds = [schemes] if isinstance(schemes, str) else list(schemes)
-    known = list(map(Format.of, formats if isinstance(formats, list | tuple) else [formats]))
+    known = list(map(Format.of, formats if isinstance(formats, list | tuple) else [formats]))  # type: ignore[arg-type]
     for kind in kinds:
         require_choice("scheme", kind, get_args(SchemeName))
     if against is not None and (kinds or known or max_kl is not None):

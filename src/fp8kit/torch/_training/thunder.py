@@ -1,4 +1,4 @@
-"""`thunder_executor`: the way in to the modules that import Lightning Thunder."""
+"""`thunder_executor`: imports Lightning Thunder on first use, and explains a failure."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -31,6 +31,6 @@ def thunder_executor() -> "OperatorExecutor":
             f"Lightning Thunder cannot be imported ({error}). Install lightning-thunder, whose "
             f"version 0.2.6 needs torch 2.12 or earlier; this is torch {torch.__version__}"
         ) from error
-    from fp8kit.torch._thunder_ops import EXECUTOR
+    from fp8kit.torch._training.thunder_ops import EXECUTOR
 
     return EXECUTOR

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
-from fp8kit.torch._history import History
-from fp8kit.torch._linear import Linear
+from fp8kit._spec.messages import and_more
+from fp8kit.torch._training.history import History
+from fp8kit.torch._training.linear import Linear
 
 _VERSION = 1
 
@@ -46,8 +47,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         (amax.keys() - histories.keys(), "the model has no layer with delayed scaling named"),
     ):
         if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise ValueError(f"{problem} {min(names)!r}{more}")
+            raise ValueError(f"{problem} {and_more([*map(repr, sorted(names))])}")
     for name, history in histories.items():
         values, shape = amax[name], history.amax.shape
         if not isinstance(values, torch.Tensor) or values.shape != shape:
@@ -60,7 +60,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def _histories(module: nn.Module) -> dict[str, History]:
-    """By the names that the layers have without wrappers, so that a state moves between runs."""
+    """Each history by its layer's name without wrappers, so that a state fits another run."""
     wrappers = {
         f"{name}.module".lstrip(".")
         for name, each in module.named_modules()

@@ -20,11 +20,11 @@ from fp8kit._bridges.torch_ops import empty_scaled
 from fp8kit._ops.arguments import storage_of
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
+from fp8kit._spec.recipe import Recipe, recipe_from_key
 from fp8kit._spec.reference import block_scale
 from fp8kit._spec.scheme import Scheme, scale_type
-from fp8kit.torch._history import expect, record
-from fp8kit.torch._recipe import Recipe, recipe_from_key
 from fp8kit.torch._threads import on_torch_threads
+from fp8kit.torch._training.history import join_outer_pass, record
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
 
@@ -32,13 +32,13 @@ _scale_for = functools.lru_cache(maxsize=4096)(lambda peak, scheme: block_scale(
 
 
 def flattened(x: Tensor) -> Tensor:
-    """A row for each token."""
+    """x as a matrix with a row for each token."""
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 @functools.lru_cache(maxsize=256)
 def _by_columns(scheme: Scheme) -> Scheme:
-    """For a product that sums over a matrix's first axis."""
+    """The scheme with its block transposed, for a product that sums over the first axis."""
     return geometry.permuted(scheme, (1, 0))
 
 
@@ -59,7 +59,7 @@ def _product(a: Parts, b: Parts, dtype: torch.dtype, bias: Tensor | None = None)
 
 
 class _Matrix:
-    """One of the layer's three, quantized on demand for a product along either axis."""
+    """The input, weight or gradient, quantized on demand for a product along either axis."""
 
     def __init__(self, x: Tensor, role: int, step: "_Step") -> None:
         self._x, self._scheme = adopt(flattened(x)), step.recipe._schemes[role]
@@ -80,12 +80,12 @@ class _Matrix:
         return torch.maximum(-low, high).float()
 
     def rows(self) -> Parts:
-        return self._in(self._scheme)
+        return self._quantize(self._scheme)
 
     def columns(self) -> Parts:
-        return self._in(_by_columns(self._scheme))
+        return self._quantize(_by_columns(self._scheme))
 
-    def _in(self, scheme: Scheme) -> Parts:
+    def _quantize(self, scheme: Scheme) -> Parts:
         if scheme not in self._quantized:  # a square block serves both products
             storage, scale = storage_of(scheme.format, TORCH), self._delayed_scale()
             self._quantized[scheme] = self._backend.quantize(
@@ -94,7 +94,10 @@ class _Matrix:
         return self._quantized[scheme]
 
     def _delayed_scale(self) -> Tensor | None:
-        """Inf and NaN get a NaN scale, since the format may have neither."""
+        """The scale that the history gives, or None to take one from the tensor at hand.
+
+        A tensor that holds Inf or NaN must end with a NaN scale, since the format may have neither.
+        """
         if not self._peak:
             return None
         scale, dtype = (
@@ -108,6 +111,8 @@ class _Matrix:
 
 
 class _Step(NamedTuple):
+    """What decides how one call's tensors are quantized. Seeds and peaks are by role."""
+
     recipe: Recipe
     seeds: Tensor | None
     peaks: Tensor | None
@@ -123,12 +128,12 @@ class _Pass:
     def __call__(self, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
         if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
             raise TypeError("an FP8 Linear has no forward-mode derivative")
-        watched = (
+        traced = (
             torch.compiler.is_dynamo_compiling()
             or torch_internals.dispatch_mode_count()
             or torch_internals.dynamo_frame_hook()
         )
-        return (self.op if watched or type(x) is not Tensor or x.is_meta else self._run)(x, *others)
+        return (self.op if traced or type(x) is not Tensor or x.is_meta else self._run)(x, *others)
 
 
 @_Pass
@@ -147,13 +152,13 @@ def linear(
     """The output; x's and the weight's data and scales for the backward pass; and their amax."""
     step = _Step(recipe_from_key(recipe), seeds, peaks)
     if handle is not None:
-        expect(handle)
+        join_outer_pass(handle)
     inputs, weights = _Matrix(x, _INPUT, step), _Matrix(weight, _WEIGHT, step)
     output = _product(inputs.rows(), _transposed(weights.rows()), dtype, bias)
     output.resize_(*x.shape[:-1], len(weight))  # autograd would forbid changing a view in place
 
     def saved(matrix: _Matrix, wanted: bool) -> tuple[Any, Any]:
-        return matrix.columns().arrays if wanted else _nothing(x)
+        return matrix.columns().arrays if wanted else _empty_pair(x)
 
     amax = x.new_empty(0) if peaks is None else torch.stack([inputs.amax, weights.amax])
     return output, *saved(inputs, save_x), *saved(weights, save_weight), amax
@@ -175,8 +180,8 @@ def _(
     known = recipe_from_key(recipe)
     return (
         x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype),
-        *(empty_scaled(flattened(x), _by_columns(known.input)._key) if save_x else _nothing(x)),
-        *(empty_scaled(weight, _by_columns(known.weight)._key) if save_weight else _nothing(x)),
+        *(empty_scaled(flattened(x), _by_columns(known.input)._key) if save_x else _empty_pair(x)),
+        *(empty_scaled(weight, _by_columns(known.weight)._key) if save_weight else _empty_pair(x)),
         x.new_empty(0) if peaks is None else x.new_empty(2, dtype=torch.float32),
     )
 
@@ -196,13 +201,13 @@ def linear_backward(
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x and of the weight, each if the other has been saved.
+    """The gradient of x if the weight was saved, and that of the weight if x was.
 
-    A weight without scales has yet to be quantized. With a handle, the step enters that history.
+    A weight without scales has yet to be quantized. With a handle, amax values are recorded.
     """
     step = _Step(recipe_from_key(recipe), seeds, peaks)
     gradients = _Matrix(gradient, _GRADIENT, step)
-    of_x, of_weight = _nothing(gradient)
+    of_x, of_weight = _empty_pair(gradient)
     if weight is not None:
         if weight_scale is None:
             weights = _Matrix(weight, _WEIGHT, step).columns()
@@ -223,7 +228,7 @@ def _(
     gradient: Tensor, x: Tensor | None, x_scale: object, weight: Tensor | None, *others: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     (*tokens, width), (x_dtype, weight_dtype) = gradient.shape, others[-2:]
-    of_x, of_weight = _nothing(gradient)
+    of_x, of_weight = _empty_pair(gradient)
     if weight is not None:
         of_x = gradient.new_empty(*tokens, weight.shape[1], dtype=x_dtype)
     if x is not None:
@@ -231,5 +236,5 @@ def _(
     return of_x, of_weight
 
 
-def _nothing(like: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_pair(like: Tensor) -> tuple[Tensor, Tensor]:
     return like.new_empty(0), like.new_empty(0)

@@ -7,9 +7,10 @@ from typing import TypeVar
 from torch import distributed, nn
 
 from fp8kit._spec import patterns
-from fp8kit.torch._history import Ledger
-from fp8kit.torch._linear import Linear
-from fp8kit.torch._recipe import RecipeLike, recipe_of
+from fp8kit._spec.messages import and_more
+from fp8kit._spec.recipe import RecipeLike, recipe_of
+from fp8kit.torch._training.history import HistoryGroup
+from fp8kit.torch._training.linear import Linear
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -57,12 +58,12 @@ def convert(
             "you parametrize or shard a layer, and after a lazy one has run; or name them in skip",
             stacklevel=2,
         )
-    ledger = Ledger(None if group is None else group.group_name)
+    histories = HistoryGroup(None if group is None else group.group_name)
     for layer in layers:
         if not isinstance(layer, Linear):
             layer.__class__ = Linear
         assert isinstance(layer, Linear)
-        layer._follow(known, ledger)
+        layer._set_recipe(known, histories)
     # In inference, these two would read their layers' weights and never call the layers.
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer):
@@ -73,7 +74,7 @@ def convert(
 
 
 def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
-    """A module that has several names is skipped by any of them."""
+    """The modules that match, and all within them. Any name of a shared module may match."""
     named = list(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
     for pattern in skip:
@@ -93,13 +94,10 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def _left_out(modules: dict[str, nn.Module]) -> list[str]:
-    """One example of each class. `Conv1D` is what transformers calls GPT-2's linear layers."""
+    """The linear layers that cannot be converted, by class. GPT-2's are called `Conv1D`."""
     by_class: dict[str, list[str]] = {}
     for name, module in modules.items():
         kind = type(module).__name__
         if (isinstance(module, nn.Linear) or kind == "Conv1D") and not _is_plain(module):
-            by_class.setdefault(kind, []).append(name)
-    return [
-        f"{first!r}{f' and {len(others)} more' if others else ''} ({kind})"
-        for kind, (first, *others) in by_class.items()
-    ]
+            by_class.setdefault(kind, []).append(repr(name))
+    return [f"{and_more(names)} ({kind})" for kind, names in by_class.items()]

@@ -57,7 +57,7 @@ class Recipe:
     gradient_rounding: Rounding
     history: int
 
-    if TYPE_CHECKING:  # no fields of the dataclass
+    if TYPE_CHECKING:  # hidden at run time, so that the dataclass does not make them fields
         _schemes: tuple[Scheme, ...]
         _roundings: tuple[Rounding, ...]
         _key: str  # for `recipe_from_key`; exported programs hold these
@@ -96,7 +96,7 @@ class Recipe:
         return Recipe(**preset | changes)
 
     def _label(self) -> str:
-        """The preset's name, where it is one."""
+        """The recipe for display: a preset's name, or else its fields."""
         return repr(next((name for name in get_args(Preset) if Recipe.of(name) == self), self))
 
     def __getstate__(self) -> dict[str, Any]:

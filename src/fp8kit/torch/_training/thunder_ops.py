@@ -20,7 +20,7 @@ from fp8kit._bridges.verbs import cast
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.spellings import SPELLINGS
 from fp8kit._version import __version__
-from fp8kit.torch import _linear
+from fp8kit.torch._training import product
 
 EXECUTOR = OperatorExecutor("fp8kit", version=__version__)
 register_executor(EXECUTOR)
@@ -97,7 +97,7 @@ for _method in ("half", "bfloat16", "double"):
 
 
 def _operator(name: str, function: Callable[..., Any]) -> Any:
-    """Thunder learns the shapes of the results from a run on the meta device."""
+    """Register a function with Thunder, which learns result shapes from a run on meta tensors."""
 
     def empty(x: TensorProxy) -> Tensor:
         return torch.empty(x.shape, dtype=_dtype(x), device="meta")
@@ -112,26 +112,26 @@ def _operator(name: str, function: Callable[..., Any]) -> Any:
     return EXECUTOR.register_operator(name, meta=meta, fn=function)
 
 
-_forward = _operator("fp8kit_linear_forward", _linear.forward_pass)
-_backward = _operator("fp8kit_linear_backward", _linear.backward_pass)
+_forward = _operator("fp8kit_linear_forward", product.forward_pass)
+_backward = _operator("fp8kit_linear_backward", product.backward_pass)
 _layer = EXECUTOR.register_operator(
     "fp8kit_linear", like=lambda *arguments: _forward(*arguments)[0]
 )
 
 
 def _wants_gradient(x: Any) -> bool:
-    """`requires_grad` can be trusted only on the inputs of a trace, which have a history."""
+    """Thunder sets `requires_grad` reliably only on a trace's inputs, which have a `history`."""
     return x is not None and (x.requires_grad or x.history is None)
 
 
 def _product(x: Any, weight: Any, bias: Any, state: Any, recipe: Any, sharded: Any) -> Any:
     autocast = get_compile_data().autocast_stack.get_dtype_for_device_if_enabled(x.device.type)
-    dtype = _linear.output_dtype(_dtype(x), _dtype(weight), autocast and _dtype(autocast))
+    dtype = product.output_dtype(_dtype(x), _dtype(weight), autocast and _dtype(autocast))
     return _layer(x, weight, bias, state, pyval(recipe), dtype, False, False, bool(sharded))
 
 
-def _keep(seeds: Any) -> None:
-    """Thunder's checkpointing would draw them again, without restoring the generator."""
+def _save_seeds(seeds: Any) -> None:
+    """Save the seeds: Thunder's checkpointing would redraw them from an unrestored generator."""
     for line in get_tracectx().bound_symbols:
         if any(result.name == seeds.name for result in line.flat_proxy_outs):
             line.tags.discard(BoundSymbolTag.RECOMPUTE_IN_BACKWARD)
@@ -141,7 +141,7 @@ def _keep(seeds: Any) -> None:
 def _layer_with_gradient(x: Any, weight: Any, bias: Any, state: Any, *settings: Any) -> Any:
     recipe, dtype, *_, sharded = settings
     if (seeds := state[0]) is not None:
-        _keep(seeds)
+        _save_seeds(seeds)
     for_x, for_weight, for_bias = map(_wants_gradient, (x, weight, bias))
     output, saved = _forward(x, weight, bias, state, recipe, dtype, for_x, for_weight, sharded)
     of_output = prims.get_grad(output)
@@ -157,4 +157,4 @@ EXECUTOR.register_implementation(
     execution_transform=lambda *arguments: _forward(*arguments)[0],
     grad_transform=_layer_with_gradient,
 )
-EXECUTOR._lookasides[_linear.product] = _product
+EXECUTOR._lookasides[product.with_autograd] = _product

@@ -1,0 +1,63 @@
+"""`Linear`: `nn.Linear` with FP8 operands in all three products."""
+
+import torch
+from torch import Tensor, nn
+
+from fp8kit._backends.libraries import torch_internals
+from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
+from fp8kit.torch._training.history import History, HistoryGroup
+from fp8kit.torch._training.product import scaled_product
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`, whose output and both gradients are products of quantized matrices.
+
+    Parameters stay wide, and the bias and its gradient are not quantized. Sums are `"native"`.
+    Inf or NaN in a block makes NaN of every result that the block enters. With delayed scaling on
+    several ranks, `convert` the whole model, so that its layers share one collective.
+
+    >>> layer = Linear(2, 1, bias=False, recipe="mxfp8")
+    >>> _ = nn.init.ones_(layer.weight)
+    >>> layer(torch.tensor([1.0, 0.3])).item()
+    1.3125
+    """
+
+    __module__ = "fp8kit.torch"
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: RecipeLike = "current",
+    ) -> None:
+        known = recipe_of(recipe)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._set_recipe(known, HistoryGroup())
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the layer quantizes. `convert` changes it."""
+        return self._recipe
+
+    def _set_recipe(self, recipe: Recipe, group: HistoryGroup) -> None:
+        # Pickled models hold these two attributes by name.
+        self._recipe = recipe
+        self._history = History(group, recipe.history) if recipe.history else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return scaled_product(
+            input,
+            self.weight,
+            self.bias,
+            self._recipe,
+            self._history,
+            training=self.training,
+            sharded=torch_internals.is_sharded(self),
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self._recipe._label()}"

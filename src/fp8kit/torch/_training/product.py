@@ -1,0 +1,143 @@
+"""The differentiable scaled product, which every kind of FP8 layer calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8kit._backends.libraries import torch_internals
+from fp8kit._spec.recipe import ROLES, Recipe
+from fp8kit.torch._training import passes
+from fp8kit.torch._training.history import History
+
+# Seeds for stochastic rounding, and a history's peaks and handle.
+State = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def scaled_product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    history: History | None = None,
+    *,
+    training: bool = True,
+    sharded: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias`, with quantized operands in this product and in both gradients'.
+
+    Args:
+        history: Where delayed scales come from. Without one, they come from the tensors at hand.
+        training: Whether the backward pass advances the history.
+        sharded: Save the wide weight and quantize it again in the backward pass. FSDP frees that
+            one in between, whereas a quantized copy would stay in memory, unsharded.
+    """
+    if x.is_nested or x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+        found = "a nested tensor" if x.is_nested else tuple(x.shape)
+        raise RuntimeError(f"the input must have shape (..., {weight.shape[-1]}); got {found}")
+    if x.device != weight.device:
+        raise RuntimeError(f"the input is on {x.device} and the weight on {weight.device}")
+    seeds = peaks = handle = None
+    # The backward pass's seed is drawn here too, where checkpointing restores the generator.
+    if "stochastic" in recipe._roundings:
+        seeds = torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
+    if history is not None:
+        peaks, handle = history.peaks, history.handle if training else None
+    return with_autograd(x, weight, bias, (seeds, peaks, handle), recipe._key, sharded)
+
+
+def with_autograd(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: State, recipe: str, sharded: bool
+) -> Tensor:
+    """The two passes, joined by torch's autograd. Thunder's executor replaces this function."""
+    if torch_internals.in_func_transform():
+        raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
+    device, autocast = x.device.type, None
+    if device != "meta" and torch.is_autocast_enabled(device):
+        autocast = torch.get_autocast_dtype(device)
+    dtype = output_dtype(x.dtype, weight.dtype, autocast)
+    wanted = [
+        torch.is_grad_enabled() and each is not None and each.requires_grad
+        for each in (x, weight, bias)
+    ]
+    settings = recipe, dtype, *wanted, sharded
+    output: Tensor = _Product.apply(x, weight, bias, *state, settings)  # type: ignore[no-untyped-call]
+    return output
+
+
+def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
+    """The dtype that `nn.Linear` gives. Autocast changes only this, not what is quantized."""
+    if autocast is not None and x.is_floating_point and torch.float64 not in (x, weight):
+        return autocast
+    if x != weight:
+        raise RuntimeError(f"the input is {x} and the weight {weight}: use one dtype")
+    return x
+
+
+def forward_pass(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: State,
+    recipe: str,
+    dtype: torch.dtype,
+    for_x: bool,
+    for_weight: bool,
+    sharded: bool,
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The output, and the tensors that `backward_pass` needs. `for_x` asks for x's gradient."""
+    seeds, peaks, handle = state
+    output, *saved, amax = passes.linear(
+        x, weight, bias, recipe, *state, dtype, for_weight, for_x and not sharded
+    )
+    inputs = saved[:2] if for_weight else [None, None]
+    weights = ([weight, None] if sharded else saved[2:]) if for_x else [None, None]
+    return output, (*inputs, *weights, seeds, peaks, None if handle is None else amax, handle)
+
+
+def backward_pass(
+    gradient: Tensor,
+    saved: tuple[Any, ...],
+    recipe: str,
+    x_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    for_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, the weight and the bias. The last is at least float32."""
+    x, x_scale, weight, weight_scale, *state = saved
+    of_x, of_weight = passes.linear_backward(
+        gradient, x, x_scale, weight, weight_scale, recipe, *state, x_dtype, weight_dtype
+    )
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    return (
+        None if weight is None else of_x,
+        None if x is None else of_weight,
+        passes.flattened(gradient).sum(0, dtype=wide) if for_bias else None,
+    )
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        seeds: Tensor | None,
+        peaks: Tensor | None,
+        handle: Tensor | None,
+        settings: tuple[Any, ...],
+    ) -> Any:
+        recipe, dtype, for_x, for_weight, for_bias, sharded = settings
+        output, saved = forward_pass(
+            x, weight, bias, (seeds, peaks, handle), recipe, dtype, for_x, for_weight, sharded
+        )
+        ctx.save_for_backward(*saved)
+        ctx.settings = recipe, x.dtype, weight.dtype, for_bias
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():  # `once_differentiable` can give zeros instead of an error
+            raise RuntimeError("an FP8 Linear has no second derivative: drop create_graph=True")
+        return *backward_pass(gradient, ctx.saved_tensors, *ctx.settings), *[None] * 4
