@@ -6,10 +6,17 @@ from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit.checkpoint._checks import headers, values
-from fp8kit.checkpoint._checks.loaders import LOADERS, LoaderName
+from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
 from fp8kit.checkpoint._dialects.parse import Layer, parse
 from fp8kit.checkpoint._files import PathLike, load
-from fp8kit.checkpoint._results import CheckpointError, Finding, Report
+from fp8kit.checkpoint._results import (
+    UNVERIFIED,
+    CheckpointError,
+    Finding,
+    Report,
+    Verdict,
+    faults_in,
+)
 
 
 def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: int = 1) -> Report:
@@ -47,9 +54,10 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
 
     loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
     findings = headers.review(parsed, loaders, ranks)
-    if len({f.loader for f in findings if f.loader and f.severity == "fault"}) < len(loaders):
-        findings = [headers.as_warning(f) if f.loader else f for f in findings]
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
+    verdicts = {known.name: _verdict(known.name, findings) for known in loaders}
+    if set(verdicts.values()) != {"fails"}:
+        findings = [headers.as_warning(f) if f.loader else f for f in findings]
 
     sizes: Counter[str] = Counter()
     for name, tensor in parsed.source.tensors.items():
@@ -61,7 +69,15 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
         sizes=dict(sizes.most_common()),
         loaders={known.name: known.version for known in loaders},
         findings=tuple(sorted(findings, key=lambda finding: finding.severity)),
+        verdicts=verdicts,
     )
+
+
+def _verdict(loader: str, findings: list[Finding]) -> Verdict:
+    own = [finding for finding in findings if finding.loader in (None, loader)]
+    if faults_in(own):
+        return "fails"
+    return "unverified" if any(finding.code == UNVERIFIED for finding in own) else "loads"
 
 
 def _scheme_name(layer: Layer) -> str:

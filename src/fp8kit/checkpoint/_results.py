@@ -1,13 +1,16 @@
 """What the checkpoint functions return and raise."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from fp8kit._spec.messages import and_more
 
+UNVERIFIED = "unverified"  # the code of a finding that says why a verdict is not known
 QUANTIZE_AGAIN = "Quantize the original model again"
+
+Verdict = Literal["loads", "fails", "unverified"]
 
 
 class CheckpointError(ValueError):
@@ -49,6 +52,8 @@ class Report:
         sizes: The bytes of tensor data in each type.
         loaders: The loaders whose rules were applied, with the versions that those describe.
         findings: Faults first.
+        verdicts: For each of those loaders, `"loads"`, `"fails"` or `"unverified"`. A finding with
+            the code `"unverified"` says why that is, and what would settle it.
     """
 
     __module__ = "fp8kit.checkpoint"
@@ -58,6 +63,7 @@ class Report:
     sizes: Mapping[str, int]
     loaders: Mapping[str, str]
     findings: tuple[Finding, ...]
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fp8kit import checkpoint
-from fp8kit.checkpoint._checks.loaders import LoaderName
+from fp8kit.checkpoint._checks.loaders.registry import LoaderName
 from fp8kit.checkpoint._results import by_kind
 from fp8kit.cli import options
 from fp8kit.cli.text import plain, size, with_flags

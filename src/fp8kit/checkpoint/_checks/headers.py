@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fp8kit._spec.elements import FLOATS
-from fp8kit.checkpoint._checks import limits
-from fp8kit.checkpoint._checks.loaders import LOADERS, Loader
+from fp8kit.checkpoint._checks.loaders.loader import Loader
+from fp8kit.checkpoint._checks.loaders.registry import LOADERS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint, parse
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._results import Finding
+from fp8kit.checkpoint._results import UNVERIFIED, Finding
 
 _REPAIR = "Run `fp8kit convert`, which writes the names and the configuration afresh"
 
@@ -38,7 +38,7 @@ def review(parsed: ParsedCheckpoint, loaders: Sequence[Loader], ranks: int = 1) 
     findings = [*parsed.faults, *_completeness(parsed.source)]
     if parsed.declaration.schemes is None:
         findings += [*_layers(parsed), *_unlisted(parsed)]
-    return findings + [f for loader in loaders for f in limits.apply(loader, parsed, ranks)]
+    return findings + [f for loader in loaders for f in loader.review(parsed, ranks)]
 
 
 def review_result(
@@ -51,6 +51,7 @@ def review_result(
         if finding.loader in parsed.loaders[1:] or finding.code == "missing-tensor"
         else finding
         for finding in review(parsed, [LOADERS[name] for name in parsed.loaders])
+        if finding.code != UNVERIFIED or finding.loader in parsed.loaders[:1]
     ]
 
 

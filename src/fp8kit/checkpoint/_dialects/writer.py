@@ -6,7 +6,7 @@ from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
-from fp8kit.checkpoint._files import FileTensor, planned
+from fp8kit.checkpoint._files import FileTensor, Source, planned
 
 
 class LayerParts(NamedTuple):
@@ -37,6 +37,10 @@ class Writer:
     scale_name = "weight_scale"
     input_scale_name = "input_scale"
     scalar_shape: Shape = ()
+
+    def keeps(self, source: Source, weight: FileTensor) -> str | None:
+        """Why this dialect's loaders need a Linear's weight left wide, if they do."""
+        return None
 
     def scale_type(self, model: Element) -> Element:
         """The type of scales that are not powers of two, given the model's."""

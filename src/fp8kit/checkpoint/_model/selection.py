@@ -1,16 +1,18 @@
 """Which weights to quantize."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fp8kit._spec import patterns
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.messages import as_keywords
 from fp8kit.checkpoint._files import FileTensor, Source
-from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._results import CheckpointError
 
 
-def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, FileTensor], dict[str, str]]:
+def select(
+    source: Source, skip: Sequence[str], keeps: Callable[[Source, FileTensor], str | None]
+) -> tuple[dict[str, FileTensor], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason."""
     try:
         tests = {pattern: patterns.matcher(pattern) for pattern in skip}
@@ -32,13 +34,15 @@ def select(source: Source, skip: Sequence[str]) -> tuple[dict[str, FileTensor], 
             continue
         if role not in ("linear", "Conv1D"):  # the rules then refuse a Conv1D, and say why
             skipped[name] = role
+        elif reason := keeps(source, tensor):
+            skipped[name] = reason
         elif asked is not None or tensor.element not in FLOATS or not tensor.size:
             unfit = f"of type {tensor.element}" if tensor.size else "empty"
             skipped[name] = unfit if asked is None else f"--skip {asked}"
-            held_back.add(unit_of(tensor.module))
+            held_back.add(unit_of(source, tensor.module))
         else:
             chosen[tensor.module] = tensor
-    for module in [module for module in chosen if unit_of(module) in held_back]:
+    for module in [module for module in chosen if unit_of(source, module) in held_back]:
         skipped[chosen.pop(module).name] = "fused with a skipped layer"
     return chosen, skipped
 
@@ -49,7 +53,7 @@ def skip_list(source: Source, plain: Iterable[FileTensor]) -> list[str]:
     for tensor in plain:
         role = structure.role_of(tensor, source)
         if role and tensor.name != tensor.module and not structure.is_token_table(tensor):
-            modules.append(tensor.module)
+            modules += [tensor.module, *vllm.skip_names(source, tensor.module)]
         if role == "fused experts":
             modules.append(tensor.module.rpartition(".")[0])
         elif role and (experts := structure.experts_of(tensor.module)):
@@ -57,6 +61,6 @@ def skip_list(source: Source, plain: Iterable[FileTensor]) -> list[str]:
     return list(dict.fromkeys(modules + structure.tied_heads(source)))
 
 
-def unit_of(module: str) -> str:
+def unit_of(source: Source, module: str) -> str:
     """The same name for all modules that loaders need to be quantized together or not at all."""
-    return structure.experts_of(module) or structure.fused_group(module)[0]
+    return structure.experts_of(module) or vllm.fused_group(source, module)[0]

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model import vllm
 
 Role = Literal[
     "linear",
@@ -53,19 +54,6 @@ _TIED_HEADS = {
     "gpt_neox_japanese": "embed_out",
 }
 
-# Layers that vLLM joins along N, in its order.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-_FUSED_WITH = {member: group for group in FUSED for member in group}
-
 
 def role_of(tensor: FileTensor, source: Source) -> Role | None:
     """The role of a weight matrix, or of a stack of experts. Other tensors have none."""
@@ -85,7 +73,7 @@ def role_of(tensor: FileTensor, source: Source) -> Role | None:
         return "router"
     if leaf.endswith("expert_gate"):
         return "gate"
-    if leaf == "eh_proj" or parts[-2:] == ["indexer", "weights_proj"]:
+    if vllm.never_quantized(source, tensor.module):
         return "never quantized by vLLM"
     if any(map(_PROJECTOR.fullmatch, parts)):
         return "projector"
@@ -103,12 +91,6 @@ def role_of(tensor: FileTensor, source: Source) -> Role | None:
 
 def _is_transposed(tensor: FileTensor) -> bool:
     return tensor.module.endswith("c_attn") and tensor.shape[1] == 3 * tensor.shape[0]
-
-
-def fused_group(module: str) -> tuple[str, ...]:
-    """The modules, this one included, that become one matrix. Some may not exist."""
-    parent, dot, leaf = module.rpartition(".")
-    return tuple(f"{parent}{dot}{member}" for member in _FUSED_WITH.get(leaf, (leaf,)))
 
 
 def experts_of(module: str) -> str | None:

@@ -14,7 +14,7 @@ from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import LayerParts
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load
-from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model import vllm
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._model.selection import select, skip_list, unit_of
 from fp8kit.checkpoint._results import CheckpointError, Finding
@@ -104,7 +104,7 @@ def folder_choices(scheme: str, activations: Activations) -> list[Choice]:
 
 def assign(source: Source, choice: Choice, skip: Sequence[str] = ()) -> Assignment:
     """Decide what becomes of each tensor. Only headers are read."""
-    chosen, skipped = select(source, skip)
+    chosen, skipped = select(source, skip, WRITERS[choice.dialect].keeps)
     if not chosen:
         reasons = ", ".join(dict.fromkeys(skipped.values()))
         why = f"every matrix is skipped ({reasons})" if skipped else "no 2-D tensor is a *.weight"
@@ -118,10 +118,10 @@ def assign(source: Source, choice: Choice, skip: Sequence[str] = ()) -> Assignme
             own = "float32" if weight.element == "float64" else weight.element
             model_type = declared if declared in ("bfloat16", "float16") else own
             scheme = Scheme(FORMAT, preset.block, scale_format=writer.scale_type(model_type))
-        group = structure.fused_group(module) if writer.fuses else (module,)
+        group = vllm.fused_group(source, module) if writer.fuses else (module,)
         peers = tuple(chosen[member] for member in group if member in chosen)
         parts = writer.parts(weight, scheme, choice.activations)
-        return AssignedLayer(weight, scheme, peers, unit_of(module), parts)
+        return AssignedLayer(weight, scheme, peers, unit_of(source, module), parts)
 
     kept = skip_list(source, (source.tensors[name] for name in skipped))
     quantization = writer.config(preset, choice.activations, list(chosen), kept)

@@ -1,0 +1,1 @@
+"""What each loader can load, one module each."""

@@ -1,0 +1,9 @@
+"""The list of loaders."""
+
+from typing import Literal
+
+from fp8kit.checkpoint._checks.loaders import comfyui, transformers, vllm
+
+LoaderName = Literal["transformers", "vllm", "comfyui"]
+
+LOADERS = {module.LOADER.name: module.LOADER for module in (transformers, vllm, comfyui)}
