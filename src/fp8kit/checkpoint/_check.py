@@ -6,20 +6,30 @@ from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit.checkpoint._checks import headers, values
+from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
+from fp8kit.checkpoint._dialects.declaration import Declaration
 from fp8kit.checkpoint._dialects.parse import Layer, parse
 from fp8kit.checkpoint._files import PathLike, load
+from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._results import (
     UNVERIFIED,
     CheckpointError,
     Finding,
     Report,
+    UnknownMethodError,
     Verdict,
     faults_in,
 )
 
 
-def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: int = 1) -> Report:
+def check(
+    path: PathLike,
+    *,
+    loader: LoaderName | None = None,
+    tensor_parallel: int = 1,
+    rehearse: bool = False,
+) -> Report:
     """Find what would make a checkpoint fail to load, or load with the wrong values.
 
     Every tensor is read once, in bounded memory. A damaged file is a finding too; only a path that
@@ -28,9 +38,11 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
     Args:
         path: A folder, a safetensors file or a name on the Hub.
         loader: Whose limits to apply. By default, those of all the loaders that the dialect is for:
-            they are then faults if none of them loads it, and warnings otherwise.
+            they are then faults if all of them fail, and warnings otherwise.
         tensor_parallel: The number of devices that vLLM splits the model over. Above 1, it implies
             `loader="vllm"`.
+        rehearse: Run the installed transformers on the headers. This is done unasked for an
+            architecture that fp8kit does not know. A checkpoint's own code is never run.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -45,14 +57,18 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
         raise ValueError(f"`tensor_parallel` must be at least 1; got {ranks}")
     if ranks > 1 and (loader := loader or "vllm") != "vllm":
         raise ValueError(f"the tensor-parallel rules are vllm's, and the loader is {loader}")
+    if rehearse and loader not in (None, transformers.LOADER.name):
+        raise ValueError(f"`rehearse` runs transformers, and the loader is {loader}")
     try:
         parsed = parse(load(path))
     except CheckpointError as error:
-        remedy = "Nothing else can be checked until this is put right"
-        finding = Finding("unreadable", os.fspath(path), str(error), remedy)
-        return Report(dialect="unknown", schemes={}, sizes={}, loaders={}, findings=(finding,))
+        return _unread(os.fspath(path), error, (loader,) if loader else Declaration.loaders)
 
     loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
+    if rehearse and transformers.LOADER not in loaders:
+        loaders.append(transformers.LOADER)
+    if transformers.LOADER in loaders:
+        consult_transformers(parsed.source, rehearse)
     findings = headers.review(parsed, loaders, ranks)
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
     verdicts = {known.name: _verdict(known.name, findings) for known in loaders}
@@ -70,6 +86,19 @@ def check(path: PathLike, *, loader: LoaderName | None = None, tensor_parallel: 
         loaders={known.name: known.version for known in loaders},
         findings=tuple(sorted(findings, key=lambda finding: finding.severity)),
         verdicts=verdicts,
+    )
+
+
+def _unread(path: str, error: CheckpointError, loaders: tuple[str, ...]) -> Report:
+    if isinstance(error, UnknownMethodError):
+        remedy = "Load it, and compare its outputs with the original model's"
+        finding = Finding(UNVERIFIED, path, str(error), remedy, "warning")
+    else:
+        remedy = "Nothing else can be checked until this is put right"
+        finding = Finding("unreadable", path, str(error), remedy)
+    verdicts = {loader: _verdict(loader, [finding]) for loader in loaders}
+    return Report(
+        dialect="unknown", schemes={}, sizes={}, loaders={}, findings=(finding,), verdicts=verdicts
     )
 
 

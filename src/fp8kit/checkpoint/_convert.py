@@ -12,12 +12,14 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Scheme, scale_type
+from fp8kit.checkpoint._checks.headers import refusable
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import PathLike, load, planned
 from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.selection import skip_list
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, refusal
 from fp8kit.checkpoint._writing.plan import Plan, assemble, out_path
@@ -54,9 +56,10 @@ def convert(
     require_choice("dialect", dialect, get_args(Dialect))
     target = out_path(out)
     parsed = parse(load(source)).require_values()
+    consult_transformers(parsed.source)
     plan = _make_plan(parsed, target, WRITERS[dialect])
     findings = [*require_finite_scales(parsed), *_losses(parsed, WRITERS[dialect]), *plan.review()]
-    if not force and (faults := faults_in(findings)):
+    if not force and (faults := refusable(findings)):
         working = " or ".join(f"`dialect={name!r}`" for name in _alternatives(parsed, target))
         advice = (
             f"Use {working}" if working else "`fp8kit dequantize` gives a checkpoint that loads"
@@ -90,7 +93,9 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
             return [Step(tensor, planned(name, "bfloat16", tensor.shape))]
         return [Step(tensor, tensor)]
 
-    modules = [layer.weight.module for layer in layers.values()]
+    modules = [
+        name for layer in layers.values() for name in structure.aliases(layer.weight, source)
+    ]
     quantization = writer.config(
         first.scheme, first.activations, modules, skip_list(source, plain.values())
     )

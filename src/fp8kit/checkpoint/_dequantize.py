@@ -8,8 +8,10 @@ from fp8kit._spec.spellings import type_name
 from fp8kit.checkpoint._checks import values
 from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._files import FileTensor, ModelDtype, PathLike, load, planned
+from fp8kit.checkpoint._model.experts import stacks_to_restore
 from fp8kit.checkpoint._results import CheckpointError, Summary
 from fp8kit.checkpoint._writing.plan import assemble, out_path
+from fp8kit.checkpoint._writing.restack import Restack
 from fp8kit.checkpoint._writing.run import Progress, run
 from fp8kit.checkpoint._writing.steps import Dequantize, Step
 
@@ -26,6 +28,7 @@ def dequantize(
 ) -> Summary:
     """Write an FP8 checkpoint of any dialect as a plain one, without scales or markers.
 
+    Experts go back into stacks where the plain model needs that, as Llama 4 does.
     Each FP8 weight becomes `element * scale`, as in `fp8kit.dequantize`. No other tensor loses
     precision: those of 16 bits are widened for `"float32"`, and the rest are copied. A missing,
     misshapen or non-finite scale raises `CheckpointError`, as does a weight beyond the range of
@@ -63,12 +66,17 @@ def dequantize(
             if isinstance(place, dict):
                 place |= {key: wide for key in ("dtype", "torch_dtype") if key in place}
     wanted = parsed.layers.keys() | parsed.plain.keys()
+    steps = {name: step_for(tensor) for name, tensor in model.tensors.items() if name in wanted}
+    for stack in stacks_to_restore(model, {name: step.result for name, step in steps.items()}):
+        parts = [[steps.pop(matrix.name) for matrix in expert] for expert in stack.experts]
+        result = planned(stack.name, parts[0][0].result.element, stack.shape)
+        steps[stack.name] = Restack(parts[0][0].source, result, parts)
     plan = assemble(
         model,
         target,
         None,
         {"command": "dequantize", "dtype": wide},
-        ((tensor, [step_for(tensor)]) for name, tensor in model.tensors.items() if name in wanted),
+        ((step.source, [step]) for step in steps.values()),
         config,
         changed,
         {},

@@ -9,8 +9,10 @@ from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.elements import WIDE
 from fp8kit._spec.format import Format
+from fp8kit.checkpoint._checks.values import require_finite_scales
+from fp8kit.checkpoint._dialects.experts import parse_unstacked
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
-from fp8kit.checkpoint._files import FileTensor, PathLike, load
+from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load
 from fp8kit.checkpoint._results import CheckpointError
 
 
@@ -32,6 +34,13 @@ def open(path: PathLike) -> Mapping[str, Any]:
     {'w': ScaledArray(shape=(1, 2), scheme=Scheme('float8_e4m3fn', (1, -1)))}
     """
     return _Tensors(parse(load(path)).require_values())
+
+
+def open_for_running(source: Source) -> ParsedCheckpoint:
+    """A checkpoint whose scales are all sound, with one layer for each matrix of an expert."""
+    parsed = parse_unstacked(source)
+    require_finite_scales(parsed)
+    return parsed
 
 
 class _Tensors(Mapping[str, Any]):

@@ -19,6 +19,10 @@ class CheckpointError(ValueError):
     __module__ = "fp8kit.checkpoint"
 
 
+class UnknownMethodError(CheckpointError):
+    """A checkpoint is quantized in a way that fp8kit cannot read. Nothing says it is damaged."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """One thing that is wrong with a checkpoint, or may be.

@@ -26,10 +26,16 @@ def check(
     tensor_parallel: Annotated[
         int, typer.Option(metavar="N", help="The number of devices that vLLM is to use.")
     ] = 1,
+    rehearse: options.Rehearse = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every finding as JSON.")] = False,
 ) -> None:
-    """Tell whether a checkpoint will load correctly. The exit status is 1 if it will not."""
-    report = checkpoint.check(path, loader=loader, tensor_parallel=tensor_parallel)
+    """Tell whether a checkpoint will load correctly. The exit status is 1 if it will not.
+
+    An unverified checkpoint gives 0.
+    """
+    report = checkpoint.check(
+        path, loader=loader, tensor_parallel=tensor_parallel, rehearse=rehearse
+    )
     findings = (dataclasses.replace(f, remedy=with_flags(f.remedy)) for f in report.findings)
     report = dataclasses.replace(report, findings=tuple(findings))
     if as_json:
@@ -55,5 +61,19 @@ def _lines(report: checkpoint.Report) -> list[str]:
             lines.append(f"  and {more} more of this kind, which --json lists")
         lines += [f"  Remedy: {remedy}." for remedy in dict.fromkeys(f.remedy for f in shown)]
     counts = Counter(finding.severity for finding in report.findings)
-    verdict = "No fault found" if report.ok else "It will not load correctly"
-    return [*lines, "", f"{verdict} (faults: {counts['fault']}, warnings: {counts['warning']})"]
+    lines += ["", *(f"{loader}: {verdict}" for loader, verdict in report.verdicts.items())]
+    return [
+        *lines,
+        f"{_conclusion(report)} (faults: {counts['fault']}, warnings: {counts['warning']})",
+    ]
+
+
+def _conclusion(report: checkpoint.Report) -> str:
+    verdicts = set(report.verdicts.values())
+    if not report.ok:
+        return "It will not load correctly"
+    if verdicts <= {"loads"}:
+        return "No fault found"
+    if loading := [loader for loader, verdict in report.verdicts.items() if verdict == "loads"]:
+        return f"It loads in {' and '.join(loading)}"
+    return "Unverified: it is not known whether it loads"

@@ -8,6 +8,9 @@ Source = Annotated[str, typer.Argument(help="A folder, a safetensors file or a n
 Out = Annotated[str, typer.Argument(help="A folder, or a .safetensors file.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Plan and check, and write nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Write a result that would load wrongly.")]
+Rehearse = Annotated[
+    bool, typer.Option("--rehearse", help="Run the installed transformers on the headers.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at OUT.")]
 Scheduler = Annotated[
     str | None,

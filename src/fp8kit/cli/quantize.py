@@ -21,7 +21,7 @@ def quantize(
     ] = None,
     dialect: Annotated[
         Dialect | None,
-        typer.Option(help="By default compressed-tensors, or comfyui if OUT is a file."),
+        typer.Option(help="By default compressed-tensors if that loads, or comfyui for a file."),
     ] = None,
     skip: Annotated[
         list[str] | None,
@@ -29,9 +29,14 @@ def quantize(
             metavar="PATTERN", help="Keep these modules: a glob, or re:REGEX. Repeatable."
         ),
     ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Quantize these, though kept by default. Repeatable."),
+    ] = None,
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Tell loaders not to quantize activations.")
     ] = False,
+    rehearse: options.Rehearse = False,
     dry_run: options.DryRun = False,
     force: options.Force = False,
     overwrite: options.Overwrite = False,
@@ -44,7 +49,9 @@ def quantize(
         scheme=scheme,
         dialect=dialect,
         skip=skip or (),
+        include=include or (),
         weights_only=weights_only,
+        rehearse=rehearse,
         dry_run=dry_run,
         force=force,
         overwrite=overwrite,

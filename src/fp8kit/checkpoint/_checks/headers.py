@@ -8,10 +8,12 @@ from typing import Any
 from fp8kit._spec.elements import FLOATS
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS
+from fp8kit.checkpoint._checks.loaders.transformers import BYPASSED_HOOK
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint, parse
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._results import UNVERIFIED, Finding
+from fp8kit.checkpoint._model.architecture import architecture_of
+from fp8kit.checkpoint._results import UNVERIFIED, Finding, faults_in
 
 _REPAIR = "Run `fp8kit convert`, which writes the names and the configuration afresh"
 
@@ -45,7 +47,10 @@ def review_result(
     source: Source, tensors: Iterable[FileTensor], config: dict[str, Any] | None
 ) -> list[Finding]:
     """The findings on what is to be made of `source`. Only the main loader's limits are faults."""
-    parsed = parse(Source(source.path, {t.name: t for t in tensors}, config, absent=source.absent))
+    named = {tensor.name: tensor for tensor in tensors}
+    parsed = parse(
+        dataclasses.replace(source, tensors=named, config=config, shards={}, folder=None)
+    )
     return [
         as_warning(finding)
         if finding.loader in parsed.loaders[1:] or finding.code == "missing-tensor"
@@ -53,6 +58,11 @@ def review_result(
         for finding in review(parsed, [LOADERS[name] for name in parsed.loaders])
         if finding.code != UNVERIFIED or finding.loader in parsed.loaders[:1]
     ]
+
+
+def refusable(findings: Iterable[Finding]) -> list[Finding]:
+    """The faults for which a result is not written. Under a bypassed hook, the weights do load."""
+    return [finding for finding in faults_in(findings) if finding.code != BYPASSED_HOOK]
 
 
 def as_warning(finding: Finding) -> Finding:
@@ -107,19 +117,16 @@ def _unlisted(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     declaration, source = parsed.declaration, parsed.source
     if not declaration.by_exception:
         return
-    roles = {
-        tensor.module: structure.role_of(tensor, source)
+    kept = {
+        tensor.module: (structure.role_of(tensor, source), structure.aliases(tensor, source))
         for tensor in parsed.plain.values()
         if tensor.element in FLOATS
     }
-    if source.setting("tie_word_embeddings") and "lm_head" in structure.tied_heads(source):
-        architectures = str((source.config or {}).get("architectures"))
-        if re.search("CausalLM|LMHead", architectures):
-            roles["lm_head"] = "output head"
-    for module, role in roles.items():
+    kept |= {head: ("output head", [head]) for head in _tied_heads(source)}
+    for module, (role, names) in kept.items():
         if role is None or role in ("embedding", "norm", "Conv1D", "fused experts", "not a Linear"):
             continue
-        if all(map(declaration.scaling_of, structure.aliases(module))):
+        if all(map(declaration.scaling_of, names)):
             cause = "it is not quantized and not on the skip list, so loaders expect a scale for it"
             remedy = f"Add {module} to the skip list, or run `fp8kit convert`"
             finding = Finding("not-on-skip-list", f"{module}.weight", cause, remedy)
@@ -127,6 +134,18 @@ def _unlisted(parsed: ParsedCheckpoint) -> Iterator[Finding]:
                 yield finding
             elif declaration.by_class:
                 yield as_warning(finding)  # only some loaders and models have a Linear there
+
+
+def _tied_heads(source: Source) -> list[str]:
+    """The Linear layers that take their weight from the embeddings."""
+    if known := architecture_of(source):
+        tied = [
+            name for name in structure.absent_linears(source, known.own) if name in known.own.tied
+        ]
+        return [name for name in tied if "#" not in name]
+    generates = re.search("CausalLM|LMHead", source.class_name or "")
+    tied_head = source.setting("tie_word_embeddings") and "lm_head.weight" not in source.tensors
+    return ["lm_head"] if generates and tied_head else []
 
 
 def _completeness(source: Source) -> Iterator[Finding]:

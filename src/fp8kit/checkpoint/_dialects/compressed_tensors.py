@@ -12,6 +12,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     Declaration,
     LayerScaling,
     any_of,
+    as_pattern,
     block_of,
     kind_of,
     names_in,
@@ -20,7 +21,7 @@ from fp8kit.checkpoint._dialects.declaration import (
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._results import UnknownMethodError
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
@@ -30,7 +31,9 @@ def read(source: Source) -> Declaration | None:
     if (settings := source.quantization).get("quant_method") != WRITER.name:
         return None
     if settings.get("transform_config"):
-        raise CheckpointError("the weights were rotated (transform_config): fp8kit cannot undo it")
+        raise UnknownMethodError(
+            "the weights were rotated (transform_config): fp8kit cannot undo it"
+        )
     named, by_class, classes = [], [], []
     groups = object_in(settings, "config_groups")
     for name in groups:
@@ -65,7 +68,7 @@ def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
     weights, inputs = object_in(group, "weights"), object_in(group, "input_activations")
     if any(weights.get(key, key == "symmetric") != value for key, value in _FP8.items()):
         found = {key: weights.get(key) for key in _FP8}
-        raise CheckpointError(f"config group {name} has {found}, and FP8 is {_FP8}")
+        raise UnknownMethodError(f"config group {name} has {found}, and FP8 is {_FP8}")
     activations: Activations = "dynamic" if inputs.get("dynamic") else "static"
     activations = activations if inputs else "none"
     match weights.get("strategy") or "tensor":
@@ -78,7 +81,7 @@ def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
         case "group":
             return LayerScaling(block_of([1, weights.get("group_size")]), activations)
         case other:
-            raise CheckpointError(f"config group {name} has the unknown strategy {other!r}")
+            raise UnknownMethodError(f"config group {name} has the unknown strategy {other!r}")
 
 
 class _CompressedTensors(Writer):
@@ -116,7 +119,7 @@ class _CompressedTensors(Writer):
             "quant_method": "compressed-tensors",
             "format": format,
             "quantization_status": "compressed",
-            "ignore": [*kept, *_patterns(quantized, kept)],
+            "ignore": [*map(_entry, kept), *_patterns(quantized, kept)],
             "config_groups": {"group_0": group},
         }
 
@@ -124,10 +127,14 @@ class _CompressedTensors(Writer):
 WRITER = _CompressedTensors()
 
 
-def _patterns(quantized: list[str], kept: list[str]) -> list[str]:
-    """Patterns for the kept modules that a loader may know by other names than the files do.
+def _entry(module: str) -> str:
+    return f"re:{as_pattern(module)}" if "#" in module else module
 
-    transformers matches `ignore` against its own names, and in multimodal models those differ.
+
+def _patterns(quantized: list[str], kept: list[str]) -> list[str]:
+    """Patterns for the kept modules whose names differ among loaders and their versions.
+
+    Those are the experts, and the modules of multimodal models. None matches a quantized module.
     """
     multimodal = any(structure.tower_of(m) or "language_model" in m for m in kept + quantized)
     patterns = []
@@ -136,11 +143,9 @@ def _patterns(quantized: list[str], kept: list[str]) -> list[str]:
         if tower := structure.tower_of(module):
             patterns.append(rf"(.*\.)?{re.escape(tower)}(\.|$)")
             patterns.append(r"(.*\.)?((vision|audio)_tower|\w*projector)(\.|$)")
-        elif module.endswith("_moe.gate"):
-            patterns.append(r".*\.mlp\.(gate|router)$")
         elif module.endswith(".experts"):
             patterns.append(rf"(.*\.)?{bare}\.")
-        elif multimodal and not structure.experts_of(module):
+        elif multimodal and not (structure.experts_of(module) or "#" in module):
             patterns.append(rf"(.*\.)?{bare}$")
     # Every expert of a layer has the same fate, so one stands for all.
     others = {structure.experts_of(module) or module: module for module in quantized}.values()

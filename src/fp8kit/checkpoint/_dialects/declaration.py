@@ -42,6 +42,7 @@ class Declaration:
         by_exception: Whether every Linear is quantized unless a skip list says otherwise.
         by_class: Whether that holds for any `nn.Linear`, even one that serves as a router.
         skip_list: That list as vLLM reads it, where it takes exact names only.
+        renames_skip_list: Whether transformers renames the list's entries as it does tensors.
         targets: The classes besides Linear that are quantized.
         reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
         markers: Tensors that hold the declaration.
@@ -56,6 +57,7 @@ class Declaration:
     by_exception: bool = False
     by_class: bool = False
     skip_list: frozenset[str] | None = None
+    renames_skip_list: bool = False
     targets: tuple[str, ...] = ()
     reshapes_scales: bool = False
     markers: frozenset[str] = frozenset()
@@ -89,6 +91,11 @@ def block_of(sizes: object) -> Shape:
     ):
         raise CheckpointError(f"the quantization config's block size is not valid: {sizes!r}")
     return tuple(sizes)
+
+
+def as_pattern(module: str) -> str:
+    """A regular expression for just this module, in whose name # stands for any number."""
+    return r"\d+".join(map(re.escape, module.split("#"))) + "$"
 
 
 def any_of(patterns: Iterable[str], then: str = "") -> Callable[[str], object]:

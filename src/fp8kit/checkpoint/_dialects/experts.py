@@ -6,15 +6,17 @@ from fp8kit._spec import geometry
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.experts import unstack
 
 
 def parse_unstacked(source: Source) -> ParsedCheckpoint:
     """Parse a checkpoint, require its values, and take its stacks of experts apart."""
+    architecture_of(source)  # while all tensors are at hand
     # A stack in FP8 is paired with its scale first, and taken apart afterwards.
     fp8 = {name: t for name, t in source.tensors.items() if isinstance(t.element, Format)}
     wide = {name: t for name, t in source.tensors.items() if name not in fp8}
-    wide = unstack(dataclasses.replace(source, tensors=wide)).tensors
+    wide = unstack(dataclasses.replace(source, tensors=wide), "any").tensors
     parsed = parse(dataclasses.replace(source, tensors=wide | fp8)).require_values()
     for name, stack in fp8.items():
         parts = unstack(dataclasses.replace(source, tensors={name: stack})).tensors

@@ -1,5 +1,7 @@
 """`quant_method` "fp8" and "mxfp8": DeepSeek, Qwen, Mistral, AutoFP8 and transformers' own."""
 
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fp8kit._spec.format import Format
@@ -11,12 +13,14 @@ from fp8kit.checkpoint._dialects.declaration import (
     Declaration,
     LayerScaling,
     any_of,
+    as_pattern,
     block_of,
     kind_of,
     names_in,
 )
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model.architecture import architecture_of
 
 
 def read(source: Source) -> Declaration | None:
@@ -40,12 +44,12 @@ def read(source: Source) -> Declaration | None:
 
     # transformers prefers the first key and matches loosely; vLLM prefers the second.
     first, second = (names_in(settings, k) for k in ("modules_to_not_convert", "ignored_layers"))
-    loose = tuple(first or second)
-    starts = any_of(loose, r"(?:(?<=\.)|(?=\.|$))")
+    loose = first or second
+    skips = _loose_matcher(loose)
 
     def scaling_of(module: str) -> LayerScaling | None:
         head = not loose and module.endswith("lm_head") and not _is_fp8(source, module)
-        return None if head or starts(module) or module.endswith(loose) else scaling
+        return None if head or skips(module) else scaling
 
     return Declaration(
         "mxfp8" if mx else "fp8",
@@ -53,8 +57,27 @@ def read(source: Source) -> Declaration | None:
         ("weight_scale_inv", "scale", "qscale_weight", *(() if block else ("weight_scale",))),
         by_exception=True,
         skip_list=frozenset(second or first),
+        renames_skip_list=True,
         targets=("Embedding",) if settings.get("modules_to_convert") else (),
     )
+
+
+def _loose_matcher(entries: Sequence[str]) -> Callable[[str], bool]:
+    """As in transformers, an entry is a name's end, or a regular expression for its first parts."""
+    listed = set(entries)
+    starts = any_of((e for e in entries if re.search(r"[^\w.]", e)), r"(?:(?<=\.)|(?=\.|$))")
+    lengths = sorted({len(entry) for entry in entries})
+    return lambda module: (
+        not listed.isdisjoint(_beginnings(module))
+        or any(module[-length:] in listed for length in lengths)
+        or bool(starts(module))
+    )
+
+
+def _beginnings(module: str) -> Iterator[str]:
+    """A name's first parts, with and without the dot that follows them."""
+    for dot in re.finditer(r"\.", module):
+        yield from (module[: dot.start()], module[: dot.end()])
 
 
 def _is_fp8(source: Source, module: str) -> bool:
@@ -71,18 +94,42 @@ class _Fp8(Writer):
     scale_name = "weight_scale_inv"
     input_scale_name = "activation_scale"
 
+    def keeps(self, source: Source, weight: FileTensor) -> str | None:
+        known = architecture_of(source)
+        place = known and known.own.place(weight.name)
+        module = place.modules[0] if place else weight.module
+        if re.search(r"weight\b|\.scale\b", module):
+            return "transformers takes part of its name for a tensor's"
+        if not (known and place) or place.kind == "stack":
+            return None
+        if place.kind == "linear subclass":
+            return "on a GPU, transformers has no FP8 form of its class"
+        if ".experts." in module:
+            return "on a GPU, transformers has no FP8 form of these experts"
+        return (
+            "transformers keeps it in float32"
+            if _loose_matcher(known.own.float32)(module)
+            else None
+        )
+
     def config(
         self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
     ) -> dict[str, Any]:
         mx = kind_of(scheme) == "mxfp8"
+        # An entry that transformers would also find in a quantized name is pinned to its own.
+        names = {re.sub(r"experts\.\d+", "experts.0", name) for name in quantized}
+        starts = {start for name in names for start in _beginnings(name)}
+        lengths = {len(module) for module in kept}
+        taken = starts | {name[-length:] for name in names for length in lengths}
+        pinned = [as_pattern(m) if m in taken or "#" in m else m for m in kept]
         return {
             "quant_method": "mxfp8" if mx else "fp8",
             "fmt": "e4m3",
             "activation_scheme": "static" if activations == "static" else "dynamic",
             "weight_block_size": list(scheme.block) if scheme.block else None,
             **({"scale_fmt": "ue8m0"} if mx else {}),
-            "modules_to_not_convert": kept,
-            "ignored_layers": kept,
+            "modules_to_not_convert": pinned,
+            "ignored_layers": [module for module in kept if "#" not in module],
         }
 
 

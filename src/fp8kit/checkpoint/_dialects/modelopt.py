@@ -13,7 +13,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     object_in,
 )
 from fp8kit.checkpoint._files import Source, folders
-from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._results import UnknownMethodError
 
 _ALGORITHMS = {
     "FP8": LayerScaling(None, "static"),
@@ -35,7 +35,7 @@ def read(source: Source) -> Declaration | None:
         settings = object_in(own, "quantization")
     algorithm = str(settings.get("quant_algo"))
     if (scaling := _ALGORITHMS.get(algorithm.upper())) is None:
-        raise CheckpointError(
+        raise UnknownMethodError(
             f"ModelOpt's quant_algo {algorithm} is not one of its FP8 forms: "
             + ", ".join(_ALGORITHMS)
         )

@@ -6,7 +6,7 @@ from fp8kit.checkpoint._dialects import comfyui, compressed_tensors, fp8, modelo
 from fp8kit.checkpoint._dialects.declaration import SILENT, Declaration
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
-from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._results import UnknownMethodError
 
 # Each module has `read(source)`, which returns None unless it recognises the checkpoint, and may
 # have a `WRITER` and a `METADATA_KEY`. They are asked in this order, and the first writer that
@@ -30,7 +30,7 @@ def declaration_of(source: Source) -> Declaration:
         if isinstance(declaration := dialect.read(source), Declaration):
             return declaration
     if source.quantization:
-        raise CheckpointError(
+        raise UnknownMethodError(
             f"config.json has the quant_method {source.quantization.get('quant_method')!r}; "
             "fp8kit reads compressed-tensors, fp8, mxfp8 and modelopt"
         )

@@ -61,5 +61,5 @@ class Writer:
     def config(
         self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
     ) -> dict[str, Any] | None:
-        """`quantization_config`, given the modules that are quantized and those that are not."""
+        """`quantization_config`, given all names of the quantized modules, and the skip list."""
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -45,6 +46,7 @@ class FileTensor(NamedTuple):
         element: safetensors' own tag for a type that can only be copied, such as "C64".
         content: The bytes of a small planned tensor.
         rows: If it is a matrix of rows picked from the stored tensor, their numbers.
+        transpose_of: If it is the transpose of some columns of a stored matrix, that one's width.
     """
 
     name: str
@@ -55,6 +57,7 @@ class FileTensor(NamedTuple):
     offset: int = 0
     content: bytes | None = None
     rows: tuple[int, ...] | None = None
+    transpose_of: int | None = None
 
     @property
     def size(self) -> int:
@@ -63,6 +66,23 @@ class FileTensor(NamedTuple):
     @property
     def module(self) -> str:
         return self.name.removesuffix(".weight")
+
+    def matrix(self, number: int) -> FileTensor:
+        """One matrix of a stack."""
+        nbytes = self.nbytes // self.shape[0]
+        return self._replace(
+            shape=self.shape[1:], nbytes=nbytes, offset=self.offset + number * nbytes
+        )
+
+    def transposed(self, first: int, count: int) -> FileTensor:
+        """The transpose of a run of a matrix's columns."""
+        (height, width), size = self.shape, size_of(self.element)
+        return self._replace(
+            shape=(count, height),
+            nbytes=count * height * size,
+            offset=self.offset + first * size,
+            transpose_of=width,
+        )
 
     def with_rows(self, rows: tuple[int, ...]) -> FileTensor:
         """A matrix of some of its rows, which may repeat. All axes but the last count as rows."""
@@ -90,12 +110,27 @@ class FileTensor(NamedTuple):
             self._replace(rows=None).read_into(span, int(picked.min()) * width)
             rest[:] = span[picked - picked.min()].reshape(-1)[start % width :][: rest.size]
             return
-        descriptor, position = os.open(self.path, os.O_RDONLY), self.offset + start
+        if self.transpose_of is None:
+            self._read_runs([(rest, self.offset + start)])
+            return
+        size, width = size_of(self.element), self.nbytes // self.shape[0]
+        first, stop = start // width, -(-(start + rest.size) // width)
+        columns = np.empty((self.shape[1], stop - first), RAW_WORDS.dtype(self.element))
+        places = itertools.count(self.offset + first * size, self.transpose_of * size)
+        self._read_runs(zip(columns.view(np.uint8), places, strict=False))
+        rest[:] = columns.T.ravel().view(np.uint8)[start % width :][: rest.size]
+
+    def _read_runs(self, runs: Iterable[tuple[RawArray, int]]) -> None:
+        """Fill each array of bytes from its position in the file."""
+        descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            while rest.size:
-                if not (count := os.preadv(descriptor, [rest.data], position)):
-                    raise CheckpointError(f"{self.path} was cut short while {self.name} was read")
-                rest, position = rest[count:], position + count
+            for rest, position in runs:
+                while rest.size:
+                    if not (count := os.preadv(descriptor, [rest.data], position)):
+                        raise CheckpointError(
+                            f"{self.path} was cut short while {self.name} was read"
+                        )
+                    rest, position = rest[count:], position + count
         finally:
             os.close(descriptor)
 

@@ -27,6 +27,8 @@ class Source:
         shards: Each safetensors file's metadata.
         absent: The tensors that the index lists and no shard has.
         folder: Where its config and tokenizer are, unless it is a lone file.
+        sentence_model: Whether it is a model of sentence-transformers.
+        facts: What has been worked out of its config so far, such as its architecture.
     """
 
     path: Path
@@ -36,6 +38,19 @@ class Source:
     index: Path | None = None
     absent: tuple[str, ...] = ()
     folder: Path | None = None
+    sentence_model: bool = False
+    facts: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def model_type(self) -> str | None:
+        found = (self.config or {}).get("model_type")
+        return found if isinstance(found, str) else None
+
+    @property
+    def class_name(self) -> str | None:
+        """The first of config.json's `architectures`."""
+        names = (self.config or {}).get("architectures")
+        return names[0] if isinstance(names, list) and names and isinstance(names[0], str) else None
 
     def setting(self, *keys: str) -> Any:
         """The first of these keys in the language model's configuration, or else the whole's."""
@@ -127,4 +142,5 @@ def load(location: PathLike) -> Source:
         index,
         tuple(name for name in listed if name not in tensors),
         folder,
+        bool(folder and (folder / "modules.json").exists()),
     )

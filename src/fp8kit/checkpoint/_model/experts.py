@@ -1,47 +1,100 @@
 """Experts that are stacked in 3-D tensors, seen as one matrix each: the form that keeps scales."""
 
 import dataclasses
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model.architecture import architecture_of
+from fp8kit.checkpoint._model.layout import Layout, template
 
-# Model types for which transformers 5.27 stacks `experts.<i>.gate_proj` and `up_proj` in this very
-# layout on loading. Others interleave or transpose their stacks, which are therefore left alone.
-_MODEL_TYPES = (
-    *("afmoe", "cohere2_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1"),
-    *("ernie4_5_moe", "exaone_moe", "flex_olmo", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
-    *("hunyuan_v1_moe", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next"),
-)
-# What each expert's rows are, and the axis that has the hidden size.
-_STACKS = {"gate_up_proj": (("gate_proj", "up_proj"), 2), "down_proj": (("down_proj",), 1)}
+# The stacks of a module that transformers takes apart, with each expert's matrices. Those are
+# transposed, and stand side by side.
+_APART: dict[str, tuple[str, ...]] = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "down_proj": ("down_proj",),
+}
 
 
-def unstack(source: Source) -> Source:
-    """The same bytes, with a tensor for each matrix of each expert."""
-    if source.setting("model_type") not in _MODEL_TYPES:
+def unstack(source: Source, method: str | None = None) -> Source:
+    """The same bytes, with a tensor for each matrix of each expert, if transformers takes those.
+
+    It stacks most models' experts again on loading. Others it takes apart only under some
+    quant_methods: these are unstacked if `method` is one of them, or is "any".
+    """
+    stacks = (tensor for tensor in source.tensors.values() if len(tensor.shape) == 3)
+    if not (any(stacks) and (known := architecture_of(source))):
         return source
-    hidden = source.count("hidden_size")
-    parts = [part for tensor in source.tensors.values() for part in _parts(tensor, hidden)]
+    parts = [
+        p for t in source.tensors.values() for p in _parts(t, known.own, source, method) or (t,)
+    ]
     tensors = {part.name: part for part in parts}
     return dataclasses.replace(source, tensors=tensors) if len(tensors) == len(parts) else source
 
 
-def _parts(tensor: FileTensor, hidden: int | None) -> Iterator[FileTensor]:
-    experts, _, leaf = tensor.name.rpartition(".")
-    members, axis = _STACKS.get(leaf, ((), 0))
-    stacked = experts.endswith(".mlp.experts") and members and len(tensor.shape) == 3
-    if not (stacked and tensor.size and tensor.shape[axis] == hidden) or (
-        tensor.shape[1] % len(members)
-    ):
-        yield tensor
+def _parts(
+    stack: FileTensor, layout: Layout, source: Source, method: str | None
+) -> list[FileTensor]:
+    place = layout.place(stack.name) if len(stack.shape) == 3 and stack.size else None
+    if not place or place.kind != "stack" or place.action:
+        return []
+    experts, _, leaf = stack.name.rpartition(".")
+    count, rows, columns = stack.shape
+    methods = methods_apart(layout, place.modules[0])
+    if methods and method in (*methods, "any") and columns % len(members := _APART[leaf]) == 0:
+        width = columns // len(members)
+        return [
+            stack.matrix(expert).transposed(n * width, width)._replace(name=name)
+            for expert in range(count)
+            for n, member in enumerate(members)
+            for name in [f"{experts}.{expert}.{member}.weight"]
+        ]
+    for members in (tuple(rule.members) for rule in layout.renames if rule.action == "stack"):
+        if layout.place(f"{experts}.0.{members[0]}.weight") != place._replace(action="stack"):
+            continue
+        # Some checkpoints hold the transposes of their model's stacks.
+        hidden = stack.shape[1 if leaf == "down_proj" else 2]
+        if rows % len(members) or hidden != source.count("moe_latent_size", "hidden_size"):
+            return []
+        finer = stack._replace(shape=(count * len(members), rows // len(members), columns))
+        names = (f"{experts}.{e}.{member}.weight" for e in range(count) for member in members)
+        return [finer.matrix(number)._replace(name=name) for number, name in enumerate(names)]
+    return []
+
+
+def methods_apart(layout: Layout, module: str) -> list[str]:
+    """The quant_methods under which a module's experts, if it is among any, are Linear layers."""
+    match = re.match(r".*\bexperts\b", module)
+    return list(layout.experts_apart.get(template(match[0]), ())) if match else []
+
+
+class Stack(NamedTuple):
+    """A 3-D tensor made of the transposes of matrices: those of an expert stand side by side."""
+
+    name: str
+    experts: list[list[FileTensor]]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        rows, columns = self.experts[0][0].shape
+        return len(self.experts), columns, rows * len(self.experts[0])
+
+
+def stacks_to_restore(source: Source, weights: Mapping[str, FileTensor]) -> Iterator[Stack]:
+    """The stacks that the plain model needs in place of these weights' experts, if whole."""
+    found = [name for name in weights if name.endswith(".experts.0.down_proj.weight")]
+    if not (found and (known := architecture_of(source))):
         return
-    count, rows, columns = tensor.shape
-    nbytes = tensor.nbytes // count // len(members)
-    for number in range(count * len(members)):
-        expert, member = divmod(number, len(members))
-        yield tensor._replace(
-            name=f"{experts}.{expert}.{members[member]}.weight",
-            shape=(rows // len(members), columns),
-            nbytes=nbytes,
-            offset=tensor.offset + number * nbytes,
-        )
+    for first in found:
+        place, experts = known.own.place(first), first.removesuffix(".0.down_proj.weight")
+        if not (place and methods_apart(known.own, place.modules[0])):
+            continue
+        count = len({name.split(".")[-3] for name in weights if name.startswith(f"{experts}.")})
+        for leaf, members in _APART.items():
+            names = [[f"{experts}.{e}.{member}.weight" for member in members] for e in range(count)]
+            kinds = {
+                (w.element, w.shape) if (w := weights.get(n)) else None for e in names for n in e
+            }
+            if len(kinds) == 1 and None not in kinds:
+                yield Stack(f"{experts}.{leaf}", [[weights[n] for n in each] for each in names])

@@ -1,64 +1,117 @@
-"""Which weights to quantize."""
+"""Which weights to quantize, and what to tell loaders of the others."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from fp8kit._spec import patterns
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.messages import as_keywords
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import structure, vllm
+from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._results import CheckpointError
 
 
+class Wishes(NamedTuple):
+    """The user's patterns for modules to keep wide, and for ones to quantize against custom."""
+
+    skip: Sequence[str] = ()
+    include: Sequence[str] = ()
+
+
 def select(
-    source: Source, skip: Sequence[str], keeps: Callable[[Source, FileTensor], str | None]
+    source: Source, wishes: Wishes, keeps: Callable[[Source, FileTensor], str | None]
 ) -> tuple[dict[str, FileTensor], dict[str, str]]:
-    """The weights to quantize, by module; and the other matrices, by name, with the reason."""
-    try:
-        tests = {pattern: patterns.matcher(pattern) for pattern in skip}
-    except ValueError as error:
-        raise CheckpointError(f"`skip` {error}") from None
-    modules = [*(t.module for t in source.tensors.values()), *structure.tied_heads(source)]
-    for pattern, test in tests.items():
-        if not any(map(test, [*modules, *source.tensors])):
-            hint = patterns.advice(pattern)
-            option = as_keywords({"skip": pattern})
-            raise CheckpointError(f"{option} matches no tensor of {source.path}: {hint}")
+    """The weights to quantize, by module; and the other matrices, by name, with the reason.
+
+    `keeps` gives a dialect's own reasons to leave a Linear wide.
+    """
+    matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
+    skips = _matcher(
+        "skip", wishes.skip, source, [*source.tensors, *structure.absent_heads(source)]
+    )
+    scalable = [name for name, tensor in matrices.items() if len(tensor.shape) == 2]
+    includes = _matcher("include", wishes.include, source, scalable)
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
-    for name, tensor in source.tensors.items():
+    for name, tensor in matrices.items():
         role = structure.role_of(tensor, source)
-        asked = next((p for p, test in tests.items() if test(tensor.module) or test(name)), None)
-        if role is None:
-            continue
-        if role not in ("linear", "Conv1D"):  # the rules then refuse a Conv1D, and say why
-            skipped[name] = role
-        elif reason := keeps(source, tensor):
+        reason = keeps(source, tensor) if role == "linear" else role
+        if reason and not (len(tensor.shape) == 2 and includes(name)):
             skipped[name] = reason
-        elif asked is not None or tensor.element not in FLOATS or not tensor.size:
-            unfit = f"of type {tensor.element}" if tensor.size else "empty"
-            skipped[name] = unfit if asked is None else f"--skip {asked}"
-            held_back.add(unit_of(source, tensor.module))
+            if role not in ("linear", "rearranged on loading"):
+                continue
+        elif pattern := skips(name):
+            skipped[name] = f"--skip {pattern}"
+        elif tensor.element not in FLOATS or not tensor.size:
+            skipped[name] = f"of type {tensor.element}" if tensor.size else "empty"
         else:
             chosen[tensor.module] = tensor
+            continue
+        held_back.add(unit_of(source, tensor.module))
     for module in [module for module in chosen if unit_of(source, module) in held_back]:
         skipped[chosen.pop(module).name] = "fused with a skipped layer"
+    # In a model of Conv1D layers, the rules say why none can be scaled, and `force` overrides them.
+    for name in [] if chosen else [n for n, why in skipped.items() if why == "Conv1D"]:
+        if not skips(name):
+            chosen[matrices[name].module] = matrices[name]
+            del skipped[name]
     return chosen, skipped
 
 
+def _matcher(
+    option: str, given: Sequence[str], source: Source, names: Sequence[str]
+) -> Callable[[str], str | None]:
+    """Gives the first pattern that matches a tensor. Each must match one of `names`."""
+
+    def checked(pattern: str) -> Callable[[str], object]:
+        try:
+            test = patterns.matcher(pattern)
+        except ValueError as error:
+            raise CheckpointError(f"`{option}` {error}") from None
+
+        def matches(name: str) -> object:
+            return test(name.removesuffix(".weight")) or test(name)
+
+        if not any(map(matches, names)):
+            what = "tensor" if option == "skip" else "matrix"
+            raise CheckpointError(
+                f"{as_keywords({option: pattern})} matches no {what} of {source.path}: "
+                + patterns.advice(pattern)
+            )
+        return matches
+
+    tests = {pattern: checked(pattern) for pattern in given}
+    return lambda name: next((pattern for pattern, test in tests.items() if test(name)), None)
+
+
 def skip_list(source: Source, plain: Iterable[FileTensor]) -> list[str]:
-    """Every module that a loader might take for a quantized one, though it is not."""
+    """Every module that a loader might take for a quantized one, under each name that it has.
+
+    A # in a name stands for any number.
+    """
+    known = architecture_of(source)
     modules = []
     for tensor in plain:
         role = structure.role_of(tensor, source)
-        if role and tensor.name != tensor.module and not structure.is_token_table(tensor):
+        if role and tensor.name != tensor.module and not structure.is_token_table(tensor, source):
             modules += [tensor.module, *vllm.skip_names(source, tensor.module)]
         if role == "fused experts":
             modules.append(tensor.module.rpartition(".")[0])
-        elif role and (experts := structure.experts_of(tensor.module)):
-            modules.append(experts)
-    return list(dict.fromkeys(modules + structure.tied_heads(source)))
+        for layout in known.layouts if known else ():
+            modules += structure.modules_in(layout, tensor)
+        if role and not (known and known.own.place(tensor.name)):
+            modules += _without_base_prefix(tensor, source)
+    experts = filter(None, map(structure.experts_of, modules))
+    return list(dict.fromkeys([*modules, *experts, *structure.absent_heads(source)]))
+
+
+def _without_base_prefix(tensor: FileTensor, source: Source) -> list[str]:
+    """What `AutoModel` most likely calls a Linear of a model whose classes are not known."""
+    is_linear = len(tensor.shape) == 2 and not structure.is_token_table(tensor, source)
+    prefix, _, rest = tensor.module.partition(".")
+    return [rest] if is_linear and prefix in ("model", "transformer") and "." in rest else []
 
 
 def unit_of(source: Source, module: str) -> str:

@@ -1,10 +1,16 @@
-"""What a tensor is to its model, told from its name and shape, since no model is ever built."""
+"""What a tensor is to its model.
+
+The architecture says which modules are Linear layers. Names say which of those are kept wide by
+custom, and are all there is to go by in a model that transformers does not have.
+"""
 
 import re
 from typing import Literal
 
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import vllm
+from fp8kit.checkpoint._model.architecture import architecture_of, is_matrix
+from fp8kit.checkpoint._model.layout import LINEARS, Layout, Place, template
 
 Role = Literal[
     "linear",
@@ -16,81 +22,106 @@ Role = Literal[
     "vision or audio tower",
     "projector",
     "shared between layers",
+    "rearranged on loading",
     "never quantized by vLLM",
     "Conv1D",
     "fused experts",
     "not a Linear",
 ]
 
-
-_EMBEDDING = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias|bias_values|pe_k|.*_token")
-_HEAD = re.compile(
-    r"\w*lm_head|head|embed_out|cls|score|classifier|qa_outputs|lm_loss|pred_layer|vocab_projector"
-)
+_EMBEDDING = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias|.*_token")
+_HEAD = re.compile(r"\w*lm_head|head|embed_out|cls|score|classifier|qa_outputs")
 _TOWER = re.compile(
     r"(?!vision_moe)(\w+_)?(vision|visual|audio|speech)(_\w+)?|vit|vpm|apm|sam_model|qformer"
     r"|image_(encoder|tower)|codec_model"
 )
 _PROJECTOR = re.compile(r"\w*(projector|connector|resampler|merger)\w*|mlp1|language_projection")
-# Loaders tie the weights of these, and not their scales.
-_SHARED = re.compile(r"shared_transf(ormer)?")
-
-# Model types whose layers of these names look like Linears and are not.
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
-_OWN_LINEAR_MODELS = ("ibert",)
-
-# Heads that a tied model leaves no trace of in its files, by model type.
-_TIED_HEADS = {
-    "whisper": "proj_out",
-    "moonshine": "proj_out",
-    "t5gemma": "lm_head.out_proj",
-    "t5gemma2": "lm_head.out_proj",
-    "speecht5": "text_decoder_postnet.lm_head",
-    "neomme": "unembedding_projection",
-    "biogpt": "output_projection",
-    "trocr": "output_projection",
-    "gpt_neox": "embed_out",
-    "gpt_neox_japanese": "embed_out",
-}
 
 
 def role_of(tensor: FileTensor, source: Source) -> Role | None:
     """The role of a weight matrix, or of a stack of experts. Other tensors have none."""
-    parts = [part for part in tensor.module.split(".") if not part.isdecimal()] or [""]
-    leaf, numbered = parts[-1], len(parts) <= tensor.module.count(".")
-    if len(tensor.shape) == 3 and any("expert" in part or "moe" in part for part in parts):
+    if len(tensor.shape) == 3 and re.search("expert|moe", tensor.name):
         return "fused experts"
-    if len(tensor.shape) != 2 or tensor.module == tensor.name:
+    if not is_matrix(tensor):
         return None
-    if any(map(_HEAD.fullmatch, parts)) and "router" not in parts:
+    roles: dict[object, Role] = source.facts.setdefault("roles", {})
+    key = re.sub(r"experts\.\d+", "experts.0", tensor.name), tensor.shape
+    if key not in roles:
+        known = architecture_of(source)
+        if known and (place := known.own.place(tensor.name)):
+            roles[key] = _role_in(known.own, place, tensor, source)
+        else:
+            roles[key] = _role_by_name(tensor, source)
+    return roles[key]
+
+
+def _role_in(layout: Layout, place: Place, tensor: FileTensor, source: Source) -> Role:
+    module = place.modules[0]
+    if place.kind == "embedding" or place.kind == "Conv1D":
+        return place.kind
+    if place.kind in ("other", "mixed"):
+        return "router" if _is_router(module) else "not a Linear"
+    if module in layout.heads:
         return "output head"
-    if _EMBEDDING.fullmatch(leaf):
+    if template(module) in layout.tied:  # loaders tie weights, and not their scales
+        return "shared between layers"
+    if place.action == "convert":
+        return "rearranged on loading"
+    if vllm.never_quantized(source, tensor.module):
+        return _custom(tensor.module, source) or "never quantized by vLLM"
+    return _custom(tensor.module, source) or _custom(module, source) or "linear"
+
+
+def _role_by_name(tensor: FileTensor, source: Source) -> Role:
+    module, (rows, columns) = tensor.module, tensor.shape
+    leaf, custom = _parts(module)[-1], _custom(module, source)
+    if custom == "output head":
+        return custom
+    if _EMBEDDING.fullmatch(leaf) or (leaf.startswith("shard") and "emb" in module):
         return "embedding"
     if "norm" in leaf:
         return "norm"
-    if leaf in ("gate", "router", "wg") or parts[-2:-1] in (["gate"], ["router"]):
-        return "router"
-    if leaf.endswith("expert_gate"):
-        return "gate"
-    if vllm.never_quantized(source, tensor.module):
+    if custom:
+        return custom
+    if vllm.never_quantized(source, module):
         return "never quantized by vLLM"
+    if template(module) == module and rows == source.count("vocab_size"):
+        return "output head"
+    return "Conv1D" if leaf == "c_attn" and columns == 3 * rows else "linear"
+
+
+def _custom(module: str, source: Source) -> Role | None:
+    """Why a Linear is usually left wide, if it is."""
+    parts = _parts(module)
+    if any(map(_HEAD.fullmatch, parts)) and "router" not in parts:
+        return "output head"
+    if _is_router(module):
+        return "router"
+    if parts[-1].endswith("expert_gate"):
+        return "gate"
     if any(map(_PROJECTOR.fullmatch, parts)):
         return "projector"
-    if any(map(_TOWER.fullmatch, parts)):
+    if any(map(_TOWER.fullmatch, parts)) and _has_layers_besides_towers(source):
         return "vision or audio tower"
-    if any(map(_SHARED.fullmatch, parts)):
-        return "shared between layers"
-    if not numbered and tensor.shape[0] == source.count("vocab_size"):
-        return "embedding" if leaf == "w" else "output head"
-    model_type = source.setting("model_type")
-    if leaf in _CONV1D_LAYERS and (model_type in _CONV1D_MODELS or _is_transposed(tensor)):
-        return "Conv1D"
-    return "not a Linear" if model_type in _OWN_LINEAR_MODELS else "linear"
+    return None
 
 
-def _is_transposed(tensor: FileTensor) -> bool:
-    return tensor.module.endswith("c_attn") and tensor.shape[1] == 3 * tensor.shape[0]
+def _parts(module: str) -> list[str]:
+    return [part for part in module.split(".") if not part.isdecimal()] or [""]
+
+
+def _is_router(module: str) -> bool:
+    parts = _parts(module)
+    return parts[-1] == "wg" or not {"gate", "router"}.isdisjoint(parts[-2:])
+
+
+def _has_layers_besides_towers(source: Source) -> bool:
+    """A model that is nothing but a tower, as ViT is, has that tower quantized."""
+    if "besides towers" not in source.facts:
+        modules = (tensor.module for tensor in source.tensors.values() if is_matrix(tensor))
+        layers = (m for m in modules if template(m) != m and "head" not in m)
+        source.facts["besides towers"] = not all(map(tower_of, layers))
+    return bool(source.facts["besides towers"])
 
 
 def experts_of(module: str) -> str | None:
@@ -100,22 +131,52 @@ def experts_of(module: str) -> str | None:
 
 
 def tower_of(module: str) -> str | None:
-    """The name of the tower, projector or shared block that a module is in."""
-    kinds = _TOWER, _PROJECTOR, _SHARED
-    return next((p for p in module.split(".") if any(kind.fullmatch(p) for kind in kinds)), None)
+    """The name of the tower or projector that a module is in."""
+    parts = module.split(".")
+    return next((p for p in parts if _TOWER.fullmatch(p) or _PROJECTOR.fullmatch(p)), None)
 
 
-def tied_heads(source: Source) -> list[str]:
-    """Linear modules that the model may have although the files hold no weight for them."""
-    heads = ["lm_head", _TIED_HEADS.get(str((source.config or {}).get("model_type")), "lm_head")]
-    for name in source.tensors:
-        if name.startswith("language_model."):
-            heads.append("language_model.lm_head")
-        if re.search(r"(predictions|\blm_head)\.bias$", name):
-            heads.append(f"{name.removesuffix('bias')}decoder")
-        elif name.endswith(".bias") and not re.search(r"\.\d+\.", name):
-            heads.append(name.removesuffix(".bias"))
-    return [head for head in dict.fromkeys(heads) if f"{head}.weight" not in source.tensors]
+def modules_in(layout: Layout, tensor: FileTensor) -> list[str]:
+    """The Linear layers, or the module of stacked experts, to which a class gives a tensor."""
+    if len(tensor.shape) < 2 or not (place := layout.place(tensor.name)):
+        return []
+    if place.kind == "stack":
+        return [name.rpartition(".")[0] for name in place.modules]
+    return list(place.modules) if place.kind in (*LINEARS, "mixed") else []
+
+
+def aliases(tensor: FileTensor, source: Source) -> list[str]:
+    """What a weight's module is called in the files, and then what loaders call it."""
+    known = architecture_of(source)
+    if known and known.own.place(tensor.name):
+        found = [name for layout in known.layouts for name in modules_in(layout, tensor)]
+        return list(dict.fromkeys([tensor.module, *found]))
+    return [tensor.module]
+
+
+def absent_linears(source: Source, layout: Layout) -> list[str]:
+    """Linear layers that the files have no weight for: tied ones, and heads that start at random.
+
+    Tied layers of numbered blocks go by their templates, whether the files have some or not.
+    """
+    unnumbered = (t for name, t in source.tensors.items() if "experts." not in name)
+    stored = {module for tensor in unnumbered for module in modules_in(layout, tensor)}
+    return [
+        module
+        for module, kind in layout.modules.items()
+        if kind in LINEARS and module not in stored and ("#" not in module or module in layout.tied)
+    ]
+
+
+def absent_heads(source: Source) -> list[str]:
+    """The `absent_linears` of every class that may load the model, or else the usual tied heads."""
+    if known := architecture_of(source):
+        found = [name for layout in known.layouts for name in absent_linears(source, layout)]
+    else:
+        found = ["lm_head"]
+    if any(name.startswith("language_model.") for name in source.tensors):
+        found.append("language_model.lm_head")  # as vLLM calls it
+    return [head for head in dict.fromkeys(found) if f"{head}.weight" not in source.tensors]
 
 
 def unwrapped(module: str) -> str:
@@ -123,14 +184,9 @@ def unwrapped(module: str) -> str:
     return re.sub(r"^((model|language_model|thinker)\.)+", "", module)
 
 
-def aliases(module: str) -> set[str]:
-    """What loaders may call a module."""
-    bare = unwrapped(module)
-    names = {module, bare, f"model.{module}", f"model.language_model.{bare}"}
-    renamed = {n.replace("block_sparse_moe", "mlp").replace("embed_out", "lm_head") for n in names}
-    return names | renamed
-
-
-def is_token_table(tensor: FileTensor) -> bool:
+def is_token_table(tensor: FileTensor, source: Source) -> bool:
     """Whether a weight is beyond doubt an Embedding's: other names with "emb" may be Linears."""
+    known = architecture_of(source)
+    if place := known and known.own.place(tensor.name):
+        return place.kind == "embedding"
     return tensor.module.rpartition(".")[2] in ("embed_tokens", "word_embeddings", "wte", "wpe")

@@ -1,6 +1,7 @@
 """Which scheme does each layer get? `quantize` writes the answer, and `evaluate` simulates it."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +15,20 @@ from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import LayerParts
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load
-from fp8kit.checkpoint._model import vllm
+from fp8kit.checkpoint._model import structure, vllm
+from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.experts import unstack
+from fp8kit.checkpoint._model.selection import Wishes as Wishes
 from fp8kit.checkpoint._model.selection import select, skip_list, unit_of
 from fp8kit.checkpoint._results import CheckpointError, Finding
 
 # No dialect but ComfyUI's can name another format, and loaders assume this one.
 FORMAT = Format.of("e4m3fn")
+
+_WIDE_REMEDIES = {
+    "embedding": "No loader takes a scaled embedding",
+    "fused experts": "transformers drops the scales of this model's experts in this dialect",
+}
 
 
 class Choice(NamedTuple):
@@ -72,7 +80,7 @@ class Assignment:
 
     source: Source
     choice: Choice
-    skip: list[str]
+    wishes: Wishes
     layers: dict[str, AssignedLayer]
     skipped: dict[str, str]
     config: dict[str, Any] | None
@@ -87,13 +95,31 @@ class Assignment:
         """What `check` would find in the result."""
         return review_result(self.source, self.tensors, self.config)
 
+    def wide_share(self) -> list[Finding]:
+        """A warning if so much stays wide that the result is larger than one would expect."""
+        reasons: Counter[str] = Counter()
+        for name, reason in self.skipped.items():
+            reasons[reason] += self.source.tensors[name].nbytes
+        total = reasons.total() + sum(layer.weight.nbytes for layer in self.layers.values())
+        if reasons.total() <= total / 4:
+            return []
+        large = [(why, count) for why, count in reasons.most_common() if count >= total / 100]
+        shares = ", ".join(f"{count / total:.0%} {why}" for why, count in large)
+        cause = f"{reasons.total() / total:.0%} of the matrices' bytes stay wide ({shares})"
+        remedy = _WIDE_REMEDIES.get(
+            reasons.most_common()[0][0], "`include` overrides a default skip"
+        )
+        largest = max(self.skipped, key=lambda name: self.source.tensors[name].nbytes)
+        return [Finding("mostly-wide", largest, cause, remedy, "warning")]
 
-def load_original(location: PathLike, remedy: str) -> Source:
+
+def load_original(location: PathLike, remedy: str, rehearse: bool = False) -> Source:
     """A model that is not quantized yet, with one matrix for each expert."""
-    model = unstack(load(location))
+    model = load(location)
     if (parsed := parse(model)).is_quantized:
         raise CheckpointError(f"{model.path} is already quantized ({parsed.dialect}): {remedy}")
-    return model
+    consult_transformers(model, rehearse)
+    return unstack(model)
 
 
 def folder_choices(scheme: str, activations: Activations) -> list[Choice]:
@@ -102,9 +128,10 @@ def folder_choices(scheme: str, activations: Activations) -> list[Choice]:
     return [choice for choice in choices if not choice.obstacle()]
 
 
-def assign(source: Source, choice: Choice, skip: Sequence[str] = ()) -> Assignment:
+def assign(source: Source, choice: Choice, wishes: Wishes = Wishes()) -> Assignment:  # noqa: B008 (it is immutable)
     """Decide what becomes of each tensor. Only headers are read."""
-    chosen, skipped = select(source, skip, WRITERS[choice.dialect].keeps)
+    source = unstack(source, choice.dialect)
+    chosen, skipped = select(source, wishes, WRITERS[choice.dialect].keeps)
     if not chosen:
         reasons = ", ".join(dict.fromkeys(skipped.values()))
         why = f"every matrix is skipped ({reasons})" if skipped else "no 2-D tensor is a *.weight"
@@ -123,8 +150,9 @@ def assign(source: Source, choice: Choice, skip: Sequence[str] = ()) -> Assignme
         parts = writer.parts(weight, scheme, choice.activations)
         return AssignedLayer(weight, scheme, peers, unit_of(source, module), parts)
 
-    kept = skip_list(source, (source.tensors[name] for name in skipped))
-    quantization = writer.config(preset, choice.activations, list(chosen), kept)
+    kept = skip_list(source, (t for t in source.tensors.values() if chosen.get(t.module) is not t))
+    quantized = [name for weight in chosen.values() for name in structure.aliases(weight, source)]
+    quantization = writer.config(preset, choice.activations, list(dict.fromkeys(quantized)), kept)
     layers = {weight.name: assigned(weight) for weight in chosen.values()}
     config = quantization and source.config_with(quantization)
-    return Assignment(source, choice, list(skip), layers, skipped, config)
+    return Assignment(source, choice, wishes, layers, skipped, config)

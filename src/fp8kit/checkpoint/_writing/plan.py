@@ -69,7 +69,7 @@ def plan_quantization(assignment: Assignment, producer: Producer, out: Path) -> 
         {
             "command": "quantize",
             **choice._asdict(),
-            "skip": assignment.skip,
+            **{option: list(given) for option, given in assignment.wishes._asdict().items()},
             "producer": producer.name,
         },
         ((tensor, steps_for(tensor)) for tensor in source.tensors.values()),

@@ -49,7 +49,7 @@ class Shard:
     @property
     def work(self) -> int:
         """The bytes that progress is counted in."""
-        return sum(step.source.nbytes for step in self.steps)
+        return sum(step.work for step in self.steps)
 
 
 def write(

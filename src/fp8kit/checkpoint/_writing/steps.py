@@ -42,6 +42,11 @@ class Step:
     def results(self) -> tuple[FileTensor, ...]:
         return (self.result,)
 
+    @property
+    def work(self) -> int:
+        """The bytes that its jobs count."""
+        return self.source.nbytes
+
     def jobs(self, sink: Sink) -> Iterator[Job]:
         source, result = self.source, self.result
 

@@ -17,6 +17,7 @@ from fp8kit.checkpoint._writing.assignment import (
     FORMAT,
     AssignedLayer,
     Choice,
+    Wishes,
     assign,
     folder_choices,
 )
@@ -60,8 +61,12 @@ def planned(
     """Simulate `quantize`, using the first dialect that passes the loader checks, if any does."""
     found = []
     for choice in folder_choices(scheme, "none" if weights_only else "dynamic"):
-        assignment = assign(original.source, choice, skip)
-        faults = (f.cause for f in assignment.review() if f.severity == "fault" or f.loader)
+        assignment = assign(original.source, choice, Wishes(skip))
+        faults = (
+            f.cause
+            for f in assignment.review()
+            if f.severity == "fault" or (f.loader and f.code != "unverified")
+        )
         found.append((next(faults, None), assignment))
     obstacle, assignment = min(found, key=lambda each: each[0] is not None)
 

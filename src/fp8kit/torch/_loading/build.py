@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._files import Source
-from fp8kit.torch._loading.config import architecture, generation_config
-from fp8kit.torch._loading.experts import Experts
+from fp8kit.checkpoint._model.survey import model_class, model_config
+from fp8kit.torch._loading.experts import Experts, stored_apart, take_apart
 from fp8kit.torch._loading.linear import FrozenLinear
 from fp8kit.torch._loading.places import Places, find_places
 from fp8kit.torch._loading.tensors import Tensors
@@ -24,10 +24,15 @@ def build(
     source: Source, dtype: torch.dtype, activations: bool = False
 ) -> tuple[PreTrainedModel, dict[str, nn.Module]]:
     """The model, and its linear layers by their names in the checkpoint once it is unstacked."""
-    kind, config = architecture(source)
+    kind, config = model_class(source), model_config(source.plain_config)
     tensors = Tensors(source)
     with torch.device("meta"):
         skeleton = kind(copy.deepcopy(config))
+    apart = stored_apart(skeleton, tensors.stored)
+    stacks = {
+        n: p.shape for path in apart for n, p in skeleton.get_submodule(path).named_parameters(path)
+    }
+    take_apart(skeleton, apart)
     places = find_places(skeleton, tensors.stored)
     _require_whole_stacks(source, skeleton, places, tensors)
     # Another module needs the values of a tied weight, unless it has its own.
@@ -39,17 +44,25 @@ def build(
     }
     fp8 = {p: name for p, name in places.linears.items() if tensors.is_fp8(name) and p not in tied}
     experts = [name for stack in places.stacks.values() for e in stack.values() for name in e]
+    inside = tuple(f"{path}." for path in apart)
+    loose = {path: name for path, name in places.linears.items() if path.startswith(inside)}
+    _require_all_experts(source, skeleton, inside, loose, tensors)
+    stacks |= {name: skeleton.get_parameter(name).shape for name in places.stacks}
 
-    state = {name: _stand_in(tensors.stored[name].shape, dtype) for name in fp8.values()}
-    state |= {name: _stand_in(skeleton.get_parameter(name).shape, dtype) for name in places.stacks}
-    rest = tensors.stored.keys() - {*fp8.values(), *experts}
+    state = {
+        name: _stand_in(tensors.stored[name].shape, dtype)
+        for p, name in fp8.items()
+        if p not in loose
+    }
+    state |= {name: _stand_in(shape, dtype) for name, shape in stacks.items()}
+    rest = tensors.stored.keys() - {*fp8.values(), *experts, *loose.values()}
     state |= {name: tensors.dense(name, dtype) for name in rest}
     loaded: Any = kind.from_pretrained(
         None,
         config=config,
         state_dict=state,
         dtype=dtype,
-        generation_config=generation_config(source) if kind.can_generate() else None,
+        generation_config=_generation_config(source) if kind.can_generate() else None,
         ignore_mismatched_sizes=True,  # so as to report them with the other faults
         output_loading_info=True,
     )
@@ -71,8 +84,9 @@ def build(
             made.weight = nn.Parameter(tensors.dense(name, dtype).to(dtype))
         return layers.setdefault(tensors.stored[name].module, made)
 
+    take_apart(model, apart)
     for path, name in places.linears.items():
-        if path in fp8:
+        if path in fp8 or path in loose:
             model.set_submodule(path, layer(name, model.get_submodule(path).bias))
         else:
             layers[tensors.stored[name].module] = model.get_submodule(path)
@@ -83,13 +97,20 @@ def build(
         members = [first[number] + last[number] for number in range(len(last))]
         each = [{name.split(".")[-2]: layer(name) for name in names} for names in members]
         model.set_submodule(path, Experts(stacked, each))
-    if fp8 or experts:
+    if fp8 or experts or loose:
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.save_pretrained = _refuse_saving  # type: ignore[method-assign]
     model.name_or_path = model.config.name_or_path = str(source.folder)
     order = {path: at for at, path in enumerate(model.modules())}
     return model.eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+
+
+def _generation_config(source: Source) -> GenerationConfig:
+    """The folder's own, or else what older models keep in config.json."""
+    if source.folder and (source.folder / "generation_config.json").exists():
+        return GenerationConfig.from_pretrained(source.folder)
+    return GenerationConfig.from_model_config(source.plain_config)
 
 
 def _stand_in(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
@@ -114,6 +135,25 @@ def _require_whole_stacks(
         names = (name for names in experts.values() for name in names)
         shape = rows // parts, columns
         _refuse(source, _MISSHAPEN, (n for n in names if tensors.stored[n].shape != shape))
+
+
+def _require_all_experts(
+    source: Source,
+    skeleton: nn.Module,
+    inside: tuple[str, ...],
+    found: dict[str, str],
+    tensors: Tensors,
+) -> None:
+    """The same for experts that are taken apart. `found` has each Linear's stored name."""
+    weights = {
+        n.removesuffix(".weight"): p for n, p in skeleton.named_parameters() if n.startswith(inside)
+    }
+    _refuse(source, "lacks", weights.keys() - found.keys())
+    _refuse(
+        source,
+        _MISSHAPEN,
+        (n for p, n in found.items() if tensors.stored[n].shape != weights[p].shape),
+    )
 
 
 def _refuse(source: Source, fault: str, names: Iterable[str]) -> None:

@@ -1,9 +1,12 @@
 """A mixture's experts, with a module for each matrix where transformers has stacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as _APART
 
 
 def is_separable(module: nn.Module) -> bool:
@@ -14,6 +17,23 @@ def is_separable(module: nn.Module) -> bool:
         and stacks in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
         and not (module.is_transposed or module.has_post_expert_norm)
     )
+
+
+def take_apart(model: PreTrainedModel, paths: Iterable[str]) -> None:
+    """Give these modules of stacked experts the form with Linear layers that transformers has."""
+    patches: Any = _APART
+    for path in paths:
+        kind = patches[type(model.get_submodule(path)).__name__]["module_name"]
+        with torch.device("meta"):
+            model.set_submodule(path, kind(model.config.get_text_config()))
+
+
+def stored_apart(model: PreTrainedModel, names: Iterable[str]) -> list[str]:
+    """The modules that `take_apart` can change, if the checkpoint has a matrix for each expert."""
+    if not any(".experts.0." in name for name in names):
+        return []
+    modules = model.named_modules()
+    return [p for p, m in modules if type(m).__name__ in _APART and not is_separable(m)]
 
 
 class Experts(nn.ModuleList):

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from fp8kit.checkpoint._model.survey import only_stacks
 from fp8kit.torch._loading.experts import is_separable
 
 
@@ -29,7 +30,7 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    stacking = [p for each in converters if _only_stacks(each) for p in each.source_patterns]
+    stacking = [p for each in converters if only_stacks(each) for p in each.source_patterns]
     state, modules = model.state_dict(), dict(model.named_modules())
     linears, members = {}, []
     for name in names:
@@ -55,9 +56,3 @@ def _is_linear(module: nn.Module) -> bool:
     """Subclasses with a forward of their own, such as routers, compute something else."""
     kind = type(module)
     return kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
-
-
-def _only_stacks(converter: loading.WeightConverter) -> bool:
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
-    stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
-    return steps in ([stack], [stack, join])

@@ -12,9 +12,8 @@ from fp8kit._spec.elements import WIDE
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint import CheckpointError
-from fp8kit.checkpoint._checks.values import require_finite_scales
-from fp8kit.checkpoint._dialects.experts import parse_unstacked
 from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._open import open_for_running
 from fp8kit.torch._activations import Activations
 
 
@@ -22,8 +21,7 @@ class Tensors:
     """The weights, without their scales and markers. Each is read when it is asked for."""
 
     def __init__(self, source: Source) -> None:
-        parsed = parse_unstacked(source)
-        require_finite_scales(parsed)
+        parsed = open_for_running(source)
         self._layers = parsed.layers
         self.stored = parsed.plain | {name: each.weight for name, each in self._layers.items()}
 

@@ -11,8 +11,13 @@ from fp8kit.checkpoint._checks.loaders.loader import (
     Problem,
 )
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._dialects.registry import WRITERS
+from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._results import Finding
+from fp8kit.checkpoint._model.architecture import Architecture, architecture_of
+from fp8kit.checkpoint._model.experts import methods_apart
+from fp8kit.checkpoint._model.layout import LINEARS, Layout
+from fp8kit.checkpoint._results import Finding, faults_in
 
 # Habits, each with the dialects and kinds of scheme that have it.
 _GUESSES_BLOCKS = {("fp8", "block")}  # from the shapes of the weight and its scale
@@ -22,7 +27,136 @@ _BFLOAT16_ONLY = {("compressed-tensors", "mxfp8")}
 _ROUNDS_SCALES = {("compressed-tensors", kind) for kind in KINDS}  # to the model's type
 
 
+# Dialects whose weights stay FP8 until a hook on the whole model's `forward` multiplies them out.
+_DECOMPRESSES_IN_A_HOOK = ("compressed-tensors",)
+
+BYPASSED_HOOK = "bypassed-hook"
+_REHEARSE = "Install a transformers that has this model, and pass `rehearse=True`"
+
+
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
+    findings = list(_scheme_findings(parsed))
+    source, known = parsed.source, architecture_of(parsed.source)
+    if any(finding.code == "unsupported-dialect" for finding in findings):
+        yield from findings
+        return
+    if known:
+        findings += [*_module_findings(parsed, known), *_skip_list_findings(parsed, known)]
+    else:
+        why = f"the model type {source.model_type!r} is not one that fp8kit knows"
+        cause = (
+            f"{source.facts.get('unbuilt', why)}, so its layers were judged by their names alone"
+        )
+        findings.append(LOADER.doubt("config.json", cause, _REHEARSE))
+    if known and known.live:
+        from fp8kit.checkpoint._checks.rehearsal import rehearse
+
+        if not (parsed.faults or faults_in(findings)):
+            findings += rehearse(parsed, LOADER)
+    elif "unbuilt" in source.facts and known:
+        cause = f"it could not be rehearsed: {source.facts['unbuilt']}"
+        findings.append(
+            LOADER.doubt("config.json", cause, "Make sure that the original model loads")
+        )
+    yield from findings
+    bypass = "sentence-transformers" if source.sentence_model else None
+    bypass = "generate()" if known and known.own.generates_in_parts else bypass
+    if bypass and parsed.layers and parsed.dialect in _DECOMPRESSES_IN_A_HOOK:
+        cause = (
+            f"multiplies the scales in when the whole model is called, which {bypass} never does"
+        )
+        remedy = "Use the fp8 dialect, or load it with CompressedTensorsConfig(dequantize=True)"
+        yield LOADER.fault("config.json", BYPASSED_HOOK, cause, remedy)
+
+
+def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
+    """Whether each weight, as it is stored, suits the module that receives it."""
+    source, own = parsed.source, known.own
+    method, writer = source.quantization.get("quant_method"), WRITERS.get(parsed.dialect)
+    again = "Run `fp8kit dequantize` and then `fp8kit quantize`"
+    if own.approximate and not known.live:
+        yield LOADER.doubt("config.json", "fp8kit cannot follow this model's renames", _REHEARSE)
+    for name, layer in parsed.layers.items():
+        if len(layer.weight.shape) != 2 or own.ignores(name):
+            continue
+        if not (place := own.place(name)):
+            if not known.live:
+                yield LOADER.doubt(name, f"{own.name} is not known to have this module", _REHEARSE)
+        elif place.action == "convert" and len(place.modules) > 1:
+            yield LOADER.fault(
+                name, "split-layer", "splits it on loading, and loses its scale", again
+            )
+        elif place.action == "convert":
+            cause = "transformers rearranges it on loading, and may not do the same to its scale"
+            yield LOADER.doubt(name, cause, "Compare the loaded weight with `fp8kit dequantize`'s")
+        elif writer and (reason := writer.keeps(source, layer.weight)):
+            yield Finding(
+                "dropped-scale", name, f"its scale is lost: {reason}", again, loader=LOADER.name
+            )
+    for name, tensor in parsed.plain.items():
+        place = own.place(name) if len(tensor.shape) == 3 else None
+        if place and method in methods_apart(own, place.modules[0]):
+            cause = "needs one matrix for each expert in this dialect, and leaves a stack at random"
+            yield LOADER.fault(name, "stacked-experts", cause, again)
+
+
+def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
+    """Whether the skip list still fits once the modules have transformers' names.
+
+    What goes wrong only under `AutoModel` is a warning. A list that does not even fit the stored
+    names is every loader's fault, and is reported elsewhere.
+    """
+    declaration, source = parsed.declaration, parsed.source
+    if not declaration.by_exception:
+        return
+    for layout in known.layouts:
+        report = LOADER.fault if layout is known.own else LOADER.warning
+        for name, layer in parsed.layers.items():
+            for module in _skippable(layout, layer.weight, parsed):
+                if not declaration.scaling_of(module) and declaration.scaling_of(
+                    layer.weight.module
+                ):
+                    cause = f"calls it {module} in {layout.name}, which the config skips"
+                    yield report(name, "wrongly-skipped", cause, "Run `fp8kit convert`")
+        for name, tensor in parsed.plain.items():
+            modules = _skippable(layout, tensor, parsed)
+            if unlisted := [m for m in modules if _expects_a_scale(parsed, layout, tensor, m)]:
+                reported = all(map(declaration.scaling_of, structure.aliases(tensor, source)))
+                if not reported or structure.role_of(tensor, source) in _NOT_REPORTED:
+                    cause = (
+                        f"calls it {unlisted[0]} in {layout.name}, and so expects a scale for it"
+                    )
+                    yield report(
+                        name, "not-on-skip-list", cause, f"Add {unlisted[0]} to the skip list"
+                    )
+
+
+# The roles whose absence from the skip list is no fault for every loader.
+_NOT_REPORTED = (None, "fused experts", "router", "never quantized by vLLM")
+
+
+def _skippable(layout: Layout, tensor: FileTensor, parsed: ParsedCheckpoint) -> list[str]:
+    """The modules of a tensor that the dialect quantizes unless they are on the skip list."""
+    modules = structure.modules_in(layout, tensor)
+    place = layout.place(tensor.name) if modules else None
+    kinds = LINEARS if parsed.declaration.by_class else ("linear", "stack")
+    return modules if place and place.kind in kinds else []
+
+
+def _expects_a_scale(
+    parsed: ParsedCheckpoint, layout: Layout, tensor: FileTensor, module: str
+) -> bool:
+    declaration = parsed.declaration
+    if declaration.renames_skip_list:
+        only_renamed = f"{layout.renamed(tensor.name)}.".startswith(f"{module}.")
+        if only_renamed and not declaration.scaling_of(tensor.module):
+            return False
+        if module.endswith(tuple(layout.float32)):
+            return False
+    return declaration.scaling_of(module) is not None
+
+
+def _scheme_findings(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     model = parsed.source.setting("dtype", "torch_dtype")
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or _layer_problems(parsed, layer)

@@ -73,7 +73,9 @@ def _inexact_skips(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator
         module = tensor.module
         if structure.role_of(tensor, parsed.source) != "linear":
             continue
-        if parsed.declaration.scaling_of(module) is None and not listed & structure.aliases(module):
+        if parsed.declaration.scaling_of(module) is None and listed.isdisjoint(
+            structure.aliases(tensor, parsed.source)
+        ):
             cause = "matches whole names in the skip list, and this one is not there"
             remedy = f"Add {module} to ignored_layers"
             yield LOADER.fault(name, "not-on-skip-list", cause, remedy)

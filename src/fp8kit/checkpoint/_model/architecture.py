@@ -1,0 +1,132 @@
+"""A checkpoint's architecture, from the table of `tools/survey.py` or from transformers itself."""
+
+import functools
+import importlib.util
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model.layout import Layout, Rename
+from fp8kit.checkpoint._results import CheckpointError
+
+# A JSON object with one line for each model type, so that only that line need be parsed.
+TABLE = Path(__file__).with_name("architectures.json")
+
+
+class Architecture(NamedTuple):
+    """`own` is the checkpoint's class and `base` is `AutoModel`'s. `live` if just built."""
+
+    own: Layout
+    base: Layout | None = None
+    live: bool = False
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return (self.own, self.base) if self.base else (self.own,)
+
+
+@functools.lru_cache(maxsize=16)
+def table_entry(key: str) -> dict[str, Any] | None:
+    """The table's line for a model type, for the "versions" read, or for what is "common"."""
+    _, found, rest = TABLE.read_bytes().partition(f"\n{json.dumps(key)}:".encode())
+    return json.loads(rest.partition(b"\n")[0].rstrip(b",")) if found else None
+
+
+def architecture_of(source: Source) -> Architecture | None:
+    """None if neither the table nor `consult_transformers` knows the model."""
+    if "architecture" not in source.facts:
+        source.facts["architecture"] = _from_table(source)
+    found: Architecture | None = source.facts["architecture"]
+    return found
+
+
+def _from_table(source: Source) -> Architecture | None:
+    family = table_entry(source.model_type or "") or {}
+    if not (classes := family.get("classes")):
+        return None
+    types = set(_model_types(source.config or {}))
+    attributes = frozenset(n for t in types for n in (table_entry(t) or {}).get("linear", ()))
+
+    def layout(name: str) -> Layout:
+        # Each class is stored as its difference from the first one.
+        first, fields = next(iter(classes.values())), dict(classes[name])
+        under, lacks = fields.pop("under", None), fields.pop("lacks", ())
+        if under is not None:
+            shared = {under + m: kind for m, kind in first["modules"].items() if m not in lacks}
+            fields["modules"] = shared | fields.get("modules", {})
+        if fields.get("renames") == "same":
+            fields["renames"] = first["renames"]
+        return _layout(name, fields, attributes)
+
+    if (name := source.class_name) and name in classes:
+        own = layout(name)
+    elif "auto_map" in (source.config or {}):
+        return None
+    else:  # the Auto classes go by the model type alone
+        own = min(map(layout, classes), key=lambda each: len(unplaced(source, each)))
+    base = family.get("base", own.name)
+    return Architecture(own, None if base == own.name else layout(base))
+
+
+def _layout(name: str, fields: dict[str, Any], attributes: frozenset[str]) -> Layout:
+    common = table_entry("common") or {}
+    renames = [Rename(*rename) for rename in (*fields.get("renames", ()), *common["renames"])]
+    fields = fields | {"renames": renames}
+    return Layout(name, **fields, linear_attributes=attributes)
+
+
+def _model_types(config: dict[str, Any]) -> Iterator[str]:
+    """That of a model, and those of its parts."""
+    yield str(config.get("model_type"))
+    for value in config.values():
+        if isinstance(value, dict) and "model_type" in value:
+            yield from _model_types(value)
+
+
+def is_matrix(tensor: FileTensor) -> bool:
+    """Whether a tensor is the 2-D weight of some module."""
+    return len(tensor.shape) == 2 and tensor.module != tensor.name
+
+
+def unplaced(source: Source, layout: Layout) -> list[str]:
+    """The matrices for which a class has no module, unless it means to ignore them."""
+    names = (name for name, tensor in source.tensors.items() if is_matrix(tensor))
+    return [name for name in names if not (layout.place(name) or layout.ignores(name))]
+
+
+def consult_transformers(source: Source, asked: bool = False) -> None:
+    """Have the installed transformers build this very model, if asked or if the table falls short.
+
+    The architecture is then `live`, which also has the checkpoint rehearsed.
+    """
+    if not all(map(importlib.util.find_spec, ("transformers", "torch"))):
+        if asked:
+            raise CheckpointError("`rehearse` needs transformers: install the extra [models]")
+        return
+    if not (asked or _table_falls_short(source)):
+        return
+    from fp8kit.checkpoint._model import survey
+
+    try:
+        with survey.quietly():
+            kind, config = survey.model_class(source), survey.model_config(source.plain_config)
+            kinds = dict.fromkeys([kind, survey.base_class(config) or kind])
+            layouts = [_layout(k.__name__, survey.describe(k, config), frozenset()) for k in kinds]
+    except Exception as error:  # a model's constructor may raise anything at a bad config
+        source.facts["unbuilt"] = " ".join(str(error).split()) or type(error).__name__
+    else:
+        source.facts["architecture"] = Architecture(layouts[0], next(iter(layouts[1:]), None), True)
+
+
+def _table_falls_short(source: Source) -> bool:
+    if not (source.class_name and source.model_type):
+        return False
+    if known := architecture_of(source):
+        return known.own.approximate or bool(unplaced(source, known.own))
+    from importlib.metadata import version
+
+    # The table names every model type of its own version, even those that it could not build.
+    surveyed = (table_entry("versions") or {}).get("transformers")
+    return table_entry(source.model_type) is not None or version("transformers") != surveyed

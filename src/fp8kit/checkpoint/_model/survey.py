@@ -1,0 +1,219 @@
+"""Takes an architecture's facts from the installed transformers. Importing this imports torch.
+
+Models are built on the meta device, so they take no memory, and only transformers' own code runs.
+"""
+
+import ast
+import contextlib
+import copy
+import functools
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    get_model_conversion_mapping,
+)
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model.layout import Kind, template
+from fp8kit.checkpoint._results import CheckpointError
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keep transformers off the terminal, off the Hub and on this thread."""
+    logging: Any = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        ):
+            yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def model_class(source: Source) -> type[PreTrainedModel]:
+    """The class that config.json names."""
+    if source.config is None:
+        raise CheckpointError(
+            f"{source.path} has no config.json to say what model it is: name a transformers "
+            "model's folder, or read the tensors with fp8kit.checkpoint.open"
+        )
+    kind = getattr(transformers, source.class_name or "", None)
+    known = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
+    if kind and known and source.model_type in transformers.CONFIG_MAPPING:
+        return kind  # type: ignore[no-any-return]
+    if "auto_map" in source.config:
+        raise CheckpointError(f"{source.path} needs remote code, which fp8kit never runs")
+    raise CheckpointError(
+        f"{source.path} is no model that transformers {transformers.__version__} has: its "
+        f"config.json gives the architectures {source.config.get('architectures')!r} and the "
+        f"model_type {source.model_type!r}"
+    )
+
+
+def model_config(settings: dict[str, Any]) -> PreTrainedConfig:
+    """The settings of a config.json, less any choice of kernels: those may be code from the Hub."""
+
+    def portable(found: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: portable(value) if isinstance(value, dict) else copy.deepcopy(value)
+            for key, value in found.items()
+            if not re.fullmatch(r"_?(attn|experts)_implementation\w*", key)
+        }
+
+    decoded = PreTrainedConfig._decode_special_floats(portable(settings))
+    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(decoded)
+
+
+def base_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    """The class that `AutoModel` gives."""
+    found: Any = transformers.MODEL_MAPPING.get(type(config), None)
+    return found[0] if isinstance(found, tuple) else found  # type: ignore[no-any-return]
+
+
+def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields of a class's `Layout`, less those that are empty."""
+    with torch.device("meta"):
+        model = kind(copy.deepcopy(config))
+    transforms = get_model_conversion_mapping(model, add_legacy=False)
+    fields = {
+        "prefix": model.base_model_prefix,
+        "modules": _modules(model),
+        "renames": [rename for each in transforms for rename in _renames(each)],
+        "heads": _heads(model),
+        "tied": sorted({template(n).removesuffix(".weight") for n in _tied(model)}),
+        "float32": sorted(model._keep_in_fp32_modules or ()),
+        "ignored": sorted(model._keys_to_ignore_on_load_unexpected or ()),
+        "experts_apart": _experts_apart(model),
+        "generates_in_parts": model.can_generate() and config.is_encoder_decoder,
+        "approximate": any(_is_irregular(each) for each in transforms),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def common_renames() -> list[list[Any]]:
+    """The renames that every class applies after its own."""
+    legacy = get_checkpoint_conversion_mapping("legacy")  # type: ignore[no-untyped-call]
+    return [rename for each in legacy for rename in _renames(each)]
+
+
+def _modules(model: PreTrainedModel) -> dict[str, Kind]:
+    found: dict[str, Kind] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, value in [*module._parameters.items(), *module._buffers.items()]:
+            if value is not None and name == "weight" and value.ndim == 2:
+                kind = _kind(module)
+                found[template(path)] = kind if found.get(template(path), kind) == kind else "mixed"
+            elif value is not None and value.ndim == 3 and path.endswith("experts"):
+                found[template(f"{path}.{name}")] = "stack"
+    return found
+
+
+def _kind(module: nn.Module) -> Kind:
+    if isinstance(module, nn.Linear):
+        return "linear" if type(module) is nn.Linear else "linear subclass"
+    if isinstance(module, nn.Embedding):
+        return "embedding"
+    return "Conv1D" if isinstance(module, Conv1D) else "other"
+
+
+def _renames(transform: Any) -> Iterator[list[Any]]:
+    """The fields of each `Rename`."""
+    scopes = [""]
+    if transform.scope_prefix is not None:
+        base, scope = (p and f"{p}." for p in (transform.base_model_prefix, transform.scope_prefix))
+        scopes = list(dict.fromkeys([base + scope, scope]))
+    pattern, targets = transform.compiled_sources.pattern, transform.target_patterns
+    if isinstance(transform, loading.GroupWeightRename):
+        for source, target in zip(transform.source_patterns, targets, strict=True):
+            yield [scopes, f"(?P<g0>{source})", [target]]
+    elif not isinstance(transform, loading.WeightConverter):
+        yield [scopes, pattern, targets[:1]]
+    elif only_stacks(transform):
+        members = [source.split(".")[-2].rstrip("\\") for source in transform.source_patterns]
+        yield [scopes, pattern, targets, "stack", members]
+    else:
+        yield [scopes, pattern, targets, "convert"]
+
+
+def only_stacks(converter: loading.WeightConverter) -> bool:
+    """Whether it makes a stack of experts' matrices, and changes them in no other way."""
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
+    return steps in ([stack], [stack, join])
+
+
+def _is_irregular(transform: Any) -> bool:
+    """Whether it computes its new names, which a `Rename` cannot follow."""
+    regular = loading.WeightTransform, loading.GroupWeightRename
+    return all(type(transform).rename_source_key is not k.rename_source_key for k in regular)
+
+
+def _heads(model: Any) -> list[str]:
+    """The output embeddings, and the Linear layers that a task adds to the base model."""
+    base, output = set(model.base_model.modules()), model.get_output_embeddings()
+    return [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        and (module is output or (module not in base and template(path) == path))
+    ]
+
+
+def _tied(model: Any) -> set[str]:
+    """Both names of each weight that is shared, or would be under `tie_word_embeddings`."""
+    pairs = dict(model.all_tied_weights_keys)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config.tie_word_embeddings = True
+    with contextlib.suppress(ValueError):  # a class may name modules that this config lacks
+        pairs |= model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {name for pair in pairs.items() for name in pair if name.endswith(".weight")}
+
+
+def _experts_apart(model: Any) -> dict[str, list[str]]:
+    """Modules of stacked experts that become a Linear for each matrix under some quant_methods."""
+    patches: Any = MODULES_TO_PATCH_FOR_QUANTIZATION
+    return {
+        template(path): [method.value for method in patch["quantization_methods"]]
+        for path, module in model.named_modules()
+        if (patch := patches.get(type(module).__name__))
+    }
+
+
+@functools.cache
+def linear_attributes(kind: type[PreTrainedModel]) -> list[str]:
+    """Attributes to which the class's source file assigns nothing but `nn.Linear`.
+
+    They stand for the layers that only some configurations have.
+    """
+    tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))  # type: ignore[arg-type]
+    made: dict[str, set[str]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Attribute):
+            value = node.value
+            choices = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
+            calls = {ast.unparse(each.func) for each in choices if isinstance(each, ast.Call)}
+            made.setdefault(target.attr, set()).update(calls - {"nn.Identity"})
+    return sorted(name for name, calls in made.items() if calls == {"nn.Linear"})
