@@ -1,43 +1,50 @@
 """The writer stores whatever a producer makes, and knows nothing of how that was chosen."""
 
+import dataclasses
+import types
+
 import pytest
 import torch
 
 import fp8kit as fp8
 from fp8kit import checkpoint
-from fp8kit.checkpoint._writing.assignment import Choice, assign, load_original
-from fp8kit.checkpoint._writing.plan import plan_quantization
+from fp8kit.checkpoint._dialects import compressed_tensors, registry
+from fp8kit.checkpoint._writing.assignment import load_original
 from fp8kit.checkpoint._writing.producer import Produced
-from fp8kit.checkpoint._writing.run import run
+from fp8kit.checkpoint._writing.quantization import quantize_with
 
 from support import models
-from support.checkpoints import config_of, tensors_in, write_llama
+from support.checkpoints import (
+    config_of,
+    dequantized,
+    files_in,
+    tensors_in,
+    write_llama,
+    write_model,
+)
 
 
 class Truncate:
     """Whole layers, rounded toward zero, with static activations."""
 
-    def __init__(self, source, name="truncate", extra_scales=(("input", 0.25),), last=None):
-        self.source, self.name, self.extra_scales, self.last = source, name, extra_scales, last
+    def __init__(self, name="truncate", extra_scales=(("input", 0.25),), last=None):
+        self.name, self.extra_scales, self.last = name, extra_scales, last
 
     def produce(self, layer):
         if layer.weight.module == self.last:
             raise InterruptedError
-        weight = checkpoint.open(self.source)[layer.weight.name]
-        scaled = fp8.quantize(weight, layer.scheme, rounding="toward_zero")
+        scaled = fp8.quantize(layer.read(), layer.scheme, rounding="toward_zero")
         yield lambda: Produced(scaled, extra_scales=dict(self.extra_scales))
 
 
 def write(source, out, producer, scheme="channel"):
-    assignment = assign(load_original(source, ""), Choice(scheme, "compressed-tensors", "static"))
-    plan = plan_quantization(assignment, producer, out)
-    return run(plan, plan.review(), dry_run=False, overwrite=False, scheduler=None, progress=None)
+    return quantize_with(producer, source, out, scheme=scheme, activations="static")
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel"])
 def test_another_producer_gives_a_checkpoint_that_loads(tmp_path, scheme):
     source, out = write_llama(tmp_path / "source", shards=2), tmp_path / "out"
-    summary = write(source, out, Truncate(source), scheme)
+    summary = write(source, out, Truncate(), scheme)
     original, written = tensors_in(source), tensors_in(out)
     assert len(summary.changed) == 14
     for name in summary.changed:
@@ -52,8 +59,8 @@ def test_another_producer_gives_a_checkpoint_that_loads(tmp_path, scheme):
 
 def test_a_part_that_is_never_produced_is_not_left_as_zeros(tmp_path):
     source, out = write_llama(tmp_path / "source"), tmp_path / "out"
-    with pytest.raises(AssertionError, match="input_scale were never produced"):
-        write(source, out, Truncate(source, extra_scales=()))
+    with pytest.raises(RuntimeError, match="input_scale were never produced"):
+        write(source, out, Truncate(extra_scales=()))
     assert not (out / "model.safetensors").exists()
 
 
@@ -62,7 +69,58 @@ def test_a_run_resumes_only_with_the_same_producer(tmp_path):
     last = list(load_original(source, "").tensors)
     last = next(name for name in reversed(last) if "proj" in name).removesuffix(".weight")
     with pytest.raises(InterruptedError):
-        write(source, out, Truncate(source, last=last))
+        write(source, out, Truncate(last=last))
     with pytest.raises(checkpoint.CheckpointError, match="unfinished run with other settings"):
-        write(source, out, Truncate(source, name="other"))
-    assert write(source, out, Truncate(source)).resumed >= 3
+        write(source, out, Truncate(name="other"))
+    assert write(source, out, Truncate()).resumed >= 3
+
+
+class Tiles:
+    name = "tiles"
+
+    def __init__(self, height, placed=True):
+        self.height, self.placed = height, placed
+
+    def produce(self, layer):
+        for top in range(0, rows := layer.weight.shape[0], self.height):
+            tile = fp8.quantize(layer.read(range(top, min(top + self.height, rows))), layer.scheme)
+            yield lambda tile=tile, top=top: Produced(tile, (top * self.placed, 0))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "producer", "fault"),
+    [
+        ("channel", Tiles(64), None),
+        ("block", Tiles(128), None),
+        ("channel", Tiles(64, placed=False), "overlaps another"),
+        ("tensor", Tiles(64), "another scale than the rest of its block"),
+        ("block", Tiles(64), "another scale than the rest of its block"),
+        ("block", Tiles(96), "starts inside one block and ends in another"),
+    ],
+)
+def test_tiles_must_make_up_the_layer(tmp_path, scheme, producer, fault):
+    source, out = write_llama(tmp_path / "source", layers=1), tmp_path / "out"
+    if fault:
+        with pytest.raises(RuntimeError, match=fault):
+            quantize_with(producer, source, out, scheme=scheme)
+        assert not (out / "model.safetensors").exists()
+    else:
+        quantize_with(producer, source, out, scheme=scheme)
+        whole = checkpoint.quantize(source, tmp_path / "whole", scheme=scheme).out
+        assert files_in(out) == files_in(whole)
+
+
+def test_a_new_dialect_may_name_its_own_scales(tmp_path, monkeypatch):
+    source = write_llama(tmp_path / "source", layers=1)
+    out = checkpoint.quantize(source, tmp_path / "usual").out
+    renamed = {n.replace("weight_scale", "gain"): t for n, t in tensors_in(out).items()}
+
+    def read(source):
+        return dataclasses.replace(compressed_tensors.read(source), scale_names=("gain",))
+
+    monkeypatch.setattr(registry, "_DIALECTS", (types.SimpleNamespace(read=read),))
+    new = write_model(tmp_path / "new", renamed, config_of(out))
+    checkpoint.dequantize(new, tmp_path / "plain.safetensors")
+    found, wanted = tensors_in(tmp_path / "plain.safetensors"), dequantized(out)
+    assert found.keys() == wanted.keys()
+    assert all(torch.equal(found[name], wanted[name]) for name in wanted)

@@ -34,3 +34,9 @@ def test_options_are_spelled_as_the_user_would_type_them(tmp_path, options, keyw
     printed = command("quantize", source, out, *(f"--{k}={v}" for k, v in options.items())).stderr
     assert flags in printed
     assert "=" not in printed
+
+
+@pytest.mark.parametrize("name", ["`foo`", r"`skip='\x'`"])
+def test_backticks_in_a_name_are_left_alone(tmp_path, name):
+    done = command("check", name, cwd=tmp_path)
+    assert done.stderr == f"fp8kit: error: {name} does not exist\n"

@@ -274,7 +274,7 @@ def test_any_library_and_layout():
         (("sycl",), "e4m3fn", {"overflow": "nonfinite"}, "no overflow=.*; it has 'saturate'$"),
         (("sycl",), "e8m0fnu", {"rounding": "nearest_even"}, "'toward_positive', 'toward_zero'$"),
         (("cuda",), "e5m2", {"rounding": "stochastic"}, "it has 'nearest_even'$"),
-        (("cuda",), "e5m2", {"seed": 1}, "seed needs rounding='stochastic'"),
+        (("cuda",), "e5m2", {"seed": 1}, "`seed` needs `rounding='stochastic'`"),
         (("spirv",), "e8m0fnu", {}, "no cast to .*; it has float8_e4m3fn, float8_e5m2$"),
         (("onnx", 23), "e8m0fnu", {}, "onnx 23 has no cast to float8_e8m0fnu"),
         (("onnx", 23), "e4m3fnuz", {"overflow": "saturate"}, "it has 'propagate', 'nonfinite'$"),

@@ -84,8 +84,11 @@ def test_hard_inputs_are_distinct_and_sorted_and_hold_every_edge(source):
         (("e5m2", "int8"), "source must be one of"),
         (("e5m2", "float32", "up"), "rounding must be one of"),
         (("e5m2", "float32", "nearest_even", "clip"), "overflow must be one of"),
-        (("e5m2", "float32", "nearest_even", "saturate", 1), "seed needs rounding='stochastic'"),
-        (("e5m2", "float32", "stochastic", "saturate", -1), "seed must lie in"),
+        (
+            ("e5m2", "float32", "nearest_even", "saturate", 1),
+            "`seed` needs `rounding='stochastic'`",
+        ),
+        (("e5m2", "float32", "stochastic", "saturate", -1), "`seed` must lie in"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -19,7 +19,7 @@ from fp8kit._spec.scheme import SchemeLike, scheme_of
 _OPS = torch.ops.fp8kit
 
 
-def take(x: object) -> bool:
+def is_traceable(x: object) -> bool:
     """Whether the ops take this input. In forward mode they would give tangents of zero."""
     return isinstance(x, Tensor) and not in_forward_mode()
 

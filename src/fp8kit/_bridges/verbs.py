@@ -33,7 +33,7 @@ def _traceable(verb: _Verb) -> _Verb:
             from fp8kit._bridges import torch_verbs
 
             first = arguments[0] if arguments else next(iter(options.values()), None)
-            if torch_verbs.take(first.data if isinstance(first, ScaledArray) else first):
+            if torch_verbs.is_traceable(first.data if isinstance(first, ScaledArray) else first):
                 return getattr(torch_verbs, name)(*arguments, **options)
         # Keep Dynamo out of the kernels, whether it is tracing this frame or waits for the next.
         if in_dynamo or _torch_internals().dynamo_frame_hook():

@@ -19,7 +19,7 @@ def random_source(
         if seed is None and random_bits is None and offset == 0:
             return NO_RANDOM
         given = "seed" if seed is not None else "offset" if random_bits is None else "random_bits"
-        raise ValueError(f"{given} needs rounding='stochastic'; rounding is {rounding!r}")
+        raise ValueError(f"`{given}` needs `rounding='stochastic'`; rounding is {rounding!r}")
     if random_bits is None:
         offset = require_word("offset", offset)
         seed = x.library.fresh_seed(x.array) if seed is None else seed
@@ -38,7 +38,7 @@ def require_word(option: str, value: Any) -> int:
         raise TypeError(f"{option} is traced: an offset is static, and a seed needs a JAX array")
     number = require_integer(option, value)
     if not 0 <= number < 2**64:
-        raise ValueError(f"{option} must lie in [0, 2**64); got {number}")
+        raise ValueError(f"`{option}` must lie in [0, 2**64); got {number}")
     return number
 
 

@@ -80,7 +80,7 @@ def _parts(name: str, value: Any) -> list[Operand]:
 
 
 def _write_array(descriptor: int, array: RawArray, position: int) -> None:
-    """In C order and little-endian, with a bounded copy for any other layout."""
+    """Write an array in C order and little-endian, with a bounded copy for any other layout."""
     words = array.view(f"{'>' if array.dtype.byteorder == '>' else '<'}u{array.itemsize}")
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     little = np.dtype(f"<u{array.itemsize}")

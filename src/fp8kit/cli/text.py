@@ -6,7 +6,12 @@ import re
 from fp8kit._spec.messages import as_flags
 
 # How the Python API names its options in messages: `skip`, or `scheme='block', force=True`.
-_KEYWORD = re.compile(r"""(\w+)(?:=(True|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?""")
+_OPTIONS = (
+    "against|dialect|dtype|file|force|formats|include|loader|max_kl|offset|overwrite|rehearse"
+    "|revision|rounding|scheduler|schemes?|seed|skip|subfolder|tensor_parallel|tokens"
+    "|weights_only|window"
+)
+_KEYWORD = re.compile(rf"""({_OPTIONS})\b(?:=(True|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?""")
 _KEYWORDS = re.compile(rf"`{_KEYWORD.pattern}(?:, {_KEYWORD.pattern})*`")
 _REPEATED = {"schemes": "scheme", "formats": "format"}  # one flag each time
 
@@ -16,7 +21,10 @@ def with_flags(message: str) -> str:
 
     def respelled(match: re.Match[str]) -> str:
         found = _KEYWORD.findall(match[0])
-        return as_flags({_REPEATED.get(k, k): ast.literal_eval(v or "True") for k, v in found})
+        try:
+            return as_flags({_REPEATED.get(k, k): ast.literal_eval(v or "True") for k, v in found})
+        except SyntaxError:  # it is part of a name that the user gave
+            return match[0]
 
     return _KEYWORDS.sub(respelled, message)
 

@@ -101,7 +101,7 @@ class Jax(NumPy):
         return super().fresh_seed(like)
 
     def held_seed(self, seed: Any, like: Array) -> int | Array | None:
-        """As an int, or the low and high words of one."""
+        """The seed as an int, or as the low and high words of one."""
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(seed))
         if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
             seed = jax.random.key_data(seed)[..., ::-1]  # so that `key(n)` is the seed n

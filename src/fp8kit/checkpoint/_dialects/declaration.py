@@ -38,6 +38,7 @@ class Declaration:
     Attributes:
         scaling_of: How a module is scaled, or `None` if it is to stay unquantized.
         scale_names: What the dialect's loaders call a scale.
+        input_scale_names: What they call that of static activations, if no other dialect does.
         loaders: Those that the dialect is meant for, the main one first.
         by_exception: Whether every Linear is quantized unless a skip list says otherwise.
         by_class: Whether that holds for any `nn.Linear`, even one that serves as a router.
@@ -53,6 +54,7 @@ class Declaration:
     dialect: str
     scaling_of: Callable[[str], LayerScaling | None] = lambda module: None
     scale_names: tuple[str, ...] = ()
+    input_scale_names: tuple[str, ...] = field(default=(), kw_only=True)
     loaders: tuple[str, ...] = ("transformers", "vllm")
     by_exception: bool = False
     by_class: bool = False
@@ -65,7 +67,7 @@ class Declaration:
     formats: Mapping[str, Format] = field(default_factory=dict)
 
 
-SILENT = Declaration("none", loaders=(), reshapes_scales=True)
+UNDECLARED = Declaration("none", loaders=(), reshapes_scales=True)
 
 
 def names_in(settings: Mapping[str, Any], key: str) -> list[str]:

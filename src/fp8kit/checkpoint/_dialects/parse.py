@@ -13,7 +13,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     CHANNEL,
     MX,
-    SILENT,
+    UNDECLARED,
     Activations,
     Declaration,
     LayerScaling,
@@ -76,13 +76,13 @@ class ParsedCheckpoint:
     @property
     def dialect(self) -> str:
         """The declared dialect, or else what the tensors amount to."""
-        if self.declaration is not SILENT:
+        if self.declaration is not UNDECLARED:
             return self.declaration.dialect
         return "undeclared" if self.layers else "unscaled" if self.unscaled else "none"
 
     @property
     def loaders(self) -> tuple[str, ...]:
-        """Those that it is meant for. Only ComfyUI takes FP8 weights without scales."""
+        """The loaders that the checkpoint is meant for. Only ComfyUI takes unscaled FP8."""
         return comfyui.LOADERS if self.dialect == "unscaled" else self.declaration.loaders
 
     @property
@@ -109,7 +109,7 @@ def parse(source: Source) -> ParsedCheckpoint:
     for weight in list(rest.values()):
         if isinstance(weight.element, Format) and weight.element != E8M0 and weight.name in rest:
             _read_layer(parsed, weight, rest)
-    quantized = bool(parsed.layers) or declaration is not SILENT
+    quantized = bool(parsed.layers) or declaration is not UNDECLARED
     for name, tensor in rest.items():
         module, _, leaf = name.rpartition(".")
         owner = rest.get(f"{module}.weight")
@@ -122,7 +122,7 @@ def parse(source: Source) -> ParsedCheckpoint:
             parsed.cache_scales.append(tensor)
         else:
             parsed.plain[name] = tensor
-    if declaration is SILENT and parsed.layers:
+    if declaration is UNDECLARED and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         parsed.faults += [_missing(tensor) for tensor in parsed.unscaled]
     else:
@@ -170,13 +170,14 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
     if module == weight.name:
         joint, names = "_", {module + end: kind for end, kind in _STACK_SCALES.items()}
     else:
-        joint, names = ".", {f"{module}.{end}": end for end in _SCALES}
+        joint, names = ".", {f"{module}.{end}": end for end in (*_SCALES, *declaration.scale_names)}
     present = [name for name in names if name in rest]
     if not present and scaling is None and not declaration.by_exception:
         return
     del rest[weight.name]
     scales = [rest.pop(name) for name in present]
-    inputs = [rest.pop(n) for end in _INPUT_SCALES if (n := f"{module}{joint}{end}") in rest]
+    ends = (*_INPUT_SCALES, *declaration.input_scale_names)
+    inputs = [rest.pop(n) for end in ends if (n := f"{module}{joint}{end}") in rest]
     for end in _ZERO_POINTS:
         if (zero := rest.pop(f"{module}.{end}", None)) and zero.read().any():
             cause = "FP8 has no zero points, and this one is not zero"

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fp8kit.checkpoint._dialects import comfyui, compressed_tensors, fp8, modelopt, own
-from fp8kit.checkpoint._dialects.declaration import SILENT, Declaration
+from fp8kit.checkpoint._dialects.declaration import UNDECLARED, Declaration
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._results import UnknownMethodError
@@ -34,4 +34,4 @@ def declaration_of(source: Source) -> Declaration:
             f"config.json has the quant_method {source.quantization.get('quant_method')!r}; "
             "fp8kit reads compressed-tensors, fp8, mxfp8 and modelopt"
         )
-    return SILENT
+    return UNDECLARED

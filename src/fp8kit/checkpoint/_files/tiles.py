@@ -40,7 +40,7 @@ class Window(NamedTuple):
             yield part, (row * self.width + self.columns.start) * words.itemsize
 
     def read(self, tensor: FileTensor, purpose: str) -> RawArray:
-        """Its elements, in scratch memory."""
+        """Read this window's elements into scratch memory."""
         words = scratch(purpose, self.shape, tensor.element)
         for part, start in self.runs(words):
             tensor.read_into(part, start)

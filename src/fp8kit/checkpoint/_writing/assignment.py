@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.scheme import Scheme, scale_type, scheme_of
@@ -14,7 +17,7 @@ from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
 from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import LayerParts
-from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load
+from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load, numbers
 from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.experts import unstack
@@ -72,6 +75,13 @@ class AssignedLayer(NamedTuple):
     peers: tuple[FileTensor, ...]
     unit: str
     parts: LayerParts
+
+    def read(self, rows: range | None = None) -> npt.NDArray[np.float32]:
+        """The original's values, or those of a run of its rows."""
+        height, width = self.weight.shape
+        rows = range(height) if rows is None else rows
+        words = self.weight.read(rows.start * width, len(rows) * width)
+        return numbers.floats(words, self.weight.element).reshape(-1, width).copy()
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.plan import Plan, is_one_file
 
-_RECORD_VERSION = 1
+_RECORD_VERSION = 2
 _OVERWRITE = "choose another place, or pass `overwrite=True`"
 
 
@@ -91,13 +91,11 @@ class Destination:
             if self._replaced() or (not self._alone and any(self.folder.glob("[!.]*"))):
                 raise self.occupied()
         elif record != self._describe() and self._replaced():
-            same = record.get("settings") == self._plan.settings
-            other = "from another source or version of fp8kit" if same else "with other settings"
-            settings = json.dumps(record.get("settings"))
-            raise CheckpointError(
-                f"{self.folder} holds an unfinished run {other} ({settings}): "
-                f"repeat that command, {_OVERWRITE}"
-            )
+            settings = record.get("settings")
+            other = f"from another source or version of fp8kit: {_OVERWRITE}"
+            if record.get("version") == _RECORD_VERSION and settings != self._plan.settings:
+                other = f"with other settings ({json.dumps(settings)}): repeat them, {_OVERWRITE}"
+            raise CheckpointError(f"{self.folder} holds an unfinished run {other}")
         else:
             ours = {s.name for s in self._plan.shards if shards.receipt(s, self.staging).exists()}
             ours |= set(filter(self._holds, self._plan.files))

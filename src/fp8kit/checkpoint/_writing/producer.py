@@ -12,6 +12,7 @@ from fp8kit._spec import geometry
 from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._files.tiles import Window
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
+from fp8kit.checkpoint._writing.pieces import Pieces
 from fp8kit.checkpoint._writing.steps import Job, Sink, Step
 
 
@@ -20,8 +21,9 @@ class Produced(NamedTuple):
 
     Attributes:
         weight: NumPy arrays under the layer's scheme, or unsigned integers with the same bits.
-        corner: The row and column of the layer at which it starts. Under a per-tensor scheme, one
-            long row may run on into the rows below.
+        corner: The row and column of the layer at which it starts. Along each axis it is whole
+            blocks, or lies within one block and has the same scale as the rest of that. Under a
+            per-tensor scheme, one long row may run on into the rows below.
         extra_scales: Values for the layer's `parts.extra_scales`, by role.
         squares: The sums of squares of its error and of its original, if they are known.
     """
@@ -53,13 +55,13 @@ class Produce(Step):
         return self.result, self.layer.parts.scale, *self.layer.parts.extra_scales.values()
 
     def jobs(self, sink: Sink) -> Iterator[Job]:
-        calls = self.producer.produce(self.layer)
-        return (functools.partial(self._store, sink, call) for call in calls)
+        calls, pieces = self.producer.produce(self.layer), Pieces(self.source, self.layer.scheme)
+        return (functools.partial(self._store, sink, pieces, call) for call in calls)
 
-    def _store(self, sink: Sink, call: Callable[[], Produced]) -> int:
+    def _store(self, sink: Sink, pieces: Pieces, call: Callable[[], Produced]) -> int:
         weight, (row, column), extra_scales, squares = call()
         scheme, parts, shape = self.layer.scheme, self.layer.parts, self.source.shape
-        assert weight.scheme == scheme, f"{self.source.name} was produced under {weight.scheme}"
+        pieces.add(weight, (row, column))
         height, width = geometry.block_shape(scheme, shape)
         scales = Window.at(row // height, column // width, weight.scale, -(-shape[1] // width))
         sink.write_window(parts.codes, Window.at(row, column, weight.data, shape[1]), weight.data)

@@ -107,7 +107,8 @@ class _Sink:
         self._store(np.frombuffer(self._shard.layout[0], np.uint8), 0)
         _run((job for step in self._shard.steps for job in step.jobs(self)), advance)
         for name, count in self._unwritten.items():
-            assert count <= 0, f"{count} bytes of {name} were never produced"
+            if count > 0:
+                raise RuntimeError(f"{count} bytes of {name} were never produced")
         errors = {}
         for name, squares in sorted(self._squares.items()):
             error, norm = map(math.fsum, zip(*squares, strict=True))

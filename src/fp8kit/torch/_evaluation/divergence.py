@@ -22,7 +22,7 @@ class _Tally:
         self.products = torch.zeros(2, 2, dtype=torch.float64)
 
     def add(self, logits: Tensor, expected: Tensor, ids: Tensor) -> None:
-        """For one sequence. `expected` holds the original's log-probabilities."""
+        """Add the results of one sequence. `expected` holds the original's log-probabilities."""
         for start in range(0, len(ids), self.run):
             span = slice(start, start + self.run)
             ours, theirs = logits[span].float().log_softmax(-1), expected[span]

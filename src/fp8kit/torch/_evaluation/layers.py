@@ -20,7 +20,7 @@ from fp8kit.torch._evaluation.variants import Original, Rule
 
 
 class _Tally:
-    """Of one layer's weights or inputs."""
+    """Running totals of the rounding error in one layer's weights, or in its inputs."""
 
     def __init__(self) -> None:
         self.damage = self.amax = self.squares = 0.0

@@ -71,7 +71,7 @@ def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: in
 
 
 def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
-    """From the model's own distribution, with a fixed seed."""
+    """Sample text from the model's own distribution, with a fixed seed."""
     length, config = min(_SAMPLED_LENGTH, window, tokens), model.generation_config
     known = (config.bos_token_id, config.eos_token_id, 0)
     start = int(torch.tensor(next(t for t in known if t is not None)).flatten()[0])

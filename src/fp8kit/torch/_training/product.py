@@ -81,17 +81,17 @@ def forward_pass(
     state: State,
     recipe: str,
     dtype: torch.dtype,
-    for_x: bool,
-    for_weight: bool,
+    needs_x_grad: bool,
+    needs_weight_grad: bool,
     sharded: bool,
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and the tensors that `backward_pass` needs. `for_x` asks for x's gradient."""
+    """The output, and the tensors that `backward_pass` needs."""
     seeds, peaks, handle = state
     output, *saved, amax = passes.linear(
-        x, weight, bias, recipe, *state, dtype, for_weight, for_x and not sharded
+        x, weight, bias, recipe, *state, dtype, needs_weight_grad, needs_x_grad and not sharded
     )
-    inputs = saved[:2] if for_weight else [None, None]
-    weights = ([weight, None] if sharded else saved[2:]) if for_x else [None, None]
+    inputs = saved[:2] if needs_weight_grad else [None, None]
+    weights = ([weight, None] if sharded else saved[2:]) if needs_x_grad else [None, None]
     return output, (*inputs, *weights, seeds, peaks, None if handle is None else amax, handle)
 
 
@@ -101,7 +101,7 @@ def backward_pass(
     recipe: str,
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
-    for_bias: bool,
+    needs_bias_grad: bool,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, the weight and the bias. The last is at least float32."""
     x, x_scale, weight, weight_scale, *state = saved
@@ -112,7 +112,7 @@ def backward_pass(
     return (
         None if weight is None else of_x,
         None if x is None else of_weight,
-        passes.flattened(gradient).sum(0, dtype=wide) if for_bias else None,
+        passes.flattened(gradient).sum(0, dtype=wide) if needs_bias_grad else None,
     )
 
 
@@ -128,12 +128,20 @@ class _Product(torch.autograd.Function):
         handle: Tensor | None,
         settings: tuple[Any, ...],
     ) -> Any:
-        recipe, dtype, for_x, for_weight, for_bias, sharded = settings
+        recipe, dtype, needs_x_grad, needs_weight_grad, needs_bias_grad, sharded = settings
         output, saved = forward_pass(
-            x, weight, bias, (seeds, peaks, handle), recipe, dtype, for_x, for_weight, sharded
+            x,
+            weight,
+            bias,
+            (seeds, peaks, handle),
+            recipe,
+            dtype,
+            needs_x_grad,
+            needs_weight_grad,
+            sharded,
         )
         ctx.save_for_backward(*saved)
-        ctx.settings = recipe, x.dtype, weight.dtype, for_bias
+        ctx.settings = recipe, x.dtype, weight.dtype, needs_bias_grad
         return output
 
     @staticmethod

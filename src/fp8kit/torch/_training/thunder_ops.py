@@ -142,10 +142,12 @@ def _layer_with_gradient(x: Any, weight: Any, bias: Any, state: Any, *settings: 
     recipe, dtype, *_, sharded = settings
     if (seeds := state[0]) is not None:
         _save_seeds(seeds)
-    for_x, for_weight, for_bias = map(_wants_gradient, (x, weight, bias))
-    output, saved = _forward(x, weight, bias, state, recipe, dtype, for_x, for_weight, sharded)
+    needs_x_grad, needs_weight_grad, needs_bias_grad = map(_wants_gradient, (x, weight, bias))
+    output, saved = _forward(
+        x, weight, bias, state, recipe, dtype, needs_x_grad, needs_weight_grad, sharded
+    )
     of_output = prims.get_grad(output)
-    gradients = _backward(of_output, saved, recipe, _dtype(x), _dtype(weight), for_bias)
+    gradients = _backward(of_output, saved, recipe, _dtype(x), _dtype(weight), needs_bias_grad)
     for each, gradient in zip((x, weight, bias), gradients, strict=True):
         if gradient is not None:
             prims.put_grad(each, ltorch.to(gradient, each.dtype))

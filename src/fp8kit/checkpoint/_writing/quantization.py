@@ -1,0 +1,119 @@
+"""A whole quantization with any producer: options, the choice of dialect, refusals, the run."""
+
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from fp8kit._spec.messages import as_keywords
+from fp8kit._spec.options import require_choice
+from fp8kit.checkpoint._checks.headers import refusable
+from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
+from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
+from fp8kit.checkpoint._files import PathLike, Source
+from fp8kit.checkpoint._results import (
+    UNVERIFIED,
+    CheckpointError,
+    Finding,
+    Summary,
+    faults_in,
+    refusal,
+)
+from fp8kit.checkpoint._writing.assignment import (
+    Assignment,
+    Choice,
+    Wishes,
+    assign,
+    folder_choices,
+    load_original,
+)
+from fp8kit.checkpoint._writing.plan import is_one_file, out_path, plan_quantization
+from fp8kit.checkpoint._writing.producer import Producer
+from fp8kit.checkpoint._writing.run import Progress, run
+
+
+def quantize_with(
+    producer: Producer,
+    source: PathLike,
+    out: PathLike,
+    *,
+    scheme: SchemeName | None = None,
+    dialect: Dialect | None = None,
+    skip: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    activations: Activations = "dynamic",
+    rehearse: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    overwrite: bool = False,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """As `checkpoint.quantize`. Under static activations, the producer gives the input scales."""
+    target = out_path(out)
+    if dialect is not None:
+        require_choice("dialect", dialect, get_args(Dialect))
+    writer = WRITERS[dialect] if dialect else writers(one_file=is_one_file(target))[0]
+    kind = writer.kinds[0] if scheme is None else scheme
+    require_choice("scheme", kind, get_args(SchemeName))
+    choice = Choice(kind, writer.name, activations)
+    if obstacle := choice.obstacle():
+        raise CheckpointError(obstacle)
+    wishes = Wishes(
+        *(sorted({each} if isinstance(each, str) else set(each)) for each in (skip, include))
+    )
+
+    remedy = "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
+    model = load_original(source, remedy, rehearse)
+    assignment = assign(model, choice, wishes)
+    findings = assignment.review()
+    if (faults := faults_in(findings)) and dialect is None and not (writer.one_file or force):
+        for other, found in _working(model, _other_dialects(choice, scheme), wishes):
+            cause = f"the {choice.dialect} dialect would not work, as {faults[0].cause}"
+            remedy = f"{as_keywords(other.choice.options)} is used instead"
+            chosen = Finding("dialect-chosen", faults[0].tensor, cause, remedy, "warning")
+            assignment, findings = other, [chosen, *found]
+            break
+    plan = plan_quantization(assignment, producer, target)
+    if not force and (faults := refusable(findings)):
+        clean = (
+            as_keywords(other.choice.options)
+            for other, found in _working(model, _nearby(choice), wishes)
+            if not any(f.loader and f.code != UNVERIFIED for f in found)
+        )
+        working = " or ".join(clean)
+        raise refusal(faults, f"Use {working}" if working else "No scheme or dialect avoids this")
+    findings += assignment.wide_share()
+    return run(
+        plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
+    )
+
+
+def _other_dialects(usual: Choice, scheme: str | None) -> list[Choice]:
+    """What else fits the user's options, in the order of preference."""
+    others = (writer for writer in writers(one_file=False) if writer.name != usual.dialect)
+    choices = [
+        Choice(kind, writer.name, usual.activations)
+        for writer in others
+        for kind in ((scheme,) if scheme else writer.kinds[:2])
+    ]
+    return [choice for choice in choices if not choice.obstacle()]
+
+
+def _nearby(refused: Choice) -> list[Choice]:
+    """What to suggest in place of a choice."""
+    scheme, dialect, activations = refused
+    nearby = folder_choices(scheme, activations) + folder_choices(scheme, "none")
+    nearby += folder_choices("channel", activations) + folder_choices("tensor", activations)[1:]
+    return [] if WRITERS[dialect].one_file else list(dict.fromkeys(nearby))
+
+
+def _working(
+    model: Source, choices: list[Choice], wishes: Wishes
+) -> Iterator[tuple[Assignment, list[Finding]]]:
+    """Those of the choices whose results have no fault, each with its warnings."""
+    for choice in choices:
+        try:
+            assignment = assign(model, choice, wishes)
+        except CheckpointError:  # in that dialect, nothing is left to quantize
+            continue
+        if not faults_in(findings := assignment.review()):
+            yield assignment, findings
