@@ -62,7 +62,7 @@ def check(
     try:
         parsed = parse(load(path))
     except CheckpointError as error:
-        return _unread(os.fspath(path), error, (loader,) if loader else Declaration.loaders)
+        return _unread(os.fspath(path), error, (loader,) if loader else ())
 
     loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
     if rehearse and transformers.LOADER not in loaders:
@@ -93,10 +93,11 @@ def _unread(path: str, error: CheckpointError, loaders: tuple[str, ...]) -> Repo
     if isinstance(error, UnknownMethodError):
         remedy = "Load it, and compare its outputs with the original model's"
         finding = Finding(UNVERIFIED, path, str(error), remedy, "warning")
+        loaders = loaders or error.loaders
     else:
         remedy = "Nothing else can be checked until this is put right"
         finding = Finding("unreadable", path, str(error), remedy)
-    verdicts = {loader: _verdict(loader, [finding]) for loader in loaders}
+    verdicts = {loader: _verdict(loader, [finding]) for loader in loaders or Declaration.loaders}
     return Report(
         dialect="unknown", schemes={}, sizes={}, loaders={}, findings=(finding,), verdicts=verdicts
     )

@@ -71,7 +71,11 @@ def convert(
 
 
 def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
-    source, layers, plain = parsed.source, dict(parsed.layers), dict(parsed.plain)
+    source, plain = parsed.source, dict(parsed.plain)
+    layers = {
+        name: layer._replace(activations=writer.activations(layer.activations))
+        for name, layer in parsed.layers.items()
+    }
     for tensor in parsed.unscaled:
         if structure.role_of(tensor, source) == "linear":
             one = planned("", "float32", (1, 1), np.float32(1).tobytes())
@@ -159,6 +163,11 @@ def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
         if layer.activations == "none" and not writer.weights_only:
             cause = f"{writer.name} cannot say weights-only, so GPUs will quantize activations too"
             remedy = f"Use `dialect={writers(one_file=False)[0].name!r}` to prevent that"
+            yield Finding("activations-changed", name, cause, remedy, "warning")
+        elif (declared := writer.activations(layer.activations)) != layer.activations:
+            now = "stay unquantized" if declared == "none" else f"are {declared}"
+            cause = f"its activations were {layer.activations}, and in the result they {now}"
+            remedy = "Nothing needs doing, though the model may run more slowly"
             yield Finding("activations-changed", name, cause, remedy, "warning")
 
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import (
     Activations,
@@ -13,7 +14,9 @@ from fp8kit.checkpoint._dialects.declaration import (
 from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._files.folders import parse_object
-from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._files.numbers import floats
+from fp8kit.checkpoint._model.comfyui import model_of
+from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
 LOADERS = ("comfyui",)
 METADATA_KEY = "_quantization_metadata"
@@ -35,12 +38,7 @@ def read(source: Source) -> Declaration | None:
         if METADATA_KEY in metadata:
             listed = object_in(parse_object(metadata[METADATA_KEY], METADATA_KEY), "layers")
             layers |= {module: object_in(listed, module) for module in listed}
-    for module, layer in sorted(layers.items()):
-        if layer.get("format") not in WRITER.formats:
-            raise CheckpointError(
-                f"{module} is in ComfyUI's format {layer.get('format')!r}; "
-                "fp8kit reads its float8_e4m3fn and float8_e5m2"
-            )
+    _require_readable(layers)
     old = [t for name, t in source.tensors.items() if name.rpartition(".")[2] == "scaled_fp8"]
     if not (layers or old):
         return None
@@ -54,16 +52,39 @@ def read(source: Source) -> Declaration | None:
     def scaling_of(module: str) -> LayerScaling | None:
         if module not in layers:
             return None
-        static = any(f"{module}.{end}" in source.tensors for end in ("input_scale", "scale_input"))
-        activations: Activations = "static" if static else "dynamic"
+        activations: Activations = "static" if _has_input_scale(source, module) else "unscaled"
         return LayerScaling(None, "none" if layers[module].get(_WEIGHTS_ONLY) else activations)
 
     names = frozenset(markers | {marker.name for marker in old})
     return Declaration("comfyui", scaling_of, scale_names, loaders=LOADERS, markers=names)
 
 
+def _require_readable(layers: dict[str, dict[str, Any]]) -> None:
+    """A marker without a format is damaged. One with another format may be sound."""
+    formats = {module: layers[module].get("format") for module in sorted(layers)}
+    for module, name in formats.items():
+        if not isinstance(name, str):
+            raise CheckpointError(f"ComfyUI's marker for {module} must name a format: {name!r}")
+    for module, name in formats.items():
+        if name not in WRITER.formats:
+            known = " and ".join(WRITER.formats)
+            error = UnknownMethodError(
+                f"{module} is in ComfyUI's format {name!r}; fp8kit reads its {known}"
+            )
+            error.loaders = LOADERS
+            raise error
+
+
+def _has_input_scale(source: Source, module: str) -> bool:
+    """In the old form a scale of 1 only fills the place, and ComfyUI discards it."""
+    if old := source.tensors.get(f"{module}.scale_input"):
+        is_number = old.size == 1 and old.element in FLOATS
+        return not (is_number and floats(old.read(), old.element).item() == 1)
+    return f"{module}.input_scale" in source.tensors
+
+
 class _ComfyUi(Writer):
-    """The new form, with marker tensors: unlike metadata, they follow a layer that is renamed."""
+    """The new form, with marker tensors: unlike metadata, they survive a change of prefix."""
 
     name = "comfyui"
     kinds = ("tensor",)
@@ -71,8 +92,16 @@ class _ComfyUi(Writer):
     one_file = True
     fuses = False
 
+    def keeps(self, source: Source, weight: FileTensor) -> str | None:
+        model = model_of(source, weight.name)
+        return f"ComfyUI ignores a {model.name}'s scales" if model.scales == "ignored" else None
+
+    def activations(self, wanted: Activations) -> Activations:
+        """ComfyUI measures no scale as it runs, so a layer without one keeps its input wide."""
+        return "static" if wanted == "static" else "none"
+
     def parts(self, weight: FileTensor, scheme: Scheme, activations: Activations) -> LayerParts:
-        options = {_WEIGHTS_ONLY: True} if activations == "none" else {}
+        options = {_WEIGHTS_ONLY: True} if self.activations(activations) == "none" else {}
         text = json.dumps({"format": scheme.format.name, **options}).encode()
         marker = planned(weight.module + _MARKER, "uint8", (len(text),), text)
         return super().parts(weight, scheme, activations)._replace(markers=(marker,))

@@ -9,7 +9,8 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._results import CheckpointError
 
-Activations = Literal["dynamic", "static", "none"]
+# "unscaled" is a cast at scale 1, which ComfyUI's files can imply. It is read and never written.
+Activations = Literal["dynamic", "static", "unscaled", "none"]
 SchemeName = Literal["tensor", "channel", "block", "mxfp8"]
 
 CHANNEL = (1, -1)

@@ -42,6 +42,10 @@ class Writer:
         """Why this dialect's loaders need a Linear's weight left wide, if they do."""
         return None
 
+    def activations(self, wanted: Activations) -> Activations:
+        """What it declares when it is asked for these."""
+        return "dynamic" if wanted == "unscaled" else wanted
+
     def scale_type(self, model: Element) -> Element:
         """The type of scales that are not powers of two, given the model's."""
         return "float32"

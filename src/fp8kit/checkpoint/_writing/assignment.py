@@ -116,9 +116,11 @@ class Assignment:
         large = [(why, count) for why, count in reasons.most_common() if count >= total / 100]
         shares = ", ".join(f"{count / total:.0%} {why}" for why, count in large)
         cause = f"{reasons.total() / total:.0%} of the matrices' bytes stay wide ({shares})"
-        remedy = _WIDE_REMEDIES.get(
-            reasons.most_common()[0][0], "`include` overrides a default skip"
-        )
+        main = reasons.most_common()[0][0]
+        example = next(self.source.tensors[n] for n, why in self.skipped.items() if why == main)
+        remedy = _WIDE_REMEDIES.get(main, "`include` overrides a default skip")
+        if WRITERS[self.choice.dialect].keeps(self.source, example) == main:
+            remedy = "In this dialect, they must stay wide"
         largest = max(self.skipped, key=lambda name: self.source.tensors[name].nbytes)
         return [Finding("mostly-wide", largest, cause, remedy, "warning")]
 

@@ -51,6 +51,8 @@ class Tensors:
             return None
         if layer.activations == "dynamic":
             return Activations.beside(layer.scheme)
+        if layer.activations == "unscaled":
+            return Activations.beside(layer.scheme, 1.0)
         scale = _read(layer.input_scale).float() if layer.input_scale else torch.empty(0)
         if not (scale.numel() and scale.isfinite().all() and scale.min() > 0):
             raise CheckpointError(
