@@ -117,14 +117,14 @@ def test_comfyui_is_one_file_with_markers(tmp_path, weights_only):
     summary = checkpoint.quantize(source, out, weights_only=weights_only)
     assert {path.name for path in tmp_path.iterdir()} == {"source", out.name}
     before, after = tensors_in(source), tensors_in(out)
-    options = {"full_precision_matrix_mult": True} if weights_only else {}
+    options = {"full_precision_matrix_mult": True}
     assert len(summary.changed) == 14
     for name in summary.changed:
         marker = after[name.replace(".weight", ".comfy_quant")].numpy().tobytes()
         assert json.loads(marker) == {"format": "float8_e4m3fn", **options}
         assert after[f"{name}_scale"].shape == ()
         assert after[f"{name}_scale"] == before[name].float().abs().max() / 448
-    assert checkpoint.check(out, loader="comfyui").findings == ()
+    assert {f.code for f in checkpoint.check(out, loader="comfyui").findings} == {"unverified"}
 
 
 def test_a_hub_cache_saved_on_windows_under_an_odd_path(tmp_path):
