@@ -13,6 +13,7 @@ from fp8kit._backends.native.product import Streamer
 from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
@@ -52,9 +53,16 @@ class FrozenLinear(ConvertingModule):
     @property
     def weight(self) -> Tensor:
         """The dequantized weight, for models that read it instead of calling the layer."""
-        scaled, dtype = self.scaled, self._like.dtype
-        meta = torch.empty(scaled.shape, dtype=dtype, device="meta")
-        return LazyWeight(meta, self.codes.device, lambda: dequantize(scaled, dtype=dtype))
+        dtype, device = self._like.dtype, self.codes.device
+        meta = torch.empty(self.codes.shape, dtype=dtype, device="meta")
+        return LazyWeight(meta, device, lambda: dequantize(self.scaled, dtype=dtype), self._rescale)
+
+    def _rescale(self, factor: float) -> None:
+        """Multiply the weight by way of its scales, which are widened to hold the product."""
+        if factor != 1:
+            self.scales = words_of(self.scaled.scale.float() * factor)
+            self.scheme = Scheme(self.scheme.format, self.scheme.block)
+            self._dtypes, self._prepared = (self._dtypes[0], torch.float32), None
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():

@@ -1,5 +1,6 @@
 """What a model finds when it reads an FP8 layer's `weight`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,17 +15,28 @@ _VIEWS = ("alias", "detach", "numpy_T", "permute", "select", "slice", "t", "tran
 
 
 class LazyWeight(Tensor):
-    """A read-only tensor that dequantizes when an op reads it. Its metadata costs nothing."""
+    """A tensor that dequantizes when an op reads it. Its metadata costs nothing.
+
+    The only change that it takes is a positive factor for the whole of it, which RWKV applies when
+    it starts inference. That goes to `rescale`.
+    """
 
     _meta: Tensor  # the shape, strides and dtype
     _compute: Callable[[], Tensor]
+    _rescale: Callable[[float], None] | None
     __torch_function__ = torch_internals.no_torch_function
 
-    def __new__(cls, meta: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Self:
+    def __new__(
+        cls,
+        meta: Tensor,
+        device: torch.device,
+        compute: Callable[[], Tensor],
+        rescale: Callable[[float], None] | None = None,
+    ) -> Self:
         self = torch_internals.tensor_without_storage(
             cls, meta.shape, meta.stride(), dtype=meta.dtype, device=device
         )
-        self._meta, self._compute = meta, compute
+        self._meta, self._compute, self._rescale = meta, compute, rescale
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -38,8 +50,20 @@ class LazyWeight(Tensor):
         if op.overloadpacket.__name__ in _VIEWS:
             meta = op(first._meta, *rest, **options)
             return cls(meta, first.device, lambda: op(first._compute(), *rest, **options))
+        factor = None if options else _factor(op.overloadpacket.__name__, rest)
+        if factor and isinstance(first, cls) and first._rescale:
+            first._rescale(factor)
+            return first
         targets = pytree.tree_leaves(options.get("out", first))
         if torch_internals.is_mutating(op) and any(isinstance(each, cls) for each in targets):
             raise TypeError("the weight of a layer from fp8kit.torch.load cannot be changed")
         arguments, options = pytree.tree_map_only(cls, lambda x: x._compute(), (arguments, options))
         return op(*arguments, **options)
+
+
+def _factor(op: str, operands: list[Any]) -> float | None:
+    """The positive number by which an op multiplies in place, if that is what it does."""
+    match op, operands:
+        case "mul_" | "div_", [int() | float() as number] if 0 < number < math.inf:
+            return number if op == "mul_" else 1 / number
+    return None
