@@ -1,15 +1,18 @@
 """Writes the table of architectures that fp8kit ships, from the installed transformers.
 
-    python tools/survey.py
+    python tools/survey.py [MODEL_TYPE ...]
 
-It builds every model class on the meta device, with its default configuration.
+It builds every model class on the meta device, with its default configuration. That takes minutes,
+so it can be given the model types to survey again, and then keeps the other lines as they are.
 """
 
 import contextlib
 import importlib
 import importlib.metadata
 import json
+import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import transformers
@@ -53,9 +56,7 @@ def family(model_type: str) -> dict[str, Any]:
         kinds = classes_of(model_type)
     for kind in kinds:
         try:
-            classes[kind.__name__] = survey.describe(
-                kind, transformers.CONFIG_MAPPING[model_type]()
-            )
+            classes[kind.__name__] = _describe(kind, transformers.CONFIG_MAPPING[model_type]())
         except Exception as error:
             print(f"left out: {kind.__name__}: {error!r:.120}", file=sys.stderr)
     if not classes:
@@ -67,11 +68,24 @@ def family(model_type: str) -> dict[str, Any]:
     return {
         **({"base": name} if is_base else {}),
         "linear": survey.linear_attributes(kinds[0]),
+        **({"read": read} if (read := survey.read_attributes(kinds[0])) else {}),
         "classes": {
             name: {"modules": {}} | first,
             **{n: _difference(first, each) for n, each in others},
         },
     }
+
+
+def _describe(kind: Any, config: Any) -> dict[str, Any]:
+    """Some default configurations leave a size open that the model needs. Any will do here."""
+    try:
+        return survey.describe(kind, config)
+    except TypeError:
+        for part in (config, config.get_text_config()):
+            for name, value in list(vars(part).items()):
+                if value is None and re.search("(head_dim|_heads|_experts|_size|_per_tok)$", name):
+                    setattr(part, name, 8)
+        return survey.describe(kind, config)
 
 
 def _difference(first: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
@@ -88,17 +102,23 @@ def _difference(first: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]
     return {key: value for key, value in fields.items() if value or key == "under"}
 
 
-def table() -> str:
+def table(only: Sequence[str] = ()) -> str:
     """The whole file."""
+    kept = {k: v for k, v in json.loads(TABLE.read_text()).items() if k not in only} if only else {}
     with survey.quietly():
         entries: dict[str, Any] = {
             "versions": versions(),
             "common": {"renames": survey.common_renames()},
         }
-        entries |= {name: family(name) for name in sorted(CONFIG_MAPPING_NAMES)}
+        for name in sorted(CONFIG_MAPPING_NAMES):
+            entries[name] = kept[name] if name in kept else family(name)
+    if kept and kept["versions"] != entries["versions"]:
+        sys.exit("the table is of other versions: survey all model types")
     lines = (f"{json.dumps(k)}:{json.dumps(v, separators=(',', ':'))}" for k, v in entries.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 if __name__ == "__main__":
-    TABLE.write_text(table())
+    if unknown := set(sys.argv[1:]) - CONFIG_MAPPING_NAMES.keys():
+        sys.exit(f"transformers has no model type {min(unknown)}")
+    TABLE.write_text(table(sys.argv[1:]))

@@ -11,18 +11,44 @@ from fp8kit import checkpoint
 from support import real_loads, tiny
 from support.tiny_classes import CLASSES, SPREAD
 
-# The classes that `quantize` refuses, with the words of its reason. All others must work.
-REFUSED = {}
-REFUSED_IN_FP8 = REFUSED | {}
+# The classes that `quantize` refuses, by the words of its reason. All others must work.
+REFUSED = {
+    # Convolutions throughout, or in I-BERT layers of its own that are no Linear.
+    "nothing to quantize": """
+        BitForImageClassification IBertForMaskedLM MobileNetV1ForImageClassification
+        MobileNetV2ForImageClassification MobileViTV2ForImageClassification
+        PPLCNetForImageClassification PoolFormerForImageClassification RegNetForImageClassification
+        ResNetForImageClassification TextNetForImageClassification
+    """,
+    "is a Conv1D": "GPT2LMHeadModel ImageGPTForImageClassification OpenAIGPTLMHeadModel",
+    "raises on a quantized": """
+        Dinov2ForImageClassification Dinov2WithRegistersForImageClassification Tipsv2Model
+    """,
+}
+REFUSED_IN_FP8 = {
+    "no FP8 form of its class": "FalconForCausalLM",
+    "raises on a quantized": """
+        HrmTextForCausalLM Molmo2ForConditionalGeneration Molmo3ForConditionalGeneration
+        QianfanOCRForConditionalGeneration UnlimitedOcrForConditionalGeneration
+    """,
+}
+
+
+def reason_for(name, refused):
+    return next((reason for reason, names in refused.items() if name in names.split()), None)
 
 
 def test_nearly_all_classes_work_by_default():
-    """The test below holds each class to its place in or out of `REFUSED`."""
-    types = {getattr(transformers, name).config_class.model_type for name in SPREAD}
-    assert len(types) == 40
-    assert len(set(CLASSES)) >= 255
-    assert set(SPREAD) | REFUSED_IN_FP8.keys() <= set(CLASSES)
-    assert len(REFUSED) <= 0.05 * len(CLASSES)
+    """`test_what_is_written_loads` holds each class to its place in or out of `REFUSED`."""
+    assert len(set(SPREAD)) == 40
+    assert len(set(CLASSES)) == len(CLASSES) >= 255
+    assert sum(bool(reason_for(name, REFUSED)) for name in CLASSES) <= 0.05 * len(CLASSES)
+
+
+@pytest.mark.slow
+def test_no_model_type_counts_twice():
+    types = {getattr(transformers, name).config_class.model_type for name in CLASSES}
+    assert len(types) == len(CLASSES)
 
 
 @pytest.fixture(
@@ -37,29 +63,42 @@ def original(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
+def options_for(way, source, out):
+    if way == "skip":
+        layers = checkpoint.quantize(source, out, dry_run=True).changed
+        return {"skip": layers[len(layers) // 2]}
+    if way == "fp8":
+        try:
+            checkpoint.quantize(source, out, dialect="fp8", dry_run=True)
+        except checkpoint.CheckpointError as refusal:
+            if "is not a multiple of 128" in str(refusal):
+                return {"dialect": "fp8", "scheme": "tensor"}
+        return {"dialect": "fp8"}
+    return {}
+
+
 @pytest.mark.parametrize("way", ["default", "skip", "fp8"])
 def test_what_is_written_loads(original, way, tmp_path):
     (kind, source), out = original, tmp_path / "out"
-    options = {"dialect": "fp8"} if way == "fp8" else {}
-    if reason := (REFUSED_IN_FP8 if way == "fp8" else REFUSED).get(kind.__name__):
+    reason = reason_for(kind.__name__, REFUSED)
+    if way == "fp8":
+        reason = reason or reason_for(kind.__name__, REFUSED_IN_FP8)
+    if reason:
         with pytest.raises(checkpoint.CheckpointError, match=reason):
-            checkpoint.quantize(source, out, **options)
+            checkpoint.quantize(source, out, **options_for(way, source, out))
         return
-    if way == "skip":
-        layers = checkpoint.quantize(source, out, dry_run=True).changed
-        options["skip"] = layers[len(layers) // 2]
+    options = options_for(way, source, out)
     summary = checkpoint.quantize(source, out, **options)
     assert options.get("skip") not in summary.changed
     report = checkpoint.check(out, loader="transformers")
     assert report.verdicts == {"transformers": "loads"}, report.findings
-    if summary.dialect == "fp8":  # a GPU loads it by other code, which only a rehearsal reaches
-        report = checkpoint.check(out, loader="transformers", rehearse=True)
-        assert report.verdicts == {"transformers": "loads"}, report.findings
 
     reference = real_loads.write_reference(source, out, tmp_path / "plain")
-    real_loads.assert_loads_like(kind, out, reference, generate=tiny.generates(kind))
+    expected = real_loads.assert_loads_like(kind, out, reference, generate=tiny.generates(kind))
     if kind.config_class in transformers.MODEL_MAPPING:
         real_loads.assert_loads_like(transformers.AutoModel, out, reference)
+    if way == "fp8":
+        real_loads.assert_runs_as_on_a_gpu(out, expected)
     if way == "default":
         reference = real_loads.write_reference(source, out, tmp_path / "exact", torch.float32)
         real_loads.assert_fp8kit_runs(kind, out, reference)

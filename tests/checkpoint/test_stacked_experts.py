@@ -77,6 +77,9 @@ def test_transformers_has_no_form_for_those(name, dialect, form, tmp_path):
         if key in ("ignore", "modules_to_not_convert", "ignored_layers"):
             entries[:] = [entry for entry in entries if "experts" not in entry]
     folder = write_model(tmp_path / "by hand", tensors, config)
-    _, _, dropped = real_loads.load(kind, folder)
-    assert any("experts" in tensor and "_scale" in tensor for tensor in dropped)
+    _, at_random, dropped = real_loads.load(kind, folder)
+    if form == "apart":
+        assert any(tensor.endswith(STACKS) for tensor in at_random)
+    else:
+        assert any("experts" in tensor and "_scale" in tensor for tensor in dropped)
     assert checkpoint.check(folder, loader="transformers").verdicts == {"transformers": "fails"}

@@ -1,14 +1,20 @@
 """Loads a quantized tiny model for real, beside a plain model that has its dequantized weights."""
 
+from unittest import mock
+
 import torch
-from compressed_tensors.quantization import disable_quantization
+from compressed_tensors.quantization import disable_quantization, enable_quantization
+from transformers.integrations import finegrained_fp8
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import fp8kit.torch
 
 from support import tiny
-from support.checkpoints import config_of, dequantized, tensors_in, write_model
+from support.checkpoints import config_of, dequantized, expanded, tensors_in, write_model
 
 E4M3_ERROR = 2**-4  # rounding to three bits of mantissa changes a number by no more than this share
+BFLOAT16_ERROR = 0.02  # between two orders of the same arithmetic
+UNRELATED = 2**0.5  # the `distance` between independent outputs
 
 
 def distance(found, wanted):
@@ -69,33 +75,49 @@ def generated(model):
 
 
 def assert_loads_like(kind, quantized, reference, *, generate=False):
-    """Loaded as a user would load it, the model has the reference's weights and outputs."""
+    """Loaded as a user would load it, the model has the reference's weights and outputs.
+
+    Returns the reference's model.
+    """
     expected, absent, unused = load(kind, reference)
     model, missing, unexpected = load(kind, quantized)
     assert missing <= absent
-    assert {_weight_of(name) for name in unexpected} <= unused
-    at_random = {name: expected.state_dict()[name] for name in absent}
-    model.load_state_dict(at_random, strict=False)
+    assert {name.removesuffix("_inv").removesuffix("_scale") for name in unexpected} <= unused
+    weights, inputs = expected.state_dict(), tiny.inputs(expected)
+    model.load_state_dict({name: weights[name] for name in absent}, strict=False)
 
     # compressed-tensors multiplies the scales in at the first call, so it matters which is first.
-    inputs = tiny.inputs(expected)
-    first = generated if generate else lambda each: output(each, inputs)
-    assert_close(first(model), first(expected))
+    model.apply(disable_quantization)  # of the activations, until the comparisons are done
+    if generate:
+        assert distance(generated(model), generated(expected)) < BFLOAT16_ERROR
+    wanted = output(expected, inputs)
+    assert distance(output(model, inputs), wanted) < BFLOAT16_ERROR
     found = model.state_dict()
     for name, weight in expected.state_dict().items():
         same = found[name] if name in found else _stacked(name, weight, found)
         assert torch.equal(same, weight), name
-    model.apply(disable_quantization)  # of the activations
-    assert distance(output(model, inputs), output(expected, inputs)) < 0.02
+    if any(hasattr(module, "quantization_scheme") for module in model.modules()):
+        model.apply(enable_quantization)
+        assert distance(output(model, inputs), wanted) < UNRELATED / 2
+    return expected
 
 
-def _weight_of(name):
-    return name.removesuffix("_inv").removesuffix("_scale")
+def assert_runs_as_on_a_gpu(quantized, expected):
+    """The fp8 dialect has other modules there, which keep their codes. Only the kernel is ours."""
 
+    def product(x, codes, scale, block, bias=None, *others, **options):
+        weight = codes.float() * expanded(scale, codes.shape)
+        return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
 
-def assert_close(found, wanted):
-    """As close as FP8 activations allow. Unrelated outputs are 1.4 apart, and NaN fails too."""
-    assert distance(found, wanted) < 0.3
+    with (
+        mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"),
+        mock.patch.object(finegrained_fp8, "fp8_linear", product),
+    ):
+        model, missing, unexpected = load(type(expected), quantized, experts_implementation="eager")
+        assert not missing | unexpected
+        assert any(weight.dtype == torch.float8_e4m3fn for weight in model.parameters())
+        inputs = tiny.inputs(expected)
+        assert distance(output(model, inputs), output(expected, inputs)) < BFLOAT16_ERROR
 
 
 def assert_fp8kit_runs(kind, quantized, reference):

@@ -126,6 +126,7 @@ _GEMMA4_EXPERTS = {
     "top_k_experts": 2,
     "moe_intermediate_size": 128,
 }
+_SWIN = {"embed_dim": 128, "depths": [1, 1], "num_heads": [2, 2], "image_size": 56}
 _GLM_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 
 # Settings that the rules of `tiny` do not arrive at. Those of a part are under the part's name.
@@ -140,17 +141,33 @@ OVERRIDES = {
     "Gemma4ForCausalLM": _GEMMA4_EXPERTS,
     "Gemma4ForConditionalGeneration": {"text_config": _GEMMA4_EXPERTS},
     "Glm4vForConditionalGeneration": {"text_config": {"rope_parameters": _GLM_ROPE}},
+    "Glm46VForConditionalGeneration": {"text_config": {"rope_parameters": _GLM_ROPE}},
+    "GlmOcrForConditionalGeneration": {"text_config": {"rope_parameters": _GLM_ROPE}},
     "GPTNeoForCausalLM": {"attention_types": [[["global", "local"], 1]]},
     "GraniteMoeHybridForCausalLM": {"layer_types": ["mamba", "attention"]},
+    "HrmTextForCausalLM": {"vocab_size": 384},
     "HunYuanDenseV1ForCausalLM": _HEAD,
     "HunYuanMoEV1ForCausalLM": _HEAD,
     "JambaForCausalLM": {"attn_layer_offset": 1},
     "Lfm2MoeForCausalLM": {"layer_types": ["conv", "full_attention"]},
     "Mamba2ForCausalLM": {"num_heads": 4},
     "MinistralForCausalLM": _HEAD,
+    "MiMoV2FlashForCausalLM": {"num_key_value_heads": 1},
+    "MllamaForConditionalGeneration": {"vision_config": {"image_size": 28}},
+    "Molmo2ForConditionalGeneration": {"adapter_config": {"vision_feature_layer": [0]}},
+    "Molmo3ForConditionalGeneration": {"adapter_config": {"vision_feature_layer": [0]}},
     "NemotronForCausalLM": {"num_key_value_heads": 2},
     "Qwen2_5OmniThinkerForConditionalGeneration": {"vision_start_token_id": 383},
     "Qwen3OmniMoeThinkerForConditionalGeneration": {"vision_start_token_id": 383},
+    "Qwen4ForCausalLM": {"indexer_kv_heads": 1},
+    "Qwen4ForConditionalGeneration": {"text_config": {"indexer_kv_heads": 1}},
+    "Qwen4MoeForCausalLM": {"indexer_kv_heads": 1},
+    "Qwen4MoeForConditionalGeneration": {"text_config": {"indexer_kv_heads": 1}},
     "RecurrentGemmaForCausalLM": {"block_types": ["recurrent", "attention"]},
     "RwkvForCausalLM": {"rescale_every": 1},  # so that two layers are enough for it to rescale one
+    "Step3p7ForConditionalGeneration": {"text_config": {"sliding_window": 8}},
+    "SwinForImageClassification": _SWIN,
+    "Swinv2ForImageClassification": _SWIN,
+    "Wav2Vec2BertForCTC": {"vocab_size": 384},
+    "Wav2Vec2ConformerForCTC": {"vocab_size": 384},
 }

@@ -1,6 +1,7 @@
 """Runs transformers' own loading code on a checkpoint's headers. Importing this imports torch."""
 
 import contextlib
+import io
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
@@ -68,7 +69,8 @@ _HAS_A_GPU_PATH = ("fp8", "mxfp8")
 
 def _load(source: Source, tensors: Mapping[str, FileTensor], config: dict[str, Any]) -> _Outcome:
     try:
-        with survey.quietly(), contextlib.redirect_stderr(None), _StayOnMeta():
+        # compressed-tensors draws progress bars of its own.
+        with survey.quietly(), contextlib.redirect_stderr(io.StringIO()), _StayOnMeta():
             state = {name: _placeholder(tensor) for name, tensor in tensors.items()}
             loaded: Any = survey.model_class(source).from_pretrained(
                 None,

@@ -21,6 +21,7 @@ from fp8kit.checkpoint._dialects.declaration import (
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model.architecture import architecture_of
+from fp8kit.checkpoint._model.layout import READ_UNSCALED
 
 
 def read(source: Source) -> Declaration | None:
@@ -106,11 +107,9 @@ class _Fp8(Writer):
             return "on a GPU, transformers has no FP8 form of its class"
         if ".experts." in module:
             return "on a GPU, transformers has no FP8 form of these experts"
-        return (
-            "transformers keeps it in float32"
-            if _loose_matcher(known.own.float32)(module)
-            else None
-        )
+        if _loose_matcher(known.own.float32)(module):
+            return "transformers keeps it in float32"
+        return READ_UNSCALED if module.rpartition(".")[2] in known.own.read_attributes else None
 
     def config(
         self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]

@@ -46,8 +46,7 @@ def _from_table(source: Source) -> Architecture | None:
     family = table_entry(source.model_type or "") or {}
     if not (classes := family.get("classes")):
         return None
-    types = set(_model_types(source.config or {}))
-    attributes = frozenset(n for t in types for n in (table_entry(t) or {}).get("linear", ()))
+    linear, read = _attributes(source, "linear"), _attributes(source, "read")
 
     def layout(name: str) -> Layout:
         # Each class is stored as its difference from the first one.
@@ -58,7 +57,7 @@ def _from_table(source: Source) -> Architecture | None:
             fields["modules"] = shared | fields.get("modules", {})
         if fields.get("renames") == "same":
             fields["renames"] = first["renames"]
-        return _layout(name, fields, attributes)
+        return _layout(name, fields, linear, read)
 
     if (name := source.class_name) and name in classes:
         own = layout(name)
@@ -70,11 +69,19 @@ def _from_table(source: Source) -> Architecture | None:
     return Architecture(own, None if base == own.name else layout(base))
 
 
-def _layout(name: str, fields: dict[str, Any], attributes: frozenset[str]) -> Layout:
+def _attributes(source: Source, key: str) -> frozenset[str]:
+    """The names that the table lists under a key for the model's type and those of its parts."""
+    entries = map(table_entry, set(_model_types(source.config or {})))
+    return frozenset(name for entry in entries if entry for name in entry.get(key, ()))
+
+
+def _layout(
+    name: str, fields: dict[str, Any], linear: frozenset[str], read: frozenset[str]
+) -> Layout:
     common = table_entry("common") or {}
     renames = [Rename(*rename) for rename in (*fields.get("renames", ()), *common["renames"])]
     fields = fields | {"renames": renames}
-    return Layout(name, **fields, linear_attributes=attributes)
+    return Layout(name, **fields, linear_attributes=linear, read_attributes=read)
 
 
 def _model_types(config: dict[str, Any]) -> Iterator[str]:
@@ -113,7 +120,10 @@ def consult_transformers(source: Source, asked: bool = False) -> None:
         with survey.quietly():
             kind, config = survey.model_class(source), survey.model_config(source.plain_config)
             kinds = dict.fromkeys([kind, survey.base_class(config) or kind])
-            layouts = [_layout(k.__name__, survey.describe(k, config), frozenset()) for k in kinds]
+            read = _attributes(source, "read").union(survey.read_attributes(kind))
+            layouts = [
+                _layout(k.__name__, survey.describe(k, config), frozenset(), read) for k in kinds
+            ]
     except Exception as error:  # a model's constructor may raise anything at a bad config
         source.facts["unbuilt"] = " ".join(str(error).split()) or type(error).__name__
     else:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -10,8 +10,12 @@ from typing import Literal, NamedTuple
 Kind = Literal["linear", "linear subclass", "embedding", "Conv1D", "stack", "other", "mixed"]
 LINEARS = ("linear", "linear subclass")
 
-# What is done to a tensor on loading, besides renaming it.
-Action = Literal["stack", "convert"]
+# What is done to a tensor on loading, besides renaming it. A "split" shares out the rows of a
+# weight, and those of its scale alike.
+Action = Literal["stack", "split", "convert"]
+
+# What is to be feared for one of a layout's `read_attributes`, if its weight stays FP8 in memory.
+READ_UNSCALED = "on a GPU, the model may read its weight without the scale"
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
@@ -70,9 +74,13 @@ class Layout:
         float32: Endings of the names of modules that are kept in float32.
         ignored: Regular expressions for the stored tensors that it drops without a word.
         experts_apart: Modules of stacks, with the quant_methods under which they are Linear layers.
-        generates_in_parts: Whether `generate` calls an encoder before it calls the whole model.
+        generates_in_parts: Whether `generate` calls a part of the model, and not first the whole.
+        must_be_scaled: Regular expressions for the ends of weights' names. It loads no quantized
+            checkpoint unless each finds a weight that has a scale in memory.
+        dtype_clash: What transformers does wrong under compressed-tensors, if the model is 16-bit.
         approximate: Whether it has renames that `renames` cannot express.
         linear_attributes: The last parts of the names of Linear layers that `modules` may lack.
+        read_attributes: The same for those whose weight the model uses besides calling the layer.
     """
 
     name: str
@@ -85,8 +93,11 @@ class Layout:
     ignored: Sequence[str] = ()
     experts_apart: Mapping[str, Sequence[str]] = field(default_factory=dict)
     generates_in_parts: bool = False
+    must_be_scaled: Sequence[str] = ()
+    dtype_clash: str = ""
     approximate: bool = False
     linear_attributes: frozenset[str] = frozenset()
+    read_attributes: frozenset[str] = frozenset()
     _places: dict[str, Place | None] = field(default_factory=dict, repr=False, compare=False)
 
     def renamed(self, name: str) -> str:
@@ -137,6 +148,11 @@ class Layout:
     @functools.cached_property
     def _roots(self) -> set[tuple[str, ...]]:
         return set(map(self._root, self.modules))
+
+    def unscaled_among(self, quantized: Iterable[str]) -> list[str]:
+        """Those of `must_be_scaled` that find none of these modules."""
+        weights = [f"{module}.weight" for module in quantized] if self.must_be_scaled else []
+        return [p for p in self.must_be_scaled if not any(re.search(f"{p}$", w) for w in weights)]
 
     def ignores(self, name: str) -> bool:
         """Whether it has no use for a tensor, by design."""

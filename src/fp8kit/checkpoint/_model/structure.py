@@ -69,7 +69,16 @@ def _role_in(layout: Layout, place: Place, tensor: FileTensor, source: Source) -
         return "rearranged on loading"
     if vllm.never_quantized(source, tensor.module):
         return _custom(tensor.module, source) or "never quantized by vLLM"
-    return _custom(tensor.module, source) or _custom(module, source) or "linear"
+    if place.action == "split" and _is_needed_scaled(layout, module):
+        return "linear"
+    inner = module.removeprefix(f"{layout.prefix}.")  # the base model is no tower of itself
+    return _custom(tensor.module, source) or _custom(inner, source) or "linear"
+
+
+def _is_needed_scaled(layout: Layout, module: str) -> bool:
+    """Whether the model cannot load unless this module is quantized, even if it is in a tower."""
+    usual = [name for name, kind in layout.modules.items() if kind in LINEARS and not tower_of(name)]
+    return layout.unscaled_among(usual) != layout.unscaled_among([*usual, module])
 
 
 def _role_by_name(tensor: FileTensor, source: Source) -> Role:
@@ -155,16 +164,20 @@ def aliases(tensor: FileTensor, source: Source) -> list[str]:
 
 
 def absent_linears(source: Source, layout: Layout) -> list[str]:
-    """Linear layers that the files have no weight for: tied ones, and heads that start at random.
+    """Linear layers that the files have no weight for: tied ones, and ones that start at random.
 
-    Tied layers of numbered blocks go by their templates, whether the files have some or not.
+    Layers of numbered blocks go by their templates. They count if they are tied, whether the files
+    have some or not, or if the files have none of those blocks: `AutoModel` may have more towers
+    than the checkpoint's class.
     """
     unnumbered = (t for name, t in source.tensors.items() if "experts." not in name)
     stored = {module for tensor in unnumbered for module in modules_in(layout, tensor)}
+    blocks = {template(module).partition("#")[0] for module in stored}
     return [
         module
         for module, kind in layout.modules.items()
-        if kind in LINEARS and module not in stored and ("#" not in module or module in layout.tied)
+        if kind in LINEARS and (module.partition("#")[0] not in blocks or module in layout.tied)
+        if module not in stored
     ]
 
 

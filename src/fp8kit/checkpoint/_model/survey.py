@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,8 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model.layout import Kind, template
 from fp8kit.checkpoint._results import CheckpointError
+
+_source_of = functools.cache(inspect.getsource)
 
 
 @contextlib.contextmanager
@@ -106,7 +109,9 @@ def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str,
         "float32": sorted(model._keep_in_fp32_modules or ()),
         "ignored": sorted(model._keys_to_ignore_on_load_unexpected or ()),
         "experts_apart": _experts_apart(model),
-        "generates_in_parts": model.can_generate() and config.is_encoder_decoder,
+        "generates_in_parts": _generates_in_parts(model),
+        "must_be_scaled": sorted({t for each in transforms for t in _must_be_scaled(each)}),
+        "dtype_clash": _dtype_clash(model),
         "approximate": any(_is_irregular(each) for each in transforms),
     }
     return {key: value for key, value in fields.items() if value}
@@ -154,20 +159,58 @@ def _renames(transform: Any) -> Iterator[list[Any]]:
         members = [source.split(".")[-2].rstrip("\\") for source in transform.source_patterns]
         yield [scopes, pattern, targets, "stack", members]
     else:
-        yield [scopes, pattern, targets, "convert"]
+        cuts_rows = _steps(transform) in ([(loading.Chunk, 0)], [(loading.Split, 0)])
+        action = "split" if cuts_rows and _must_be_scaled(transform) else "convert"
+        yield [scopes, pattern, targets, action]
+
+
+def _steps(converter: loading.WeightConverter) -> list[tuple[type, int | None]]:
+    return [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+
+
+def _must_be_scaled(transform: Any) -> list[str]:
+    """The first target of a converter that makes several weights of one.
+
+    Unless some module of that name has a scale, a quantizer adds the scales to the converter's
+    sources, and that raises: few operations can have several sources and several targets.
+    """
+    if not isinstance(transform, loading.WeightConverter) or len(transform.target_patterns) < 2:
+        return []
+    if any(step.supports_many_to_many for step in transform.operations):
+        return []
+    of_weights = all(source.endswith(".weight") for source in transform._original_source_patterns)
+    return list(transform._original_target_patterns[:1]) if of_weights else []
+
+
+def _dtype_clash(model: PreTrainedModel) -> str | None:
+    """Why a 16-bit model would meet a float32 tensor under compressed-tensors, if it would."""
+    if any(re.search(p, "weight_scale") for p in model._keep_in_fp32_modules_strict or ()):
+        return "keeps the scales in float32, and so the weights that it makes with them"
+    for kind in {type(module) for module in model.modules() if module._buffers}:
+        if re.search(r"self\.(\w+) = self\.\1\.to\((?!\w*\.?device\))", _source_of(kind.forward)):
+            return "does not let the model change the type of its own buffers"
+    return None
 
 
 def only_stacks(converter: loading.WeightConverter) -> bool:
     """Whether it makes a stack of experts' matrices, and changes them in no other way."""
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
-    return steps in ([stack], [stack, join])
+    return _steps(converter) in ([stack], [stack, join])
 
 
 def _is_irregular(transform: Any) -> bool:
     """Whether it computes its new names, which a `Rename` cannot follow."""
     regular = loading.WeightTransform, loading.GroupWeightRename
     return all(type(transform).rename_source_key is not k.rename_source_key for k in regular)
+
+
+def _generates_in_parts(model: Any) -> bool:
+    """Whether `generate` runs an encoder by itself, or hands the work to a part of the model."""
+    if not hasattr(model, "generate"):
+        return False
+    if model.can_generate() and model.config.is_encoder_decoder:
+        return True
+    return bool(re.search(r"self(\.\w+)+\.generate\(", _source_of(type(model).generate)))
 
 
 def _heads(model: Any) -> list[str]:
@@ -208,12 +251,32 @@ def linear_attributes(kind: type[PreTrainedModel]) -> list[str]:
 
     They stand for the layers that only some configurations have.
     """
-    tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))  # type: ignore[arg-type]
     made: dict[str, set[str]] = {}
-    for node in ast.walk(tree):
+    for node in ast.walk(_file_of(kind)):
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Attribute):
             value = node.value
             choices = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
             calls = {ast.unparse(each.func) for each in choices if isinstance(each, ast.Call)}
             made.setdefault(target.attr, set()).update(calls - {"nn.Identity"})
     return sorted(name for name, calls in made.items() if calls == {"nn.Linear"})
+
+
+def read_attributes(kind: type[PreTrainedModel]) -> list[str]:
+    """The `linear_attributes` whose weight, or its dtype, the model uses besides calling them."""
+    read = set()
+    for function in ast.walk(_file_of(kind)):
+        if isinstance(function, ast.FunctionDef) and not _SETS_UP.search(function.name):
+            uses = [node for node in ast.walk(function) if isinstance(node, ast.Attribute)]
+            harmless = [use.value for use in uses if use.attr in ("shape", "size", "device")]
+            weights = (use for use in uses if use.attr == "weight" and use not in harmless)
+            read |= {use.value.attr for use in weights if isinstance(use.value, ast.Attribute)}
+    return sorted(read.intersection(linear_attributes(kind)))
+
+
+# The names of methods that build or rebuild a model, and do not run it.
+_SETS_UP = re.compile(r"(^|_)(init|initialize|tie|resize|reset)(_|$)|^[gs]et_\w+_embeddings$")
+
+
+@functools.lru_cache(maxsize=1)
+def _file_of(kind: type[PreTrainedModel]) -> ast.Module:
+    return ast.parse(inspect.getsource(sys.modules[kind.__module__]))

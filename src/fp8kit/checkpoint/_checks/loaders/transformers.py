@@ -16,7 +16,7 @@ from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import Architecture, architecture_of
 from fp8kit.checkpoint._model.experts import methods_apart
-from fp8kit.checkpoint._model.layout import LINEARS, Layout
+from fp8kit.checkpoint._model.layout import LINEARS, READ_UNSCALED, Layout
 from fp8kit.checkpoint._results import Finding, faults_in
 
 # Habits, each with the dialects and kinds of scheme that have it.
@@ -41,6 +41,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         yield from findings
         return
     if known:
+        findings += _class_findings(parsed, known.own)
         findings += [*_module_findings(parsed, known), *_skip_list_findings(parsed, known)]
     else:
         why = f"the model type {source.model_type!r} is not one that fp8kit knows"
@@ -69,6 +70,24 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         yield LOADER.fault("config.json", BYPASSED_HOOK, cause, remedy)
 
 
+def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding]:
+    """What keeps the class from loading or running in this dialect, whatever the tensors hold."""
+    if not parsed.layers:
+        return
+    in_a_hook = parsed.dialect in _DECOMPRESSES_IN_A_HOOK
+    # On a CPU, the other dialects are multiplied out on loading, and no module has a scale.
+    scaled = parsed.layers.values() if in_a_hook else ()
+    modules = (module for layer in scaled for module in structure.modules_in(layout, layer.weight))
+    for weight in layout.unscaled_among(modules)[:1]:
+        cause = f"raises on a quantized {layout.name} unless it holds a {weight} with a scale"
+        remedy = "Quantize that layer in compressed-tensors, or else keep the model in 16 bits"
+        yield LOADER.fault("config.json", "split-layer", cause, remedy)
+    narrow = parsed.source.setting("dtype", "torch_dtype") != "float32"
+    if in_a_hook and narrow and layout.dtype_clash:
+        cause = f"{layout.dtype_clash}, so the first call raises"
+        yield LOADER.fault("config.json", "dtype-clash", cause, "Use the fp8 dialect")
+
+
 def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
     """Whether each weight, as it is stored, suits the module that receives it."""
     source, own = parsed.source, known.own
@@ -80,8 +99,15 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
         if len(layer.weight.shape) != 2 or own.ignores(name):
             continue
         if not (place := own.place(name)):
-            if not known.live:
+            if _has_only_stacks(own, layer.weight):
+                cause = "has these experts in stacks, cannot stack them, and leaves them at random"
+                remedy = "Quantize the original model, whose stacks then stay as they are"
+                yield LOADER.fault(name, "unstacked-experts", cause, remedy)
+            elif not known.live:
                 yield LOADER.doubt(name, f"{own.name} is not known to have this module", _REHEARSE)
+        elif place.action == "split" and layer.kind not in ("channel", "mxfp8"):
+            cause = "splits its rows on loading, which needs scales for each row"
+            yield LOADER.fault(name, "split-layer", cause, USE_CHANNEL)
         elif place.action == "convert" and len(place.modules) > 1:
             yield LOADER.fault(
                 name, "split-layer", "splits it on loading, and loses its scale", again
@@ -89,7 +115,10 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
         elif place.action == "convert":
             cause = "transformers rearranges it on loading, and may not do the same to its scale"
             yield LOADER.doubt(name, cause, "Compare the loaded weight with `fp8kit dequantize`'s")
-        elif writer and (reason := writer.keeps(source, layer.weight)):
+        elif (reason := writer and writer.keeps(source, layer.weight)) == READ_UNSCALED:
+            # Some models do so only in training, or under a rare setting.
+            yield LOADER.doubt(name, READ_UNSCALED, "Compare its outputs there with a CPU's")
+        elif reason:
             yield Finding(
                 "dropped-scale", name, f"its scale is lost: {reason}", again, loader=LOADER.name
             )
@@ -98,6 +127,12 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
         if place and method in methods_apart(own, place.modules[0]):
             cause = "needs one matrix for each expert in this dialect, and leaves a stack at random"
             yield LOADER.fault(name, "stacked-experts", cause, again)
+
+
+def _has_only_stacks(layout: Layout, matrix: FileTensor) -> bool:
+    """Whether the class has stacks for the experts of a matrix that it has no place for."""
+    experts = structure.experts_of(matrix.module)
+    return bool(experts and layout.place(f"{experts}.down_proj"))
 
 
 def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
