@@ -21,8 +21,10 @@ REFUSED = {
         ResNetForImageClassification TextNetForImageClassification
     """,
     "is a Conv1D": "GPT2LMHeadModel ImageGPTForImageClassification OpenAIGPTLMHeadModel",
+    # transformers raises on these in every dialect, whichever layers are quantized.
     "raises on a quantized": """
-        Dinov2ForImageClassification Dinov2WithRegistersForImageClassification Tipsv2Model
+        Dinov2ForImageClassification Dinov2WithRegistersForImageClassification
+        Ernie4_5_VLMoeForConditionalGeneration Tipsv2Model
     """,
 }
 REFUSED_IN_FP8 = {

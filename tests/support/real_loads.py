@@ -51,6 +51,7 @@ def _stacked(name, original, matrices):
 
 def load(kind, folder, **options):
     """The model, and the names of the tensors that it lacked or had no use for."""
+    torch.manual_seed(0)  # for the weights that a class leaves at random without a word
     model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     assert not report["mismatched_keys"]
     return model, set(report["missing_keys"]), set(report["unexpected_keys"])

@@ -48,16 +48,18 @@ _OTHERS = """
     FuyuForCausalLM GPTBigCodeForCausalLM GPTJForCausalLM GPTNeoForCausalLM
     GPTNeoXJapaneseForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM Gemma3nForCausalLM
     Gemma4ForCausalLM Gemma4UnifiedForCausalLM Gemma4UnifiedForConditionalGeneration
-    GemmaForCausalLM GitForCausalLM Glm4ForCausalLM Glm4MoeForCausalLM Glm4MoeLiteForCausalLM
-    Glm4vForConditionalGeneration Glm4vMoeForConditionalGeneration
-    Glm5NextForConditionalGeneration GlmAsrForConditionalGeneration GlmForCausalLM
-    GlmMoeDsaForCausalLM GotOcr2ForConditionalGeneration GraniteDoclingForConditionalGeneration
-    GraniteForCausalLM GraniteMoeHybridForCausalLM GraniteMoeSWAForCausalLM
-    GraniteMoeSharedForCausalLM GraniteSWAForCausalLM GraniteSpeechForConditionalGeneration
-    GraniteSpeechPlusForConditionalGeneration GteForMaskedLM HYV3ForCausalLM
-    HYV4VLForConditionalGeneration HeliumForCausalLM HubertForCTC HunYuanDenseV1ForCausalLM
-    HunYuanMoEV1ForCausalLM HyperCLOVAXForCausalLM HyperCLOVAXVisionV2ForConditionalGeneration
-    IBertForMaskedLM IJepaForImageClassification Idefics2ForConditionalGeneration
+    GemmaForCausalLM GitForCausalLM Glm46VForConditionalGeneration Glm4ForCausalLM
+    Glm4MoeForCausalLM Glm4MoeLiteForCausalLM Glm4vForConditionalGeneration
+    Glm4vMoeForConditionalGeneration Glm5NextForConditionalGeneration
+    GlmAsrForConditionalGeneration GlmForCausalLM GlmMoeDsaForCausalLM
+    GlmOcrForConditionalGeneration GotOcr2ForConditionalGeneration
+    GraniteDoclingForConditionalGeneration GraniteForCausalLM GraniteMoeHybridForCausalLM
+    GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM GraniteSWAForCausalLM
+    GraniteSpeechForConditionalGeneration GraniteSpeechPlusForConditionalGeneration
+    GteForMaskedLM HYV3ForCausalLM HYV4VLForConditionalGeneration HeliumForCausalLM
+    HrmTextForCausalLM HubertForCTC HunYuanDenseV1ForCausalLM HunYuanMoEV1ForCausalLM
+    HyperCLOVAXForCausalLM HyperCLOVAXVisionV2ForConditionalGeneration IBertForMaskedLM
+    IJepaForImageClassification Idefics2ForConditionalGeneration
     Idefics3ForConditionalGeneration ImageGPTForImageClassification Inkling2ForCausalLM
     Inkling2ForConditionalGeneration Inkling2LoopForCausalLM
     Inkling2LoopForConditionalGeneration InklingForCausalLM InternVLForConditionalGeneration
@@ -72,14 +74,16 @@ _OTHERS = """
     LongcatFlashForCausalLM LongformerForMaskedLM LukeForMaskedLM M2M100ForConditionalGeneration
     MBartForConditionalGeneration MPNetForMaskedLM MT5ForConditionalGeneration Mamba2ForCausalLM
     MarianMTModel MegatronBertForMaskedLM MellumForCausalLM MetaClip2ForImageClassification
-    MiniCPM3ForCausalLM MiniCPM5MoeForCausalLM MiniCPMOcrForConditionalGeneration
-    MiniCPMV4_6ForConditionalGeneration MiniCPMV4_7ForConditionalGeneration MiniMaxForCausalLM
-    MiniMaxM2ForCausalLM MiniMaxM3SparseForConditionalGeneration MiniMaxM3VLForCausalLM
-    Ministral3ForCausalLM MinistralForCausalLM Mistral4ForCausalLM MistralForCausalLM
+    MiMoV2FlashForCausalLM MiniCPM3ForCausalLM MiniCPM5MoeForCausalLM
+    MiniCPMOcrForConditionalGeneration MiniCPMV4_6ForConditionalGeneration
+    MiniCPMV4_7ForConditionalGeneration MiniMaxForCausalLM MiniMaxM2ForCausalLM
+    MiniMaxM3SparseForConditionalGeneration MiniMaxM3VLForCausalLM Ministral3ForCausalLM
+    MinistralForCausalLM Mistral4ForCausalLM MistralForCausalLM MllamaForConditionalGeneration
     MobileBertForMaskedLM MobileNetV1ForImageClassification MobileNetV2ForImageClassification
     MobileViTForImageClassification MobileViTV2ForImageClassification
-    ModernBertDecoderForCausalLM ModernVBertForMaskedLM MoonshineForConditionalGeneration
-    MoshiForCausalLM MossTranscribeDiarizeForConditionalGeneration MptForCausalLM
+    ModernBertDecoderForCausalLM ModernVBertForMaskedLM Molmo2ForConditionalGeneration
+    Molmo3ForConditionalGeneration MoonshineForConditionalGeneration MoshiForCausalLM
+    MossTranscribeDiarizeForConditionalGeneration MptForCausalLM
     MuseGlimmerForConditionalGeneration MuseSparkForConditionalGeneration
     MusicFlamingoForConditionalGeneration MvpForConditionalGeneration NanoChatForCausalLM
     NemotronForCausalLM NemotronH_Omni_Reasoning_V3 NeoMMEForMaskedLM
@@ -97,19 +101,22 @@ _OTHERS = """
     Qwen3ASRForConditionalGeneration Qwen3ForCausalLM
     Qwen3OmniMoeThinkerForConditionalGeneration Qwen3VLForConditionalGeneration
     Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM
-    Qwen3_5MoeForConditionalGeneration RecurrentGemmaForCausalLM RegNetForImageClassification
-    RemBertForMaskedLM ResNetForImageClassification RoCBertForMaskedLM RoFormerForMaskedLM
-    RobertaForMaskedLM RobertaPreLayerNormForMaskedLM SEWDForCTC SEWForCTC
-    SeamlessM4TForTextToText SeamlessM4Tv2ForTextToText SeedOssForCausalLM
-    SegformerForImageClassification SmolLM3ForCausalLM SmolVLMForConditionalGeneration
-    SolarOpenForCausalLM Speech2TextForConditionalGeneration SqueezeBertForMaskedLM
-    StableLmForCausalLM Starcoder2ForCausalLM SwiftFormerForImageClassification
-    T5Gemma2ForConditionalGeneration T5GemmaForConditionalGeneration TapasForMaskedLM
-    TextNetForImageClassification Tipsv2Model TrOCRForCausalLM UMT5ForConditionalGeneration
-    UltraVBertForMaskedLM UltrabertForMaskedLM UniSpeechForCTC UniSpeechSatForCTC
-    UnlimitedOcrForConditionalGeneration VaultGemmaForCausalLM ViTMSNForImageClassification
-    VideoLlama3ForConditionalGeneration VideoLlavaForConditionalGeneration
-    VipLlavaForConditionalGeneration WavLMForCTC XGLMForCausalLM XLMRobertaForMaskedLM
+    Qwen3_5MoeForConditionalGeneration Qwen4ForCausalLM Qwen4ForConditionalGeneration
+    Qwen4MoeForCausalLM Qwen4MoeForConditionalGeneration RecurrentGemmaForCausalLM
+    RegNetForImageClassification RemBertForMaskedLM ResNetForImageClassification
+    RoCBertForMaskedLM RoFormerForMaskedLM RobertaForMaskedLM RobertaPreLayerNormForMaskedLM
+    SEWDForCTC SEWForCTC SeamlessM4TForTextToText SeamlessM4Tv2ForTextToText SeedOssForCausalLM
+    SegformerForImageClassification SiglipForImageClassification SmolLM3ForCausalLM
+    SmolVLMForConditionalGeneration SolarOpenForCausalLM Speech2TextForConditionalGeneration
+    SqueezeBertForMaskedLM StableLmForCausalLM Starcoder2ForCausalLM
+    Step3p7ForConditionalGeneration SwiftFormerForImageClassification SwinForImageClassification
+    Swinv2ForImageClassification T5Gemma2ForConditionalGeneration
+    T5GemmaForConditionalGeneration TapasForMaskedLM TextNetForImageClassification Tipsv2Model
+    TrOCRForCausalLM UMT5ForConditionalGeneration UltraVBertForMaskedLM UltrabertForMaskedLM
+    UniSpeechForCTC UniSpeechSatForCTC UnlimitedOcrForConditionalGeneration
+    VaultGemmaForCausalLM ViTMSNForImageClassification VideoLlama3ForConditionalGeneration
+    VideoLlavaForConditionalGeneration VipLlavaForConditionalGeneration Wav2Vec2BertForCTC
+    Wav2Vec2ConformerForCTC WavLMForCTC XGLMForCausalLM XLMRobertaForMaskedLM
     XLMRobertaXLForMaskedLM XLMWithLMHeadModel YosoForMaskedLM YoutuForCausalLM
     Zamba2ForCausalLM xLSTMForCausalLM
 """.split()  # noqa: SIM905 (a list would take a line for each name)
@@ -145,7 +152,7 @@ OVERRIDES = {
     "GlmOcrForConditionalGeneration": {"text_config": {"rope_parameters": _GLM_ROPE}},
     "GPTNeoForCausalLM": {"attention_types": [[["global", "local"], 1]]},
     "GraniteMoeHybridForCausalLM": {"layer_types": ["mamba", "attention"]},
-    "HrmTextForCausalLM": {"vocab_size": 384},
+    "HrmTextForCausalLM": {"num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 1},
     "HunYuanDenseV1ForCausalLM": _HEAD,
     "HunYuanMoEV1ForCausalLM": _HEAD,
     "JambaForCausalLM": {"attn_layer_offset": 1},

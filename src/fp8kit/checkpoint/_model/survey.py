@@ -172,11 +172,9 @@ def _must_be_scaled(transform: Any) -> list[str]:
     """The first target of a converter that makes several weights of one.
 
     Unless some module of that name has a scale, a quantizer adds the scales to the converter's
-    sources, and that raises: few operations can have several sources and several targets.
+    sources, and that raises: no operation takes scales and has several targets.
     """
     if not isinstance(transform, loading.WeightConverter) or len(transform.target_patterns) < 2:
-        return []
-    if any(step.supports_many_to_many for step in transform.operations):
         return []
     of_weights = all(source.endswith(".weight") for source in transform._original_source_patterns)
     return list(transform._original_target_patterns[:1]) if of_weights else []

@@ -79,8 +79,8 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
     scaled = parsed.layers.values() if in_a_hook else ()
     modules = (module for layer in scaled for module in structure.modules_in(layout, layer.weight))
     for weight in layout.unscaled_among(modules)[:1]:
-        cause = f"raises on a quantized {layout.name} unless it holds a {weight} with a scale"
-        remedy = "Quantize that layer in compressed-tensors, or else keep the model in 16 bits"
+        cause = f"raises on a quantized {layout.name} that has no scaled {weight}"
+        remedy = "If that is a Linear's, quantize it in compressed-tensors; if not, keep 16 bits"
         yield LOADER.fault("config.json", "split-layer", cause, remedy)
     narrow = parsed.source.setting("dtype", "torch_dtype") != "float32"
     if in_a_hook and narrow and layout.dtype_clash:
