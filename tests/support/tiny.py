@@ -146,7 +146,9 @@ def inputs(model):
         given[main] = image(config)
     elif main == "input_values":
         spectrogram = hasattr(config, "num_mel_bins")
-        given[main] = noise(1, config.max_length, config.num_mel_bins) if spectrogram else noise(1, 4000)
+        given[main] = (
+            noise(1, config.max_length, config.num_mel_bins) if spectrogram else noise(1, 4000)
+        )
     elif config.model_type == "whisper":
         given[main] = noise(1, config.num_mel_bins, 2 * config.max_source_positions)
     else:

@@ -77,7 +77,9 @@ def _role_in(layout: Layout, place: Place, tensor: FileTensor, source: Source) -
 
 def _is_needed_scaled(layout: Layout, module: str) -> bool:
     """Whether the model cannot load unless this module is quantized, even if it is in a tower."""
-    usual = [name for name, kind in layout.modules.items() if kind in LINEARS and not tower_of(name)]
+    usual = [
+        name for name, kind in layout.modules.items() if kind in LINEARS and not tower_of(name)
+    ]
     return layout.unscaled_among(usual) != layout.unscaled_among([*usual, module])
 
 
