@@ -26,10 +26,11 @@ class Pieces:
             self._refuse(f"has the scheme {piece.scheme!r}, not {self._scheme!r}")
         (row, column), (height, width), stride = corner, piece.shape, self._layer.shape[1]
         start, end = row * stride + column, (row + height - 1) * stride + column + width
-        is_flat = self._scheme.block is None and height == 1
+        one_block = self._block == self._layer.shape
+        is_flat = one_block and height == 1
         if min(corner) < 0 or end > self._layer.size or (column + width > stride and not is_flat):
             self._refuse(f"at {corner} lies outside it")
-        divides = self._scheme.block is None or self._divides_blocks(corner, piece.shape)
+        divides = one_block or self._divides_blocks(corner, piece.shape)
         runs = [(start, end)]
         if height > 1 and width < stride:
             runs = [(first, first + width) for first in range(start, end, stride)]
