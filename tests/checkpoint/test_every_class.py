@@ -29,6 +29,12 @@ REFUSED = {
 }
 REFUSED_IN_FP8 = {
     "no FP8 form of its class": "FalconForCausalLM",
+    "takes it for a weight's scale": "ErgoForCausalLM",
+    "on a GPU raises": "DbrxForCausalLM",
+    "on a GPU finds no tensor": """
+        Inkling2ForCausalLM Inkling2ForConditionalGeneration Inkling2LoopForCausalLM
+        Inkling2LoopForConditionalGeneration
+    """,
     "raises on a quantized": """
         HrmTextForCausalLM Molmo2ForConditionalGeneration Molmo3ForConditionalGeneration
         QianfanOCRForConditionalGeneration UnlimitedOcrForConditionalGeneration
@@ -97,7 +103,10 @@ def test_what_is_written_loads(original, way, tmp_path):
 
     reference = real_loads.write_reference(source, out, tmp_path / "plain")
     expected = real_loads.assert_loads_like(kind, out, reference, generate=tiny.generates(kind))
-    if kind.config_class in transformers.MODEL_MAPPING:
+    if any(finding.code == "false-scale" for finding in report.findings):
+        # `check` warns that `AutoModel` loses this tensor, so that must be true.
+        assert any(n.endswith(".scale") for n in real_loads.load(transformers.AutoModel, out)[1])
+    elif kind.config_class in transformers.MODEL_MAPPING:
         real_loads.assert_loads_like(transformers.AutoModel, out, reference)
     if way == "fp8":
         real_loads.assert_runs_as_on_a_gpu(out, expected)

@@ -161,6 +161,7 @@ OVERRIDES = {
     "MinistralForCausalLM": _HEAD,
     "MiMoV2FlashForCausalLM": {"num_key_value_heads": 1},
     "MllamaForConditionalGeneration": {"vision_config": {"image_size": 28}},
+    "MobileViTForImageClassification": {"initializer_range": 0.1},  # or its outputs vanish
     "Molmo2ForConditionalGeneration": {"adapter_config": {"vision_feature_layer": [0]}},
     "Molmo3ForConditionalGeneration": {"adapter_config": {"vision_feature_layer": [0]}},
     "NemotronForCausalLM": {"num_key_value_heads": 2},

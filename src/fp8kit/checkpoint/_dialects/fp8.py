@@ -101,7 +101,7 @@ class _Fp8(Writer):
         module = place.modules[0] if place else weight.module
         if re.search(r"weight\b|\.scale\b", module):
             return "transformers takes part of its name for a tensor's"
-        if not (known and place) or place.kind == "stack":
+        if not (known and place) or (place.kind == "stack" and not known.own.no_fp8_experts):
             return None
         if place.kind == "linear subclass":
             return "on a GPU, transformers has no FP8 form of its class"

@@ -74,6 +74,7 @@ class Layout:
         float32: Endings of the names of modules that are kept in float32.
         ignored: Regular expressions for the stored tensors that it drops without a word.
         experts_apart: Modules of stacks, with the quant_methods under which they are Linear layers.
+        no_fp8_experts: Whether the fp8 dialect has no module for its experts on a GPU.
         generates_in_parts: Whether `generate` calls a part of the model, and not first the whole.
         must_be_scaled: Regular expressions for the ends of weights' names. It loads no quantized
             checkpoint unless each finds a weight that has a scale in memory.
@@ -92,6 +93,7 @@ class Layout:
     float32: Sequence[str] = ()
     ignored: Sequence[str] = ()
     experts_apart: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    no_fp8_experts: bool = False
     generates_in_parts: bool = False
     must_be_scaled: Sequence[str] = ()
     dtype_clash: str = ""

@@ -25,6 +25,7 @@ from transformers.conversion_mapping import (
     get_checkpoint_conversion_mapping,
     get_model_conversion_mapping,
 )
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
@@ -100,6 +101,7 @@ def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str,
     with torch.device("meta"):
         model = kind(copy.deepcopy(config))
     transforms = get_model_conversion_mapping(model, add_legacy=False)
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     fields = {
         "prefix": model.base_model_prefix,
         "modules": _modules(model),
@@ -109,8 +111,9 @@ def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str,
         "float32": sorted(model._keep_in_fp32_modules or ()),
         "ignored": sorted(model._keys_to_ignore_on_load_unexpected or ()),
         "experts_apart": _experts_apart(model),
+        "no_fp8_experts": any(map(only_stacks, converters)) and not _has_fp8_experts(model),
         "generates_in_parts": _generates_in_parts(model),
-        "must_be_scaled": sorted({t for each in transforms for t in _must_be_scaled(each)}),
+        "must_be_scaled": sorted({t for each in converters for t in _must_be_scaled(each)}),
         "dtype_clash": _dtype_clash(model),
         "approximate": any(_is_irregular(each) for each in transforms),
     }
@@ -168,16 +171,15 @@ def _steps(converter: loading.WeightConverter) -> list[tuple[type, int | None]]:
     return [(type(step), getattr(step, "dim", None)) for step in converter.operations]
 
 
-def _must_be_scaled(transform: Any) -> list[str]:
+def _must_be_scaled(converter: loading.WeightConverter) -> list[str]:
     """The first target of a converter that makes several weights of one.
 
     Unless some module of that name has a scale, a quantizer adds the scales to the converter's
     sources, and that raises: no operation takes scales and has several targets.
     """
-    if not isinstance(transform, loading.WeightConverter) or len(transform.target_patterns) < 2:
-        return []
-    of_weights = all(source.endswith(".weight") for source in transform._original_source_patterns)
-    return list(transform._original_target_patterns[:1]) if of_weights else []
+    sources, targets = converter._original_source_patterns, converter._original_target_patterns
+    of_weights = all(source.endswith(".weight") for source in sources)
+    return [targets[0]] if of_weights and len(targets) > 1 else []
 
 
 def _dtype_clash(model: PreTrainedModel) -> str | None:
@@ -241,6 +243,21 @@ def _experts_apart(model: Any) -> dict[str, list[str]]:
         for path, module in model.named_modules()
         if (patch := patches.get(type(module).__name__))
     }
+
+
+def _has_fp8_experts(model: PreTrainedModel) -> bool:
+    """Whether the module that the fp8 dialect has for experts on a GPU can stand in for these."""
+    experts = next((m for path, m in model.named_modules() if path.endswith(".experts")), None)
+    if experts is None:
+        return True
+    holder: Any = nn.ModuleDict({"mlp": nn.ModuleDict({"experts": experts})})
+    holder.config = model.config
+    try:
+        replace_with_fp8_linear(holder, [], transformers.FineGrainedFP8Config())
+    except (AttributeError, AssertionError, KeyError, TypeError):  # it lacks a setting or a feature
+        return False
+    made = {name: weight.shape for name, weight in holder.mlp.experts.named_parameters()}
+    return all(made.get(name) == weight.shape for name, weight in experts.named_parameters())
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         yield from findings
         return
     if known:
-        findings += _class_findings(parsed, known.own)
+        findings += [*_class_findings(parsed, known.own), *_false_scales(parsed, known)]
         findings += [*_module_findings(parsed, known), *_skip_list_findings(parsed, known)]
     else:
         why = f"the model type {source.model_type!r} is not one that fp8kit knows"
@@ -86,6 +86,25 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
     if in_a_hook and narrow and layout.dtype_clash:
         cause = f"{layout.dtype_clash}, so the first call raises"
         yield LOADER.fault("config.json", "dtype-clash", cause, "Use the fp8 dialect")
+
+
+def _false_scales(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
+    """Parameters named `scale`, which the fp8 dialect renames as if they were weights' scales.
+
+    transformers takes that back only if the stored name is exactly the class's own.
+    """
+    spared = str(parsed.source.model_type).startswith("inkling2")  # as its quantizer spells it
+    if parsed.dialect not in ("fp8", "mxfp8") or spared:
+        return
+    for name in (name for name in parsed.plain if name.endswith(".scale")):
+        for layout in known.layouts:
+            root = name.partition(".")[0]
+            is_own = any(module.startswith(f"{root}.") for module in layout.modules)
+            if not is_own or layout.renamed(name) != name:
+                report = LOADER.fault if layout is known.own else LOADER.warning
+                cause = f"takes it for a weight's scale, and {layout.name} goes without it"
+                yield report(name, "false-scale", cause, "Use compressed-tensors")
+                break
 
 
 def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
