@@ -23,6 +23,7 @@ from transformers.models.auto.configuration_auto import (
 
 from fp8kit.checkpoint._model import survey
 from fp8kit.checkpoint._model.architecture import TABLE
+from fp8kit.checkpoint._model.attributes import linear_attributes, read_attributes
 
 
 def versions() -> dict[str, str]:
@@ -67,8 +68,8 @@ def family(model_type: str) -> dict[str, Any]:
     )
     return {
         **({"base": name} if is_base else {}),
-        "linear": survey.linear_attributes(kinds[0]),
-        **({"read": read} if (read := survey.read_attributes(kinds[0])) else {}),
+        "linear": linear_attributes(kinds[0]),
+        **({"read": read} if (read := read_attributes(kinds[0])) else {}),
         "classes": {
             name: {"modules": {}} | first,
             **{n: _difference(first, each) for n, each in others},

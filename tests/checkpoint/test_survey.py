@@ -37,6 +37,10 @@ def test_a_sample_of_it_is_what_the_survey_gives(tool, shipped, model_type):
     assert shipped[model_type] == json.loads(json.dumps(found)), AGAIN
 
 
+def test_surveying_one_type_keeps_the_other_lines(tool):
+    assert tool["table"](["ctrl"]) == TABLE.read_text(), AGAIN
+
+
 @pytest.mark.slow
 def test_all_of_it_is_what_the_survey_gives(tool, shipped):
     found = json.loads(tool["table"]())

@@ -230,6 +230,18 @@ def test_casts_and_copies_keep_the_weights(llama, tmp_path):
     assert not layer(x).any()
 
 
+def test_a_weight_can_be_rescaled_in_place(llama):
+    layer = load(llama).get_submodule(UP)
+    x, before = torch.ones(1, layer.in_features), layer.weight.clone()
+    y = layer(x)
+    layer.weight.div_(8).mul_(2)
+    assert torch.equal(layer.weight.clone(), before / 4)
+    assert torch.equal(layer(x), y / 4)
+    for view, factor in ((layer.weight, -1), (layer.weight, 0), (layer.weight[0], 2)):
+        with pytest.raises(TypeError, match="cannot be changed"):
+            view.mul_(factor)
+
+
 def test_what_cannot_work_is_refused(llama, tmp_path):
     model = load(llama)
     for part in (model, model.model):

@@ -115,12 +115,13 @@ def consult_transformers(source: Source, asked: bool = False) -> None:
     if not (asked or _table_falls_short(source)):
         return
     from fp8kit.checkpoint._model import survey
+    from fp8kit.checkpoint._model.attributes import read_attributes
 
     try:
         with survey.quietly():
             kind, config = survey.model_class(source), survey.model_config(source.plain_config)
             kinds = dict.fromkeys([kind, survey.base_class(config) or kind])
-            read = _attributes(source, "read").union(survey.read_attributes(kind))
+            read = _attributes(source, "read").union(read_attributes(kind))
             layouts = [
                 _layout(k.__name__, survey.describe(k, config), frozenset(), read) for k in kinds
             ]
