@@ -50,7 +50,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         )
         findings.append(LOADER.doubt("config.json", cause, _REHEARSE))
     if known and known.live:
-        from fp8kit.checkpoint._checks.rehearsal import rehearse
+        from fp8kit.checkpoint._checks.loaders.rehearsal import rehearse
 
         if not (parsed.faults or faults_in(findings)):
             findings += rehearse(parsed, LOADER)
