@@ -112,7 +112,7 @@ def test_the_layers_chosen_are_the_linear_ones(tmp_path, name, settings, kept):
     assert len(summary.changed) == len(wanted) + len(experts)
     assert scaled(models.load(out)) == wanted
     models.assert_loads_exactly(out)
-    assert checkpoint.check(out).findings == ()
+    assert checkpoint.check(out, loader="transformers").findings == ()
 
 
 @pytest.mark.parametrize("dialect", ["compressed-tensors", "fp8"])

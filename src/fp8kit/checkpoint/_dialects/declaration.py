@@ -44,6 +44,7 @@ class Declaration:
         by_exception: Whether every Linear is quantized unless a skip list says otherwise.
         by_class: Whether that holds for any `nn.Linear`, even one that serves as a router.
         skip_list: That list as vLLM reads it, where it takes exact names only.
+        skip_parts: The entries for which vLLM skips every module whose name contains one.
         renames_skip_list: Whether transformers renames the list's entries as it does tensors.
         targets: The classes besides Linear that are quantized.
         reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
@@ -60,6 +61,7 @@ class Declaration:
     by_exception: bool = False
     by_class: bool = False
     skip_list: frozenset[str] | None = None
+    skip_parts: tuple[str, ...] = ()
     renames_skip_list: bool = False
     targets: tuple[str, ...] = ()
     reshapes_scales: bool = False

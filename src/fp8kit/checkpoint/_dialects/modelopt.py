@@ -46,5 +46,6 @@ def read(source: Source) -> Declaration | None:
         lambda module: None if excluded(module) else scaling,
         ("weight_scale",),
         by_exception=True,
+        skip_parts=tuple(patterns),
         reshapes_scales=True,
     )

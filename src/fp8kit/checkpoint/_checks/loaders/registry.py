@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from fp8kit.checkpoint._checks.loaders import comfyui, transformers, vllm
+from fp8kit.checkpoint._checks.loaders import comfyui, sglang, transformers, vllm
 
-LoaderName = Literal["transformers", "vllm", "comfyui"]
+LoaderName = Literal["transformers", "vllm", "sglang", "comfyui"]
 
-LOADERS = {module.LOADER.name: module.LOADER for module in (transformers, vllm, comfyui)}
+LOADERS = {module.LOADER.name: module.LOADER for module in (transformers, vllm, sglang, comfyui)}

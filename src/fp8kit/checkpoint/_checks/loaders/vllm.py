@@ -1,17 +1,22 @@
-"""What vLLM loads."""
+"""What vLLM loads. What differs among architectures comes from the table in `_model/vllm.py`."""
 
 from collections.abc import Iterator
 
+from fp8kit.checkpoint._checks.loaders import serving, vllm_skips
 from fp8kit.checkpoint._checks.loaders.loader import (
     INVERSE_NAMES,
     KINDS,
-    USE_CHANNEL,
+    USE_CONVERT,
     Loader,
     Problem,
 )
+from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._results import Finding
+
+_TRY = "Serve it with vLLM, and compare its outputs with the original model's"
 
 # The axis along which tensor parallelism splits a layer.
 _SPLIT_ROWS = (
@@ -22,34 +27,100 @@ _SPLIT_COLUMNS = ("o_proj", "out_proj", "down_proj", "w2", "fc2", "dense", "dens
 
 
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
+    source = parsed.source
+    if lacking := _lacking(source):
+        yield LOADER.fault("config.json", "unsupported-model", lacking, "Use another loader")
+        return
+    if not (facts := vllm.facts_of(source)):
+        what = source.class_name or "a model whose config names no architecture"
+        yield LOADER.doubt("config.json", f"vllm's loading code was not run on {what}", _TRY)
+    yield from (LOADER.fault("config.json", *found) for found in serving.config_problems(parsed))
     for name, layer in parsed.layers.items():
-        problems = list(LOADER.dialect_problems(parsed, layer))
-        problems = problems or [
-            *_fusion_problems(parsed, layer),
+        problems = [*LOADER.dialect_problems(parsed, layer)] or [
+            *serving.scheme_problems(layer),
+            *serving.fusion_problems(parsed, layer, last_too=False),
             *_split_problems(parsed, layer, ranks),
         ]
         yield from (LOADER.fault(name, *problem) for problem in problems)
-    if (heads := parsed.source.count("num_attention_heads")) and heads % ranks:
+        # A scale that the dialect does not declare is reported once, for all loaders.
+        if facts and not problems and layer.scale_name in parsed.declaration.scale_names:
+            yield from _surveyed(parsed, layer, facts)
+    for name, problem in serving.partly_quantized_experts(parsed):
+        yield LOADER.fault(name, *problem)
+    yield from vllm_skips.review(LOADER, parsed, facts)
+    if any(x.kind == "mxfp8" and x.activations == "none" for x in parsed.layers.values()):
+        cause = "quantizes the activations of MXFP8 layers, although the config says not to"
+        remedy = "Use channel scales if only the weights are to be quantized"
+        yield LOADER.warning("config.json", "activations-quantized", cause, remedy)
+    if (heads := source.count("num_attention_heads")) and heads % ranks:
         cause = f"cannot share {heads} attention heads among {ranks} devices"
         remedy = "Choose a tensor-parallel size that divides them"
         yield LOADER.fault("config.json", "tensor-parallel", cause, remedy)
-    if parsed.declaration.skip_list is not None:
-        yield from _inexact_skips(parsed, parsed.declaration.skip_list)
 
 
-def _fusion_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
-    module = layer.weight.module
-    group = [f"{member}.weight" for member in vllm.fused_group(parsed.source, module)]
-    if plain := [name for name in group if name in parsed.plain]:
-        cause = f"fuses it with {plain[0]}, which is not quantized"
-        yield "partly-fused", cause, "Quantize all of them, or none"
-    present = [name for name in group if name in parsed.source.tensors]
-    followed = layer.weight.name in present[:-1]
-    if layer.kind == "block" and layer.scheme.block and followed:
-        rows, block = layer.weight.shape[0], layer.scheme.block[0]
-        if rows % block:
-            cause = f"fuses it with {present[-1]}, and {rows} rows are not a multiple of {block}"
-            yield "ragged-block", cause, USE_CHANNEL
+def _lacking(source: Source) -> str | None:
+    """Why vLLM has no model for this config. Without a class, it tries that of transformers."""
+    table, name, config = vllm.survey(), source.class_name, source.config or {}
+    if not name or vllm.family_of(name) in table.families or "auto_map" in config:
+        return None
+    if config.get("is_encoder_decoder") is True:
+        return f"has no {name}, and cannot run an encoder-decoder through transformers"
+    if source.model_type in table.refused:
+        return f"has no {name}, and cannot run this model through transformers"
+    return None
+
+
+def _surveyed(parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts) -> Iterator[Finding]:
+    """What became of such a layer when vLLM loaded a tiny model of this architecture."""
+    name, pattern = layer.weight.name, vllm.pattern_of(layer.weight.module)
+    if pattern in facts.dropped or structure.role_of(layer.weight, parsed.source) == "Conv1D":
+        return  # a Conv1D is a fault already, for all loaders
+    if not (known := facts.known_as(pattern)):
+        cause = f"the {facts.architecture} that vllm's loading code was run on has no such layer"
+        yield LOADER.doubt(name, cause, _TRY)
+        return
+    inputs = str(layer.activations)
+    if layer.activations == "static":
+        inputs = layer.input_scale.name.rpartition(".")[2] if layer.input_scale else "input_scale"
+    form = vllm.form_of(parsed.dialect, layer.kind, layer.scale_name, inputs)
+    part = vllm.part_of(known, stacked=len(layer.weight.shape) == 3)
+    loads = facts.widens(known, form) if known in facts.wide else facts.loads(part, form)
+    if loads is None or (loads and not _like_the_survey(parsed, layer, known in facts.merged)):
+        cause = f"vllm's loading code was not run on this layer with such {layer.kind} scales"
+        yield LOADER.doubt(name, cause, _TRY)
+    elif not loads and known in facts.wide:
+        cause = "builds this layer without a place for a scale"
+        remedy = "Leave it unquantized, or use another loader"
+        yield LOADER.fault(name, "no-place-for-scale", cause, remedy)
+    elif not loads:
+        cause = (
+            f"does not load {facts.architecture} with {layer.kind} scales called "
+            f"{layer.scale_name} in the {parsed.dialect} dialect: it fails, or ignores them"
+        )
+        yield LOADER.fault(name, "unsupported-form", cause, _way_out(facts, part, layer))
+
+
+def _way_out(facts: vllm.Facts, part: str, layer: Layer) -> str:
+    if facts.loads(part, vllm.USUAL_FORM.replace("channel", layer.kind)):
+        return USE_CONVERT
+    return serving.REQUANTIZE if facts.loads(part, vllm.USUAL_FORM) else "Leave it unquantized"
+
+
+def _like_the_survey(parsed: ParsedCheckpoint, layer: Layer, merged: bool) -> bool:
+    """The survey's blocks were whole ones of 128x128, with scales in a floating-point type."""
+    if layer.kind != "block" or not layer.scheme.block:
+        return True
+    source, sizes = parsed.source, [layer.weight.shape[-1]]
+    if merged:  # vLLM cuts it into matrices of these heights
+        heads = source.count("num_attention_heads") or 1
+        head = source.count("head_dim") or (source.count("hidden_size") or 0) // heads
+        sizes += [head * heads, head * (source.count("num_key_value_heads") or heads)]
+        sizes += [layer.weight.shape[0], source.count("intermediate_size") or 0]
+    return (
+        layer.scheme.block[-2:] == BLOCK
+        and source.tensors[layer.scale.name].element != "uint8"
+        and not any(size % BLOCK[0] for size in sizes)
+    )
 
 
 def _split_problems(parsed: ParsedCheckpoint, layer: Layer, ranks: int) -> Iterator[Problem]:
@@ -68,22 +139,10 @@ def _split_problems(parsed: ParsedCheckpoint, layer: Layer, ranks: int) -> Itera
         yield "tensor-parallel", cause, "Choose another tensor-parallel size, or channel scales"
 
 
-def _inexact_skips(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator[Finding]:
-    for name, tensor in parsed.plain.items():
-        module = tensor.module
-        if structure.role_of(tensor, parsed.source) != "linear":
-            continue
-        if parsed.declaration.scaling_of(module) is None and listed.isdisjoint(
-            structure.aliases(tensor, parsed.source)
-        ):
-            cause = "matches whole names in the skip list, and this one is not there"
-            remedy = f"Add {module} to ignored_layers"
-            yield LOADER.fault(name, "not-on-skip-list", cause, remedy)
-
-
+# These are the names that any architecture takes. The table says which does.
 LOADER: Loader = Loader(
     "vllm",
-    "0.35.0, read from its source",
+    "0.35.0, its loading code run without a GPU",
     _review,
     {
         **{
@@ -91,8 +150,8 @@ LOADER: Loader = Loader(
             for d in ("compressed-tensors", "modelopt")
             for kind in KINDS
         },
-        ("fp8", "tensor"): ("weight_scale", "qscale_weight"),
+        ("fp8", "tensor"): ("weight_scale", *INVERSE_NAMES),
         ("fp8", "block"): INVERSE_NAMES,
-        ("mxfp8", "mxfp8"): ("weight_scale",),
+        ("mxfp8", "mxfp8"): ("weight_scale", *INVERSE_NAMES),
     },
 )

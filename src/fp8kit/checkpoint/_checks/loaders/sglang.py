@@ -1,0 +1,111 @@
+"""What SGLang loads, from reading its source. Whatever was not read is unverified."""
+
+from collections.abc import Iterator
+
+from fp8kit.checkpoint._checks.loaders import serving
+from fp8kit.checkpoint._checks.loaders.loader import INVERSE_NAMES, KINDS, Loader, Problem
+from fp8kit.checkpoint._dialects.declaration import BLOCK
+from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._results import Finding
+
+_TRY = "Serve it with SGLang, and compare its outputs with the original model's"
+
+# These share Llama's `load_weights`, which renames weight_scale_inv to weight_scale and
+# activation_scale to input_scale. The others take every name as it is.
+_RENAMING = tuple(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Ministral3", "Phi3"))
+_READ = (*_RENAMING, *(f"{name}ForCausalLM" for name in ("Qwen2", "Qwen3", "Gemma2")))
+
+# For each dialect and kind of scheme that was read, what a Linear calls its scale.
+_PARAMETERS = {
+    **{("compressed-tensors", kind): "weight_scale" for kind in ("tensor", "channel", "block")},
+    ("fp8", "tensor"): "weight_scale",
+    ("fp8", "block"): "weight_scale_inv",
+}
+# The dialect in which every fused matrix must be whole blocks, and not only all but the last.
+_WHOLE_BLOCKS = "fp8"
+
+
+def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
+    architecture = parsed.source.class_name
+    if not (read := architecture in _READ):
+        what = architecture or "a model whose config names no architecture"
+        yield LOADER.doubt("config.json", f"sglang's code for {what} was not read", _TRY)
+    yield from (LOADER.fault("config.json", *found) for found in serving.config_problems(parsed))
+    for name, layer in parsed.layers.items():
+        problems = [*LOADER.dialect_problems(parsed, layer)] or [*serving.scheme_problems(layer)]
+        if read and not problems:
+            problems += _name_problems(parsed, layer)
+            problems += serving.fusion_problems(parsed, layer, parsed.dialect == _WHOLE_BLOCKS)
+        yield from (LOADER.fault(name, *problem) for problem in problems)
+        if read and not problems and not _was_read(parsed, layer):
+            cause = f"sglang's code for this layer with such {layer.kind} scales was not read"
+            yield LOADER.doubt(name, cause, _TRY)
+    if read and parsed.declaration.skip_list is not None:
+        yield from _skips(parsed, parsed.declaration.skip_list)
+
+
+def _name_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
+    if not (wanted := _PARAMETERS.get((parsed.dialect, layer.kind))):
+        return
+    if layer.kind == "block" and layer.activations == "none":
+        cause = "has no blocks with unquantized activations"
+        yield "unsupported-scheme", cause, "Use channel scales"
+    stored = {layer.scale_name: wanted}
+    if layer.input_scale and layer.activations == "static":
+        stored[layer.input_scale.name.rpartition(".")[2]] = "input_scale"
+    renames = {"weight_scale_inv": "weight_scale", "activation_scale": "input_scale"}
+    for name, parameter in stored.items():
+        seen = renames.get(name, name) if parsed.source.class_name in _RENAMING else name
+        if seen != parameter:
+            how = f"renames {name} to {seen}" if seen != name else f"finds {name}"
+            cause = f"{how} where the layer has {parameter}, and so does not load the scale"
+            yield "scale-name", cause, LOADER.otherwise
+
+
+def _was_read(parsed: ParsedCheckpoint, layer: Layer) -> bool:
+    """Only the decoder's own Linear layers were, with whole blocks of 128x128 if any."""
+    whole = layer.scheme.block == BLOCK and not any(n % BLOCK[0] for n in layer.weight.shape)
+    return (
+        (parsed.dialect, layer.kind) in _PARAMETERS
+        and layer.weight.name.startswith("model.layers.")
+        and (layer.kind != "block" or whole)
+    )
+
+
+def _skips(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator[Finding]:
+    """An entry matches any run of whole parts of a name, and is never a regular expression."""
+    entries = {entry.removeprefix("model.").rstrip(".") for entry in listed}
+
+    def skipped(module: str) -> bool:
+        parts = module.split(".")
+        ends = range(1, len(parts) + 1)
+        return any(".".join(parts[start:end]) in entries for end in ends for start in range(end))
+
+    for name, layer in parsed.layers.items():
+        if parsed.declaration.scaling_of(layer.weight.module) and skipped(layer.weight.module):
+            cause = "finds part of its name on the skip list, and so has no place for its scale"
+            yield LOADER.fault(name, "wrongly-skipped", cause, "List whole names")
+    for name, tensor in parsed.plain.items():
+        module = tensor.module
+        is_linear = structure.role_of(tensor, parsed.source) == "linear"
+        if is_linear and not parsed.declaration.scaling_of(module) and not skipped(module):
+            cause = "takes no patterns in the skip list, and this name is not there"
+            yield LOADER.fault(name, "not-on-skip-list", cause, f"Add {module} to ignored_layers")
+
+
+LOADER: Loader = Loader(
+    "sglang",
+    "1.0.1, read from its source",
+    _review,
+    {
+        **{
+            (d, kind): ("weight_scale",)
+            for d in ("compressed-tensors", "modelopt")
+            for kind in KINDS
+        },
+        ("fp8", "tensor"): ("weight_scale", *INVERSE_NAMES),
+        ("fp8", "block"): INVERSE_NAMES,
+        ("mxfp8", "mxfp8"): INVERSE_NAMES,
+    },
+)

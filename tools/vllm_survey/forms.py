@@ -1,0 +1,100 @@
+"""The ways of storing FP8 layers that the survey tries, as headers and a quantization config."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fp8kit._spec import geometry
+from fp8kit._spec.scheme import scheme_of
+from fp8kit.checkpoint._dialects.declaration import Activations
+from fp8kit.checkpoint._dialects.registry import WRITERS
+from fp8kit.checkpoint._files import FileTensor, planned
+from fp8kit.checkpoint._model.vllm import form_of
+
+CT = "compressed-tensors"
+
+_MODELOPT = {
+    "tensor": "FP8",
+    "channel": "FP8_PER_CHANNEL_PER_TOKEN",
+    "block": "FP8_PB_WO",
+    "mxfp8": "MXFP8",
+}
+
+
+class Form(NamedTuple):
+    """`inputs` is "dynamic", "none", or the name of the static scale of a layer's input."""
+
+    dialect: str
+    kind: str
+    scale: str = "weight_scale"
+    inputs: str = "dynamic"
+
+    def __str__(self) -> str:
+        return form_of(*self)
+
+    @property
+    def activations(self) -> Activations:
+        return (
+            "dynamic" if self.inputs == "dynamic" else "none" if self.inputs == "none" else "static"
+        )
+
+    @property
+    def has_stacks(self) -> bool:
+        """Whether there is a custom for storing a stack of experts in this form."""
+        return self.dialect != "modelopt" and self.scale != "scale" and self.activations != "static"
+
+    def settings(self, kept: list[str]) -> dict[str, Any]:
+        """The quantization config, whose skip list names just `kept`."""
+        if self.dialect == "modelopt":
+            return {"quant_method": "modelopt", "quant_algo": _MODELOPT[self.kind], "ignore": kept}
+        writer = WRITERS[CT if self.dialect == CT else "fp8"]
+        settings = writer.config(scheme_of(self.kind), self.activations, [], []) or {}
+        if self.dialect != CT:
+            return settings | dict.fromkeys(("ignored_layers", "modules_to_not_convert"), kept)
+        # `quantize` gives experts a pattern too, which matches whatever vLLM calls their matrices.
+        experts = {name.partition(".experts.")[0] for name in kept if ".experts.0." in name}
+        patterns = [rf"re:{re.escape(parent)}\.experts\." for parent in sorted(experts)]
+        return settings | {"ignore": kept + patterns}
+
+    def tensors(self, weight: FileTensor) -> Iterator[FileTensor]:
+        """What is stored for a weight."""
+        scheme = scheme_of(self.kind)
+        shape = geometry.scale_shape(scheme, weight.shape) if scheme.block else ()
+        if self.dialect == CT:
+            shape = shape or (1,)
+        elif self.dialect == "modelopt" and self.kind == "channel":
+            shape = shape[:1]
+        elif self.dialect == "modelopt" and self.kind == "block":
+            shape = shape[0], 1, shape[1], 1
+        name = f"{weight.module}.{self.scale}"
+        if weight.module == weight.name:
+            name = weight.name + self.scale.removeprefix("weight")
+        yield planned(weight.name, scheme.format, weight.shape)
+        yield planned(name, "uint8" if self.kind == "mxfp8" else "float32", shape)
+        if self.activations == "static":
+            yield planned(f"{weight.module}.{self.inputs}", "float32", shape[:1] and (1,))
+
+
+CHANNEL = Form(CT, "channel")
+BLOCK = Form("fp8", "block", "weight_scale_inv")
+
+FORMS = (
+    *(
+        Form(CT, kind, inputs=inputs)
+        for inputs in ("dynamic", "none")
+        for kind in ("channel", "tensor", "block", "mxfp8")
+    ),
+    Form(CT, "channel", inputs="input_scale"),
+    Form(CT, "tensor", inputs="input_scale"),
+    BLOCK,
+    Form("fp8", "block", "scale"),
+    Form("fp8", "tensor"),
+    Form("fp8", "tensor", inputs="input_scale"),
+    Form("fp8", "tensor", "weight_scale_inv"),
+    Form("fp8", "tensor", "weight_scale_inv", "activation_scale"),
+    Form("mxfp8", "mxfp8", "weight_scale_inv"),
+    Form("modelopt", "tensor", inputs="input_scale"),
+    Form("modelopt", "channel"),
+    Form("modelopt", "block", inputs="none"),
+    Form("modelopt", "mxfp8"),
+)
