@@ -116,7 +116,8 @@ def test_a_new_dialect_may_name_its_own_scales(tmp_path, monkeypatch):
     renamed = {n.replace("weight_scale", "gain"): t for n, t in tensors_in(out).items()}
 
     def read(source):
-        return dataclasses.replace(compressed_tensors.read(source), scale_names=("gain",))
+        usual = compressed_tensors.read(source)
+        return usual and dataclasses.replace(usual, scale_names=("gain",))
 
     monkeypatch.setattr(registry, "_DIALECTS", (types.SimpleNamespace(read=read),))
     new = write_model(tmp_path / "new", renamed, config_of(out))

@@ -1,5 +1,6 @@
 """Phrases that error messages share."""
 
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -15,9 +16,16 @@ def as_keywords(options: Mapping[str, object]) -> str:
     return f"`{', '.join(f'{name}={value!r}' for name, value in options.items())}`"
 
 
+def quoted(word: str) -> str:
+    """A word as a shell takes it, with escapes for whatever a terminal cannot show."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
 def as_flags(options: Mapping[str, object]) -> str:
     """Options as a shell spells them."""
     return " ".join(
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {shlex.quote(str(value))}")
+        f"--{name.replace('_', '-')}" + ("" if value is True else f" {quoted(str(value))}")
         for name, value in options.items()
     )

@@ -12,7 +12,7 @@ def matcher(pattern: str) -> Callable[[str], object]:
         return lambda name: matches(f".{name}.")
     try:
         return re.compile(pattern[3:]).match
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{pattern} is not a regular expression: {error}") from None
 
 

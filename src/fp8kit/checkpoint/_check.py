@@ -10,7 +10,7 @@ from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
 from fp8kit.checkpoint._dialects.declaration import Declaration
 from fp8kit.checkpoint._dialects.parse import Layer, parse
-from fp8kit.checkpoint._files import PathLike, load
+from fp8kit.checkpoint._files import Location, PathLike, load
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._results import (
     UNVERIFIED,
@@ -29,6 +29,9 @@ def check(
     loader: LoaderName | None = None,
     tensor_parallel: int = 1,
     rehearse: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
 ) -> Report:
     """Find what would make a checkpoint fail to load, or load with the wrong values.
 
@@ -43,6 +46,7 @@ def check(
             `loader="vllm"`.
         rehearse: Run the installed transformers on the headers. This is done unasked for an
             architecture that fp8kit does not know. A checkpoint's own code is never run.
+        revision, subfolder, file: Pick a part of it, as for `quantize`.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +64,7 @@ def check(
     if rehearse and loader not in (None, transformers.LOADER.name):
         raise ValueError(f"`rehearse` runs transformers, and the loader is {loader}")
     try:
-        parsed = parse(load(path))
+        parsed = parse(load(Location(path, revision, subfolder, file)))
     except CheckpointError as error:
         return _unread(os.fspath(path), error, (loader,) if loader else ())
 
@@ -71,6 +75,7 @@ def check(
         consult_transformers(parsed.source, rehearse)
     findings = headers.review(parsed, loaders, ranks)
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
+    parsed.source.require_unchanged()
     verdicts = {known.name: _verdict(known.name, findings) for known in loaders}
     if set(verdicts.values()) != {"fails"}:
         findings = [headers.as_warning(f) if f.loader else f for f in findings]

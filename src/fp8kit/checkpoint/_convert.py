@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Scheme, scale_type
 from fp8kit.checkpoint._checks.headers import refusable
 from fp8kit.checkpoint._checks.values import require_finite_scales
+from fp8kit.checkpoint._dialects.cache_scales import key_and_value_scales
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import PathLike, load, planned
+from fp8kit.checkpoint._files import Location, PathLike, load, planned
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.selection import skip_list
@@ -34,6 +36,9 @@ def convert(
     out: PathLike,
     *,
     dialect: Dialect,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -55,7 +60,7 @@ def convert(
     """
     require_choice("dialect", dialect, get_args(Dialect))
     target = out_path(out)
-    parsed = parse(load(source)).require_values()
+    parsed = parse(load(Location(source, revision, subfolder, file))).require_values()
     consult_transformers(parsed.source)
     plan = _make_plan(parsed, target, WRITERS[dialect])
     findings = [*require_finite_scales(parsed), *_losses(parsed, WRITERS[dialect]), *plan.review()]
@@ -89,7 +94,11 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
         if obstacle := _obstacle(layer, first, writer):
             raise CheckpointError(f"{layer.weight.name}: {obstacle}")
 
+    cache = _cache_steps(parsed, writer)
+
     def steps_for(name: str) -> list[Step]:
+        if name in cache:
+            return cache[name]
         if name in layers:
             return _layer_steps(layers[name], writer)
         tensor = plain[name]
@@ -103,15 +112,46 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
     quantization = writer.config(
         first.scheme, first.activations, modules, skip_list(source, plain.values())
     )
+    if quantization:
+        quantization |= _extra_config(parsed, writer)
     return assemble(
         source,
         out,
         writer,
         {"command": "convert", "dialect": writer.name},
-        ((t, steps_for(n)) for n, t in source.tensors.items() if n in layers or n in plain),
+        (
+            (t, steps_for(n))
+            for n, t in source.tensors.items()
+            if n in layers or n in plain or n in cache
+        ),
         quantization and source.config_with(quantization),
         layers,
         {},
+    )
+
+
+def _cache_steps(parsed: ParsedCheckpoint, writer: Writer) -> dict[str, list[Step]]:
+    """By the source's names. A config declares them for all layers, so all go along or none."""
+    scales, steps = key_and_value_scales(parsed.cache_scales), defaultdict(list)
+    keys = (name for name in parsed.source.tensors if name.endswith(".k_proj.weight"))
+    attentions = (key.removesuffix(".k_proj.weight") for key in keys if not structure.tower_of(key))
+    if not all(f"{module}.{x}_scale" in scales for module in attentions for x in "kv"):
+        return {}
+    for name, scale in scales.items():
+        if scale.element not in FLOATS or not (stored := writer.cache_scale(name, scale)):
+            return {}
+        steps[scale.name].append(Step(scale, stored))
+    return dict(steps)
+
+
+def _extra_config(parsed: ParsedCheckpoint, writer: Writer) -> dict[str, Any]:
+    """Within a dialect, every field goes along."""
+    extras = dict(parsed.declaration.extras)
+    schemes = [layer.scheme for layer in parsed.layers.values()]
+    cache = [step.result for steps in _cache_steps(parsed, writer).values() for step in steps]
+    same = parsed.dialect == writer.name
+    return (extras if same else {}) | (
+        writer.extra_config(schemes, cache, extras) if schemes else {}
     )
 
 
@@ -155,7 +195,15 @@ def _layer_steps(layer: Layer, writer: Writer) -> list[Step]:
 
 def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
     """What the result says differently from the source, although its weights are the same."""
-    for scale in parsed.cache_scales:
+    written, carried = _extra_config(parsed, writer), _cache_steps(parsed, writer)
+    for key in (key for key in parsed.declaration.extras if key not in written):
+        if not (
+            key == "scale_fmt" and all(each.kind == "mxfp8" for each in parsed.layers.values())
+        ):
+            cause = f"the {writer.name} dialect has no field {key}, so it is not carried over"
+            remedy = "Serve the source if your loader needs it"
+            yield Finding("field-dropped", key, cause, remedy, "warning")
+    for scale in (scale for scale in parsed.cache_scales if scale.name not in carried):
         cause = "this scale for the attention cache is not carried over"
         remedy = "Leave the cache unquantized, or serve the source"
         yield Finding("cache-scale-dropped", scale.name, cause, remedy, "warning")

@@ -7,7 +7,7 @@ from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
 from fp8kit.checkpoint._checks import values
 from fp8kit.checkpoint._dialects.parse import parse
-from fp8kit.checkpoint._files import FileTensor, ModelDtype, PathLike, load, planned
+from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, load, planned
 from fp8kit.checkpoint._model.experts import stacks_to_restore
 from fp8kit.checkpoint._results import CheckpointError, Summary
 from fp8kit.checkpoint._writing.plan import assemble, out_path
@@ -21,6 +21,9 @@ def dequantize(
     out: PathLike,
     *,
     dtype: ModelDtype = "bfloat16",
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     scheduler: str | None = None,
@@ -44,7 +47,7 @@ def dequantize(
     wide = type_name(dtype) or repr(dtype)
     require_choice("dtype", wide, get_args(ModelDtype))
     target = out_path(out)
-    model = load(source)
+    model = load(Location(source, revision, subfolder, file))
     parsed = parse(model).require_values()
     changed = [*parsed.layers, *(tensor.name for tensor in parsed.unscaled)]
     if not changed:
@@ -60,7 +63,7 @@ def dequantize(
         return Step(tensor, result if narrow or isinstance(tensor.element, Format) else tensor)
 
     config = None if model.config is None else model.plain_config
-    if config is not None:
+    if config is not None and not model.in_mistrals_form:
         config.setdefault("torch_dtype" if "torch_dtype" in config else "dtype", wide)
         for place in (config, config.get("text_config")):
             if isinstance(place, dict):

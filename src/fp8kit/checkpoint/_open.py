@@ -12,11 +12,18 @@ from fp8kit._spec.format import Format
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.experts import parse_unstacked
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
-from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load
+from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load
+from fp8kit.checkpoint._files.stamps import require_unchanged
 from fp8kit.checkpoint._results import CheckpointError
 
 
-def open(path: PathLike) -> Mapping[str, Any]:
+def open(
+    path: PathLike,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
+) -> Mapping[str, Any]:
     """A checkpoint of any dialect, as a mapping from names to NumPy arrays and `ScaledArray`s.
 
     Only headers are read now, and a tensor each time that it is looked up; no file is held open. A
@@ -26,6 +33,7 @@ def open(path: PathLike) -> Mapping[str, Any]:
 
     Args:
         path: A folder, a safetensors file or a name on the Hub.
+        revision, subfolder, file: Pick a part of it, as for `quantize`.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -33,7 +41,7 @@ def open(path: PathLike) -> Mapping[str, Any]:
     ...     dict(checkpoint.open(f"{folder}/a.safetensors"))
     {'w': ScaledArray(shape=(1, 2), scheme=Scheme('float8_e4m3fn', (1, -1)))}
     """
-    return _Tensors(parse(load(path)).require_values())
+    return _Tensors(parse(load(Location(path, revision, subfolder, file))).require_values())
 
 
 def open_for_running(source: Source) -> ParsedCheckpoint:
@@ -46,7 +54,7 @@ def open_for_running(source: Source) -> ParsedCheckpoint:
 class _Tensors(Mapping[str, Any]):
     def __init__(self, parsed: ParsedCheckpoint) -> None:
         self._path = parsed.source.path
-        self._stamps = {path: _stamp(path.stat()) for path in parsed.source.shards}
+        self._stamps = parsed.source.stamps
         inputs = [layer.input_scale for layer in parsed.layers.values() if layer.input_scale]
         scales = {scale.name: scale for scale in inputs + parsed.cache_scales}
         self._entries = dict(sorted({**parsed.layers, **parsed.plain, **scales}.items()))
@@ -72,15 +80,11 @@ class _Tensors(Mapping[str, Any]):
 
     def _array(self, tensor: FileTensor) -> Any:
         element = tensor.element
-        if _stamp(tensor.path.stat()) != self._stamps[tensor.path]:
-            raise CheckpointError(f"{tensor.path} has changed since it was opened: open it again")
-        if element == "C64":
-            return tensor._replace(element="uint64").read().view(np.complex64).reshape(tensor.shape)
-        if not (isinstance(element, Format) or element in WIDE):
+        if not (isinstance(element, Format) or element in WIDE or element == "C64"):
             raise CheckpointError(f"{tensor.name} is packed as {element}, which fp8kit cannot read")
-        words = tensor.read().reshape(tensor.shape)
-        return NUMPY.view(words, element)
-
-
-def _stamp(status: Any) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+        try:
+            words = tensor._replace(element="uint64" if element == "C64" else element).read()
+        finally:
+            require_unchanged({tensor.path: self._stamps[tensor.path]})
+        words = words.reshape(tensor.shape)
+        return words.view(np.complex64) if element == "C64" else NUMPY.view(words, element)

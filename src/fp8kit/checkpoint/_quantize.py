@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
-from fp8kit.checkpoint._files import PathLike
+from fp8kit.checkpoint._files import Location, PathLike
 from fp8kit.checkpoint._results import (
     Summary,
 )
@@ -23,6 +23,9 @@ def quantize(
     include: str | Sequence[str] = (),
     weights_only: bool = False,
     rehearse: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -48,9 +51,12 @@ def quantize(
         weights_only: Tell loaders not to quantize activations.
         rehearse: Run the installed transformers on the result's headers before anything is written.
             This is done unasked for an architecture that fp8kit does not know.
+        revision: A branch, tag or commit of a model on the Hub.
+        subfolder: The folder inside it that holds the model, such as a pipeline's `transformer`.
+        file: The one safetensors file to read, where a folder holds several models.
         dry_run: Plan and check, and write nothing.
         force: Write a result that would load wrongly.
-        overwrite: Replace a checkpoint that is already at `out`.
+        overwrite: Replace a model that is already at `out`, once the new one is written.
         scheduler: The address of a Dask scheduler whose workers see the same paths.
         progress: Called, from any thread, with the bytes done and their total.
 
@@ -62,7 +68,7 @@ def quantize(
     """
     return quantize_with(
         RoundToNearest(),
-        source,
+        Location(source, revision, subfolder, file),
         out,
         scheme=scheme,
         dialect=dialect,

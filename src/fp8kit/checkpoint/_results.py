@@ -91,6 +91,7 @@ class Summary:
         errors: For each quantized weight, `norm(dequantized - original) / norm(original)`.
         warnings: Findings that did not stop the run.
         resumed: How many shards an earlier run had already finished.
+        removed: The old files that `overwrite` removed or replaced, by their names in `out`.
     """
 
     __module__ = "fp8kit.checkpoint"
@@ -104,6 +105,7 @@ class Summary:
     errors: Mapping[str, float]
     warnings: tuple[Finding, ...]
     resumed: int
+    removed: tuple[str, ...] = ()
 
 
 def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:

@@ -13,6 +13,7 @@ from fp8kit.cli.dequantize import dequantize
 from fp8kit.cli.emit import emit
 from fp8kit.cli.evaluate import evaluate
 from fp8kit.cli.formats import list_formats
+from fp8kit.cli.progress import mute_stderr
 from fp8kit.cli.quantize import quantize
 from fp8kit.cli.show import show
 from fp8kit.cli.text import plain, with_flags
@@ -35,7 +36,11 @@ _app.add_typer(emit, name="emit")
 
 def main() -> None:
     """Run the command line. Bad input ends it with a message that names the cause."""
+    if sys.stderr is None:  # it was closed
+        mute_stderr()
     try:
         _app(prog_name="fp8kit")
+    except MemoryError:
+        sys.exit("fp8kit: error: out of memory")
     except (OSError, ValueError) as error:
         sys.exit("\n  ".join(map(plain, with_flags(f"fp8kit: error: {error}").split("\n  "))))

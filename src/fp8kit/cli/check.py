@@ -27,6 +27,9 @@ def check(
         int, typer.Option(metavar="N", help="The number of devices that vLLM is to use.")
     ] = 1,
     rehearse: options.Rehearse = False,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    file: options.File = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every finding as JSON.")] = False,
 ) -> None:
     """Tell whether a checkpoint will load correctly. The exit status is 1 if it will not.
@@ -34,7 +37,13 @@ def check(
     An unverified checkpoint gives 0.
     """
     report = checkpoint.check(
-        path, loader=loader, tensor_parallel=tensor_parallel, rehearse=rehearse
+        path,
+        loader=loader,
+        tensor_parallel=tensor_parallel,
+        rehearse=rehearse,
+        revision=revision,
+        subfolder=subfolder,
+        file=file,
     )
     findings = (dataclasses.replace(f, remedy=with_flags(f.remedy)) for f in report.findings)
     report = dataclasses.replace(report, findings=tuple(findings))

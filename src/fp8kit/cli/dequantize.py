@@ -17,6 +17,9 @@ def dequantize(
     dtype: Annotated[
         ModelDtype, typer.Option(help="The type that FP8 weights become.")
     ] = "bfloat16",
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    file: options.File = None,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,
@@ -26,6 +29,9 @@ def dequantize(
         source,
         out,
         dtype=dtype,
+        revision=revision,
+        subfolder=subfolder,
+        file=file,
         dry_run=dry_run,
         overwrite=overwrite,
         scheduler=scheduler,

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fp8kit.checkpoint._files import Location
+from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.table import print_table
 from fp8kit.cli.text import plain, size
@@ -52,6 +54,9 @@ def evaluate(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write a page with charts.")
     ] = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    file: options.File = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
     """Measure what FP8 costs a language model. The exit status is 1 if --max-kl is not met."""
@@ -61,6 +66,12 @@ def evaluate(
     report = report and report.expanduser()
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise OSError(f"--report must name a file in a folder that exists; got {report}")
+    if report and report.exists():
+        places = [
+            Location(model, revision, subfolder, file),
+            *[Location(against or "")] * bool(against),
+        ]
+        _require_no_input(report, text, places)
     import fp8kit.torch
 
     bars = functools.cache(Progress)
@@ -76,6 +87,9 @@ def evaluate(
             max_kl=max_kl,
             tokens=tokens or None,
             window=window,
+            revision=revision,
+            subfolder=subfolder,
+            file=file,
             progress=lambda stage, done, total: bars(stage)(done, total),
         )
     if as_json:
@@ -88,6 +102,16 @@ def evaluate(
 
         report.write_text(page(found), "utf-8")
     raise typer.Exit(max_kl is not None and found.command is None)
+
+
+def _require_no_input(report: Path, text: Path | None, models: list[Location]) -> None:
+    """Refuse a report that would replace the text, or any file of a model but an earlier report."""
+    inputs = [text.expanduser()] if text else []
+    for path, _ in map(Location.resolve, models):
+        folder = path if path.is_dir() else path.parent
+        inputs += [each for each in folder.rglob("*") if each.suffix != ".html"]
+    if any(each.exists() and each.samefile(report) for each in inputs):
+        raise OSError(f"--report would write over {report}, which is an input")
 
 
 def _print(found: Evaluation) -> None:

@@ -6,6 +6,13 @@ import typer
 
 Source = Annotated[str, typer.Argument(help="A folder, a safetensors file or a name on the Hub.")]
 Out = Annotated[str, typer.Argument(help="A folder, or a .safetensors file.")]
+Revision = Annotated[
+    str | None, typer.Option(help="A branch, tag or commit of a model on the Hub.")
+]
+Subfolder = Annotated[str | None, typer.Option(help="The folder inside it that holds the model.")]
+File = Annotated[
+    str | None, typer.Option(help="The one file to read, where a folder holds several models.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Plan and check, and write nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Write a result that would load wrongly.")]
 Rehearse = Annotated[

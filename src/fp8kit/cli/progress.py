@@ -1,6 +1,8 @@
 """How far a run has come."""
 
+import os
 import sys
+from pathlib import Path
 
 from fp8kit.cli.text import size
 
@@ -23,4 +25,12 @@ class Progress:
             label = self._stage or f"{size(done):>8} of {size(total)}"
             line = f"[{'#' * (percent // 4):25}] {percent:3}%  {label}"
             end = "\r" if self._terminal and percent < 100 else "\n"
-            print(line, end=end, file=sys.stderr, flush=True)
+            try:
+                print(line, end=end, file=sys.stderr, flush=True)
+            except OSError:  # whoever read it has gone, which is no reason to end the run
+                mute_stderr()
+
+
+def mute_stderr() -> None:
+    """Drop all that is written to stderr from now on."""
+    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115

@@ -19,6 +19,9 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     ]
     if summary.resumed:
         lines.append(f"Resumed: {summary.resumed} of the shards were already finished")
+    if summary.removed:
+        lines.append(f"{'Would remove' if dry_run else 'Removed'} or replace{'d' * (not dry_run)}:")
+        lines += [f"  {name}" for name in summary.removed]
     kinds = {name: (re.sub(r"\b\d+\b", "*", name), why) for name, why in summary.skipped.items()}
     counts = Counter(kinds.values())
     if counts:
@@ -29,5 +32,8 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     if summary.errors:
         worst = max(summary.errors, key=summary.errors.__getitem__)
         lines.append(f"Worst error: {summary.errors[worst]:.2%} (relative RMS) in {worst}")
-    lines += [f"Warning: {with_flags(line)}" for line in describe(summary.warnings)]
+    # Each file that is left out is named, since the user may have to copy it.
+    files = [[finding] for finding in summary.warnings if finding.code == "left-out"]
+    others = [finding for finding in summary.warnings if finding.code != "left-out"]
+    lines += [f"Warning: {with_flags(x)}" for group in (others, *files) for x in describe(group)]
     print("\n".join(map(plain, lines)))

@@ -6,7 +6,7 @@ from typing import get_args
 
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit.checkpoint._files import PathLike, expanded
+from fp8kit.checkpoint._files import Location, PathLike, expanded
 from fp8kit.checkpoint._writing.assignment import SchemeName
 from fp8kit.torch._evaluation.results import Evaluation
 
@@ -24,6 +24,9 @@ def evaluate(
     max_kl: float | None = None,
     tokens: int | None = _TOKENS,
     window: int = 512,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Evaluation:
     """Measure what FP8 costs a causal language model, and recommend a `fp8kit quantize` command.
@@ -40,6 +43,7 @@ def evaluate(
         max_kl: Find a short list of layers to keep, with which the KL is at most this.
         tokens: How many to measure, from the start of the file. None takes all of it.
         window: The most tokens in one context, if the model allows as many.
+        revision, subfolder, file: Pick a part of `model`, as for `checkpoint.quantize`.
         progress: Called with a stage's name, the work that it has done, and its total.
 
     >>> evaluate("any", schemes="tile")
@@ -73,4 +77,14 @@ def evaluate(
         raise
     pairs = [(k, f) for k in kinds or get_args(SchemeName) for f in known or [Format.of("e4m3fn")]]
     report = progress or (lambda *_: None)
-    return run(model, text, pairs, bool(weights_only), against, max_kl, tokens, window, report)
+    return run(
+        Location(model, revision, subfolder, file),
+        text,
+        pairs,
+        bool(weights_only),
+        against,
+        max_kl,
+        tokens,
+        window,
+        report,
+    )

@@ -37,10 +37,19 @@ _PARTNERS = {
 
 def review(parsed: ParsedCheckpoint, loaders: Sequence[Loader], ranks: int = 1) -> list[Finding]:
     """What is wrong for every loader, and then for each of these."""
-    findings = [*parsed.faults, *_completeness(parsed.source)]
-    if parsed.declaration.schemes is None:
+    findings = [*parsed.faults, *parsed.oddities, *_completeness(parsed.source)]
+    declaration = parsed.declaration
+    if declaration.schemes is None and declaration.is_known:
         findings += [*_layers(parsed), *_unlisted(parsed)]
-    return findings + [f for loader in loaders for f in loader.review(parsed, ranks)]
+    has_rules = declaration.has_loader_rules and not parsed.source.in_mistrals_form
+    for loader in loaders:
+        if has_rules or loader.name not in parsed.loaders:
+            findings += loader.review(parsed, ranks)
+        else:
+            cause = f"fp8kit has no rules for how {loader.name} loads this form ({parsed.dialect})"
+            remedy = "Load it, and compare its outputs with those of `fp8kit dequantize`'s result"
+            findings.append(loader.doubt(parsed.source.config_name, cause, remedy))
+    return findings
 
 
 def review_result(

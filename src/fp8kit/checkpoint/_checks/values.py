@@ -11,7 +11,13 @@ from fp8kit.checkpoint._checks.headers import as_warning
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._files import FileTensor, numbers
 from fp8kit.checkpoint._files.tiles import spans
-from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
+from fp8kit.checkpoint._results import (
+    QUANTIZE_AGAIN,
+    UNVERIFIED,
+    CheckpointError,
+    Finding,
+    describe,
+)
 
 
 def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
@@ -59,6 +65,10 @@ def require_finite_scales(parsed: ParsedCheckpoint) -> list[Finding]:
     own = {layer.scale.name for layer in parsed.layers.values()}
     if lost := [f for f in findings if f.code == "nonfinite-scale" and f.tensor in own]:
         raise CheckpointError("\n  ".join([f"{parsed.source.path} is damaged:", *describe(lost)]))
+    if not parsed.declaration.is_known:
+        cause = f"the method {parsed.dialect} is unknown, so its scales were taken to multiply"
+        remedy = "Every known dialect does that, but try the result before you rely on it"
+        findings.append(Finding(UNVERIFIED, parsed.source.config_name, cause, remedy))
     return list(map(as_warning, findings))
 
 

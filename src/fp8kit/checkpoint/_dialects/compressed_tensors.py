@@ -1,7 +1,7 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fp8kit._spec.elements import Element
@@ -19,7 +19,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     object_in,
 )
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import UnknownMethodError
 
@@ -91,6 +91,17 @@ class _CompressedTensors(Writer):
 
     def scale_type(self, model: Element) -> Element:
         return model  # loaders round scales to it, so they are made exact in it
+
+    def cache_scale(self, name: str, scale: FileTensor) -> FileTensor | None:
+        return planned(name, scale.element, scale.shape if scale.size > 1 else (1,))
+
+    def extra_config(
+        self, schemes: list[Scheme], cache: list[FileTensor], extras: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        strategy = "attn_head" if any(scale.size > 1 for scale in cache) else "tensor"
+        return (
+            {"kv_cache_scheme": {**_FP8, "dynamic": False, "strategy": strategy}} if cache else {}
+        )
 
     def config(
         self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]

@@ -48,6 +48,10 @@ class Declaration:
         renames_skip_list: Whether transformers renames the list's entries as it does tensors.
         targets: The classes besides Linear that are quantized.
         reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
+        stacks_are_transposed: Whether a stack's matrices are [in, out], with a scale a column.
+        has_loader_rules: Whether `check` knows what its loaders do with it.
+        is_known: If not, the method is one that fp8kit has no reader for, and shapes say it all.
+        extras: Fields of the config that loaders may read, and that `Writer.config` does not write.
         markers: Tensors that hold the declaration.
         schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
         formats: What tensors stored as bytes hold.
@@ -65,6 +69,10 @@ class Declaration:
     renames_skip_list: bool = False
     targets: tuple[str, ...] = ()
     reshapes_scales: bool = False
+    stacks_are_transposed: bool = False
+    has_loader_rules: bool = True
+    is_known: bool = True
+    extras: Mapping[str, Any] = field(default_factory=dict)
     markers: frozenset[str] = frozenset()
     schemes: Mapping[str, tuple[Scheme, str]] | None = None
     formats: Mapping[str, Format] = field(default_factory=dict)
@@ -108,5 +116,5 @@ def any_of(patterns: Iterable[str], then: str = "") -> Callable[[str], object]:
     alternatives = "|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)"
     try:
         return re.compile(f"(?:{alternatives}){then}").match
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise CheckpointError(f"the quantization config has an invalid pattern: {error}") from None

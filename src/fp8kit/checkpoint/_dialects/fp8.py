@@ -1,11 +1,12 @@
 """`quant_method` "fp8" and "mxfp8": DeepSeek, Qwen, Mistral, AutoFP8 and transformers' own."""
 
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     MX,
@@ -19,9 +20,14 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
 )
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import READ_UNSCALED
+
+_WRITTEN = (
+    *("quant_method", "fmt", "activation_scheme", "weight_block_size"),
+    *("modules_to_not_convert", "ignored_layers"),
+)
 
 
 def read(source: Source) -> Declaration | None:
@@ -48,6 +54,7 @@ def read(source: Source) -> Declaration | None:
     loose = first or second
     skips = _loose_matcher(loose)
 
+    @functools.cache
     def scaling_of(module: str) -> LayerScaling | None:
         head = not loose and module.endswith("lm_head") and not _is_fp8(source, module)
         return None if head or skips(module) else scaling
@@ -60,6 +67,7 @@ def read(source: Source) -> Declaration | None:
         skip_list=frozenset(second or first),
         renames_skip_list=True,
         targets=("Embedding",) if settings.get("modules_to_convert") else (),
+        extras={key: value for key, value in settings.items() if value and key not in _WRITTEN},
     )
 
 
@@ -110,6 +118,16 @@ class _Fp8(Writer):
         if _loose_matcher(known.own.float32)(module):
             return "transformers keeps it in float32"
         return READ_UNSCALED if module.rpartition(".")[2] in known.own.read_attributes else None
+
+    def cache_scale(self, name: str, scale: FileTensor) -> FileTensor | None:
+        return planned(name, "float32", ()) if scale.size == 1 else None
+
+    def extra_config(
+        self, schemes: list[Scheme], cache: list[FileTensor], extras: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        # Such scales are widened to float32, and this still tells kernels what they are.
+        exact = all(scale_type(scheme).powers_of_two for scheme in schemes)
+        return {"scale_fmt": "ue8m0"} if exact or extras.get("scale_fmt") == "ue8m0" else {}
 
     def config(
         self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]

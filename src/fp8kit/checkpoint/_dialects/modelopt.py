@@ -1,6 +1,8 @@
-"""NVIDIA ModelOpt's four FP8 forms."""
+"""NVIDIA ModelOpt's FP8 forms, alone or mixed."""
 
 import fnmatch
+import re
+from typing import Any
 
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
@@ -9,6 +11,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     Declaration,
     LayerScaling,
     any_of,
+    block_of,
     names_in,
     object_in,
 )
@@ -19,13 +22,15 @@ _ALGORITHMS = {
     "FP8": LayerScaling(None, "static"),
     "FP8_PER_CHANNEL_PER_TOKEN": LayerScaling(CHANNEL, "dynamic"),
     "FP8_PB_WO": LayerScaling(BLOCK, "none"),
+    "FP8_BLOCK_SCALES": LayerScaling(BLOCK, "dynamic"),
     "MXFP8": LayerScaling(MX, "dynamic"),
 }
 
 
 def read(source: Source) -> Declaration | None:
     """The meaning of a `quantization_config`, or of `quantization` in `hf_quant_config.json`."""
-    if (settings := source.quantization).get("quant_method") not in ("modelopt", None):
+    settings = source.quantization
+    if not str(settings.get("quant_method") or "modelopt").startswith("modelopt"):
         return None
     if "quant_algo" not in settings:
         if not (
@@ -33,19 +38,39 @@ def read(source: Source) -> Declaration | None:
         ):
             return None
         settings = object_in(own, "quantization")
+    patterns = names_in(settings, "exclude_modules") + names_in(settings, "ignore")
+    exact, excluded = (
+        set(patterns),
+        any_of(fnmatch.translate(p) for p in patterns if re.search(r"[*?[]", p)),
+    )
+    is_mixed = str(settings.get("quant_algo")).upper() == "MIXED_PRECISION"
+    listed = object_in(settings, "quantized_layers") if is_mixed else {}
+    scalings = {_bare(name): _scaling(object_in(listed, name)) for name in listed}
+    usual = None if is_mixed else _scaling(settings)
+
+    def scaling_of(module: str) -> LayerScaling | None:
+        # A listed name may be that of a parent, such as the module of all experts.
+        name = _bare(module)
+        while name and name not in scalings:
+            name = name.rpartition(".")[0]
+        return None if module in exact or excluded(module) else scalings.get(name, usual)
+
+    return Declaration(
+        "modelopt", scaling_of, ("weight_scale",), by_exception=not is_mixed, skip_parts=tuple(patterns), reshapes_scales=True,
+    )
+
+
+def _bare(module: str) -> str:
+    return module.replace("language_model.model.", "model.language_model.")
+
+
+def _scaling(settings: dict[str, Any]) -> LayerScaling:
     algorithm = str(settings.get("quant_algo"))
     if (scaling := _ALGORITHMS.get(algorithm.upper())) is None:
         raise UnknownMethodError(
             f"ModelOpt's quant_algo {algorithm} is not one of its FP8 forms: "
             + ", ".join(_ALGORITHMS)
         )
-    patterns = names_in(settings, "exclude_modules") + names_in(settings, "ignore")
-    excluded = any_of(map(fnmatch.translate, patterns))
-    return Declaration(
-        "modelopt",
-        lambda module: None if excluded(module) else scaling,
-        ("weight_scale",),
-        by_exception=True,
-        skip_parts=tuple(patterns),
-        reshapes_scales=True,
-    )
+    if scaling.block == BLOCK and (side := settings.get("group_size")):
+        return scaling._replace(block=block_of([side, side]))
+    return scaling

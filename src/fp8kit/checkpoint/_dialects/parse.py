@@ -1,18 +1,18 @@
 """Pairs each FP8 weight with its scale, whatever the dialect."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp8kit._spec import geometry
+from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.scale_types import STORED_AS
 from fp8kit._spec.scheme import Scheme, scale_type
-from fp8kit.checkpoint._dialects import comfyui
+from fp8kit.checkpoint._dialects import cache_scales, comfyui
 from fp8kit.checkpoint._dialects.declaration import (
-    BLOCK,
-    CHANNEL,
-    MX,
     UNDECLARED,
     Activations,
     Declaration,
@@ -21,18 +21,31 @@ from fp8kit.checkpoint._dialects.declaration import (
     kind_of,
 )
 from fp8kit.checkpoint._dialects.registry import declaration_of
+from fp8kit.checkpoint._dialects.scale_shapes import fit
+from fp8kit.checkpoint._dialects.strays import strays
 from fp8kit.checkpoint._files import FileTensor, Source
-from fp8kit.checkpoint._results import QUANTIZE_AGAIN, CheckpointError, Finding, describe
+from fp8kit.checkpoint._results import (
+    QUANTIZE_AGAIN,
+    UNVERIFIED,
+    CheckpointError,
+    Finding,
+    describe,
+)
 
 E8M0 = Format.of("e8m0fnu")
 
 # What follows a module's name. The last is also the name of ordinary parameters.
-_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight", "scale")
-_INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
+_SCALES = (
+    *("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight"),
+    *("weight_quantizer.scale", "weight_quantizer._scale", "scale"),
+)
+_INPUT_SCALES = (
+    *("input_scale", "activation_scale", "scale_input", "qscale_act"),
+    *("input_quantizer.scale", "input_quantizer._scale"),
+)
 # What follows the name of a stack of experts, which has no ".weight".
 _STACK_SCALES = {"_scale": _SCALES[0], "_weight_scale": _SCALES[0], "_scale_inv": _SCALES[1]}
-_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "output_scale", "prob_output_scale")
-_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_SHARD = re.compile(r"(.*)\.shard_\d+")  # of an embedding, whose one scale sits on the parent
 
 
 class Layer(NamedTuple):
@@ -58,7 +71,8 @@ class ParsedCheckpoint:
         layers: The scaled tensors.
         plain: Tensors that stand for themselves, unscaled FP8 included.
         cache_scales: Scales for the attention cache.
-        faults: Whatever leaves a tensor's values unknown.
+        faults: Whatever leaves a tensor's values unknown. Unverified ones imply no damage.
+        oddities: Scales whose meaning is plain, in shapes that loaders may not take.
     """
 
     source: Source
@@ -67,6 +81,7 @@ class ParsedCheckpoint:
     plain: dict[str, FileTensor] = field(default_factory=dict)
     cache_scales: list[FileTensor] = field(default_factory=list)
     faults: list[Finding] = field(default_factory=list)
+    oddities: list[Finding] = field(default_factory=list)
 
     @property
     def unscaled(self) -> list[FileTensor]:
@@ -83,6 +98,8 @@ class ParsedCheckpoint:
     @property
     def loaders(self) -> tuple[str, ...]:
         """The loaders that the checkpoint is meant for. Only ComfyUI takes unscaled FP8."""
+        if self.source.in_mistrals_form and self.declaration.loaders:
+            return ("vllm",)
         return comfyui.LOADERS if self.dialect == "unscaled" else self.declaration.loaders
 
     @property
@@ -94,7 +111,9 @@ class ParsedCheckpoint:
         """Raise unless the value of every tensor is known."""
         if self.faults:
             lines = "\n  ".join(describe(self.faults))
-            raise CheckpointError(f"{self.source.path} cannot be read correctly:\n  {lines}")
+            raise CheckpointError(
+                f"{self.source.path} cannot be read correctly by fp8kit:\n  {lines}"
+            )
         return self
 
 
@@ -106,43 +125,49 @@ def parse(source: Source) -> ParsedCheckpoint:
     if declaration.schemes is not None:
         _read_described(parsed, declaration.schemes, rest)
         return parsed
-    for weight in list(rest.values()):
-        if isinstance(weight.element, Format) and weight.element != E8M0 and weight.name in rest:
+    weights = [tensor for tensor in rest.values() if _is_fp8_weight(tensor)]
+    for weight in weights:
+        if weight.name in rest:
             _read_layer(parsed, weight, rest)
-    quantized = bool(parsed.layers) or declaration is not UNDECLARED
-    for name, tensor in rest.items():
-        module, _, leaf = name.rpartition(".")
-        owner = rest.get(f"{module}.weight")
-        packed = leaf == "scale" and owner is not None and owner.element in ("int8", "uint8")
-        if quantized and (leaf in _SCALES[:-1] or packed):
-            found = f"its weight is {owner.element}, not FP8" if owner else "it has no weight"
-            cause = f"this scale is orphaned: {found}"
-            parsed.faults.append(Finding("orphaned-scale", name, cause, QUANTIZE_AGAIN))
-        elif quantized and leaf in _CACHE_SCALES and tensor.size == 1:
-            parsed.cache_scales.append(tensor)
-        else:
-            parsed.plain[name] = tensor
-    if declaration is UNDECLARED and parsed.layers:
+    for layer in parsed.layers.values():
+        rest.pop(layer.scale.name, None)  # one that several weights share
+    if parsed.layers or declaration is not UNDECLARED:
+        _take_attention_scales(parsed, rest)
+    parsed.plain = rest
+    bare = [weight for weight in weights if weight.name in rest]
+    if parsed.unscaled or weights or declaration is not UNDECLARED:
+        parsed.faults += strays(rest, weights, bare)
+    if not declaration.is_known:
+        cause = (
+            f"it has no scale that fp8kit knows, and the method {declaration.dialect} is unknown"
+        )
+        parsed.faults += [_not_understood(tensor, cause) for tensor in bare]
+    elif declaration is UNDECLARED and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
-        parsed.faults += [_missing(tensor) for tensor in parsed.unscaled]
-    else:
-        parsed.faults += _foreign_scales(parsed)
+        parsed.faults += [_missing(tensor) for tensor in bare]
     return parsed
 
 
-def _foreign_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
-    """Scales under another tool's name, without which a weight would pass for unscaled."""
-    weights = {
-        tensor.name.rpartition(".")[0]: tensor.name
-        for tensor in parsed.unscaled
-        if "weight" in tensor.name and "scale" not in tensor.name.rpartition(".")[2]
-    }
-    for name in parsed.plain:
-        module, _, leaf = name.rpartition(".")
-        if module in weights and "scale" in leaf and leaf not in _INPUT_SCALES + _CACHE_SCALES:
-            cause = f"it seems to scale {weights[module]}, and no known dialect has this name"
-            remedy = "Dequantize the file with the tool that wrote it"
-            yield Finding("orphaned-scale", name, cause, remedy)
+def _is_fp8_weight(tensor: FileTensor) -> bool:
+    """FP8 tensors may also be scales: those of MX, and those of FP4 weights."""
+    is_scale = tensor.element == E8M0 or tensor.name.endswith(_SCALES[:-1])
+    return isinstance(tensor.element, Format) and not is_scale
+
+
+def _take_attention_scales(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> None:
+    """Remove the cache's scales from `rest`, and all zero points that are zero."""
+    for name, tensor in list(rest.items()):
+        if cache_scales.meaning(tensor):
+            parsed.cache_scales.append(rest.pop(name))
+        elif name.endswith("_zero_point"):
+            is_fp8 = f"{name.rpartition('.')[0]}.weight" in parsed.layers
+            if not tensor._replace(element="uint8").read(0, tensor.nbytes).any():
+                del rest[name]
+            elif is_fp8:
+                cause = "FP8 has no zero points, and this one is not zero"
+                parsed.faults.append(
+                    Finding("zero-point", rest.pop(name).name, cause, QUANTIZE_AGAIN)
+                )
 
 
 def _read_described(
@@ -161,6 +186,17 @@ def _read_described(
             parsed.faults.append(_misshapen(weight, scale, scheme))
         else:
             parsed.layers[name] = Layer(weight, scale, scheme, "none", "scale")
+    for name, layer in parsed.layers.items():
+        for end in _INPUT_SCALES:
+            found = rest.get(f"{layer.weight.module}.{end}")
+            if found and found.size == 1 and found.element in FLOATS:
+                parsed.layers[name] = layer._replace(
+                    activations="static", input_scale=rest.pop(found.name)
+                )
+                break
+    parsed.cache_scales = [
+        rest.pop(n) for n, t in list(rest.items()) if parsed.layers and cache_scales.meaning(t)
+    ]
     parsed.plain = rest
 
 
@@ -172,16 +208,16 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
     else:
         joint, names = ".", {f"{module}.{end}": end for end in (*_SCALES, *declaration.scale_names)}
     present = [name for name in names if name in rest]
+    shared = not present and _SHARD.fullmatch(module)
+    if shared:
+        names = {f"{shared[1]}.{end}": end for end in _SCALES}
+        present = [name for name in names if name in rest]
     if not present and scaling is None and not declaration.by_exception:
         return
     del rest[weight.name]
-    scales = [rest.pop(name) for name in present]
+    scales = [rest[name] if shared else rest.pop(name) for name in present]
     ends = (*_INPUT_SCALES, *declaration.input_scale_names)
     inputs = [rest.pop(n) for end in ends if (n := f"{module}{joint}{end}") in rest]
-    for end in _ZERO_POINTS:
-        if (zero := rest.pop(f"{module}.{end}", None)) and zero.read().any():
-            cause = "FP8 has no zero points, and this one is not zero"
-            parsed.faults.append(Finding("zero-point", zero.name, cause, QUANTIZE_AGAIN))
     if len(scales) != 1:
         cause = f"it has {len(scales)} scales, {' and '.join(present)}"
         several = Finding("ambiguous-scale", weight.name, cause, "Remove the one that is stale")
@@ -193,46 +229,55 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
         cause = f"a scale cannot be {scale.element}"
         parsed.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
         return
-    scaling = scaling or _evident_scaling(weight, scale, bool(inputs))
-    if scaling is None:
-        cause = f"no config.json says which weights share each of these {list(scale.shape)} scales"
-        remedy = "Name the model's folder, with its config.json"
-        parsed.faults.append(Finding("unknown-block", scale.name, cause, remedy))
+    if shared and scale.size != 1:
+        parsed.faults.append(_not_understood(weight, f"it shares the many scales of {scale.name}"))
         return
-    scheme = Scheme(weight.element, scaling.block, scale_format=STORED_AS[str(scale.element)].name)
-    shape = geometry.scale_shape(scheme, weight.shape)
-    accepted = [shape, scale.shape] if scaling.block is None and scale.size == 1 else [shape]
-    if len(shape) == 2 and declaration.reshapes_scales:
-        accepted.append(shape[:1] if scaling.block == CHANNEL else (shape[0], 1, shape[1], 1))
-    if scale.shape not in accepted:
-        parsed.faults.append(_misshapen(weight, scale, scheme))
+    scaling = LayerScaling(None, "none") if shared else scaling
+    if not (found := fit(weight, scale, scaling, declaration, parsed.source)):
+        parsed.faults.append(_unfitted(parsed, weight, scale, scaling))
         return
+    scheme = Scheme(weight.element, found.block, scale_format=STORED_AS[str(scale.element)].name)
+    activations = scaling.activations if scaling else "static" if inputs else "dynamic"
     parsed.layers[weight.name] = Layer(
-        weight,
-        scale._replace(shape=shape),
-        scheme,
-        scaling.activations,
-        names[scale.name],
-        *inputs[:1],
+        weight, found.scale, scheme, activations, names[scale.name], *inputs[:1]
     )
+    if found.departure == "reshaped" and scaling:
+        finding = _misshapen(weight, scale, Scheme(weight.element, scaling.block))
+        parsed.oddities.append(dataclasses.replace(finding, remedy="Run `fp8kit convert`"))
+    elif found.departure:
+        cause = f"only the loaders of some models take scales of shape {list(scale.shape)} here"
+        remedy = "Compare the loaded weight with `fp8kit dequantize`'s"
+        parsed.oddities.append(Finding(UNVERIFIED, scale.name, cause, remedy, "warning"))
 
 
-def _evident_scaling(weight: FileTensor, scale: FileTensor, static: bool) -> LayerScaling | None:
-    """The scaling of an undeclared layer, where its shapes leave no doubt."""
-    if scale.size == 1:
-        return LayerScaling(None, "static" if static else "dynamic")
-    if len(weight.shape) == 2:
-        rows, columns = weight.shape
-        shapes: dict[tuple[float, ...], tuple[int, int]] = {
-            (rows / 128, 1, columns / 128, 1): BLOCK,
-            (rows / 128, columns / 128): BLOCK,
-            (rows, columns / 32): MX,
-            (rows, 1): CHANNEL,
-            (rows,): CHANNEL,
-        }
-        if scale.shape in shapes:
-            return LayerScaling(shapes[scale.shape], "static" if static else "dynamic")
-    return None
+def _unfitted(
+    parsed: ParsedCheckpoint, weight: FileTensor, scale: FileTensor, scaling: LayerScaling | None
+) -> Finding:
+    """Why it is not known which weights each scale covers."""
+    which = f"which weights share each of these {list(scale.shape)} scales"
+    if scaling is None and parsed.declaration is UNDECLARED:
+        remedy = "Name the model's folder, with its config.json"
+        return Finding("unknown-block", scale.name, f"no config.json says {which}", remedy)
+    if scaling is None or len(scaling.block or ()) > len(weight.shape):
+        return _not_understood(scale, f"nothing that fp8kit reads says {which}")
+    scheme = Scheme(weight.element, scaling.block)  # type: ignore[arg-type]
+    grid = geometry.scale_shape(scheme, weight.shape)
+    if (
+        len(grid) == 2
+        and scale.shape[1:] == grid[1:]
+        and scale.shape[0] > grid[0] > 1
+        and (weight.module.endswith(("k_proj", "v_proj")))
+    ):
+        # MiMo V2 Flash has these, and its readers disagree on whether v takes some of k's scales.
+        return _not_understood(
+            scale, f"its blocks restart at each head, and it is not known {which}"
+        )
+    return _misshapen(weight, scale, scheme)
+
+
+def _not_understood(tensor: FileTensor, cause: str) -> Finding:
+    remedy = "The file may well be valid: dequantize it with the tool that wrote it"
+    return Finding(UNVERIFIED, tensor.name, cause, remedy, "warning")
 
 
 def _missing(weight: FileTensor) -> Finding:

@@ -2,7 +2,17 @@
 
 from typing import Literal
 
-from fp8kit.checkpoint._dialects import comfyui, compressed_tensors, fp8, modelopt, own
+from fp8kit._spec.format import Format
+from fp8kit.checkpoint._dialects import (
+    comfyui,
+    compressed_tensors,
+    fbgemm,
+    fp8,
+    mistral,
+    modelopt,
+    own,
+    quark,
+)
 from fp8kit.checkpoint._dialects.declaration import UNDECLARED, Declaration
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
@@ -11,7 +21,7 @@ from fp8kit.checkpoint._results import UnknownMethodError
 # Each module has `read(source)`, which returns None unless it recognises the checkpoint, and may
 # have a `WRITER` and a `METADATA_KEY`. They are asked in this order, and the first writer that
 # suits a folder or a file is the default for it.
-_DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt)
+_DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral)
 
 Dialect = Literal["compressed-tensors", "fp8", "comfyui"]
 
@@ -29,9 +39,11 @@ def declaration_of(source: Source) -> Declaration:
     for dialect in _DIALECTS:
         if isinstance(declaration := dialect.read(source), Declaration):
             return declaration
-    if source.quantization:
+    if not source.quantization:
+        return UNDECLARED
+    method = source.quantization.get("quant_method")
+    if not any(isinstance(tensor.element, Format) for tensor in source.tensors.values()):
         raise UnknownMethodError(
-            f"config.json has the quant_method {source.quantization.get('quant_method')!r}; "
-            "fp8kit reads compressed-tensors, fp8, mxfp8 and modelopt"
+            f"{source.config_name} has the quant_method {method!r}, and no tensor is FP8"
         )
-    return UNDECLARED
+    return Declaration(str(method), reshapes_scales=True, has_loader_rules=False, is_known=False)

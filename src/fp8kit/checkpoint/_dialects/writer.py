@@ -1,5 +1,6 @@
 """What a dialect must say of itself to be written."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fp8kit._spec import geometry
@@ -61,6 +62,16 @@ class Writer:
             planned(f"{module}.{self.scale_name}", element, shape),
             {"input": inputs} if activations == "static" else {},
         )
+
+    def cache_scale(self, name: str, scale: FileTensor) -> FileTensor | None:
+        """How the scale of cached keys or values is stored, if it can be."""
+        return None
+
+    def extra_config(
+        self, schemes: list[Scheme], cache: list[FileTensor], extras: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """What `convert` adds to `config`, given the source's schemes and `Declaration.extras`."""
+        return {}
 
     def config(
         self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]

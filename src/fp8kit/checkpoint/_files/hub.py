@@ -1,10 +1,12 @@
 """Models on the Hugging Face Hub, through its cache."""
 
+import contextlib
 import glob
 import re
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 
-from fp8kit.checkpoint._files import folders
+from fp8kit.checkpoint._files import companions, folders
 from fp8kit.checkpoint._results import CheckpointError
 
 
@@ -14,26 +16,55 @@ def could_name_a_model(text: str) -> bool:
     return bool(named) and not text.endswith(folders.ANY_WEIGHTS)
 
 
-def download(name: str) -> Path:
-    """The cached folder of a model, with one copy of its weights and their companions."""
-    import huggingface_hub
+def download(
+    name: str, revision: str | None, inner: PurePosixPath, file: str | None
+) -> tuple[Path, list[str]]:
+    """Fetch one copy of the weights in a repository's folder `inner`, with their companions.
 
-    def fetch(allow: list[str], ignore: list[str], revision: str | None = None) -> Path:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=allow, ignore_patterns=ignore
-            )
-        )
+    Returns that folder in the cache, and the names of all that it has on the Hub. If the Hub cannot
+    be reached, what is in the cache is used.
+    """
+    import huggingface_hub as hub
 
-    others = [f"*{end}" for end in folders.ANY_WEIGHTS if end != ".index.json"]
+    def within(paths: Iterable[str]) -> list[str]:
+        found = map(PurePosixPath, paths)
+        return [str(path.relative_to(inner)) for path in found if inner in path.parents]
+
+    def fetch(names: Iterable[str], commit: str | None) -> Path:
+        patterns = [glob.escape(str(inner / each)) for each in names]
+        with _explained(name):
+            return Path(hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
+
     try:
-        folder = fetch(["*"], ["*/*", ".*", *others])
-        rest = [folders.WEIGHTS, "additional_chat_templates/*", "[0-9]_Pooling/config.json"]
-        fetch(rest, [], folder.name)
-        if index := folders.find_index(folder):
-            fetch([*map(glob.escape, set(folders.read_index(index).values()))], [], folder.name)
-        elif not (folder / folders.WEIGHTS).exists():
-            fetch(["*.safetensors"], ["*/*"], folder.name)
+        with _explained(name):
+            names = within(hub.list_repo_files(name, revision=revision))
+    except FileNotFoundError:
+        # Asking for no file finds the snapshot, however little of it was fetched.
+        with contextlib.suppress(OSError, ValueError):
+            cached = hub.snapshot_download(
+                name, revision=revision, allow_patterns=[], local_files_only=True
+            )
+            return Path(cached, inner), within(_remembered(name, Path(cached).name))
+        raise
+
+    if not names or (file is not None and file not in names):
+        raise FileNotFoundError(f"{name} has no {inner / (file or '')} on the Hub")
+    if file is not None and not (folders.is_configured(file) and folders.CONFIG in names):
+        return fetch([file], revision) / inner, names
+    guides = [n for n in names if n in (folders.CONFIG, companions.MODULES) or folders.is_index(n)]
+    # The first call pins the commit. Without a guide to read, the names alone settle the weights.
+    first = guides or folders.find_weights(Path(name, inner), names).files
+    snapshot = fetch(first, revision)
+    folder = snapshot / inner
+    weights = [file] if file else folders.find_weights(folder, names).files
+    fetch([*weights, *companions.sort(folder, names, weights).carried], snapshot.name)
+    return folder, names
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError:
         raise
     except Exception as error:  # the Hub client lets its HTTP library's own errors through
@@ -41,8 +72,12 @@ def download(name: str) -> Path:
         raise FileNotFoundError(
             f"{name} is not a folder or file here, and could not be fetched from the Hub: {reason}"
         ) from error
-    if not any(folder.glob("*.safetensors")):
-        raise CheckpointError(
-            f"{name} has no safetensors file at its top level. {folders.PICKLE_HINT}"
-        )
-    return folder
+
+
+def _remembered(name: str, commit: str) -> list[str]:
+    """A repository's files, if this version of the client has kept a list of them."""
+    import huggingface_hub as hub
+
+    with contextlib.suppress(Exception):  # its own error for this is not in every version
+        return [file.path for file in hub.get_cached_repo_tree(name, revision=commit)]
+    return []

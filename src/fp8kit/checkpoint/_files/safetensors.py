@@ -25,6 +25,7 @@ from fp8kit.checkpoint._results import CheckpointError
 RawArray: TypeAlias = npt.NDArray[Any]
 
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_DATA_IS_ABSENT = "not fully covered"  # its last check, so the header has passed all others
 
 # Formats below 8 bits are left out because safetensors packs them, and we hold one to a byte.
 ELEMENTS: dict[str, Element] = {
@@ -143,12 +144,15 @@ def planned(name: str, element: Element, shape: Shape, content: bytes | None = N
 def read_header(path: Path) -> tuple[list[FileTensor], dict[str, str]]:
     """A file's tensors, in the order of their data, and its metadata."""
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            with safetensors.safe_open(path, "numpy"):
-                header = json.loads(file.read(length))
-        except safetensors.SafetensorError as error:
+        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        text = file.read(length if length <= LARGEST_HEADER else 0)
+    # The library validates the header alone, because `safe_open` would map the whole file.
+    try:
+        safetensors.deserialize(length.to_bytes(8, "little") + text)
+    except safetensors.SafetensorError as error:
+        if _DATA_IS_ABSENT not in str(error):
             raise CheckpointError(f"{path} {_diagnose(path, length, str(error))}") from None
+    header = json.loads(text)
     metadata = header.pop("__metadata__", None) or {}
     tensors = []
     for name, entry in header.items():
@@ -156,6 +160,8 @@ def read_header(path: Path) -> tuple[list[FileTensor], dict[str, str]]:
         element = ELEMENTS.get(entry["dtype"], entry["dtype"])
         shape = tuple(entry["shape"])
         tensors.append(FileTensor(name, element, shape, stop - start, path, 8 + length + start))
+    if 8 + length + sum(tensor.nbytes for tensor in tensors) != size:
+        raise CheckpointError(f"{path} {_diagnose(path, length, _DATA_IS_ABSENT)}")
     return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.name)), metadata
 
 
@@ -170,7 +176,7 @@ def _diagnose(path: Path, length: int, error: str) -> str:
             f"is not a safetensors file: its header claims {length} bytes, "
             f"and the limit is {LARGEST_HEADER}"
         )
-    if size < 8 + length or "not fully covered" in error:
+    if size < 8 + length or error == _DATA_IS_ABSENT:
         return (
             f"is cut short or damaged: its {size} bytes are not what its header describes. "
             "Download or copy it again"

@@ -5,17 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fp8kit.checkpoint._files import folders, hub
-from fp8kit.checkpoint._files.paths import PathLike, expanded
+from fp8kit.checkpoint._files import companions, folders
+from fp8kit.checkpoint._files.location import Location
+from fp8kit.checkpoint._files.paths import PathLike
 from fp8kit.checkpoint._files.safetensors import FileTensor, read_header
+from fp8kit.checkpoint._files.stamps import Stamp, require_unchanged, stamp
 from fp8kit.checkpoint._results import CheckpointError
 
 ModelDtype = Literal["bfloat16", "float16", "float32"]
 
 # Where config.json declares its quantization. The first is the one that is written.
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-# The stems under which a file is the weights of the `config.json` beside it.
-_CONFIGURED = ("model", "diffusion_pytorch_model")
+MISTRAL_KEY = "quantization"  # in params.json. In config.json, that is MLX's.
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Source:
     """A checkpoint as its headers describe it.
 
     Attributes:
-        config: Its config.json.
+        config: Its config.json, or the params.json of a model in Mistral's own form.
         shards: Each safetensors file's metadata.
         absent: The tensors that the index lists and no shard has.
         folder: Where its config and tokenizer are, unless it is a lone file.
         sentence_model: Whether it is a model of sentence-transformers.
         facts: What has been worked out of its config so far, such as its architecture.
+        stamps: The versions of the files that this was read from.
+        on_hub: The files that its folder has on the Hub, whether they were fetched or not.
     """
 
     path: Path
@@ -40,6 +43,18 @@ class Source:
     folder: Path | None = None
     sentence_model: bool = False
     facts: dict[str, Any] = field(default_factory=dict, compare=False)
+    config_name: str = folders.CONFIG
+    stamps: dict[Path, Stamp | None] = field(default_factory=dict)
+    hub_name: str | None = None
+    on_hub: tuple[str, ...] = ()
+
+    def require_unchanged(self) -> None:
+        """Raise unless its files are still those whose headers were read."""
+        require_unchanged(self.stamps)
+
+    @property
+    def in_mistrals_form(self) -> bool:
+        return self.config_name == folders.MISTRAL_CONFIG
 
     @property
     def model_type(self) -> str | None:
@@ -67,20 +82,25 @@ class Source:
     @property
     def quantization(self) -> dict[str, Any]:
         """The `quantization_config`, which is empty if there is none."""
-        found = self.setting(*_QUANTIZATION_KEYS) or {}
+        found = self.setting(*_keys_in(self.config_name)) or {}
         if not isinstance(found, dict):
             raise CheckpointError(
-                f"config.json's quantization_config must be a JSON object: {found!r}"
+                f"{self.config_name}'s quantization_config must be a JSON object: {found!r}"
             )
         return found
 
     @property
     def plain_config(self) -> dict[str, Any]:
         """config.json without any quantization config."""
-        return _unquantized(self.config or {})
+        return unquantized(self.config or {}, self.config_name)
 
     def config_with(self, quantization: dict[str, Any]) -> dict[str, Any]:
         """config.json with another quantization config."""
+        if self.in_mistrals_form:
+            raise CheckpointError(
+                f"{self.path} is in Mistral's own form, whose names of layers are not those that "
+                "a quantization config uses: take the model's files for transformers"
+            )
         if self.config is None and self.path.is_dir():
             raise CheckpointError(
                 f"{self.path / folders.CONFIG} is missing, and loaders need it. "
@@ -89,44 +109,52 @@ class Source:
         return self.plain_config | {_QUANTIZATION_KEYS[0]: quantization}
 
 
-def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+def unquantized(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """The content of the config file `name`, without what declares a quantization."""
     return {
-        key: _unquantized(value) if isinstance(value, dict) else value
+        key: unquantized(value, name) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _QUANTIZATION_KEYS
+        if key not in _keys_in(name)
     }
 
 
-def load(location: PathLike) -> Source:
+def _keys_in(name: str) -> tuple[str, ...]:
+    return (MISTRAL_KEY,) * (name == folders.MISTRAL_CONFIG) + _QUANTIZATION_KEYS
+
+
+def load(location: PathLike | Location) -> Source:
     """Read and validate a folder, a safetensors file or a model on the Hub."""
-    path = expanded(location)
-    if not (path.exists() or path.is_symlink()):
-        if not hub.could_name_a_model(os.fspath(location)):
-            raise FileNotFoundError(f"{path} does not exist")
-        path = hub.download(os.fspath(location))
-    path = path.absolute()
+    where = location if isinstance(location, Location) else Location(location)
+    path, on_hub = where.resolve()
     folder: Path | None
-    index, listed = None, {}
     if path.is_dir():
         folder = path
         if (path / folders.UNFINISHED).exists() and not (path / folders.CONFIG).exists():
             raise CheckpointError(f"{path} is unfinished: run the command that wrote it again")
-        if index := folders.find_index(path):
-            listed = folders.read_index(index)
-        files = [path / name for name in sorted(set(listed.values()))]
-        files = files or folders.unindexed_shards(path)
+        present = [entry.name for entry in path.iterdir()]
+        # Subfolders matter only to say what could be read instead.
+        if not any(name.endswith(".safetensors") for name in present):
+            present = companions.names_in(path)
+        weights = folders.find_weights(path, on_hub or present)
     elif path.suffix in folders.PICKLES:
         raise CheckpointError(f"{path} is a pickle, not a safetensors file. {folders.PICKLE_HINT}")
     elif path.suffix == ".json":
         raise CheckpointError(f"{path} holds no weights: name the model's folder")
     else:
-        configured = path.name.partition(".")[0].partition("-0")[0] in _CONFIGURED
-        folder = path.parent if configured and (path.parent / folders.CONFIG).exists() else None
-        files = [path]
+        weights, folder = folders.Weights([path.name]), path.parent
+    assert folder is not None
+    files = [folders.require_file(folder / name) for name in weights.files]
+    index = folder / weights.index if weights.index else None
+    is_mistrals = weights.files[0].startswith(folders.MISTRAL_WEIGHTS)
+    config = folder / folders.MISTRAL_CONFIG
+    config = config if is_mistrals and config.exists() else folder / folders.CONFIG
+    if not (path.is_dir() or (folders.is_configured(path.name) and config.exists())):
+        folder = None
+    stamps = {file: stamp(file) for file in (*files, index, folder and config) if file}
 
     tensors: dict[str, FileTensor] = {}
     shards = {}
-    for file in [*map(folders.require_file, files)]:
+    for file in files:
         found, shards[file] = read_header(file)
         for tensor in found:
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
@@ -137,10 +165,14 @@ def load(location: PathLike) -> Source:
     return Source(
         path,
         tensors,
-        folders.read_object(folder / folders.CONFIG) if folder else None,
+        folders.read_object(config) if folder else None,
         shards,
         index,
-        tuple(name for name in listed if name not in tensors),
+        tuple(name for name in weights.listed if name not in tensors),
         folder,
-        bool(folder and (folder / "modules.json").exists()),
+        bool(folder and (folder / companions.MODULES).exists()),
+        config_name=config.name,
+        stamps=stamps,
+        hub_name=None if on_hub is None else os.fspath(where.path),
+        on_hub=tuple(on_hub or ()),
     )

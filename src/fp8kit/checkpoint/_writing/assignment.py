@@ -17,7 +17,7 @@ from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
 from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import LayerParts
-from fp8kit.checkpoint._files import FileTensor, PathLike, Source, load, numbers
+from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load, numbers
 from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.experts import unstack
@@ -125,7 +125,7 @@ class Assignment:
         return [Finding("mostly-wide", largest, cause, remedy, "warning")]
 
 
-def load_original(location: PathLike, remedy: str, rehearse: bool = False) -> Source:
+def load_original(location: PathLike | Location, remedy: str, rehearse: bool = False) -> Source:
     """A model that is not quantized yet, with one matrix for each expert."""
     model = load(location)
     if (parsed := parse(model)).is_quantized:

@@ -13,8 +13,9 @@ from pathlib import Path
 from fp8kit._version import __version__
 from fp8kit.checkpoint._files import folders
 from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, write_bytes
-from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
+from fp8kit.checkpoint._writing.old_model import old_files
 from fp8kit.checkpoint._writing.plan import Plan, is_one_file
 
 _RECORD_VERSION = 2
@@ -22,7 +23,11 @@ _OVERWRITE = "choose another place, or pass `overwrite=True`"
 
 
 class Destination:
-    """Until a run ends, `staging` holds its record, its partial files and its receipts."""
+    """Until a run ends, `staging` holds its record, its partial files and its receipts.
+
+    If the folder has an old model, new shards wait in `staging` too, so that a failure loses
+    nothing. Once the old files are gone, their folder is renamed, and they move out of it.
+    """
 
     def __init__(self, plan: Plan, overwrite: bool) -> None:
         self._plan, self._overwrite, out = plan, overwrite, plan.out
@@ -31,10 +36,15 @@ class Destination:
         self.staging = self.folder / (f".{out.name}" * self._alone + folders.UNFINISHED)
         self._spent = self.staging.with_name(f"{self.staging.name}-spent")
         self._record = self.staging / "run.json"
+        self._waiting, self._moving = self.staging / "waiting", self.staging / "moving"
         self._names = [*(shard.name for shard in plan.shards), *plan.files]
         if out.exists() and out.is_dir() == self._alone:
             found, wanted = ("folder", "file") if self._alone else ("file", "folder")
             raise CheckpointError(f"{out} is a {found}, and the result is a {wanted}")
+        if blocking := [
+            path for path in self._replaced() if path.is_dir() and not path.is_symlink()
+        ]:
+            raise CheckpointError(f"{blocking[0]} is a folder, where the result has a file")
         self._require_apart()
 
     def _require_apart(self) -> None:
@@ -42,7 +52,7 @@ class Destination:
         inputs = [*source.shards, *(p for p in self._plan.files.values() if isinstance(p, Path))]
         inputs += [source.index] if source.index else []
         if source.folder:
-            inputs += [source.folder / folders.CONFIG, source.folder / folders.MODELOPT_CONFIG]
+            inputs += [source.folder / source.config_name, source.folder / folders.MODELOPT_CONFIG]
 
         def entry(path: Path) -> Path:
             return path.parent.resolve() / path.name
@@ -55,18 +65,29 @@ class Destination:
             raise CheckpointError(f"{self._plan.out} would change the source: choose another place")
 
     def _replaced(self) -> list[Path]:
-        """The files here that bear our names or would be loaded with ours, `config.json` first."""
-        paths = [self.folder / name for name in self._names]
-        if not self._alone:
-            stale = (
-                folders.CONFIG,
-                folders.MODELOPT_CONFIG,
-                folders.WEIGHTS,
-                "model-*-of-*.safetensors",
-                folders.INDEX,
-            )
-            paths = [path for pattern in stale for path in self.folder.glob(pattern)] + paths
-        return [path for path in dict.fromkeys(paths) if path.is_symlink() or path.exists()]
+        """The files here that bear our names or would be loaded with ours."""
+        if self._alone:
+            return [path for path in [self._plan.out] if path.is_symlink() or path.exists()]
+        return old_files(self.folder, self._names)
+
+    @property
+    def shard_folder(self) -> Path:
+        """Where finished shards go for now."""
+        return self._waiting if self._waiting.exists() else self.folder
+
+    def to_remove(self) -> tuple[str, ...]:
+        """The names of the old files that the run removes or replaces."""
+        clears = self._overwrite and (self._waiting.exists() or not self._resuming())
+        return tuple(sorted(str(p.relative_to(self.folder)) for p in self._replaced() if clears))
+
+    def bystanders(self) -> list[Finding]:
+        """Warnings of other people's safetensors files, which stay."""
+        found = set() if self._alone else set(self.folder.glob("[!.]*.safetensors"))
+        cause = "it was in the folder and is kept, though some loaders read every safetensors file"
+        return [
+            Finding("other-weights", path.name, cause, "Move it elsewhere", "warning")
+            for path in sorted(found.difference(self._replaced()))
+        ]
 
     def looks_finished(self) -> bool:
         """Whether all is here that would be written. The shards' data is yet to be compared."""
@@ -88,7 +109,8 @@ class Destination:
             return
         record = folders.read_object(self._record)
         if record is None or (self._alone and record != self._describe()):
-            if self._replaced() or (not self._alone and any(self.folder.glob("[!.]*"))):
+            others = (path for path in self.folder.glob("[!.]*") if path.name != "lost+found")
+            if self._replaced() or (not self._alone and any(others)):
                 raise self.occupied()
         elif record != self._describe() and self._replaced():
             settings = record.get("settings")
@@ -96,6 +118,8 @@ class Destination:
             if record.get("version") == _RECORD_VERSION and settings != self._plan.settings:
                 other = f"with other settings ({json.dumps(settings)}): repeat them, {_OVERWRITE}"
             raise CheckpointError(f"{self.folder} holds an unfinished run {other}")
+        elif self._waiting.exists():
+            raise self.occupied()
         else:
             ours = {s.name for s in self._plan.shards if shards.receipt(s, self.staging).exists()}
             ours |= set(filter(self._holds, self._plan.files))
@@ -106,6 +130,7 @@ class Destination:
     def claimed(self) -> Iterator[None]:
         """Keep other runs out, and clear away whatever cannot be resumed."""
         self.require_free()
+        self.require_room()
         self.staging.mkdir(parents=True, exist_ok=True)
         with (self.staging / "lock").open("w") as lock:
             try:
@@ -114,38 +139,76 @@ class Destination:
                 raise CheckpointError(f"another run is writing {self._plan.out}") from None
             for partial in self.staging.glob(f".*{PARTIAL}"):
                 partial.unlink()
-            resuming = self._record.exists() and self._record.read_bytes() == self._record_text()
-            if not resuming:
+            if not self._resuming():
                 self._start()
-            self._require_room()
+            if self._waiting.exists() and self._needed() > self._free():
+                self._remove_old_model()  # the disk cannot hold both
+            self._move_in()
             yield
 
+    def _resuming(self) -> bool:
+        return self._record.exists() and self._record.read_bytes() == self._record_text()
+
     def _start(self) -> None:
-        # A lone file is replaced in one step, so the old one can stay until then.
-        for path in [*self.staging.glob("*.json"), *([] if self._alone else self._replaced())]:
+        for path in self.staging.glob("*.json"):
             path.unlink()
+        for folder in (self._waiting, self._moving):
+            shutil.rmtree(folder, ignore_errors=True)
+        # A lone file is replaced in one step, so it need not wait.
+        if not self._alone and self._replaced():
+            self._waiting.mkdir()
         write_bytes(self._record, self._record_text(), self.staging)
         sync_folder(self.staging)
         sync_folder(self.folder)
 
-    def _require_room(self) -> None:
-        needed = sum(shard.nbytes for shard in self._plan.shards if self.errors(shard) is None)
-        if needed > (free := shutil.disk_usage(self.folder).free):
+    def _remove_old_model(self) -> None:
+        for path in self._replaced():
+            path.unlink()
+        sync_folder(self.folder)
+        self._waiting.rename(self._moving)
+        sync_folder(self.staging)
+
+    def _move_in(self) -> None:
+        for path in self._moving.glob("*"):
+            path.replace(self.folder / path.name)
+
+    def require_room(self) -> None:
+        """Raise unless the result fits, at least once an old model is gone."""
+        needed, free = self._needed(), self._free()
+        old = [] if self._alone else [(self.folder / name).lstat() for name in self.to_remove()]
+        if needed > free + sum(status.st_size for status in old if status.st_nlink == 1):
             message = f"No space left on device: {needed} more bytes are needed and {free} are free"
             raise OSError(errno.ENOSPC, message, str(self._plan.out))
 
+    def _needed(self) -> int:
+        resuming, plan = self._resuming(), self._plan
+        pending = (s for s in plan.shards if not self._is_written(s) or not resuming)
+        small = (len(f) if isinstance(f, bytes) else f.stat().st_size for f in plan.files.values())
+        return sum(shard.nbytes for shard in pending) + sum(small)
+
+    def _is_written(self, shard: shards.Shard) -> bool:
+        return self.errors(shard) is not None or (self._moving / shard.name).exists()
+
+    def _free(self) -> int:
+        return shutil.disk_usage(
+            next(filter(Path.exists, (self.folder, *self.folder.parents)))
+        ).free
+
     def errors(self, shard: shards.Shard) -> dict[str, float] | None:
         """What writing a shard returned, if an earlier run finished it."""
-        path = self.folder / shard.name
+        path = self.shard_folder / shard.name
         if self._alone or not path.is_file() or path.stat().st_size != shard.nbytes:
             return None
         return folders.read_object(shards.receipt(shard, self.staging))
 
     def finish(self) -> None:
         """Write the small files. Loaders need `config.json`, so that comes last."""
+        if self._waiting.exists():
+            self._remove_old_model()
+            self._move_in()
         for name, content in self._plan.files.items():
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            if name == folders.CONFIG:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if name == self._plan.source.config_name:
                 sync_folder(self.folder)
             if isinstance(content, Path):
                 copy_file(self.folder / name, content, self.staging)
@@ -158,7 +221,7 @@ class Destination:
         """Remove what this run has written."""
         for shard in self._plan.shards:
             if self.errors(shard) is not None:
-                (self.folder / shard.name).unlink()
+                (self.shard_folder / shard.name).unlink()
         self._remove_staging()
 
     def _remove_staging(self) -> None:

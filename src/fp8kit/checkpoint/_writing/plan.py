@@ -1,8 +1,7 @@
 """Everything that a run will write, settled before it writes anything."""
 
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing.assignment import Assignment
 from fp8kit.checkpoint._writing.producer import Produce, Producer
 from fp8kit.checkpoint._writing.shards import Shard
+from fp8kit.checkpoint._writing.small_files import json_text, small_files
 from fp8kit.checkpoint._writing.steps import Step
 
 
@@ -29,7 +29,8 @@ class Plan:
     config: dict[str, Any] | None
     files: dict[str, bytes | Path]
     changed: tuple[str, ...]
-    skipped: Mapping[str, str] = field(default_factory=dict)
+    skipped: Mapping[str, str]
+    warnings: tuple[Finding, ...]
 
     def review(self) -> list[Finding]:
         """What `check` would find in the result."""
@@ -99,7 +100,7 @@ def assemble(
     names = {path: path.name for path in source.shards}
     if is_one_file(out):
         names = dict.fromkeys(names, out.name)
-    elif alone or (len(names) == 1 and not any(n.startswith("diffusion_") for n in names.values())):
+    elif alone or (len(names) == 1 and not _keeps_its_name(source)):
         names = dict.fromkeys(names, folders.WEIGHTS)
     grouped: dict[str, list[Step]] = {}
     metadata: dict[str, dict[str, str]] = {}
@@ -108,7 +109,9 @@ def assemble(
     for path, found in source.shards.items():
         carried = {key: text for key, text in found.items() if key not in METADATA_KEYS}
         metadata.setdefault(names[path], {"format": "pt"}).update(carried)
-    shards = tuple(Shard(name, tuple(made), metadata[name]) for name, made in grouped.items())
+    shards = tuple(
+        Shard(name, tuple(made), metadata[name], source.stamps) for name, made in grouped.items()
+    )
 
     places: dict[str, str] = {}
     for shard in shards:
@@ -116,18 +119,29 @@ def assemble(
             if tensor.name in places:
                 raise CheckpointError(f"the source already has a tensor named {tensor.name}")
             places[tensor.name] = shard.name
-    files: dict[str, bytes | Path] = {}
+    files, warnings = small_files(source, settings, alone)
     if not alone:
-        files |= folders.companions(source.folder) if source.folder else {}
         if len(set(names.values())) > 1:
             total = sum(tensor.nbytes for shard in shards for tensor in shard.tensors)
             index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
-            files[source.index.name if source.index else folders.INDEX] = _text(index)
+            files[source.index.name if source.index else folders.INDEX] = json_text(index)
         if config is not None:
-            files[folders.CONFIG] = _text(config)
+            files[source.config_name] = json_text(config)
     config = None if alone else config
-    return Plan(source, out, dialect, settings, shards, config, files, tuple(changed), skipped)
+    return Plan(
+        source,
+        out,
+        dialect,
+        settings,
+        shards,
+        config,
+        files,
+        tuple(changed),
+        skipped,
+        tuple(warnings),
+    )
 
 
-def _text(content: dict[str, Any]) -> bytes:
-    return f"{json.dumps(content, indent=2)}\n".encode()
+def _keeps_its_name(source: Source) -> bool:
+    """Whether loaders look for a lone shard under another name than `model.safetensors`."""
+    return source.in_mistrals_form or next(iter(source.shards)).name.startswith("diffusion_")

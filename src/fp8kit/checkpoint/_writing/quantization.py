@@ -8,7 +8,7 @@ from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._checks.headers import refusable
 from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
-from fp8kit.checkpoint._files import PathLike, Source
+from fp8kit.checkpoint._files import Location, PathLike, Source
 from fp8kit.checkpoint._results import (
     UNVERIFIED,
     CheckpointError,
@@ -32,7 +32,7 @@ from fp8kit.checkpoint._writing.run import Progress, run
 
 def quantize_with(
     producer: Producer,
-    source: PathLike,
+    source: PathLike | Location,
     out: PathLike,
     *,
     scheme: SchemeName | None = None,

@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import TypeAlias
 
 from fp8kit.checkpoint._checks.headers import as_warning
+from fp8kit.checkpoint._files.stamps import SourceChangedError, Stamp, require_unchanged, stamp
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.destination import Destination
@@ -31,13 +33,17 @@ def run(
 ) -> Summary:
     """Write what is not written yet."""
     destination = Destination(plan, overwrite)
+    copied = {path: stamp(path) for path in plan.files.values() if isinstance(path, Path)}
+    watched = copied | plan.source.stamps
+    require_unchanged(watched)
     errors: dict[str, float] = {}
     pending = list(plan.shards)
+    removed, bystanders = destination.to_remove(), destination.bystanders()
     if destination.looks_finished():
         # The same command may have been killed just before it could report success.
         if not dry_run:
             try:
-                with _executor(scheduler) as executor:
+                with _executor(scheduler) as executor, _watching(watched):
                     errors = _map(executor, shards.compare, plan, pending, destination, progress)
             except shards.DiffersError:
                 raise destination.occupied() from None
@@ -45,6 +51,7 @@ def run(
             pending = []
     elif dry_run:
         destination.require_free()
+        destination.require_room()
     else:
         with contextlib.ExitStack() as stack:
             executor = stack.enter_context(_executor(scheduler))
@@ -52,8 +59,9 @@ def run(
             earlier = {shard.name: destination.errors(shard) for shard in plan.shards}
             pending = [shard for shard in plan.shards if earlier[shard.name] is None]
             try:
-                errors = _map(executor, shards.write, plan, pending, destination, progress)
-            except BadValuesError as error:
+                with _watching(watched):
+                    errors = _map(executor, shards.write, plan, pending, destination, progress)
+            except (BadValuesError, SourceChangedError) as error:
                 destination.discard()
                 raise CheckpointError(str(error)) from None
             for found in earlier.values():
@@ -67,9 +75,21 @@ def run(
         changed=plan.changed,
         skipped=plan.skipped,
         errors={name: errors[name] for name in plan.changed if name in errors},
-        warnings=tuple(map(as_warning, findings)),
+        warnings=(*map(as_warning, findings), *plan.warnings, *bystanders),
+        removed=removed,
         resumed=len(plan.shards) - len(pending),
     )
+
+
+@contextlib.contextmanager
+def _watching(stamps: Mapping[Path, Stamp | None]) -> Iterator[None]:
+    """Raise if a source changed during the block. Any other error is then only a symptom."""
+    try:
+        yield
+    except Exception:
+        require_unchanged(stamps)
+        raise
+    require_unchanged(stamps)
 
 
 def _executor(scheduler: str | None) -> contextlib.AbstractContextManager[Executor]:
@@ -103,11 +123,18 @@ def _map(
                 progress(done, total)
 
     local = isinstance(executor, ThreadPoolExecutor)
-    places = destination.folder, destination.staging
+    places = destination.shard_folder, destination.staging
     errors: dict[str, float] = {}
     advance(0)
+
+    def submit(shard: shards.Shard) -> Future[dict[str, float]]:
+        try:
+            return executor.submit(job, shard, *places, advance if local else None)
+        except RuntimeError as error:
+            raise OSError(f"{error}: raise the limit on threads or on address space") from None
+
     try:
-        futures = {executor.submit(job, s, *places, advance if local else None): s for s in pending}
+        futures = {submit(shard): shard for shard in pending}
         for future in as_completed(futures):
             errors |= future.result()
             if not local:

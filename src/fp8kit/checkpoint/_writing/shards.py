@@ -1,5 +1,6 @@
 """Writes one safetensors file. A shard is plain data, so any worker can write it."""
 
+import contextlib
 import functools
 import json
 import math
@@ -15,6 +16,7 @@ from fp8kit._backends.native.runtime import get_num_threads
 from fp8kit.checkpoint._files import FileTensor, RawArray
 from fp8kit.checkpoint._files.durable import eager_writer, replacing, write_bytes
 from fp8kit.checkpoint._files.safetensors import lay_out
+from fp8kit.checkpoint._files.stamps import Stamp, require_unchanged
 from fp8kit.checkpoint._files.tiles import Window
 from fp8kit.checkpoint._writing.steps import Job, Step
 
@@ -28,11 +30,12 @@ class DiffersError(Exception):
 
 @dataclass(frozen=True)
 class Shard:
-    """A file of the result."""
+    """A file of the result. `sources` are the files that it is made from, as they were read."""
 
     name: str
     steps: tuple[Step, ...]
     metadata: dict[str, str]
+    sources: dict[Path, Stamp | None]
 
     @functools.cached_property
     def tensors(self) -> list[FileTensor]:
@@ -59,6 +62,7 @@ def write(
     with replacing(folder / shard.name, staging) as descriptor:
         os.ftruncate(descriptor, shard.nbytes)
         errors = _Sink(shard, eager_writer(descriptor)).fill(advance)
+        require_unchanged(shard.sources, same_machine=advance is not None)
         write_bytes(receipt(shard, staging), json.dumps(errors).encode(), staging)
     return errors
 
@@ -135,9 +139,11 @@ def _run(jobs: Iterator[Job], advance: Callable[[int], None] | None) -> None:
             failures.append(failure)
 
     count = min(get_num_threads(), _MOST_THREADS)
-    helpers = [threading.Thread(target=work) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # if no more threads can start, fewer do the work
+        for _ in range(count - 1):
+            (helper := threading.Thread(target=work)).start()
+            helpers.append(helper)
     work()
     for helper in helpers:
         helper.join()

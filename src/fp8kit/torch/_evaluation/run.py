@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fp8kit._spec.format import Format
-from fp8kit._spec.messages import and_more, as_flags
-from fp8kit.checkpoint._files import PathLike, Source, expanded, load
+from fp8kit._spec.messages import and_more, as_flags, quoted
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.checkpoint._files import Location, PathLike, Source, expanded, load
 from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
 from fp8kit.torch._evaluation import divergence, layers, search, variants
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
@@ -26,7 +26,7 @@ PREFERRED = ("channel", "block", "tensor", "mxfp8")
 
 @torch.inference_mode(False)
 def run(
-    name: PathLike,
+    location: Location,
     path: PathLike | None,
     pairs: Sequence[tuple[str, Format]],
     weights_only: bool,
@@ -37,7 +37,7 @@ def run(
     progress: Progress,
 ) -> Evaluation:
     """`pairs` are the schemes and formats to compare."""
-    source = load_original(name, "name its original, and pass this one as `against`")
+    source = load_original(location, "name its original, and pass this one as `against`")
     original = Original(source, *_language_model(source, False))
     window = min(
         window, source.count("max_position_embeddings", "n_positions", "max_seq_len") or window
@@ -89,7 +89,7 @@ def run(
         writable = bool(skip) and not variant.obstacle
 
     return Evaluation(
-        model=os.fspath(name),
+        model=os.fspath(location.path),
         text=None if path is None else os.fspath(path),
         weights_only=weights_only,
         against=None if against is None else os.fspath(against),
@@ -105,17 +105,25 @@ def run(
         layers=ranked,
         skip=tuple(skip),
         with_skip=with_skip,
-        command=_command(os.fspath(name), variant.choice, skip)
-        if writable and variant.choice
-        else None,
+        command=_command(location, variant.choice, skip) if writable and variant.choice else None,
         advice=advice,
     )
 
 
 def _language_model(source: Source, activations: bool) -> tuple[Any, dict[str, Any]]:
-    model, found = build(source, torch.float32, activations)
-    is_known = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    if not (is_known and (activations or _is_causal(model))):  # a batch may share a scale
+    try:
+        model, found = build(source, torch.float32, activations)
+        is_known = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        is_causal = is_known and (activations or _is_causal(model))  # a batch may share a scale
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # a model's code may raise anything at a setting that makes no sense
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise CheckpointError(
+            f"transformers cannot run {source.path} as its config.json describes it: {reason}"
+        ) from error
+    source.require_unchanged()
+    if not is_causal:
         raise ValueError(f"{source.path} is a {type(model).__name__}, not a causal language model")
     return model.requires_grad_(False), found
 
@@ -152,7 +160,9 @@ def _choose(
     return chosen, f"{chosen} has the lowest KL{among}."
 
 
-def _command(model: str, choice: Choice, skip: Sequence[str]) -> str:
-    out = f"{Path(model).expanduser().absolute().name.removesuffix('.safetensors')}-fp8"
-    flags = [as_flags(choice.options), *(as_flags({"skip": name}) for name in skip)]
-    return " ".join([shlex.join(["fp8kit", "quantize", model, out]), *flags])
+def _command(location: Location, choice: Choice, skip: Sequence[str]) -> str:
+    model = os.fspath(location.path)
+    name = Path(os.path.abspath(expanded(model))).name.removesuffix(".safetensors")  # noqa: PTH100
+    paths = (f"./{p}" if p.startswith("-") else p for p in (model, f"{name or 'model'}-fp8"))
+    flags = [as_flags(location.options | choice.options), *(as_flags({"skip": s}) for s in skip)]
+    return " ".join(["fp8kit quantize", *map(quoted, paths), *flags])

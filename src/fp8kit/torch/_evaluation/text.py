@@ -37,8 +37,12 @@ def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: in
     """A UTF-8 file, which is read again for each pass and never held whole."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"a text needs the tokenizer of {folder}, which cannot be read") from error
+        # Many models expect each context to begin with the token that their tokenizer puts first.
+        start = [t for t in tokenizer("a").input_ids[:1] if t == tokenizer.bos_token_id]
+    except Exception as error:  # the tokenizers library raises the bare class
+        reason = " ".join(str(error).split())[:200]
+        message = f"a text needs the tokenizer of {folder}, which cannot be read: {reason}"
+        raise ValueError(message) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up
         raise ValueError(f"a text needs the tokenizer of {folder}, whose files are missing")
 
@@ -50,14 +54,13 @@ def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: in
                     yield from tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
             except UnicodeDecodeError as error:
                 raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from None
-
-    # Many models expect each context to begin with the token that their tokenizer puts first.
-    start = [t for t in tokenizer("a").input_ids[:1] if t == tokenizer.bos_token_id]
+            except Exception as error:
+                raise ValueError(f"the tokenizer of {folder} fails on {path}: {error}") from error
 
     def batches() -> Iterator[Tensor]:
         rest = itertools.islice(ids(), most)
         while taken := list(itertools.islice(rest, window - len(start))):
-            if max(taken) >= vocabulary:
+            if max(start + taken) >= vocabulary:
                 raise ValueError(
                     f"the tokenizer of {folder} has ids beyond the model's {vocabulary}"
                 )
@@ -74,7 +77,10 @@ def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
     """Sample text from the model's own distribution, with a fixed seed."""
     length, config = min(_SAMPLED_LENGTH, window, tokens), model.generation_config
     known = (config.bos_token_id, config.eos_token_id, 0)
-    start = int(torch.tensor(next(t for t in known if t is not None)).flatten()[0])
+    start = next(t for t in known if t not in (None, []))
+    start = start[0] if isinstance(start, list) else start
+    if type(start) is not int or not 0 <= start < len(model.get_input_embeddings().weight):
+        raise ValueError(f"the model's config gives the token id {start!r}, which it does not have")
     starts = torch.full((-(-tokens // length), 1), start).split(_MOST_SAMPLED_AT_ONCE)
     steps, total = itertools.count(1), len(starts) * (length - 1)
 

@@ -6,11 +6,19 @@ from fp8kit._backends.libraries.torch import dtype_for
 from fp8kit._spec.elements import FloatLike
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
-from fp8kit.checkpoint._files import ModelDtype, PathLike
+from fp8kit.checkpoint._files import Location, ModelDtype, PathLike
 from fp8kit.checkpoint._files import load as load_source
 
 
-def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = False) -> Any:
+def load(
+    path: PathLike,
+    *,
+    dtype: FloatLike = "float32",
+    activations: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
+) -> Any:
     """A transformers model for inference, whose linear weights stay in FP8. Needs `[models]`.
 
     A tensor that is missing, misshapen or has no place in the model raises `CheckpointError`, and
@@ -21,6 +29,7 @@ def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = Fa
         path: A folder or a name on the Hub, in any dialect that `fp8kit.checkpoint.open` reads.
         dtype: That of the activations and the other tensors: float32, bfloat16 or float16.
         activations: Whether to quantize each layer's input as the checkpoint declares.
+        revision, subfolder, file: Pick a part of it, as for `checkpoint.quantize`.
 
     >>> import tempfile, transformers, fp8kit.checkpoint
     >>> config = transformers.LlamaConfig(vocab_size=9, hidden_size=64, num_hidden_layers=1)
@@ -42,4 +51,8 @@ def load(path: PathLike, *, dtype: FloatLike = "float32", activations: bool = Fa
         raise ModuleNotFoundError(message, name=error.name) from error
     from fp8kit.torch._loading.build import build
 
-    return build(load_source(path), dtype_for(wide), activations)[0]
+    source = load_source(Location(path, revision, subfolder, file))
+    try:
+        return build(source, dtype_for(wide), activations)[0]
+    finally:
+        source.require_unchanged()

@@ -1,5 +1,6 @@
 """What transformers loads."""
 
+import json
 from collections.abc import Iterator
 
 from fp8kit._spec.scheme import scale_type
@@ -37,6 +38,12 @@ _REHEARSE = "Install a transformers that has this model, and pass `rehearse=True
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     findings = list(_scheme_findings(parsed))
     source, known = parsed.source, architecture_of(parsed.source)
+    config = source.folder / source.config_name if source.folder and source.config else None
+    if config and json.detect_encoding(config.read_bytes()) != "utf-8":
+        cause = "refuses a config.json that has a byte-order mark, or is in UTF-16"
+        findings.append(
+            LOADER.fault(config.name, "byte-order-mark", cause, "Save it as plain UTF-8")
+        )
     if any(finding.code == "unsupported-dialect" for finding in findings):
         yield from findings
         return

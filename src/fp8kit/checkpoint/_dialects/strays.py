@@ -1,0 +1,70 @@
+"""Tensors that look like scales and were paired with no weight. Copying one would lose values."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from fp8kit.checkpoint._files import FileTensor
+from fp8kit.checkpoint._results import QUANTIZE_AGAIN, UNVERIFIED, Finding
+
+_FACTOR = re.compile(r"scal(e|ing)|amax|absmax|zero|rotation|hadamard|smooth|dequant|g_idx")
+_OF_ACTIVATIONS = re.compile(
+    r"(input|output|act(ivation)?|[qkv]|kv)_\w*(scale|zero)|(in|out)put_quantizer|_(act|input|ub)$"
+)
+# Names that no unquantized model has.
+_OF_WEIGHTS = re.compile(
+    r"(^|_)(q?scales?_weights?|w(eight)?\d?_(\w+_)?scales?|scale_inv|qzeros)(_|$)"
+)
+_PACKED = ("weight_packed", "qweight")
+
+
+def strays(
+    plain: Mapping[str, FileTensor], weights: Iterable[FileTensor], unscaled: Iterable[FileTensor]
+) -> Iterator[Finding]:
+    """Findings on `plain`, given all the FP8 weights, and those of them that have no scale."""
+    owners = {_owner(weight): weight.name for weight in weights if len(weight.shape) > 1}
+    parents = {_owner(w).rpartition(".")[0]: w.name for w in unscaled if len(w.shape) > 1}
+    for name, tensor in plain.items():
+        if not _FACTOR.search(name) or owners.get(_owner(tensor)) == name:
+            continue
+        module, _, leaf = name.rpartition(".")
+        own = plain.get(f"{module}.weight")
+        is_packed = any(f"{module}.{each}" in plain for each in _PACKED)
+        if is_packed or (own and own.element in ("int8", "uint8", "int32", "F4")):
+            cause = "it belongs to a weight that is quantized, and not to FP8"
+            remedy = "Dequantize that with the tool that wrote it"
+            yield Finding(UNVERIFIED, name, cause, remedy, "warning")
+            continue
+        scaled = _named_in(name, owners)
+        if not scaled and leaf in ("scale", "scales") and isinstance(tensor.element, str):
+            scaled = parents.get(module) if tensor.size == 1 else None
+        if scaled:
+            cause = f"it seems to scale {scaled}, and no known dialect has this name"
+            remedy = "Dequantize the file with the tool that wrote it"
+            yield Finding("orphaned-scale", name, cause, remedy)
+        elif _OF_WEIGHTS.search(leaf):
+            found = f"its weight is {own.element}, not FP8" if own else "it has no weight"
+            yield Finding(
+                "orphaned-scale", name, f"this scale is orphaned: {found}", QUANTIZE_AGAIN
+            )
+
+
+def _owner(weight: FileTensor) -> str:
+    """The module of `m.weight` or of `m.weight._data`; or a stack's own name."""
+    return re.sub(r"\._?weight(?![^._]).*", "", weight.name)
+
+
+def _named_in(name: str, owners: Mapping[str, str]) -> str | None:
+    """The weight whose module starts or ends a name, if the rest of that speaks of a scale."""
+    for cut in re.finditer(r"[._]", name):
+        before, after = name[: cut.start()], name[cut.end() :]
+        for owner, rest in ((before, after), (after.removesuffix(".weight"), before)):
+            # After an underscore comes another module's name, unless the owner is a stack.
+            joined = cut[0] == "." or owners.get(owner) == owner
+            if (
+                joined
+                and owner in owners
+                and _FACTOR.search(rest)
+                and not _OF_ACTIVATIONS.search(rest)
+            ):
+                return owners[owner]
+    return None

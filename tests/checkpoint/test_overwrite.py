@@ -1,0 +1,150 @@
+"""`overwrite` leaves nothing of the old model, and a source that changes gives no result."""
+
+import errno
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+from safetensors.torch import save_file
+
+from fp8kit import checkpoint
+
+from support.checkpoints import command, files_in, llama_tensors, write_llama, write_model
+
+OLD = [
+    *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "generation_config.json"),
+    *("chat_template.jinja", "additional_chat_templates/tools.jinja", "adapter_config.json"),
+    *("part-a.safetensors", "diffusion_pytorch_model.safetensors.index.json", "pytorch_model.bin"),
+]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_llama(tmp_path / "source", layers=1, shards=2)
+
+
+@pytest.fixture
+def old(tmp_path):
+    """Its shards have the names and the sizes of the new ones, and other values."""
+    doubled = {name: tensor * 2 for name, tensor in llama_tensors(layers=1).items()}
+    out = checkpoint.quantize(
+        write_model(tmp_path / "older", doubled, shards=2), tmp_path / "out"
+    ).out
+    for name in [*OLD, "notes.txt"]:
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text("old")
+    return out
+
+
+@pytest.fixture
+def wanted(source, tmp_path):
+    return files_in(checkpoint.quantize(source, tmp_path / "wanted").out) | {"notes.txt": b"old"}
+
+
+def test_a_dry_run_lists_what_then_goes(source, old, wanted):
+    before = files_in(old)
+    printed = command("quantize", source, old, "--overwrite", "--dry-run").stdout
+    assert files_in(old) == before
+    assert all(f"\n  {name}\n" in printed for name in OLD)
+    assert set(checkpoint.quantize(source, old, overwrite=True).removed) == before.keys() - {
+        "notes.txt"
+    }
+    assert files_in(old) == wanted
+
+
+def test_a_run_that_fails_removes_nothing(old, tmp_path):
+    before, tensors = files_in(old), llama_tensors(layers=1)
+    tensors["model.layers.0.mlp.down_proj.weight"][0, 0] = float("nan")
+    with pytest.raises(checkpoint.CheckpointError, match="holds NaN"):
+        checkpoint.quantize(write_model(tmp_path / "nan", tensors, shards=2), old, overwrite=True)
+    assert files_in(old) == before
+
+
+def test_the_old_model_goes_first_only_if_that_makes_room(
+    source, old, wanted, tmp_path, monkeypatch
+):
+    before, usage = files_in(old), shutil.disk_usage(old)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10_000))
+    for dry_run in (True, False):
+        with pytest.raises(OSError, match="No space left") as raised:
+            checkpoint.quantize(
+                write_llama(tmp_path / "large"), old, overwrite=True, dry_run=dry_run
+            )
+        assert (raised.value.errno, files_in(old)) == (errno.ENOSPC, before)
+    checkpoint.quantize(source, old, overwrite=True)
+    assert files_in(old) == wanted
+
+
+def test_interrupted_at_every_moment(source, old, wanted, tmp_path):
+    """The folder loads as the old model, as the new one, or not at all."""
+    before, outcomes = files_in(old), set()
+
+    class Killed(BaseException):
+        pass
+
+    def mortal(call):
+        def wrapped(*arguments, **options):
+            if next(calls) >= moment:
+                raise Killed
+            return call(*arguments, **options)
+
+        return wrapped
+
+    for moment in itertools.count():
+        out, calls = shutil.copytree(old, tmp_path / f"out{moment}"), itertools.count()
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                for name in ("replace", "rename", "unlink"):
+                    patch.setattr(os, name, mortal(getattr(os, name)))
+                checkpoint.quantize(source, out, overwrite=True)
+            break
+        except Killed:
+            found = files_in(out)
+        shards = {name: found.get(name) for name in wanted if name.startswith(("model", "config"))}
+        state = [files.items() >= shards.items() for files in (before, wanted)]
+        assert any(state) or "config.json" not in found
+        outcomes.add(tuple(state))
+        checkpoint.quantize(source, out, overwrite=True)
+        assert files_in(out) == wanted
+    assert len(outcomes) == 3
+
+
+def test_a_collection_of_files_is_not_an_old_model(source, tmp_path):
+    (out := tmp_path / "models").mkdir()
+    (out / "flux.safetensors").write_text("mine")
+    summary = checkpoint.quantize(source, out, overwrite=True)
+    assert (out / "flux.safetensors").read_text() == "mine"
+    assert [(f.code, f.tensor) for f in summary.warnings] == [("other-weights", "flux.safetensors")]
+
+
+def replace_shard(source):
+    path = source / "model-00001-of-00002.safetensors"
+    names = json.loads((source / "model.safetensors.index.json").read_text())["weight_map"]
+    tensors = {n: t for n, t in llama_tensors(layers=1).items() if names[n] == path.name}
+    save_file(tensors, source / "next", {"step": "1000000"})
+    (source / "next").replace(path)
+
+
+CHANGES = {
+    "replaced": replace_shard,
+    "cut": lambda source: os.truncate(source / "model-00002-of-00002.safetensors", 1000),
+    "removed": lambda source: (source / "model-00002-of-00002.safetensors").unlink(),
+    "config": lambda source: (source / "config.json").write_text("{}"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("share", [0.1, 1.0])
+@pytest.mark.parametrize("out", ["out", "out.safetensors"])
+def test_a_source_that_changes_leaves_no_shard(source, tmp_path, change, share, out):
+    pending = [change]
+
+    def progress(done, total):
+        if done >= share * total and pending:
+            pending.pop()(source)
+
+    with pytest.raises(checkpoint.CheckpointError, match="has changed since it was opened"):
+        checkpoint.quantize(source, tmp_path / "results" / out, progress=progress)
+    assert files_in(tmp_path / "results") == {}
