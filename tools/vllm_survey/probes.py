@@ -240,7 +240,9 @@ class Probes:
         unused = [
             tensor
             for name, tensor in self.sample.tensors.items()
-            if is_matrix(tensor) and name not in self.original.places and "#" not in pattern_of(name)
+            if is_matrix(tensor)
+            and name not in self.original.places
+            and "#" not in pattern_of(name)
         ]
         harmless = unused and all(self._mark(form, unused) == "y" for form in self.built)
         return sorted({pattern_of(tensor.module) for tensor in unused}) if harmless else []

@@ -73,7 +73,9 @@ _RENAMES = {
             r"\g<0>vision_model.",
         )
     ],
-    "InternVL.*|Qianfan.*|MiniCPM.*|Gemma4.*|.*Lfm.*": [(r"vision_tower\.vision_model\.", "vision_tower.")],
+    "InternVL.*|Qianfan.*|MiniCPM.*|Gemma4.*|.*Lfm.*": [
+        (r"vision_tower\.vision_model\.", "vision_tower.")
+    ],
     "DeepseekV4.*": [
         (r"^model\.", ""),
         (r"^hc_head\.hc_", "hc_head_"),

@@ -56,7 +56,12 @@ def read(source: Source) -> Declaration | None:
         return None if module in exact or excluded(module) else scalings.get(name, usual)
 
     return Declaration(
-        "modelopt", scaling_of, ("weight_scale",), by_exception=not is_mixed, skip_parts=tuple(patterns), reshapes_scales=True,
+        "modelopt",
+        scaling_of,
+        ("weight_scale",),
+        by_exception=not is_mixed,
+        skip_parts=tuple(patterns),
+        reshapes_scales=True,
     )
 
 
