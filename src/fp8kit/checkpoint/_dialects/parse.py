@@ -260,7 +260,7 @@ def _unfitted(
         return Finding("unknown-block", scale.name, f"no config.json says {which}", remedy)
     if scaling is None or len(scaling.block or ()) > len(weight.shape):
         return _not_understood(scale, f"nothing that fp8kit reads says {which}")
-    scheme = Scheme(weight.element, scaling.block)  # type: ignore[arg-type]
+    scheme = Scheme(weight.element, scaling.block)
     grid = geometry.scale_shape(scheme, weight.shape)
     if (
         len(grid) == 2

@@ -39,7 +39,7 @@ class Weights(NamedTuple):
     """A model's safetensors files, and its index with the shard of each tensor, if it has one."""
 
     files: list[str]
-    index: str | None = None
+    index_name: str | None = None
     listed: dict[str, str] = {}  # noqa: RUF012
 
 

@@ -144,7 +144,7 @@ def load(location: PathLike | Location) -> Source:
         weights, folder = folders.Weights([path.name]), path.parent
     assert folder is not None
     files = [folders.require_file(folder / name) for name in weights.files]
-    index = folder / weights.index if weights.index else None
+    index = folder / weights.index_name if weights.index_name else None
     is_mistrals = weights.files[0].startswith(folders.MISTRAL_WEIGHTS)
     config = folder / folders.MISTRAL_CONFIG
     config = config if is_mistrals and config.exists() else folder / folders.CONFIG
