@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+import numpy as np
+
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
 from fp8kit.checkpoint._files.tiles import WeightTile, Window, spans, tiles
@@ -51,7 +53,8 @@ class Step:
         source, result = self.source, self.result
 
         def copy(start: int, count: int) -> int:
-            sink.write(result, source._replace(element="uint8").read(start, count), start)
+            source.read_into(content := np.empty(count, np.uint8), start)
+            sink.write(result, content, start)
             return count
 
         def widen(start: int, count: int) -> int:
