@@ -68,7 +68,7 @@ def test_a_sharded_model_and_then_its_cache(served, tmp_path):
         next((tmp_path / "cache").rglob(name)).unlink()
     done = served("quantize", "org/llama", "offline", HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr
-    assert "tokenizer.json: it is not in the result: not in the Hub's cache" in done.stdout
+    assert "only the files in its cache are in the result" in done.stdout
     assert files_in(tmp_path / "offline").items() < files_in(tmp_path / "out").items()
 
 

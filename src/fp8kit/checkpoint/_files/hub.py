@@ -1,13 +1,15 @@
 """Models on the Hugging Face Hub, through its cache."""
 
 import contextlib
-import glob
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from fp8kit.checkpoint._files import companions, folders
 from fp8kit.checkpoint._results import CheckpointError
+
+_DOWNLOADS_AT_ONCE = 8
 
 
 def could_name_a_model(text: str) -> bool:
@@ -22,7 +24,7 @@ def download(
     """Fetch one copy of the weights in a repository's folder `inner`, with their companions.
 
     Returns that folder in the cache, and the names of all that it has on the Hub. If the Hub cannot
-    be reached, what is in the cache is used.
+    be reached, what is in the cache is used, and no names are known.
     """
     import huggingface_hub as hub
 
@@ -30,10 +32,16 @@ def download(
         found = map(PurePosixPath, paths)
         return [str(path.relative_to(inner)) for path in found if inner in path.parents]
 
-    def fetch(names: Iterable[str], commit: str | None) -> Path:
-        patterns = [glob.escape(str(inner / each)) for each in names]
-        with _explained(name):
-            return Path(hub.snapshot_download(name, revision=commit, allow_patterns=patterns))
+    def fetch(names: list[str], commit: str | None) -> Path:
+        """The snapshot that holds these files. Some mirrors cannot serve `snapshot_download`."""
+
+        def one(path: PurePosixPath) -> Path:
+            fetched = Path(hub.hf_hub_download(name, str(path), revision=commit))
+            return fetched.parents[len(path.parts) - 1]
+
+        with _explained(name), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            (snapshot,) = set(pool.map(one, (inner / each for each in names)))
+        return snapshot
 
     try:
         with _explained(name):
@@ -44,7 +52,7 @@ def download(
             cached = hub.snapshot_download(
                 name, revision=revision, allow_patterns=[], local_files_only=True
             )
-            return Path(cached, inner), within(_remembered(name, Path(cached).name))
+            return Path(cached, inner), []
         raise
 
     if not names or (file is not None and file not in names):
@@ -52,9 +60,10 @@ def download(
     if file is not None and not (folders.is_configured(file) and folders.CONFIG in names):
         return fetch([file], revision) / inner, names
     guides = [n for n in names if n in (folders.CONFIG, companions.MODULES) or folders.is_index(n)]
-    # The first call pins the commit. Without a guide to read, the names alone settle the weights.
+    # The first file pins the commit. Without a guide to read, the names alone settle the weights.
     first = guides or folders.find_weights(Path(name, inner), names).files
-    snapshot = fetch(first, revision)
+    snapshot = fetch(first[:1], revision)
+    fetch(first, snapshot.name)
     folder = snapshot / inner
     weights = [file] if file else folders.find_weights(folder, names).files
     fetch([*weights, *companions.sort(folder, names, weights).carried], snapshot.name)
@@ -72,12 +81,3 @@ def _explained(name: str) -> Iterator[None]:
         raise FileNotFoundError(
             f"{name} is not a folder or file here, and could not be fetched from the Hub: {reason}"
         ) from error
-
-
-def _remembered(name: str, commit: str) -> list[str]:
-    """A repository's files, if this version of the client has kept a list of them."""
-    import huggingface_hub as hub
-
-    with contextlib.suppress(Exception):  # its own error for this is not in every version
-        return [file.path for file in hub.get_cached_repo_tree(name, revision=commit)]
-    return []

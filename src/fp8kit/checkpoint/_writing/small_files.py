@@ -1,7 +1,6 @@
 """The files of a result besides its weights: copied, rewritten, or named in a warning."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,8 +35,6 @@ def small_files(source: Source, settings: dict[str, Any], one_file: bool) -> Sma
         needed = holds_weights or companions.is_setting(name) or name.endswith(".py")
         if one_file:
             left_out |= {name: "weights that one file cannot hold"} if holds_weights else {}
-        elif not os.path.lexists(path):
-            left_out |= {name: "not in the Hub's cache"} if needed else {}
         elif not (needed or path.is_file()):
             left_out[name] = "a broken link, or no regular file"
         elif name == companions.CARD:
@@ -54,6 +51,10 @@ def small_files(source: Source, settings: dict[str, Any], one_file: bool) -> Sma
         Finding("left-out", name, f"it is not in the result: {what}", remedy, "warning")
         for name, what in left_out.items()
     ]
+    if source.hub_name and not source.on_hub:
+        cause = "the Hub could not be reached, so only the files in its cache are in the result"
+        remedy = "See that the tokenizer is among them, or run again online"
+        warnings.append(Finding("left-out", source.hub_name, cause, remedy, "warning"))
     return SmallFiles(files, warnings)
 
 
