@@ -58,9 +58,9 @@ ARCHITECTURES = [
     ("GptOssForCausalLM", TEXT | EXPERTS | {"num_local_experts": 4}, "lm_head"),
     ("GraniteMoeForCausalLM", TEXT | {"num_local_experts": 4}, "lm_head"),
     ("BertForMaskedLM", TEXT, r"cls\..*"),
-    ("ElectraForMaskedLM", TEXT | {"embedding_size": 64}, "generator_lm_head"),
+    ("ElectraForMaskedLM", TEXT | {"embedding_size": 64}, "generator_.*"),
     ("RobertaForMaskedLM", TEXT, r"lm_head\..*"),
-    ("T5ForConditionalGeneration", SEQ2SEQ | {"d_ff": 128, "num_layers": 1}, "lm_head"),
+    ("T5ForConditionalGeneration", SEQ2SEQ | {"d_ff": 128, "num_layers": 1}, r"lm_head|.*\.wo"),
     ("BartForConditionalGeneration", BART, "lm_head"),
     ("WhisperForConditionalGeneration", BART, "proj_out"),
     (
@@ -110,7 +110,8 @@ def test_the_layers_chosen_are_the_linear_ones(tmp_path, name, settings, kept):
     experts = [n for n in tensors_in(source) if re.search(r"\.experts\.\d+\..*weight", n)]
     assert set(experts) <= set(summary.changed)
     assert len(summary.changed) == len(wanted) + len(experts)
-    assert scaled(models.load(out)) == wanted
+    if summary.dialect == "compressed-tensors":  # in `fp8`, a CPU multiplies the scales in at once
+        assert scaled(models.load(out)) == wanted
     models.assert_loads_exactly(out)
     assert checkpoint.check(out, loader="transformers").findings == ()
 
@@ -140,19 +141,20 @@ def test_stacked_experts_are_written_one_by_one(tmp_path, dialect):
     models.assert_loads_exactly(tmp_path / "stacked-fp8")
 
 
-@pytest.mark.parametrize(
-    ("name", "cause", "code"),
-    [
-        ("GPT2LMHeadModel", "c_attn.*Conv1D", "conv1d"),
-        ("NomicBertForMaskedLM", "Wqkv.*splits this layer", "split-layer"),
-    ],
-)
-def test_models_that_would_misload_are_refused(tmp_path, name, cause, code):
+def test_a_model_that_would_misload_is_refused(tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
-    build(name, TEXT, source)
-    with pytest.raises(checkpoint.CheckpointError, match=f"{cause}(?s:.*)force=True"):
+    build("GPT2LMHeadModel", TEXT, source)
+    with pytest.raises(checkpoint.CheckpointError, match=r"c_attn.*Conv1D(?s:.*)force=True"):
         checkpoint.quantize(source, out)
     assert not out.exists()
-    assert {f.code for f in checkpoint.quantize(source, out, force=True).warnings} == {code}
+    warnings = checkpoint.quantize(source, out, force=True).warnings
+    assert {finding.code for finding in warnings} == {"conv1d", "mostly-wide"}
     with pytest.raises(AssertionError):
         models.assert_loads_exactly(out)
+
+
+def test_a_layer_that_transformers_splits_stays_wide(tmp_path):
+    build("NomicBertForMaskedLM", TEXT, tmp_path / "source")
+    summary = checkpoint.quantize(tmp_path / "source", tmp_path / "out")
+    assert any("Wqkv" in name for name in summary.skipped)
+    models.assert_loads_exactly(tmp_path / "out")

@@ -97,7 +97,8 @@ def test_a_skip_takes_its_fused_group_along(tmp_path):
     before, after = tensors_in(source), tensors_in(out)
     assert all(torch.equal(after[name], before[name]) for name in before.keys() - summary.changed)
     listed = {f"{module}.weight" for module in config_of(out)["quantization_config"]["ignore"]}
-    assert listed == summary.skipped.keys() - {"model.embed_tokens.weight"}
+    linears = summary.skipped.keys() - {"model.embed_tokens.weight"}
+    assert listed == linears | {name.removeprefix("model.") for name in linears}  # `AutoModel`'s
 
 
 def test_a_dry_run_tells_the_truth_and_writes_nothing(tmp_path):

@@ -276,7 +276,7 @@ def test_bad_models(llama, tmp_path):
         (shared("checkpoints/llama-bf16"), {"against": tmp_path / "fp8"}, "is not made from"),
         (remote, {}, "remote code"),
         (bare, {"text": TEXT}, "needs the tokenizer"),
-        (tmp_path / "fp8", {}, "already quantized.*--against"),
+        (tmp_path / "fp8", {}, "already quantized.*`against`"),
         (llama, {"against": llama}, "no FP8 layer"),
         (llama, {"against": llama, "max_kl": 1}, "drop `schemes`"),
     ]:
