@@ -8,7 +8,7 @@ import transformers
 
 from fp8kit import checkpoint
 
-from support import models
+from support import models, real_loads, tiny
 from support.checkpoints import command, llama_tensors, tensors_in, write_llama, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -100,3 +100,23 @@ def test_llama_4s_experts_are_quantized_and_stacked_again(tmp_path):
     wanted = models.logits(models.load(back)).float()
     found = models.logits(models.load(summary.out, dense=True)).float()
     assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_including_a_tower_leaves_its_position_embedding(tmp_path):
+    model, source, out = (
+        tiny.build("LlavaForConditionalGeneration"),
+        tmp_path / "in",
+        tmp_path / "out",
+    )
+    model.save_pretrained(source)
+    summary = checkpoint.quantize(source, out, include="vision_tower")
+    assert any("vision_tower" in name for name in summary.changed)
+    assert {why for name, why in summary.skipped.items() if "vision_tower" in name} == {"embedding"}
+    reference = real_loads.write_reference(source, out, tmp_path / "plain")
+    real_loads.assert_loads_like(type(model), out, reference)
+
+
+def test_including_stacks_says_why_they_stay_wide(tmp_path):
+    tiny.build("GptOssForCausalLM").save_pretrained(tmp_path / "in")
+    with pytest.raises(checkpoint.CheckpointError, match="matches only stacks of experts"):
+        checkpoint.quantize(tmp_path / "in", tmp_path / "out", include="experts")

@@ -11,6 +11,9 @@ from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._results import CheckpointError
 
+# The roles of matrices whose scales loaders drop.
+_UNSCALABLE = ("embedding", "norm", "router", "Conv1D", "not a Linear")
+
 
 class Wishes(NamedTuple):
     """The user's patterns for modules to keep wide, and for ones to quantize against custom."""
@@ -30,15 +33,14 @@ def select(
     skips = _matcher(
         "skip", wishes.skip, source, [*source.tensors, *structure.absent_heads(source)]
     )
-    scalable = [name for name, tensor in matrices.items() if len(tensor.shape) == 2]
-    includes = _matcher("include", wishes.include, source, scalable)
+    included = {name for pattern in wishes.include for name in _included(pattern, source, matrices)}
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
     for name, tensor in matrices.items():
         role = structure.role_of(tensor, source)
         reason = keeps(source, tensor) if role == "linear" else role
-        if reason and not (len(tensor.shape) == 2 and includes(name)):
+        if reason and name not in included:
             skipped[name] = reason
             if role not in ("linear", "rearranged on loading"):
                 continue
@@ -58,6 +60,21 @@ def select(
             chosen[matrices[name].module] = matrices[name]
             del skipped[name]
     return chosen, skipped
+
+
+def _included(pattern: str, source: Source, matrices: dict[str, FileTensor]) -> list[str]:
+    """The matrices that an `include` pattern asks for.
+
+    The pattern for a tower means its Linear layers, and not its position embedding. One that
+    matches no Linear is taken at its word, so that the rules can say why that would not load.
+    """
+    matched = list(filter(_matcher("include", [pattern], source, list(matrices)), matrices))
+    if not (flat := [name for name in matched if len(matrices[name].shape) == 2]):
+        raise CheckpointError(
+            f"{as_keywords({'include': pattern})} matches only stacks of experts, such as "
+            f"{matched[0]}, and transformers drops the scales of this model's in this dialect"
+        )
+    return [n for n in flat if structure.role_of(matrices[n], source) not in _UNSCALABLE] or flat
 
 
 def _matcher(
