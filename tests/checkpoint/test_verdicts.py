@@ -36,6 +36,10 @@ def good(source, tmp_path):
     return checkpoint.quantize(source, tmp_path / "good").out
 
 
+def verdict(folder, loader="transformers", **options):
+    return checkpoint.check(folder, loader=loader, **options).verdicts[loader]
+
+
 def test_loads_and_fails(good):
     assert checkpoint.check(good).verdicts == {"transformers": "loads", "vllm": "loads"}
     assert checkpoint.check(good, rehearse=True).findings == ()
@@ -113,3 +117,16 @@ def test_a_known_architecture_needs_no_torch(source, tmp_path):
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, source, tmp_path / "out"], check=True)
+
+
+def test_a_quantized_head_that_is_tied_fails(source, tmp_path):
+    tied = write_model(
+        tmp_path / "tied", tensors_in(source), config_of(source) | {"tie_word_embeddings": True}
+    )
+    options = {"include": "lm_head", "dialect": "compressed-tensors"}
+    with pytest.raises(checkpoint.CheckpointError, match="raises on tying"):
+        checkpoint.quantize(tied, tmp_path / "out", **options)
+    out = checkpoint.quantize(tied, tmp_path / "out", force=True, **options).out
+    assert verdict(out) == verdict(out, rehearse=True) == "fails"
+    with pytest.raises(RuntimeError):
+        models.logits(models.load(out))

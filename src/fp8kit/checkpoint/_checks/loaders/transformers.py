@@ -17,7 +17,7 @@ from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import Architecture, architecture_of
 from fp8kit.checkpoint._model.experts import methods_apart
-from fp8kit.checkpoint._model.layout import LINEARS, READ_UNSCALED, Layout
+from fp8kit.checkpoint._model.layout import LINEARS, READ_UNSCALED, Layout, template
 from fp8kit.checkpoint._results import Finding, faults_in
 
 # Habits, each with the dialects and kinds of scheme that have it.
@@ -49,6 +49,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         return
     if known:
         findings += [*_class_findings(parsed, known.own), *_false_scales(parsed, known)]
+        findings += _tied_findings(parsed, known.own)
         findings += [*_module_findings(parsed, known), *_skip_list_findings(parsed, known)]
     else:
         why = f"the model type {source.model_type!r} is not one that fp8kit knows"
@@ -153,6 +154,32 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
         if place and method in methods_apart(own, place.modules[0]):
             cause = "needs one matrix for each expert in this dialect, and leaves a stack at random"
             yield LOADER.fault(name, "stacked-experts", cause, again)
+
+
+def _tied_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding]:
+    """Quantized layers whose weight the model shares. A rehearsal has no values to tie."""
+    source, key = parsed.source, "tie_word_embeddings"
+    # Where the config is silent, or its parts disagree, the class decides.
+    stated = {
+        bool(v) for v in (source.setting(key), (source.config or {}).get(key)) if v is not None
+    }
+    if stated == {False} or not layout.tied:
+        return
+    remedy = f"Keep the layer wide, or set {key} to false if the files have both weights"
+    for name, layer in parsed.layers.items():
+        for module in structure.modules_in(layout, layer.weight):
+            if template(module) not in layout.tied:
+                continue
+            if (
+                stated == {True}
+                and module in layout.heads
+                and parsed.dialect in _DECOMPRESSES_IN_A_HOOK
+            ):
+                cause = "raises on tying this FP8 weight to the embedding"
+                yield LOADER.fault(name, "tied-weight", cause, remedy)
+            else:
+                cause = "transformers may tie this weight to another, and does not tie scales"
+                yield LOADER.doubt(name, cause, remedy)
 
 
 def _has_only_stacks(layout: Layout, matrix: FileTensor) -> bool:
