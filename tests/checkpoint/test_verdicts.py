@@ -130,3 +130,40 @@ def test_a_quantized_head_that_is_tied_fails(source, tmp_path):
     assert verdict(out) == verdict(out, rehearse=True) == "fails"
     with pytest.raises(RuntimeError):
         models.logits(models.load(out))
+
+
+def group(settings):
+    return settings["config_groups"]["group_0"]
+
+
+CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+
+
+@pytest.mark.parametrize(
+    ("change", "unrehearsed"),
+    [
+        (lambda q: q.update(quantization_status="frozen"), "fails"),
+        (lambda q: q.pop("quantization_status"), "fails"),
+        (lambda q: group(q).update(format="dense"), "fails"),
+        (lambda q: group(q).update(format="pack-quantized"), "unverified"),
+        (lambda q: group(q)["weights"].update(novel=1), "unverified"),
+        (lambda q: group(q)["weights"].update(dynamic=True), "unverified"),
+        (lambda q: group(q)["input_activations"].update(strategy="channel"), "unverified"),
+        (lambda q: q.update(kv_cache_scheme=CACHE), "unverified"),
+    ],
+)
+def test_settings_that_do_not_load(good, tmp_path, change, unrehearsed):
+    config = config_of(good)
+    change(config["quantization_config"])
+    bad = write_model(tmp_path / "bad", tensors_in(good), config)
+    assert (verdict(bad), verdict(bad, rehearse=True)) == (unrehearsed, "fails")
+    with pytest.raises((AssertionError, RuntimeError, ValueError)):
+        models.assert_loads_exactly(bad)
+
+
+def test_an_activation_scheme_that_transformers_lacks(source, tmp_path):
+    out = checkpoint.quantize(source, tmp_path / "out", dialect="fp8").out
+    edit_config(out, activation_scheme="none")
+    assert verdict(out) == "fails"
+    with pytest.raises(ValueError, match="Activation scheme"):
+        models.load(out)

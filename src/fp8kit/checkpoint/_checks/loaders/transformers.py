@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 from fp8kit._spec.scheme import scale_type
+from fp8kit.checkpoint._checks.loaders import transformers_settings
 from fp8kit.checkpoint._checks.loaders.loader import (
     INVERSE_NAMES,
     KINDS,
@@ -47,6 +48,10 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     if any(finding.code == "unsupported-dialect" for finding in findings):
         yield from findings
         return
+    findings += (LOADER.fault("config.json", *p) for p in transformers_settings.problems(parsed))
+    for setting in () if known and known.live else transformers_settings.unusual(parsed):
+        cause = f"transformers is not known to load {setting}"
+        findings.append(LOADER.doubt("config.json", cause, "Pass `rehearse=True`"))
     if known:
         findings += [*_class_findings(parsed, known.own), *_false_scales(parsed, known)]
         findings += _tied_findings(parsed, known.own)
