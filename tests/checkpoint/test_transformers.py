@@ -31,6 +31,7 @@ def test_every_scheme_and_dialect(tmp_path, dialect, scheme, dtype):
     codes = [f.code for f in checkpoint.check(tmp_path / "out", loader="transformers").findings]
     if (dialect, scheme) == (CT, "mxfp8") and dtype != torch.bfloat16:
         assert codes == ["needs-bfloat16"]
+        assert checkpoint.check(tmp_path / "out").verdicts["transformers"] == "fails"
         with pytest.raises(RuntimeError, match="same dtype"):
             models.assert_loads_exactly(tmp_path / "out", dtype)
         models.assert_loads_exactly(tmp_path / "out", torch.bfloat16)

@@ -17,6 +17,9 @@ from fp8kit.checkpoint._results import UNVERIFIED, Finding, faults_in
 
 _REPAIR = "Run `fp8kit convert`, which writes the names and the configuration afresh"
 
+# Faults that the source has already, or that an option of the loader avoids.
+_NO_BAR_TO_WRITING = ("missing-tensor", "size-mismatch", "needs-bfloat16")
+
 # The settings that a weight's rows and columns should equal.
 _SIZES = {
     "embed_tokens": ("vocab_size", "hidden_size"),
@@ -62,7 +65,7 @@ def review_result(
     )
     return [
         as_warning(finding)
-        if finding.loader in parsed.loaders[1:] or finding.code == "missing-tensor"
+        if finding.loader in parsed.loaders[1:] or finding.code in _NO_BAR_TO_WRITING
         else finding
         for finding in review(parsed, [LOADERS[name] for name in parsed.loaders])
         if finding.code != UNVERIFIED or finding.loader in parsed.loaders[:1]

@@ -263,7 +263,7 @@ def _scheme_findings(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     if model in ("float16", "float32") and forms & _BFLOAT16_ONLY:
         cause = f"turns these weights into bfloat16, and then raises in a {model} model"
         remedy = "Load it in bfloat16, or with CompressedTensorsConfig(dequantize=True)"
-        yield LOADER.warning("config.json", "needs-bfloat16", cause, remedy)
+        yield LOADER.fault("config.json", "needs-bfloat16", cause, remedy)
 
 
 def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
