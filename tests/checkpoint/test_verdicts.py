@@ -167,3 +167,27 @@ def test_an_activation_scheme_that_transformers_lacks(source, tmp_path):
     assert verdict(out) == "fails"
     with pytest.raises(ValueError, match="Activation scheme"):
         models.load(out)
+
+
+@pytest.mark.parametrize(
+    ("dropped", "settings"), [("down_proj", {}), ("novel", {"intermediate_size": 512})]
+)
+def test_tensors_that_do_not_fit_the_config(good, tmp_path, monkeypatch, dropped, settings):
+    tensors = {name: tensor for name, tensor in tensors_in(good).items() if dropped not in name}
+    bad = write_model(tmp_path / "bad", tensors, config_of(good) | settings)
+    with pytest.raises(RuntimeError):
+        models.load(bad)
+    assert checkpoint.check(bad).verdicts == {"transformers": "fails", "vllm": "unverified"}
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert set(checkpoint.check(bad).verdicts.values()) == {"unverified"}
+
+
+def test_a_rehearsal_reports_what_the_unquantized_model_lacks_too(good, tmp_path):
+    tensors = tensors_in(good)
+    fewer_heads = write_model(
+        tmp_path / "heads", tensors, config_of(good) | {"num_key_value_heads": 1}
+    )
+    assert verdict(fewer_heads, rehearse=True) == "fails"
+    del tensors["model.norm.weight"]
+    no_norm = write_model(tmp_path / "norm", tensors, config_of(good))
+    assert verdict(no_norm, rehearse=True) == "unverified"

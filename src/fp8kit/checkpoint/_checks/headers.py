@@ -72,6 +72,12 @@ def review_result(
     ]
 
 
+def first_misfit(source: Source) -> Finding | None:
+    """A weight that, going by the usual names, is absent or not of the configured size."""
+    misfits = (f for f in _completeness(source) if f.code in ("missing-weight", "size-mismatch"))
+    return next(misfits, None)
+
+
 def refusable(findings: Iterable[Finding]) -> list[Finding]:
     """The faults for which a result is not written. Under a bypassed hook, the weights do load."""
     return [finding for finding in faults_in(findings) if finding.code != BYPASSED_HOOK]

@@ -103,16 +103,17 @@ def unplaced(source: Source, layout: Layout) -> list[str]:
     return [name for name in names if not (layout.place(name) or layout.ignores(name))]
 
 
-def consult_transformers(source: Source, asked: bool = False) -> None:
+def consult_transformers(source: Source, asked: bool = False, suspect: bool = False) -> None:
     """Have the installed transformers build this very model, if asked or if the table falls short.
 
-    The architecture is then `live`, which also has the checkpoint rehearsed.
+    The architecture is then `live`, which also has the checkpoint rehearsed. A `suspect` checkpoint
+    is built too, but it is no error if transformers is absent.
     """
     if not all(map(importlib.util.find_spec, ("transformers", "torch"))):
         if asked:
             raise CheckpointError("`rehearse` needs transformers: install the extra [models]")
         return
-    if not (asked or _table_falls_short(source)):
+    if not (asked or suspect or _table_falls_short(source)):
         return
     from fp8kit.checkpoint._model import survey
     from fp8kit.checkpoint._model.attributes import read_attributes

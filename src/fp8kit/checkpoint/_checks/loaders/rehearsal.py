@@ -32,7 +32,7 @@ class _Outcome(NamedTuple):
 
 
 def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
-    """What goes wrong on loading that would not if the model were unquantized."""
+    """What goes wrong on loading. The unquantized model shows how much is the quantization's."""
     source = parsed.source
     outcomes = {"": _load(source, source.tensors, source.config or {})}
     if source.quantization.get("quant_method") in _HAS_A_GPU_PATH:
@@ -45,6 +45,7 @@ def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
     }
     plain = _load(source, parsed.plain | weights, source.plain_config)
     version = transformers.__version__
+    yield from _own_flaws(plain, outcomes[""], loader)
     if plain.error or not plain.complaints.keys().isdisjoint(weights):
         why = plain.error or f"it has no place for {min(plain.complaints.keys() & weights)}"
         if all(outcome.error or outcome.complaints for outcome in outcomes.values()):
@@ -61,6 +62,21 @@ def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         for name in sorted(complaints.keys() - reported):
             yield loader.fault(name, "rehearsal", f"{version} {where}{complaints[name]}", remedy)
         reported |= complaints.keys()
+
+
+def _own_flaws(plain: _Outcome, quantized: _Outcome, loader: Loader) -> Iterator[Finding]:
+    """Where the tensors do not fit config.json, quantized or not. Unused ones do no harm."""
+    remedy = "Make sure that config.json and the weights belong together"
+    for name, complaint in sorted(plain.complaints.items()):
+        if not quantized.error and name not in quantized.complaints:
+            continue
+        cause = f"{transformers.__version__} {complaint}"
+        if complaint == _COMPLAINTS["mismatched_keys"]:
+            yield loader.fault(name, "size-mismatch", f"{cause}, and raises", remedy)
+        elif complaint == _COMPLAINTS["missing_keys"]:
+            yield loader.doubt(
+                name, f"{loader.name} {cause}", "Make sure that the model does not use it"
+            )
 
 
 # On a CPU these are dequantized on loading. Each of the two paths has faults that the other hides.
