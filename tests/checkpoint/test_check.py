@@ -178,5 +178,8 @@ def test_the_command(good):
 @pytest.mark.parametrize("module", ["lm_head", "embed_tokens", "layers.0.self_attn.q_proj"])
 def test_a_missing_weight_is_named(good, tmp_path, module):
     tensors = {name: tensor for name, tensor in tensors_in(good).items() if module not in name}
-    findings = checkpoint.check(write_model(tmp_path / "part", tensors, config_of(good))).findings
-    assert [(f.code, f.tensor) for f in findings] == [("missing-weight", f"{module}.weight")]
+    report = checkpoint.check(write_model(tmp_path / "part", tensors, config_of(good)))
+    common = [(f.code, f.tensor) for f in report.findings if f.loader is None]
+    assert common == [("missing-weight", f"{module}.weight")]
+    assert all(module in finding.tensor for finding in report.findings)
+    assert "loads" not in report.verdicts.values()
