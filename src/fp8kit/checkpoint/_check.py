@@ -107,7 +107,7 @@ def _misfit_doubts(
     if known and known.live and _verdict(transformers.LOADER.name, findings) == "loads":
         return []
     cause = "the tensors do not seem to be those that config.json describes"
-    remedy = "Compare them with the original model's, or pass `rehearse=True` with no other loader"
+    remedy = "Compare them with the original model's, or rehearse the checkpoint in transformers"
     return [
         loader.doubt(misfit.tensor, f"{cause}, so {loader.name} may not load them", remedy)
         for loader in loaders
