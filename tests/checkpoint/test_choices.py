@@ -120,3 +120,10 @@ def test_including_stacks_says_why_they_stay_wide(tmp_path):
     tiny.build("GptOssForCausalLM").save_pretrained(tmp_path / "in")
     with pytest.raises(checkpoint.CheckpointError, match="matches only stacks of experts"):
         checkpoint.quantize(tmp_path / "in", tmp_path / "out", include="experts")
+
+
+@pytest.mark.parametrize(("skip", "remedy"), [("mlp", "Skip less"), ("q_proj", "fused layers")])
+def test_include_is_not_advised_where_it_would_not_help(tmp_path, skip, remedy):
+    source = write_llama(tmp_path / "in", layers=1)
+    summary = checkpoint.quantize(source, tmp_path / "out", skip=skip, dry_run=True)
+    assert remedy in codes(summary)["mostly-wide"].remedy

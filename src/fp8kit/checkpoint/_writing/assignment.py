@@ -30,6 +30,9 @@ FORMAT = Format.of("e4m3fn")
 
 _WIDE_REMEDIES = {
     "embedding": "No loader takes a scaled embedding",
+    "not a Linear": "Loaders scale only Linear layers",
+    "shared between layers": "Loaders tie weights, and not their scales",
+    "fused with a skipped layer": "Loaders need fused layers all quantized or all wide",
     "fused experts": "transformers drops the scales of this model's experts in this dialect",
 }
 
@@ -119,7 +122,9 @@ class Assignment:
         main = reasons.most_common()[0][0]
         example = next(self.source.tensors[n] for n, why in self.skipped.items() if why == main)
         remedy = _WIDE_REMEDIES.get(main, "`include` overrides a default skip")
-        if WRITERS[self.choice.dialect].keeps(self.source, example) == main:
+        if main.startswith("--skip"):
+            remedy = "Skip less for a smaller result"
+        elif WRITERS[self.choice.dialect].keeps(self.source, example) == main:
             remedy = "In this dialect, they must stay wide"
         largest = max(self.skipped, key=lambda name: self.source.tensors[name].nbytes)
         return [Finding("mostly-wide", largest, cause, remedy, "warning")]
