@@ -254,6 +254,9 @@ def test_a_valid_file_that_is_refused_is_not_called_damaged(tmp_path, settings, 
     [
         *(f"{M}.{end}" for end in ("weight_scale_2", "pre_quant_scale", "scale_weight_tensor")),
         *(f"{M}.{end}" for end in ("quantizer.inner.scales", "weight_quantizer._amax")),
+        *(f"{M}.{end}" for end in ("inv_scale", "block_scale", "dq_scale", "Scale", "weight_sf")),
+        *(f"{M}.{end}" for end in ("input_quantizer._pre_quant_scale", "input_smooth_scale")),
+        *(f"{M}.weight_multiplier", f"{M}.weight_exponent"),
         *(f"{M}.input_rotation", f"scales.{M}.weight", "model.layers.0.mlp.w2_scale"),
     ],
 )

@@ -6,10 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN, UNVERIFIED, Finding
 
-_FACTOR = re.compile(r"scal(e|ing)|amax|absmax|zero|rotation|hadamard|smooth|dequant|g_idx")
-_OF_ACTIVATIONS = re.compile(
-    r"(input|output|act(ivation)?|[qkv]|kv)_\w*(scale|zero)|(in|out)put_quantizer|_(act|input|ub)$"
+_FACTOR = re.compile(
+    r"scal(e|ing)|amax|absmax|zero|rotation|hadamard|smooth|dequant|g_idx"
+    r"|multiplier|exponent|weight_sf?$",
+    re.IGNORECASE,
 )
+_OF_ACTIVATIONS = re.compile(
+    r"(^|[._])(input|output|act(ivation)?|[qkv]|kv)_\w*(scale|zero)"
+    r"|(in|out)put_quantizer|_(act|input|ub)$"
+)
+# AWQ and SmoothQuant multiply the input by these, and have divided the weight by them.
+_SMOOTHING = re.compile(r"pre_quant|smooth")
 # Names that no unquantized model has.
 _OF_WEIGHTS = re.compile(
     r"(^|_)(q?scales?_weights?|w(eight)?\d?_(\w+_)?scales?|scale_inv|qzeros)(_|$)"
@@ -64,7 +71,7 @@ def _named_in(name: str, owners: Mapping[str, str]) -> str | None:
                 joined
                 and owner in owners
                 and _FACTOR.search(rest)
-                and not _OF_ACTIVATIONS.search(rest)
+                and (_SMOOTHING.search(rest) or not _OF_ACTIVATIONS.search(rest))
             ):
                 return owners[owner]
     return None
