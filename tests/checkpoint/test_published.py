@@ -162,6 +162,8 @@ LAYOUTS = {
     "FBGEMM's square down": stack(FBGEMM, (2, 8, 8), scales(2, 8, 1), lambda s: s.mT, "_scale"),
     "Quark by tensor": layer(quark(qscheme="per_tensor"), (64, 32), scales(), same),
     "Quark by row": layer(quark(qscheme="per_channel", ch_axis=0), (32, 32), scales(32), column),
+    "Quark by column": layer(quark(qscheme="per_channel", ch_axis=1), (32, 32), scales(32), same),
+    "an unknown method that names its block": in_blocks((192, 192), OTHER),
     "Quark by block": layer(
         quark(qscheme="per_block", block_size=[128, 128]),
         (192, 128),
@@ -222,6 +224,15 @@ K = f"{ATTENTION}.k_proj"
 NOT_UNDERSTOOD = {
     "MiMo-V2-Flash": (FP8, {f"{K}.weight": codes(768, 128), f"{K}.weight_scale_inv": scales(8, 1)}),
     "two readings": (OTHER, {f"{M}.weight": codes(192, 256), f"{M}.weight_scale": scales(2, 2)}),
+    "an expert's halves, or its blocks": (
+        OTHER,
+        {f"{EXPERTS}.down_proj": codes(3, 192, 128), f"{EXPERTS}.down_proj_scale": scales(3, 2, 1)},
+    ),
+    "no scale in an unknown form of Quark's": (
+        quark(qscheme="novel"),
+        {f"{M}.weight": codes(8, 8)},
+    ),
+    "no scale outside the layers of a mixed precision": (MIXED, {f"{M}.weight": codes(8, 8)}),
     "no scale that we know": (OTHER, {f"{M}.weight": codes(8, 8)}),
     "FP4 beside FP8": (
         FP8,

@@ -56,7 +56,9 @@ def read(source: Source) -> Declaration | None:
         return LayerScaling(None, "none" if layers[module].get(_WEIGHTS_ONLY) else activations)
 
     names = frozenset(markers | {marker.name for marker in old})
-    return Declaration("comfyui", scaling_of, scale_names, loaders=LOADERS, markers=names)
+    return Declaration(
+        "comfyui", scaling_of, scale_names, loaders=LOADERS, markers=names, allows_unscaled=True
+    )
 
 
 def _require_readable(layers: dict[str, dict[str, Any]]) -> None:

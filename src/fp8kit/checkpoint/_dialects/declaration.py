@@ -51,6 +51,8 @@ class Declaration:
         stacks_are_transposed: Whether a stack's matrices are [in, out], with a scale a column.
         has_loader_rules: Whether `check` knows what its loaders do with it.
         is_known: If not, the method is one that fp8kit has no reader for, and shapes say it all.
+        likely_block: A block that an unknown method's config names. It holds where shapes agree.
+        allows_unscaled: Whether an FP8 weight that is not declared and has no scale has scale 1.
         extras: Fields of the config that loaders may read, and that `Writer.config` does not write.
         markers: Tensors that hold the declaration.
         schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
@@ -72,6 +74,8 @@ class Declaration:
     stacks_are_transposed: bool = False
     has_loader_rules: bool = True
     is_known: bool = True
+    likely_block: Shape | None = field(default=None, kw_only=True)
+    allows_unscaled: bool = field(default=False, kw_only=True)
     extras: Mapping[str, Any] = field(default_factory=dict)
     markers: frozenset[str] = frozenset()
     schemes: Mapping[str, tuple[Scheme, str]] | None = None

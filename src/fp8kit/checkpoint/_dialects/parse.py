@@ -142,6 +142,9 @@ def parse(source: Source) -> ParsedCheckpoint:
             f"it has no scale that fp8kit knows, and the method {declaration.dialect} is unknown"
         )
         parsed.faults += [_not_understood(tensor, cause) for tensor in bare]
+    elif declaration is not UNDECLARED and not declaration.allows_unscaled:
+        cause = "it has no scale that fp8kit knows, and the config does not say how it is scaled"
+        parsed.faults += [_not_understood(tensor, cause) for tensor in bare]
     elif declaration is UNDECLARED and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         parsed.faults += [_missing(tensor) for tensor in bare]

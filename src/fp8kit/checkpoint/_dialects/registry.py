@@ -1,5 +1,6 @@
 """The list of dialects."""
 
+import contextlib
 from typing import Literal
 
 from fp8kit._spec.format import Format
@@ -13,10 +14,10 @@ from fp8kit.checkpoint._dialects import (
     own,
     quark,
 )
-from fp8kit.checkpoint._dialects.declaration import UNDECLARED, Declaration
+from fp8kit.checkpoint._dialects.declaration import UNDECLARED, Declaration, block_of
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
-from fp8kit.checkpoint._results import UnknownMethodError
+from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
 # Each module has `read(source)`, which returns None unless it recognises the checkpoint, and may
 # have a `WRITER` and a `METADATA_KEY`. They are asked in this order, and the first writer that
@@ -46,4 +47,13 @@ def declaration_of(source: Source) -> Declaration:
         raise UnknownMethodError(
             f"{source.config_name} has the quant_method {method!r}, and no tensor is FP8"
         )
-    return Declaration(str(method), reshapes_scales=True, has_loader_rules=False, is_known=False)
+    block = None
+    with contextlib.suppress(CheckpointError):  # an unknown method may mean something else by it
+        block = block_of(source.quantization.get("weight_block_size"))
+    return Declaration(
+        str(method),
+        reshapes_scales=True,
+        has_loader_rules=False,
+        is_known=False,
+        likely_block=block,
+    )

@@ -8,6 +8,8 @@ from fp8kit.checkpoint._dialects.declaration import CHANNEL, Declaration, LayerS
 from fp8kit.checkpoint._files import FileTensor, Source
 
 _BLOCK_SIDES = (16, 32, 64, 128, 256)
+_USUAL_BLOCKS = [(height, side) for side in _BLOCK_SIDES for height in (1, side)]
+_COLUMNS = (-1, 1)
 
 
 class Fit(NamedTuple):
@@ -39,11 +41,16 @@ def fit(
             stored = _grid(shape, block) if stored == (shape[0], shape[2], 1) else stored
         if stored == (wanted := _grid(shape, block)):
             return Fit(scale._replace(shape=wanted), block)
-        if stored in _spellings(wanted):
+        if stored in _spellings(wanted) or (block == _COLUMNS and stored == shape[1:]):
             usual = declaration.reshapes_scales
             return Fit(scale._replace(shape=wanted), block, None if usual else "reshaped")
     elif declared and scale.size == 1:
         return Fit(scale._replace(shape=(1,) * len(shape)), None)
+    elif not declared and len(shape) > 1:
+        if (block := declaration.likely_block) and _grid(shape, block) == stored:
+            return Fit(scale, block)
+        if _may_be_ragged_pair(shape, stored):
+            return None
     found = _spelled_out(shape, stored) or (None if declared else _dividing(shape, stored))
     if scale.size == 1:
         found = None
@@ -85,12 +92,21 @@ def _spelled_out(shape: Shape, stored: Shape) -> Shape | None:
     return tuple(-1 if s == 1 else n // s for s, n in zip(stored, shape, strict=True))
 
 
+def _may_be_ragged_pair(shape: Shape, stored: Shape) -> bool:
+    """Whether an expert's two scales could be those of unequal blocks, as well as of its halves."""
+    return (
+        stored == (shape[0], 2, 1)
+        and len(shape) == 3
+        and not shape[1] % 2
+        and any(_grid(shape, block) == stored and shape[1] % block[0] for block in _USUAL_BLOCKS)
+    )
+
+
 def _dividing(shape: Shape, stored: Shape) -> Shape | None:
     """The one usual block that gives this grid, unless equal parts would give it too."""
     if len(shape) < 2 or len(stored) != len(shape):
         return None
-    blocks = [(height, side) for side in _BLOCK_SIDES for height in (1, side)]
-    fitting = [block for block in blocks if _grid(shape, block) == stored]
+    fitting = [block for block in _USUAL_BLOCKS if _grid(shape, block) == stored]
     if len(fitting) != 1:
         return None
     axes = zip(shape[-2:], stored[-2:], fitting[0], strict=True)
