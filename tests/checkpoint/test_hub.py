@@ -36,6 +36,13 @@ def served(tmp_path):
     repositories = {
         "org/llama": {"main": main | extras, "small": {f"a b/{n}": c for n, c in small.items()}},
         "org/pipeline": {"main": pipeline},
+        "org/mistral": {
+            "main": {
+                "consolidated.safetensors": matrix("fc"),
+                "params.json": b"{}",
+                "tekken.json": b"{}",
+            }
+        },
         "org/files": {"main": {"flux.safetensors": matrix("fc"), "ae.safetensors": matrix("up")}},
     }
     with hub.serving(repositories) as (address, fetched):
@@ -129,3 +136,8 @@ def test_one_file_of_several(served, tmp_path):
 def test_options_that_do_not_suit_a_folder(tmp_path, options, cause):
     with pytest.raises((OSError, ValueError), match=cause):
         checkpoint.open(write_llama(tmp_path, layers=1), **options)
+
+
+def test_mistrals_file_comes_with_its_params(served):
+    served("check", "org/mistral", "--file", "consolidated.safetensors")
+    assert sorted(served.fetched) == ["consolidated.safetensors", "params.json", "tekken.json"]

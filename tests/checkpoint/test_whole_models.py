@@ -47,8 +47,11 @@ def test_each_file_is_carried_or_named_or_a_copy_of_the_weights(source, tmp_path
     carried += ["3_Head/pytorch_model.bin", "code/ops/kernel.py", "1_Pooling/config.json"]
     named = ["weights.tar.gz", "config.json.bak", "model.safetensors.1", "sparse_linear.pt"]
     named += ["model_mtp.safetensors", "adapter_model.safetensors"]
+    named += ["model-mtp-00001-of-00001.safetensors", "model-vision-tower.safetensors"]
+    named += ["model-00003.safetensors", "model-head.bin", "speech_tokenizer_v1.onnx"]
     copies = ["pytorch_model.bin", "onnx/model.onnx", "2_Dense/pytorch_model.bin", "assets/a.png"]
     copies += ["consolidated.safetensors", "quantization_config.json", "training_args.bin"]
+    copies += ["model.fp32-00001-of-00002.safetensors", "consolidated.00.pth", "model_q4.onnx"]
     add(source, *carried, *named, *copies, "codec/model.safetensors", "codec/config.json")
     (source / "notes.txt").symlink_to("gone")
     modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Head")]
@@ -158,3 +161,19 @@ def test_a_byte_order_mark_is_a_fault_for_transformers(source, tmp_path):
     ]
     with pytest.raises(OSError, match="not a valid JSON file"):
         models.transformers.AutoConfig.from_pretrained(out)
+
+
+def test_the_shards_beside_a_chosen_one_are_named(tmp_path):
+    source = write_llama(tmp_path / "source", layers=1, shards=2)
+    summary = checkpoint.quantize(source, tmp_path / "out", file="model-00001-of-00002.safetensors")
+    assert warned(summary, "left-out") == {"model-00002-of-00002.safetensors"}
+
+
+def test_an_index_adds_files_to_a_whole_model(source, tmp_path):
+    places = dict.fromkeys(tensors_in(source), "model.safetensors")
+    places["mtp.norm.weight"] = "model_mtp.safetensors"
+    save_file({"mtp.norm.weight": torch.ones(8)}, source / "model_mtp.safetensors")
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    summary = checkpoint.quantize(source, tmp_path / "out")
+    assert checkpoint.open(summary.out).keys() == places.keys()
+    assert not warned(summary, "left-out")

@@ -22,8 +22,9 @@ _SETTINGS = re.compile(
 _DECLARATIONS = re.compile(r"(hf_)?quant\w*_config\.json|recipe\.yaml")
 # The same weights for other runtimes, and what a trainer leaves behind.
 _COPIES = re.compile(
-    r"((pytorch|tf|flax|rust|diffusion_pytorch|diffusion_flax)_model|model|consolidated)\b.*"
-    r"|.*\.(gguf|onnx|onnx_data|tflite|nemo)|.*\.index\.(\w+\.)?json"
+    r"((pytorch|tf|flax|rust|diffusion_pytorch|diffusion_flax)_model|model|consolidated)"
+    r"(\.safetensors|[-_.](fp|bf)\d+|\.(non_)?ema|-\d+-of-\d+|\.\d+(?=\.pth))*\.\w+"
+    r"|((en|de)coder_\w*)?model\w*\.onnx(_data)?|.*\.(gguf|tflite|nemo)|.*\.index\.(\w+\.)?json"
     r"|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+"
 )
 _NEEDLESS_FOLDERS = re.compile(
@@ -69,6 +70,7 @@ def sort(folder: Path, names: Iterable[str], weights: Collection[str]) -> Compan
     """Decide on each of `names` but the `weights` that were read. They need not be on disk yet."""
     listed, modules = set(names), _module_folders(folder)
     heavy = {name.partition("/")[0] for name in listed if name.endswith(folders.ANY_WEIGHTS)}
+    series = set(map(_series, weights))
     sorted_ = Companions([], {})
     for name in sorted(listed.difference(weights)):
         path, top = PurePosixPath(name), name.partition("/")[0]
@@ -92,11 +94,18 @@ def sort(folder: Path, names: Iterable[str], weights: Collection[str]) -> Compan
             else:
                 sorted_.left_out[f"{top}/"] = "a folder of which only the text files are copied"
         elif is_weights:
-            if not _COPIES.fullmatch(name) or re.match(r"model[-_.](?!\d|fp|bf)\w+\.safet", name):
+            if _series(name) in series:
+                sorted_.left_out[name] = "a shard that was not read with the others"
+            elif not _COPIES.fullmatch(name):
                 sorted_.left_out[name] = "a file of weights that are not the model's own"
         elif not _DECLARATIONS.fullmatch(name):
             sorted_.carried.append(name)
     return sorted_
+
+
+def _series(name: str) -> str:
+    """What the names of a model's shards have in common."""
+    return re.sub(r"\d+(?=-of-\d+)", "#", name)
 
 
 def _module_folders(folder: Path) -> set[str]:

@@ -110,7 +110,7 @@ def find_weights(folder: Path, names: Collection[str]) -> Weights:
     whole = folder / WEIGHTS
     # As in transformers, a whole `model.safetensors` goes before an index.
     if WEIGHTS in own and not (indexes and whole.is_symlink() and not whole.exists()):
-        return Weights([WEIGHTS])
+        return _with_additions(folder, own) or Weights([WEIGHTS])
     if indexes:
         index = INDEX if INDEX in indexes else indexes[0]
         listed = read_index(folder / index)
@@ -127,6 +127,16 @@ def find_weights(folder: Path, names: Collection[str]) -> Weights:
                 if 1 <= other < int(total) + from_one and neighbour not in own:
                     raise CheckpointError(f"{folder / neighbour} is missing")
     return Weights(shards)
+
+
+def _with_additions(folder: Path, names: Collection[str]) -> Weights | None:
+    """An index may list `model.safetensors` with more files, such as a head that predicts ahead."""
+    try:
+        listed = read_index(folder / INDEX)
+    except CheckpointError:  # there is none, or it is a leftover that the model does not need
+        return None
+    files = set(listed.values())
+    return Weights(sorted(files), INDEX, listed) if {WEIGHTS} < files <= set(names) else None
 
 
 def _one_model(folder: Path, files: list[str]) -> list[str]:

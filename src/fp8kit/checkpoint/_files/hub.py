@@ -57,9 +57,10 @@ def download(
 
     if not names or (file is not None and file not in names):
         raise FileNotFoundError(f"{name} has no {inner / (file or '')} on the Hub")
-    if file is not None and not (folders.is_configured(file) and folders.CONFIG in names):
+    configs = [name for name in names if name in (folders.CONFIG, folders.MISTRAL_CONFIG)]
+    if file is not None and not (folders.is_configured(file) and configs):
         return fetch([file], revision) / inner, names
-    guides = [n for n in names if n in (folders.CONFIG, companions.MODULES) or folders.is_index(n)]
+    guides = configs + [n for n in names if n == companions.MODULES or folders.is_index(n)]
     # The first file pins the commit. Without a guide to read, the names alone settle the weights.
     first = guides or folders.find_weights(Path(name, inner), names).files
     snapshot = fetch(first[:1], revision)
