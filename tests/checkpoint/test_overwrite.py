@@ -17,6 +17,8 @@ OLD = [
     *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "generation_config.json"),
     *("chat_template.jinja", "additional_chat_templates/tools.jinja", "adapter_config.json"),
     *("part-a.safetensors", "diffusion_pytorch_model.safetensors.index.json", "pytorch_model.bin"),
+    *("tokenizer.model.v3", "tokenizer.4.0.0.json", "bpe.codes", "target_vocab.json"),
+    *("tf_model.h5", "custom_generate/generate.py"),
 ]
 
 
@@ -117,6 +119,16 @@ def test_a_collection_of_files_is_not_an_old_model(source, tmp_path):
     summary = checkpoint.quantize(source, out, overwrite=True)
     assert (out / "flux.safetensors").read_text() == "mine"
     assert [(f.code, f.tensor) for f in summary.warnings] == [("other-weights", "flux.safetensors")]
+
+
+def test_scripts_and_the_files_behind_a_link_stay(source, old, tmp_path):
+    shared = (old / "additional_chat_templates").rename(tmp_path / "shared")
+    (old / "additional_chat_templates").symlink_to(shared)
+    (old / "tokenizer.py").write_text("mine")
+    checkpoint.quantize(source, old, overwrite=True)
+    assert not (old / "additional_chat_templates").exists()
+    assert files_in(shared) == {"tools.jinja": b"old"}
+    assert (old / "tokenizer.py").read_text() == "mine"
 
 
 def replace_shard(source):

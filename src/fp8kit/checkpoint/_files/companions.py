@@ -15,7 +15,8 @@ MODULES = "modules.json"  # sentence-transformers' list of subfolders
 _SETTINGS = re.compile(
     r"(\w*(generation|tokenizer|processor|adapter|sentence_\w+|quant\w*)_)?config\.json"
     r"|(config_sentence_transformers|params|modules|model_index|normalizer|tekken)\.json"
-    r"|(special_tokens_map|added_tokens)\.json|(tokenizer|vocab|merges|chat_template)\.\w+"
+    r"|(special_tokens_map|added_tokens|(target|entity)_vocab|vocab-(src|tgt))\.json|bpe\.codes"
+    r"|(tokenizer|vocab|merges|chat_template)(\.\d+)*\.(json|txt|bpe)|tokenizer\.model\.v\d\w*"
     r"|.*\.(model|spm|tiktoken|jinja)"
 )
 # Files that only say how the source was quantized, which is untrue of a result.

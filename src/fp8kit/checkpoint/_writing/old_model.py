@@ -7,9 +7,11 @@ from pathlib import Path, PurePosixPath
 from fp8kit.checkpoint._files import companions, folders
 
 _TEMPLATES = "additional_chat_templates"
+_GENERATION = "custom_generate/generate.py"  # transformers runs it although no config names it
 _WEIGHTS = re.compile(
     r"((diffusion_)?pytorch_model|adapter_model|model|consolidated)\b.*\.(safetensors|bin|pth)"
     r"|.*-\d+-of-\d+\.safetensors|.*\.index\.(\w+\.)?json|recipe\.yaml"
+    r"|tf_model\.h5|flax_model\.msgpack"
 )
 
 
@@ -20,7 +22,7 @@ def old_files(folder: Path, new: Iterable[str]) -> list[Path]:
     folder is one model's. Otherwise the folder may be a collection.
     """
     names = list(new)
-    found = [folder / name for name in names]
+    found = [folder / name for name in (*names, _GENERATION)]
     for inner in dict.fromkeys([".", _TEMPLATES, *(str(PurePosixPath(n).parent) for n in names)]):
         files = [path for path in sorted((folder / inner).glob("[!.]*")) if not path.is_dir()]
         configs = folders.CONFIG, folders.MISTRAL_CONFIG
@@ -32,9 +34,15 @@ def old_files(folder: Path, new: Iterable[str]) -> list[Path]:
             or _WEIGHTS.fullmatch(path.name)
             or (is_one_model and path.suffix == ".safetensors")
         ]
-    present = [path for path in dict.fromkeys(found) if path.is_symlink() or path.exists()]
+    present = {_own(path, folder) for path in found if path.is_symlink() or path.exists()}
     # Unusual shards go before the files that identify them, so that a kill cannot orphan them.
     return sorted(present, key=lambda path: (_rank(path), path))
+
+
+def _own(path: Path, folder: Path) -> Path:
+    """The files of a linked subfolder may serve other models too, so the link goes instead."""
+    parents = (folder / parent for parent in reversed(path.relative_to(folder).parents[:-1]))
+    return next(filter(Path.is_symlink, parents), path)
 
 
 def _rank(path: Path) -> int:
