@@ -14,7 +14,7 @@ from fp8kit import checkpoint
 from support import hub
 from support.checkpoints import command, files_in, write_llama
 
-CARD = b"---\nlicense: mit\nbase_model:\n- org/older\n---\n# Model\n"
+CARD = b"---\nlicense: mit\nbase_model:\n# the first\n\n- org/older\n---\n# Model\n"
 UNUSED = {"pytorch_model.bin": b"1", "onnx/model.onnx": b"2", "codec/model.safetensors": b"3"}
 
 

@@ -177,3 +177,15 @@ def test_an_index_adds_files_to_a_whole_model(source, tmp_path):
     summary = checkpoint.quantize(source, tmp_path / "out")
     assert checkpoint.open(summary.out).keys() == places.keys()
     assert not warned(summary, "left-out")
+
+
+def test_a_card_keeps_its_fields_after_a_blank_line(source, tmp_path):
+    (source / "README.md").write_text("\n---\nlicense: mit\n---\n# Model\n")
+    out = checkpoint.quantize(source, tmp_path / "out").out
+    assert huggingface_hub.ModelCard.load(out / "README.md").data.license == "mit"
+
+
+def test_a_card_in_utf_16_is_not_garbled(source, tmp_path):
+    (source / "README.md").write_text("# Model\n", "utf-16")
+    out = checkpoint.quantize(source, tmp_path / "out").out
+    assert (out / "README.md").read_text("utf-16") == "# Model\n"

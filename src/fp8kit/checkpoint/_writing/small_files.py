@@ -58,17 +58,19 @@ def small_files(source: Source, settings: dict[str, Any], one_file: bool) -> Sma
     return SmallFiles(files, warnings)
 
 
-def _card(path: Path, source: Source, settings: dict[str, Any]) -> bytes:
+def _card(path: Path, source: Source, settings: dict[str, Any]) -> bytes | Path:
     """The model card, with a note on what was done, and the source as its `base_model`."""
     text = path.read_text("utf-8-sig", "surrogateescape")
-    found = re.match(r"---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", text, re.DOTALL)
+    if "\0" in text:  # as in UTF-16, which a note in UTF-8 would garble
+        return path
+    found = re.match(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", text, re.DOTALL)
     front, body = (found[1] or "", text[found.end() :]) if found else ("", text)
     is_fp8 = settings["command"] != "dequantize"
     fields = {"base_model": source.hub_name} if source.hub_name else {}
     fields |= {"base_model_relation": "quantized"} if source.hub_name and is_fp8 else {}
     # The other fields keep their text. A field's value is the indented or listed lines after it.
     stale = "|".join(fields.keys() | (() if is_fp8 else {"base_model_relation"})) or "(?!)"
-    front = re.sub(rf"(?m)^({stale}) *:.*\n([ \t-].*\n)*", "", front)
+    front = re.sub(rf"(?m)^({stale}) *:.*\n([ \t#-].*\n|\n)*", "", front)
     front += "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
 
     done = {
