@@ -189,3 +189,13 @@ def test_a_card_in_utf_16_is_not_garbled(source, tmp_path):
     (source / "README.md").write_text("# Model\n", "utf-16")
     out = checkpoint.quantize(source, tmp_path / "out").out
     assert (out / "README.md").read_text("utf-16") == "# Model\n"
+
+
+def test_a_cache_without_scales_and_sparsity_are_carried_or_named(source, tmp_path):
+    cache = {"num_bits": 8, "type": "float", "dynamic": True, "strategy": "token"}
+    fields = {"kv_cache_scheme": cache, "sparsity_config": {"format": "dense"}}
+    edit_config(first := checkpoint.quantize(source, tmp_path / "a", scheme="block").out, **fields)
+    same = checkpoint.convert(first, tmp_path / "same", dialect=CT).out
+    assert config_of(same)["quantization_config"].items() >= fields.items()
+    other = checkpoint.convert(first, tmp_path / "other", dialect="fp8")
+    assert warned(other, "field-dropped") == fields.keys()

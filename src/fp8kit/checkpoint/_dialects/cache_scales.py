@@ -1,9 +1,10 @@
 """Scales for the attention cache, which each dialect names and places in its own way."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from fp8kit.checkpoint._files import FileTensor
+from fp8kit.checkpoint._files import FileTensor, Source
 
 # The attention module, and then what is scaled: keys, values, both, queries or probabilities.
 _NAMES = [
@@ -25,6 +26,12 @@ def meaning(tensor: FileTensor) -> tuple[str, str] | None:
     return (
         (found[1], found[2]) if found and (tensor.size == 1 or tensor.shape[1:] == (1, 1)) else None
     )
+
+
+def fields_without_scales(source: Source, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that ask for a quantized cache, if no stored scale says so too."""
+    fields = {k: settings[k] for k in ("kv_cache_scheme", "kv_cache_quant_algo") if settings.get(k)}
+    return {} if fields and any(map(meaning, source.tensors.values())) else fields
 
 
 def key_and_value_scales(scales: Iterable[FileTensor]) -> dict[str, FileTensor]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
     Activations,
@@ -56,6 +57,8 @@ def read(source: Source) -> Declaration | None:
         by_exception=True,
         by_class=True,
         targets=tuple(classes),
+        extras=fields_without_scales(source, settings)
+        | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
     )
 
 

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from typing import Any
 
+from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     CHANNEL,
@@ -62,6 +63,7 @@ def read(source: Source) -> Declaration | None:
         by_exception=not is_mixed,
         skip_parts=tuple(patterns),
         reshapes_scales=True,
+        extras=fields_without_scales(source, settings),
     )
 
 
