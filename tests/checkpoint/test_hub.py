@@ -40,7 +40,7 @@ def served(tmp_path):
             "main": {
                 "consolidated.safetensors": matrix("fc"),
                 "params.json": b"{}",
-                "tekken.json": b"{}",
+                "tekken.json": b"[]",
             }
         },
         "org/files": {"main": {"flux.safetensors": matrix("fc"), "ae.safetensors": matrix("up")}},
