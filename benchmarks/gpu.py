@@ -1,20 +1,33 @@
-"""Casts, scaling, products and training on a GPU, beside peers: `python benchmarks/gpu.py`.
+"""Training, serving, casts and scaling on a GPU, beside peers: `python benchmarks/gpu.py`.
 
 Bandwidth counts each input and each result once. Every call allocates its result, and is timed from
-Python with device events. The contenders of a row take turns, and each is given its median.
+Python, between two waits for the device. The contenders of a row take turns, and each is given its
+median. `--rehearse` runs the same calls at toy sizes in Triton's interpreter, and measures nothing.
 """
 
+import os
 import statistics
+import sys
+import time
 from collections.abc import Callable
-from unittest import mock
 
-import torch
+REHEARSING = "--rehearse" in sys.argv
+if REHEARSING:
+    os.environ |= {"TRITON_INTERPRET": "1", "FP8KIT_BACKEND": "triton", "TORCHDYNAMO_DISABLE": "1"}
 
-import fp8kit as fp8
-from fp8kit._backends.triton import cards
+import torch  # noqa: E402
 
-SIDE = 16384
+import fp8kit as fp8  # noqa: E402
+from fp8kit.torch._loading.linear import FrozenLinear  # noqa: E402
+from fp8kit.torch._training.ops import quantize_operand  # noqa: E402
+
+Call = Callable[[], object]
+
+SHRINK = 128 if REHEARSING else 1
+SIDE = 16384 // SHRINK
+WIDE = {"device": "cpu" if REHEARSING else "cuda", "dtype": torch.bfloat16}
 E4M3 = torch.float8_e4m3fn
+RECIPES = ("delayed", "current", "blockwise", "rowwise", "mxfp8")
 
 
 @torch.compile
@@ -29,115 +42,114 @@ def scaled(x: torch.Tensor, rows: int, columns: int) -> tuple[torch.Tensor, torc
     return (blocks / scale).to(E4M3), scale
 
 
-@torch.compile
-def mxfp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    blocks = x.view(SIDE, -1, 32).float()
-    exponent = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(-127, 127)
-    return (blocks * torch.exp2(-exponent)).to(E4M3), (exponent + 127).to(torch.uint8)
-
-
-def milliseconds(*calls: Callable[[], object], repeats: int = 20) -> list[float]:
+def milliseconds(*calls: Call, repeats: int = 20, host_only: bool = False) -> list[float]:
+    wait = (lambda: None) if REHEARSING else torch.cuda.synchronize
+    turns, repeats = (1, 1) if REHEARSING else (10, repeats)
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(10):
+    for _ in range(turns):
         for call, record in zip(calls, times, strict=True):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            call()
-            start.record()
+            if not REHEARSING:
+                call()
+            wait()
+            start = time.perf_counter()
             for _ in range(repeats):
                 call()
-            end.record()
-            end.synchronize()
-            record.append(start.elapsed_time(end) / repeats)
+            if not host_only:
+                wait()
+            record.append((time.perf_counter() - start) * 1e3 / repeats)
     return [statistics.median(record) for record in times]
 
 
-def verdict(ratio: float, target: float | None) -> str:
-    if target is None:
-        return f"{ratio:.2f}"
-    return f"{ratio:.2f} ({'target' if ratio >= target else '**short of**'} {target})"
+def heading(*names: str) -> None:
+    print(f"\n| {' | '.join(names)} |\n|{'---|' * len(names)}")
 
 
-def products() -> None:
-    x, w = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
-    tile, block = fp8.quantize(x, "tile"), fp8.quantize(w, "block").T
-    a, b, one = x.to(E4M3), w.to(E4M3).T, torch.ones((), device="cuda")
-    ours, scaled_mm, bf16 = milliseconds(
-        lambda: fp8.matmul(tile, block, accumulator="native", dtype=x.dtype),
-        lambda: torch._scaled_mm(a, b, one, one, out_dtype=x.dtype),
-        lambda: x @ w.T,
-    )
-    print("\n| Work | ms | TFLOP/s | Of `_scaled_mm`'s speed | Of bf16's |\n|---|---|---|---|---|")
-    ratios = f"{verdict(scaled_mm / ours, 0.8)} | {verdict(bf16 / ours, 1.3)}"
-    print(f"| `tile` x `block`, 8192³ | {ours:.3f} | {2 * 8192**3 / ours / 1e9:.0f} | {ratios} |")
-    others = ((64, 128), 4), ((64, 256), 3), ((128, 128), 3), ((128, 128), 4)
-    for shape, stages in others if cards.card_of(x.device).has_fp8 else ():
-        card = cards.card_of(x.device)._replace(tile=shape, stages=stages)
-        with mock.patch.object(cards, "card_of", lambda _, card=card: card):
-            (other,) = milliseconds(
-                lambda: fp8.matmul(tile, block, accumulator="native", dtype=x.dtype)
-            )
-        print(f"| The same, in tiles of {shape} and {stages} stages | {other:.3f} | | | |")
+def training_step(tokens: int, width: int, recipe: str | None) -> Call:
+    x = torch.randn(tokens, width, **WIDE, requires_grad=True)
+    layer, gradient = torch.nn.Linear(width, width, bias=False, **WIDE), torch.randn_like(x)
+    if recipe:
+        fp8.torch.convert(layer, recipe)
+    return lambda: torch.autograd.grad(layer(x), (x, layer.weight), gradient)
 
 
 def training() -> None:
-    x = torch.randn(16384, 8192, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    gradient, options = torch.randn_like(x), {"bias": False, "device": "cuda", "dtype": x.dtype}
+    for tokens, width in (16384 // SHRINK, 8192 // SHRINK), (4096 // SHRINK, 4096 // SHRINK):
+        heading(
+            f"`Linear`, forward and backward, {tokens} x {width} x {width}", "ms", "Of bf16's speed"
+        )
+        for recipe in RECIPES:
+            steps = (training_step(tokens, width, each) for each in (recipe, None))
+            ours, bf16 = milliseconds(*steps, repeats=10)
+            print(f"| `{recipe}` | {ours:.2f} | {bf16 / ours:.2f} |")
+    heading("The host's time for a step", "ms", "Times `nn.Linear`'s")
+    for recipe in RECIPES:
+        steps = (training_step(512 // SHRINK, 512 // SHRINK, each) for each in (recipe, None))
+        ours, bf16 = milliseconds(*steps, host_only=True)
+        print(f"| `{recipe}` | {ours:.3f} | {ours / bf16:.1f} |")
 
-    def step(layer: torch.nn.Linear) -> Callable[[], object]:
-        return lambda: torch.autograd.grad(layer(x), (x, layer.weight), gradient)
 
-    plain = step(torch.nn.Linear(8192, 8192, **options))
-    print("\n| `Linear`, forward and backward | ms | Of bf16's speed |\n|---|---|---|")
-    for recipe in ("current", "delayed", "rowwise", "blockwise", "mxfp8"):
-        layer = fp8.torch.Linear(8192, 8192, **options, recipe=recipe)
-        ours, bf16 = milliseconds(step(layer), plain, repeats=5)
-        print(f"| `{recipe}` | {ours:.2f} | {verdict(bf16 / ours, 1.3)} |")
+def graphed(call: Call) -> Call:
+    call()
+    if REHEARSING:
+        return call
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
+
+
+@torch.no_grad()
+def serving() -> None:
+    """Four layers take turns, so that none stays in the L2 cache."""
+    weights = torch.randn(4, width := 8192 // SHRINK, width, **WIDE)
+    heading(f"Tokens x {width}² weights", "µs", "Of bf16's speed, in a graph", "The same, eager")
+    for scheme, tokens in ("channel", 1), ("block", 1), ("channel", 16), ("channel", 512 // SHRINK):
+        layers = [FrozenLinear(fp8.quantize(w, scheme), None, None, w.dtype) for w in weights]
+        x = torch.randn(tokens, width, **WIDE)
+        calls = (
+            lambda x=x, layers=layers: [layer(x) for layer in layers],
+            lambda x=x: [x @ w.T for w in weights],
+        )
+        ours, bf16, eager, eager_bf16 = milliseconds(*map(graphed, calls), *calls)
+        ratios = f"{bf16 / ours:.2f} | {eager_bf16 / eager:.2f}"
+        print(f"| {tokens}, `{scheme}` | {ours * 1e3 / len(weights):.1f} | {ratios} |")
 
 
 def conversions() -> None:
-    x = torch.randn(SIDE, SIDE, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(SIDE, SIDE, **WIDE)
     q, tiled = fp8.cast(x, "e4m3fn"), fp8.quantize(x, "tile")
     stochastic = {"rounding": "stochastic", "seed": 0}
-    # The input, our call, torch.compile's, and the least share of a copy's bandwidth.
-    rows = {
-        "Cast to e4m3fn": (x, lambda: fp8.cast(x, "e4m3fn"), lambda: cast(x, E4M3), 0.9),
-        "Cast to e5m2": (x, lambda: fp8.cast(x, "e5m2"), lambda: cast(x, torch.float8_e5m2), 0.9),
-        "Cast from e4m3fn": (q, lambda: fp8.cast(q, x.dtype), lambda: cast(q, x.dtype), 0.9),
-        "Stochastic cast": (x, lambda: fp8.cast(x, "e4m3fn", **stochastic), None, 0.7),
-        "`tile` quantize": (x, lambda: fp8.quantize(x, "tile"), lambda: scaled(x, 1, 128), 0.9),
-        "`mxfp8` quantize": (x, lambda: fp8.quantize(x, "mxfp8"), lambda: mxfp8(x), 0.9),
-        "Cast to e4m3fnuz, in integers": (x, lambda: fp8.cast(x, "e4m3fnuz"), None, None),
-        "`channel` quantize": (x, lambda: fp8.quantize(x), lambda: scaled(x, 1, SIDE), None),
-        "`block` quantize": (
-            x,
-            lambda: fp8.quantize(x, "block"),
-            lambda: scaled(x, 128, 128),
-            None,
-        ),
-        "`tensor` quantize": (
-            x,
-            lambda: fp8.quantize(x, "tensor"),
-            lambda: scaled(x, SIDE, SIDE),
-            None,
-        ),
-        "`tile` dequantize": (tiled, lambda: fp8.dequantize(tiled, dtype=x.dtype), None, None),
+
+    def both_ways(recipe: str) -> Call:
+        key = fp8.torch.Recipe.of(recipe)._key
+        return lambda: quantize_operand(x, key, 0, True, True, None, None, None, ())
+
+    # The bytes that an element takes in and out, our call, and torch.compile's.
+    rows: dict[str, tuple[int, Call, Call | None]] = {
+        "Cast to e4m3fn": (3, lambda: fp8.cast(x, "e4m3fn"), lambda: cast(x, E4M3)),
+        "Cast to e5m2": (3, lambda: fp8.cast(x, "e5m2"), lambda: cast(x, torch.float8_e5m2)),
+        "Cast from e4m3fn": (3, lambda: fp8.cast(q, x.dtype), lambda: cast(q, x.dtype)),
+        "Stochastic cast": (3, lambda: fp8.cast(x, "e4m3fn", **stochastic), None),
+        "Cast to e4m3fnuz, in integers": (3, lambda: fp8.cast(x, "e4m3fnuz"), None),
+        "`tile` quantize": (3, lambda: fp8.quantize(x, "tile"), lambda: scaled(x, 1, 128)),
+        "`block` quantize": (3, lambda: fp8.quantize(x, "block"), lambda: scaled(x, 128, 128)),
+        "`channel` quantize": (3, lambda: fp8.quantize(x), lambda: scaled(x, 1, SIDE)),
+        "`tensor` quantize": (3, lambda: fp8.quantize(x, "tensor"), lambda: scaled(x, SIDE, SIDE)),
+        "`mxfp8` quantize": (3, lambda: fp8.quantize(x, "mxfp8"), None),
+        "`tile` dequantize": (3, lambda: fp8.dequantize(tiled, dtype=x.dtype), None),
+        **{f"Both ways, for `{name}`": (4, both_ways(name), None) for name in RECIPES[1:]},
     }
-    print(
-        "\n| Work | ms | TB/s | Of a copy's bandwidth | torch.compile, ms |\n|---|---|---|---|---|"
-    )
-    for work, (source, ours, theirs, target) in rows.items():
+    heading("Work", "ms", "TB/s", "Of a copy's bandwidth", "Of torch.compile's speed")
+    for work, (size, ours, theirs) in rows.items():
         copy, mine, *peer = milliseconds(*filter(None, (x.clone, ours, theirs)))
-        rate, limit = (source.nbytes + ours().nbytes) / mine / 1e9, 2 * x.nbytes / copy / 1e9
-        beside = f"{peer[0]:.3f}" if peer else ""
-        if peer and target:
-            beside += f": {verdict(peer[0] / mine, 1)}"
-        print(f"| {work} | {mine:.3f} | {rate:.2f} | {verdict(rate / limit, target)} | {beside} |")
+        rate, limit = size * x.numel() / mine / 1e9, 2 * x.nbytes / copy / 1e9
+        beside = f"{peer[0] / mine:.2f}" if peer else ""
+        print(f"| {work} | {mine:.3f} | {rate:.2f} | {rate / limit:.2f} | {beside} |")
     print(f"A device copy: {limit:.2f} TB/s")
 
 
 if __name__ == "__main__":
     fp8.show_config()
-    print(torch.cuda.get_device_name())
-    products()
+    print("A rehearsal: the figures mean nothing" if REHEARSING else torch.cuda.get_device_name())
     training()
+    serving()
     conversions()

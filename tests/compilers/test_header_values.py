@@ -14,6 +14,7 @@ from support.header import FLOATS, FORMATS, INTEGERS, SYCL_TYPES, Header, build
 from support.needs import shared
 
 SLOW = [pytest.param(compiler, marks=pytest.mark.slow) for compiler in ("icpx", "nvcc")]
+SLOW.append(pytest.param("nvcc on a GPU", marks=[pytest.mark.slow, pytest.mark.gpu]))
 SEED, OFFSET = 0xFEDCBA9876543210, 2**40 + 3
 
 

@@ -1,5 +1,6 @@
 """The kernels compile for real GPUs, with none present."""
 
+import functools
 import json
 import os
 import re
@@ -10,17 +11,19 @@ import pytest
 
 from support.needs import ROOT
 
-PRODUCTS = ("tile by block", "transposed", "mxfp8 product")
+NARROW = ("tile by block", "transposed", "mxfp8 product")
+WIDE = ("one token", "float32 tokens")
 
 
 def shared_memory(text):
     return max(map(int, re.findall(r"shared memory: (\d+)", text)))
 
 
-def assembly(target):
+@functools.cache
+def assembly(target, *labels):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONSAFEPATH": "1"}
-    command = [sys.executable, ROOT / "tests" / "support" / "compile_kernels.py", target]
+    command = [sys.executable, ROOT / "tests" / "support" / "compile_kernels.py", target, *labels]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -31,9 +34,12 @@ def test_nvidia(target):
         assert (f"cvt.rn.satfinite.{name}x2.f32" in ptx[label]) == (target == "sm_90")
         assert "ld.global.v4" in ptx[label]
     assert "satfinite" not in ptx["stochastic"]
-    for label in PRODUCTS:
+    for label in NARROW:
         hopper = r"wgmma\.mma_async\S+f32\.e4m3\.e4m3"
         assert re.search(hopper if target == "sm_90" else r"mma\.sync\S+f32\.f16\.f16", ptx[label])
+    for label in WIDE:
+        assert re.search(r"mma\S+f32\.bf16\.bf16", ptx[label])
+    for label in NARROW + WIDE:
         assert "cp.async" in ptx[label]  # the loads run ahead of the sums
         # The least that a card of each kind has.
         assert shared_memory(ptx[label]) <= (227 if target == "sm_90" else 99) << 10
@@ -41,12 +47,35 @@ def test_nvidia(target):
     for label, text in ptx.items():
         assert f".target {target}" in text
         assert not re.search(r"\.ftz|div\.(full|approx)", text), label
+    if target == "sm_90":
+        assert_lean(ptx)
+
+
+def assert_lean(kernels):
+    """Each thread of `quantize_both` takes its share of 128 by 128 elements, with no loop."""
+    # The most instructions for an element. Most of them go to each division, of which two differ.
+    once = dict.fromkeys(("both current", "both delayed", "both block", "columns alone"), 20)
+    twice = dict.fromkeys(("both rowwise", "both blockwise", "both mxfp8"), 2 * 14)
+    for label, most in (once | twice).items():
+        names = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@!?U?P\d+ )?([A-Z]+)", kernels[label])
+        elements = 128 * 128 // (32 * int(re.findall(r"warps: (\d+)", kernels[label])[-1]))
+        assert elements < len(names) - names.count("NOP") <= most * elements, label
+        assert re.findall(r"STACK:(\d+)", kernels[label]) == ["0"], label  # no spills
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_100"])
+def test_ada_and_blackwell_multiply_fp8_itself(target):
+    ptx = assembly(target, "tile by block", "one token", "both mxfp8")
+    assert re.search(r"mma\.sync\S+e4m3\.e4m3|tcgen05\.mma\S+f8f6f4", ptx["tile by block"])
+    assert "e4m3x2" in ptx["one token"]
+    assert ("cvt.rn.satfinite" in ptx["both mxfp8"]) == (target == "sm_100")
+    assert shared_memory(ptx["tile by block"] + ptx["one token"]) <= 99 << 10
 
 
 def test_amd():
     for label, text in assembly("gfx942").items():
         assert "gfx942" in text
-        assert ("v_mfma_f32" in text) == (label in PRODUCTS)
+        assert ("v_mfma_f32" in text) == (label in NARROW + WIDE)
         assert shared_memory(text) <= 64 << 10
         # Mode 3 keeps subnormals.
         assert set(re.findall(r"amdhsa_float_denorm_mode_32 (\d)", text)) == {"3"}, label

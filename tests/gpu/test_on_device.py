@@ -48,6 +48,22 @@ def test_a_cuda_graph_captures_a_layer(recipe):
     assert_same(step(graphed, x), step(layer, x))
 
 
+@pytest.mark.parametrize("recipe", ["current", "delayed", "rowwise", "blockwise", "mxfp8"])
+def test_a_step_never_waits(recipe, request):
+    layer = fp8.torch.Linear(512, 256, device="cuda", dtype=torch.bfloat16, recipe=recipe)
+    x = torch.randn(300, 512, device="cuda", dtype=torch.bfloat16)
+    step(layer, x)  # compiles
+    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+    torch.cuda.set_sync_debug_mode("error")
+    assert all(len(step(layer, x)) == 4 for _ in range(4))
+
+
+def test_a_cuda_graph_refuses_delayed_scaling():
+    layer, x = fp8.torch.Linear(64, 64, device="cuda", recipe="delayed"), torch.ones(64).cuda()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="stale"):
+        layer(x)
+
+
 def test_torchs_generator_seeds_stochastic_rounding():
     x, draws = torch.randn(1000, device="cuda"), []
     for seed in (1, 1, 2):

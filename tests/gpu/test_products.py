@@ -1,6 +1,5 @@
 """Products on a device, against float64 products of what the CPU quantizes."""
 
-import copy
 from functools import partial
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends import choose
-from fp8kit._backends.triton import cards
 
-from support.training import PRESETS, STOCHASTIC, normal
+from support import pretend
+from support.training import normal
 
 E5M2 = Scheme("e5m2")
 
@@ -23,6 +22,14 @@ def values(x):
         if isinstance(x, fp8.ScaledArray):
             x = fp8.dequantize(fp8.ScaledArray(x.data.cpu(), x.scale.cpu(), x.scheme))
         return x.cpu().double()
+
+
+def quantized(x, scheme, device):
+    """By the CPU, which is quicker than the interpreter."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choose, "forced", None)
+        q = fp8.quantize(x, scheme)
+    return fp8.ScaledArray(q.data.to(device), q.scale.to(device), q.scheme)
 
 
 def assert_near(actual, a, b, addend=0.0, kept_bits=9):
@@ -41,93 +48,106 @@ def spread(rows, depth, seed):
     return normal(rows, depth, seed=seed + 1) * steps
 
 
-@pytest.fixture(params=["without FP8", "with FP8"])
+@pytest.fixture(params=list(pretend.CARDS))
 def routes(request, device, monkeypatch):
-    """Which of torch's product and our kernel ran, on either kind of card."""
-    from fp8kit._backends.triton import tensor_cores
+    """Which way each product went, and the name of the card that is pretended."""
+    from fp8kit._backends.triton import tensor_cores, vendor
 
-    card = cards.Card()
-    if request.param == "with FP8":
-        card = cards.card_of(torch.device(device)) if device == "cuda" else cards.nvidia((9, 0))
-    if device == "cpu":
-        monkeypatch.setattr(torch, "_scaled_mm", _scaled_mm_on_a_cpu(torch._scaled_mm))
-        monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", _dot)
-        monkeypatch.setattr(
-            "fp8kit._backends.triton.constants._HARDWARE_FORMATS", ()
-        )  # the interpreter's conversions are wrong
-    monkeypatch.setattr(cards, "card_of", lambda _: card)
+    pretend.card(request.param, device, monkeypatch)
     taken = []
-    for name in ("_by_library", "_by_kernel"):
-        run = getattr(tensor_cores, name)
-        monkeypatch.setattr(
-            tensor_cores, name, lambda *a, name=name, run=run: taken.append(name[4:]) or run(*a)
-        )
-    yield taken, card
-    fp8._backends.triton.constants.device_encoding.cache_clear()
+
+    def note(module, name, route):
+        def noted(*arguments):
+            result = run(*arguments)
+            taken.extend([route] * (result is not None))
+            return result
+
+        run = getattr(module, name)
+        monkeypatch.setattr(module, name, noted)
+
+    note(vendor, "in_fp8", "vendor")
+    note(vendor, "in_bfloat16", "bf16")
+    note(tensor_cores, "_by_kernel", "ours")
+    note(tensor_cores, "_wide_by_narrow", "wide")
+    return taken, request.param
 
 
-def _scaled_mm_on_a_cpu(real):
-    def multiply(a, b, a_scale, b_scale, bias, out_dtype):
-        # On meta, torch checks the shapes, strides and types that CUDA asks for.
-        meta = [x if x is None else x.to("meta") for x in (a, b, a_scale, b_scale, bias)]
-        real(*meta, out_dtype=out_dtype)
-        assert (a.stride(1), b.stride(0), a.shape[1] % 16, b.shape[1] % 16) == (1, 1, 0, 0)
-        return (a.float() @ b.float() * a_scale * b_scale + (0 if bias is None else bias)).to(
-            out_dtype
-        )
-
-    return multiply
-
-
-def _dot(_, a, b, start, *options):
-    """The interpreter's own misreads FP8."""
-
-    def floats(x):
-        if x.data.itemsize > 1:
-            return x.data.astype(np.float32)
-        return fp8.Format.of(x.dtype.name).values[x.data].astype(np.float32)
-
-    return type(start)(floats(a) @ floats(b) + start.data, start.dtype.scalar)
+MX_BY_128 = Scheme(block=(1, 128), scale_format="e8m0fnu")
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "dtype", "route"),
-    [
-        ("tile", "block", "bfloat16", "kernel"),
-        ("tile", "tile", "float32", "kernel"),
-        ("block", "channel", "float16", "kernel"),
-        ("mxfp8", "mxfp8", "float64", "kernel"),
+    ("left", "right", "dtype", "ways"),
+    [  # on Ampere, Ada, Hopper and Blackwell
+        ("tile", "block", "bfloat16", "ours ours vendor ours"),
+        ("tile", "tile", "float32", "ours ours vendor ours"),
+        ("block", "tile", "float16", "ours ours ours ours"),  # 260 rows are no whole blocks
+        ("block", "channel", "float16", "ours ours ours ours"),
+        ("mxfp8", "mxfp8", "bfloat16", "bf16 bf16 bf16 vendor"),
+        ("mxfp8", "mxfp8", "float64", "bf16 bf16 bf16 bf16"),
+        (MX_BY_128, MX_BY_128, "float32", "bf16 ours vendor ours"),
         (
             Scheme("e5m2", (3, 64)),
             Scheme(block=(50, 96), scale_format="bfloat16"),
             "float32",
-            "kernel",
+            "ours " * 4,
         ),
-        (Scheme("binary8p4se", (1, 128)), Scheme("e2m1fn"), "float32", "kernel"),
-        (E5M2, "tensor", "float16", "library"),
-        ("channel", "channel", "bfloat16", "library"),
-        ("tensor", "channel", "bfloat16", "library"),
-        ("channel", "channel", "float32", "kernel"),
-        (E5M2, E5M2, "bfloat16", "kernel"),
-        (Scheme(block=(1, 20)), "tensor", "float32", None),
-        (Scheme(fp8.Format(4, 3, bias=-100)), "tensor", "float32", None),
+        (Scheme("binary8p4se", (1, 128)), Scheme("e2m1fn"), "float32", "ours " * 4),
+        (E5M2, "tensor", "float16", "ours vendor vendor vendor"),
+        ("channel", "channel", "bfloat16", "ours vendor vendor vendor"),
+        ("tensor", "channel", "bfloat16", "ours vendor vendor vendor"),
+        ("channel", "channel", "float32", "ours ours vendor ours"),
+        (E5M2, E5M2, "bfloat16", "ours " * 4),
+        (Scheme(block=(1, 20)), "tensor", "float32", ""),
+        (Scheme(fp8.Format(4, 3, bias=-100)), "tensor", "float32", ""),
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(270, 300, 144), (5, 384, 16)])
-def test_native_sums(left, right, dtype, route, rows, depth, columns, device, routes):
-    a = fp8.quantize(spread(rows, depth, 0).to(device), left)
-    b = fp8.quantize(spread(columns, depth, 2).to(device) / 64, right).T
-    bias = normal(columns).bfloat16()
-    product = fp8.matmul(a, b, accumulator="native", bias=bias.to(device), dtype=dtype)
-    assert (product.device.type, product.dtype) == (device, getattr(torch, dtype))
-    assert_near(product, a, b, bias.double())
+def test_native_sums(left, right, dtype, ways, device, routes):
     taken, card = routes
-    few_rows = card.has_fp8 and rows < 256 and right == "channel"
-    takes = "float8_e4m3fn" in card.library_formats and not few_rows
-    assert taken == ([] if not route else [route if takes else "kernel"])
+    for rows, depth, columns in [(260, 300, 128), (5, 384, 19)][: 1 + (card == "hopper")]:
+        a = quantized(spread(rows, depth, 0), left, device)
+        b = quantized(spread(columns, depth, 2) / 64, right, device).T
+        bias = normal(columns).bfloat16()
+        product = fp8.matmul(a, b, accumulator="native", bias=bias.to(device), dtype=dtype)
+        assert (product.device.type, product.dtype) == (device, getattr(torch, dtype))
+        assert_near(product, a, b, bias.double())
+    assert taken[:1] == ways.split()[list(pretend.CARDS).index(card) :][:1]
+    assert "vendor" not in taken[1:]  # it takes columns in multiples of 16
 
 
+@pytest.mark.parametrize("routes", ["hopper"], indirect=True)
+def test_the_vendor_takes_blocks_on_the_left(device, routes):
+    a = quantized(spread(256, 640, 0), "block", device)
+    b = fp8.quantize(spread(16, 640, 2).to(device), "tile").T
+    assert_near(fp8.matmul(a, b, accumulator="native"), a, b)
+    assert routes[0] == ["vendor"]
+
+
+@pytest.mark.parametrize("routes", ["ampere", "hopper"], indirect=True)
+@pytest.mark.parametrize(
+    ("shape", "scheme", "dtype"),
+    [
+        ((1, 2100), "channel", torch.bfloat16),
+        ((1100,), "block", torch.float16),
+        ((2, 3, 1056), "mxfp8", torch.float32),
+        ((70, 130), Scheme("e4m3fnuz"), torch.float32),
+    ],
+    ids=str,
+)
+def test_wide_activations_are_not_rounded(shape, scheme, dtype, device, routes):
+    x, bias = normal(*shape).to(device, dtype), normal(70).to(device)
+    w = quantized(spread(70, shape[-1], 2), scheme, device).T
+    product = fp8.matmul(x, w, accumulator="native", bias=bias)
+    assert_near(product, x, w, bias.cpu().double(), kept_bits=19)
+    x.view(-1)[0], x.view(-1)[-1] = torch.inf, torch.nan
+    product = fp8.matmul(x, w, accumulator="native").view(-1, 70)
+    assert product[-1].isnan().all()
+    assert not product[0].isfinite().any()
+    assert product[1:-1].isfinite().all()
+    assert routes[0] == ["wide"] * 2
+
+
+@pytest.mark.parametrize("routes", ["ampere", "hopper"], indirect=True)
 def test_layouts_batches_and_addends(device, routes):
     x, w = spread(1100, 130, 0).to(device), spread(70, 130, 2).to(device)
     start = normal(2, 1, 70)
@@ -170,24 +190,3 @@ def test_float32_keeps_its_bound_whatever_torch_is_set_to(
         product = fp8.matmul(a, b, accumulator=accumulator)
     assert product.dtype == torch.float32
     assert_near(product, a, b, kept_bits=24 - np.log2(a_shape[-1] + 8))
-
-
-@pytest.mark.parametrize("recipe", [*PRESETS, STOCHASTIC])
-def test_a_layer_trains_as_on_the_cpu(recipe, device, routes, monkeypatch):
-    torch.manual_seed(0)
-    layer, x = fp8.torch.Linear(144, 80, recipe=recipe), normal(2, 40, 144)
-    gradient, on_device = normal(2, 40, 80, seed=1), copy.deepcopy(layer).to(device)
-    # A device's generator would draw other seeds.
-    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.arange(3, device=device))
-
-    def train(layer, x):
-        for size in (1, 0.5):
-            y = layer(scaled := (x * size).requires_grad_())
-            found = torch.autograd.grad(y, (scaled, *layer.parameters()), gradient.to(x.device))
-        return [each.cpu() for each in (y, *found)]
-
-    actual = train(on_device, x.to(device))
-    assert len(routes[0]) == 6
-    monkeypatch.setattr(choose, "forced", None)
-    for ours, theirs in zip(actual, train(layer, x), strict=True):
-        assert (ours - theirs).norm() < 1e-3 * theirs.norm()  # one wrong scale or seed gives 3e-2

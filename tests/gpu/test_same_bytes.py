@@ -11,7 +11,7 @@ import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends.triton import cards
 
-from support import inputs, oracle, roundings
+from support import inputs, oracle, pretend, roundings
 from support.compare import assert_same_bytes
 from support.tensors import to_torch, to_words
 
@@ -210,16 +210,7 @@ def test_layouts_out_and_gradients(device):
 def test_with_and_without_the_hardware_conversion(name, has_fp8, device, monkeypatch):
     format = fp8.Format.of(name)
     if device == "cpu":
-        # The interpreter's own FP8 conversion is wrong. This one does what PTX specifies.
-        def satfinite(values, *_):
-            codes = values.clip(-format.max, format.max).astype(format.dtype).view(np.uint8)
-            return np.where(np.isnan(values), np.uint8(0x7F), codes)
-
-        def fma(_, a, b, c):  # and its fma rounds twice
-            return type(c)(np.float32(np.float64(a.data) * b.data + c.data), c.dtype.scalar)
-
-        monkeypatch.setattr("triton.runtime.interpreter._convert_float", satfinite)
-        monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_fma", fma)
+        pretend.exact_instructions(monkeypatch)
     elif torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
         has_fp8 = False
     monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(has_fp8))

@@ -4,7 +4,9 @@ It is a program because Triton cannot compile in a process that uses its interpr
 """
 
 import json
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -12,25 +14,33 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fp8kit as fp8
-from fp8kit._backends.triton import backend, cards
+from fp8kit._backends.libraries import adopt
+from fp8kit._backends.protocol import BothWays, Delay
+from fp8kit._backends.triton import backend, cards, launch, sides, training, vendor
+from fp8kit._ops.scaled_array import parts_of
+from fp8kit.torch import Recipe
+from fp8kit.torch._training import operands
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-CARDS = {
-    "sm_80": cards.nvidia((8, 0)),
-    "sm_90": cards.nvidia((9, 0)),
-    "gfx942": cards.amd("gfx942"),
-}
+TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 89, 90, 100)}
+CARDS = {name: cards.nvidia(divmod(target.arch, 10), (12, 8)) for name, target in TARGETS.items()}
+TARGETS["gfx942"], CARDS["gfx942"] = GPUTarget("hip", "gfx942", 64), cards.amd("gfx942")
 X = torch.empty(1024, 1024, dtype=torch.bfloat16)
 TILE, BLOCK, MX = (fp8.quantize(X.zero_(), name) for name in ("tile", "block", "mxfp8"))
+SIDE = sides.side_of(parts_of(MX), transposed=False)
+PRESETS = ("current", "delayed", "rowwise", "blockwise", "mxfp8")
 NATIVE = {"accumulator": "native"}
 CALLS = {
     "tile by block": lambda: fp8.matmul(TILE, BLOCK.T, **NATIVE, bias=X[0], dtype="bfloat16"),
     "transposed": lambda: fp8.matmul(BLOCK.T, TILE.T, **NATIVE),
-    "mxfp8 product": lambda: fp8.matmul(MX, MX.T, **NATIVE, dtype="float16"),
+    "mxfp8 product": lambda: fp8.matmul(MX, TILE.T, **NATIVE, dtype="float16"),
+    "one token": lambda: fp8.matmul(X[:1], BLOCK.T, **NATIVE, bias=X[0], dtype="bfloat16"),
+    "float32 tokens": lambda: fp8.matmul(X.float(), MX.T, **NATIVE),
+    "scale layouts": lambda: (
+        vendor._swizzled(SIDE),
+        vendor._as_floats(SIDE, (1024, 32), (1, 1024)),
+    ),
+    "history": lambda: training.advance(torch.ones(2, 3, 1024), torch.ones(3, 2).unbind()),
+    "stochastic both": lambda: both_ways(Recipe.of("rowwise", input_rounding="stochastic")),
     "columns": lambda: fp8.quantize(X, fp8.Scheme(block=(128, 1))),
     "e4m3fn": lambda: fp8.cast(X, "e4m3fn"),
     "e5m2": lambda: fp8.cast(X, "e5m2"),
@@ -42,9 +52,22 @@ CALLS = {
     "batched": lambda: fp8.quantize(X.view(4, 256, 1024), fp8.Scheme(block=(3, 5, 24))),
     "dequantize": lambda: fp8.dequantize(fp8.quantize(X, "block"), dtype="float16"),
 } | {name: lambda name=name: fp8.quantize(X, name) for name in ("tensor", "tile", "mxfp8")}
+CALLS |= {f"both {name}": lambda name=name: both_ways(Recipe.of(name)) for name in PRESETS}
+CALLS["both block"] = lambda: both_ways(Recipe.of("blockwise"), role=1)
+CALLS["columns alone"] = lambda: both_ways(Recipe.of("blockwise"), wanted=[True])
 
 
-def compile_all(name):
+def both_ways(recipe, role=0, wanted=(False, True)):
+    quantizer = operands.quantizers(recipe._key)[role]
+    ways = [
+        quantizer.parts(*quantizer.allocate(X, way), way) if way in wanted else None
+        for way in (False, True)
+    ]
+    delay = Delay(torch.ones(1), True, torch.ones(1)) if recipe.history else None
+    quantizer.fill(adopt(X), torch.tensor(1), BothWays(quantizer.by_rows, *ways, delay))
+
+
+def compile_all(name, labels):
     """The compiled kernels of each call."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -58,18 +81,60 @@ def compile_all(name):
         lambda *arguments, **named: compiled.append(kernel.warmup(*arguments, grid=grid, **named))
     )
     cards.card_of = lambda _: CARDS[name]
-    for module in (fp8._ops.casts, fp8._ops.scaling, fp8._ops.matmul):
+    for module in (fp8._ops.casts, fp8._ops.scaling, fp8._ops.matmul, operands):
         module.backend_for = lambda _: backend.TRITON
-    for label, call in CALLS.items():
-        call()
+    for label in labels or CALLS:
+        CALLS[label]()
         yield label, compiled.copy()
         compiled.clear()
 
 
+def machine_code(kernel):
+    """Its instructions, and the registers and stack that it uses."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+
+
+def describe(kernel, target):
+    if target == "gfx942":
+        text = kernel.asm["amdgcn"]
+    else:
+        text = kernel.asm["ptx"] + (machine_code(kernel) if kernel.name == "quantize_both" else "")
+    return f"{text}\nshared memory: {kernel.metadata.shared}\nwarps: {kernel.metadata.num_warps}"
+
+
+def require_launchers_to_tell_kernels_apart():
+    """Arguments that a `Launcher` takes to be of one kind are so for Triton too."""
+    kernel, seen = training.training_kernels.advance, {}
+    binder = kernel.device_caches[0][-1]
+    arrays = [x[start:] for x in (torch.ones(9), torch.ones(9).int()) for start in (0, 1, 4)]
+    for number in (
+        0,
+        1,
+        2,
+        16,
+        17,
+        48,
+        2**31 - 16,
+        2**31,
+        2**31 + 1,
+        2**40,
+        -(2**31),
+        -(2**31) - 1,
+    ):
+        for x in arrays:
+            arguments = x, x, None, (x, number), number
+            theirs = binder(*arguments, STEP=8)[1]
+            assert seen.setdefault(launch._kind(arguments), theirs) == theirs
+
+
 if __name__ == "__main__":
-    language = "amdgcn" if sys.argv[1] == "gfx942" else "ptx"
-    assembly = {
-        label: "\n".join(f"{k.asm[language]}\nshared memory: {k.metadata.shared}" for k in kernels)
-        for label, kernels in compile_all(sys.argv[1])
-    }
-    json.dump(assembly, sys.stdout)
+    target, *labels = sys.argv[1:]
+    compiled = compile_all(target, labels)
+    texts = {label: "\n".join(describe(k, target) for k in kernels) for label, kernels in compiled}
+    if target == "sm_90":
+        require_launchers_to_tell_kernels_apart()
+    json.dump(texts, sys.stdout)

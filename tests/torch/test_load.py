@@ -312,3 +312,12 @@ def test_bad_arguments_and_a_missing_extra(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[models\]"):
         load(llama)
+
+
+def test_a_model_goes_to_the_device_named(tmp_path):
+    write(tmp_path / "wide", "MixtralForCausalLM", ARCHITECTURES["MixtralForCausalLM"])
+    checkpoint.quantize(tmp_path / "wide", tmp_path / "fp8")
+    model = load(tmp_path / "fp8", device="meta")
+    assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {"meta"}
+    with pytest.raises(ValueError, match="device 'cuda:99' cannot be used"):
+        load("not/fetched", device="cuda:99")

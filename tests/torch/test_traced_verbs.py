@@ -204,6 +204,10 @@ def samples():
     yield "linear", (x[None], x, x[:, 0], recipe, None, None, None, torch.float32, True, False)
     rest = recipe, None, None, None, None, torch.float32, torch.bfloat16
     yield "linear_backward", (x[None, :, :5], None, None, x, None, *rest)
+    yield "quantize_operand", (x[None], recipe, 0, True, True, None, None, None, [])
+    operand = torch.ops.fp8kit.quantize_operand(x, recipe, 0, True, False, None, None, None, [])[:2]
+    shape = [1, len(x), len(x)]
+    yield "multiply_operands", (*operand, *operand, None, recipe, 0, shape, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("name", "arguments"), list(samples()))

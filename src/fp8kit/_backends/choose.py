@@ -32,6 +32,11 @@ def backend_for(operand: Operand) -> Backend:
     return _portable()
 
 
+def uses_triton(operand: Operand) -> bool:
+    """Whether Triton's kernels take an array, without importing them if they do not."""
+    return type(backend_for(operand)).__name__ == "Triton"
+
+
 @functools.cache
 def _portable() -> Backend:
     from fp8kit._backends.portable.backend import PORTABLE

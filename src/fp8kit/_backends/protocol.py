@@ -71,6 +71,35 @@ class Parts(NamedTuple):
         return geometry.block_shape(self.scheme, self.shape) if self.scheme else self.shape
 
 
+class Delay(NamedTuple):
+    """What delayed scaling takes a matrix's scale from. Both arrays hold one float32.
+
+    Attributes:
+        peak: The largest amax of earlier steps. If it is 0, the matrix's own amax stands in.
+        is_filled: True only if the peak is known not to be 0.
+        amax: Receives the matrix's own amax. If that is Inf or NaN, the scale is NaN.
+    """
+
+    peak: Array
+    is_filled: bool
+    amax: Array
+
+
+class BothWays(NamedTuple):
+    """Room for a matrix that enters two products, each of which sums over one of its axes.
+
+    Attributes:
+        rows: Quantized by `scheme`, with C-ordered data. None if it is not wanted.
+        columns: Likewise, by that scheme with its block transposed. It has the matrix's shape too,
+            in Fortran order if the back end `wants_k_contiguous`.
+    """
+
+    scheme: Scheme
+    rows: Parts | None
+    columns: Parts | None
+    delay: Delay | None = None
+
+
 class Library(Protocol):
     """One kind of array."""
 
@@ -133,6 +162,9 @@ class Backend(Protocol):
     Results are C-ordered arrays of the first operand's library, and hold the type `result`.
     """
 
+    # Whether its products copy an operand whose neighbours in memory do not lie along K.
+    wants_k_contiguous: bool
+
     def encode(
         self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
     ) -> Array:
@@ -159,6 +191,12 @@ class Backend(Protocol):
         scale: Array | None,
     ) -> Parts:
         """Codes, stored as `result`, and scales. A `scale` from `round_scales` is used as it is."""
+
+    def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
+        """Fill `target` while reading x as seldom as can be, or return False and do nothing.
+
+        The bytes are those of `quantize`, except that a block whose scale is NaN may hold any codes.
+        """
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         """Each element times its block's scale. `x` must have a scheme."""

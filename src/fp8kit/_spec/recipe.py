@@ -122,6 +122,11 @@ def recipe_from_key(key: str) -> Recipe:
     return Recipe(*map(scheme_from_key, schemes), **options, history=history)
 
 
+def is_stochastic(key: str, role: int) -> bool:
+    """Whether a role of a recipe's key rounds stochastically, in a way that Dynamo can trace."""
+    return "stochastic" in key.rpartition("[")[2].split(",")[role]
+
+
 def _require_usable(role: str, scheme: Scheme, history: int) -> None:
     if scheme.block and set(scheme.block[:-2]) - {1}:
         raise ValueError(f"the {role} is a matrix, so its block cannot be {scheme.block}")

@@ -52,13 +52,17 @@ def build(compiler, folder):
     """The program, and the environment that it runs in."""
     types = ", ".join(SYCL_TYPES.get(format) or spell(*format._fields) for format in FORMATS)
     (folder / "formats.hpp").write_text(f"#define FORMATS {types}\n")
+    compiler, _, device = compiler.partition(" on a ")
+    if device:
+        tool("nvidia-smi")
     path, environment = Path(tool(compiler)), dict(os.environ)
     if compiler == "icpx":
         options = [*STRICT, "-O1", "-fsycl", HERE / "sycl.cpp"]
         environment["LD_LIBRARY_PATH"] = str(path.parents[1] / "lib")
     elif compiler == "nvcc":
         options = ["-std=c++17", "-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
-        options += [f"-I{fp8.get_include()}", "-arch=sm_80", "-x", "cu", HERE / "cuda.cpp"]
+        options += [f"-I{fp8.get_include()}", "-x", "cu", HERE / "cuda.cpp"]
+        options += ["-arch=native", "-DON_DEVICE"] if device else ["-arch=sm_80"]
     else:
         options = [*STRICT, "-O1", "-fno-exceptions", HERE / "host.cpp"]
     program = folder / "program"

@@ -55,11 +55,6 @@ def is_mutating(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
-def scaled_mm(*operands: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The vendor's FP8 product. The operands are two matrices, and then their scales."""
-    return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype)  # type: ignore[misc]
-
-
 # Modules and process groups
 
 # A module's own dictionaries, since its `__getattr__` takes as long as a small product.

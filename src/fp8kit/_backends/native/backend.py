@@ -9,7 +9,7 @@ from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native import _core, product
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
 from fp8kit._backends.native.matrices import Floats, Matrices
-from fp8kit._backends.protocol import NO_RANDOM, Array, Library, Operand, Parts, Random
+from fp8kit._backends.protocol import NO_RANDOM, Array, BothWays, Library, Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
@@ -22,6 +22,8 @@ _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 class Native:
     """Allocates results and runs the core on them."""
+
+    wants_k_contiguous = False
 
     def encode(
         self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
@@ -65,6 +67,9 @@ class Native:
         if scale is None:
             scale = library.publish(chosen, x.array)
         return Parts(Operand(data, scheme.format, library), scale, scheme)
+
+    def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
+        return False
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         assert x.scheme is not None

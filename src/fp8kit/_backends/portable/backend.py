@@ -7,7 +7,7 @@ from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native.backend import NATIVE, host_floats
 from fp8kit._backends.portable import codes, numbers, philox, scaling
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
-from fp8kit._backends.protocol import Array, Operand, Parts, Random
+from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
@@ -18,6 +18,8 @@ from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 class Portable:
     """Reads operands as integer words, computes on those, and views the result as its type."""
+
+    wants_k_contiguous = False
 
     def encode(
         self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
@@ -68,6 +70,9 @@ class Portable:
         elements = _encoded(numbers.to_float32(quotient), cast, random, x)
         data = _stored(select(divisor.nan, 0, elements), result, x, None)
         return Parts(Operand(data, scheme.format, x.library), scale, scheme)
+
+    def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
+        return False
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         assert x.scheme is not None

@@ -6,19 +6,22 @@ import torch
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.native.backend import NATIVE, host_floats
-from fp8kit._backends.protocol import Array, Operand, Parts, Random
-from fp8kit._backends.triton import cards, constants, kernels, tensor_cores
+from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
+from fp8kit._backends.triton import cards, constants, kernels, tensor_cores, training
+from fp8kit._backends.triton.launch import launcher, zeros
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
-from fp8kit._spec.elements import INTEGERS, Element
+from fp8kit._spec.elements import FLOATS, INTEGERS, Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 
 class Triton:
     """Allocates results and launches kernels on the current stream."""
+
+    wants_k_contiguous = True
 
     def encode(
         self, x: Operand, cast: Cast, random: Random, result: Element, out: Array | None
@@ -76,6 +79,9 @@ class Triton:
         _narrow(x, out, cast, random, tiles, words_of(scale), GIVEN=given, **types)
         return Parts(Operand(out, scheme.format, TORCH), scale, scheme)
 
+    def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
+        return training.quantize_both(x, cast, random, target)
+
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         assert x.scheme is not None
         out = _result(x.data, result, out)
@@ -96,19 +102,24 @@ class Triton:
     ) -> Array:
         if isinstance(summation, Emulation):
             return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
-        addends = [self._floats(Parts(x), a.data) for x in (initial, bias) if x is not None]
-        sums = None
+        addends, sums = [x for x in (initial, bias) if x is not None], None
         if summation == "native":
-            fused = [tuple(x.shape) for x in addends] in ([], [shape[-1:]])
-            row = addends[0].contiguous() if fused and addends else None
+            fused = [tuple(x.array.shape) for x in addends] in ([], [shape[-1:]])
+            row = self._row(addends[0], a.data) if fused and addends else None
             sums = tensor_cores.multiply(self, a, b, row, result if fused else "float32")
             if fused and sums is not None:
                 return sums
         if sums is None:
             sums = TORCH.dot(self._floats(a, a.data), self._floats(b, a.data))
         for addend in addends:
-            sums += addend
+            sums += self._floats(Parts(addend), a.data)
         return sums.to(dtype_for(result))
+
+    def _row(self, x: Operand, like: Operand) -> Operand:
+        """A bias as contiguous floats on the device of `like`, which it usually is already."""
+        if x.library is TORCH and x.array.device == like.array.device and x.element in FLOATS:
+            return Operand(x.array.detach().contiguous(), x.element, TORCH)
+        return Operand(self._floats(Parts(x), like).contiguous(), "float32", TORCH)
 
     def _floats(self, x: Parts, like: Operand) -> Array:
         """x's values in float32, on the device of `like`."""
@@ -149,7 +160,7 @@ def _tiling(shape: Shape, scheme: Scheme, fuse: bool, size: int = TILE) -> Tilin
 
 def _measure(x: Operand, scale: torch.Tensor, scheme: Scheme) -> None:
     """Fill `scale` in a pass of its own. Larger tiles there mean fewer atomic operations."""
-    amax = torch.zeros(scale.shape, dtype=torch.int32, device=scale.device)
+    amax = zeros(scale.numel(), scale.device)
     tiles = _tiling(tuple(x.array.shape), scheme, False, 8 * TILE)
     _launch(kernels.measure, tiles, x.array, amax, SOURCE=constants.stored(x.element))
     _make_scales(Operand(amax, "float32", TORCH), scale, scheme, False)
@@ -189,10 +200,10 @@ def _narrow(
         _source(x),
         words_of(out),
         scales,
-        random=pointer,
-        seed=(seed + 2**63) % 2**64 - 2**63,
-        counter=offset // 8,
-        skipped=offset % 8,
+        pointer,
+        (seed + 2**63) % 2**64 - 2**63,
+        offset // 8,
+        offset % 8,
         SOURCE=constants.stored(x.element),
         CAST=constants.device_encoding(cast, cards.card_of(out.device).has_fp8),
         RANDOM=kind,
@@ -221,13 +232,10 @@ def _widen(
     )
 
 
-def _launch(kernel: Any, tiles: Tiling, source: torch.Tensor, *others: Any, **named: Any) -> None:
-    if tiles.programs:
-        with torch.cuda.device_of(source):
-            options = {"num_warps": tiles.warps, "enable_fp_fusion": False}
-            kernel[(tiles.programs,)](
-                source, *others, sizes=tiles.sizes, TILE=tiles.tile, **named, **options
-            )
+def _launch(kernel: Any, tiles: Tiling, *arguments: Any, **constants: Any) -> None:
+    launcher(kernel, tiles.warps, TILE=tiles.tile, **constants)(
+        tiles.programs, *arguments, tiles.sizes
+    )
 
 
 TRITON = Triton()

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.encoding import Encoding, encoding
+from fp8kit._spec.format import Format
 from fp8kit._spec.scale_types import STORED_AS
 from fp8kit._spec.scheme import Scheme
 
 _HARDWARE_FORMATS = ("float8_e4m3fn", "float8_e5m2")
+
+
+def hardware_name(format: Format) -> str:
+    """Triton's name for a format that NVIDIA's cards have instructions for, or else ""."""
+    return format.name_in("triton") if format._canonical_name in _HARDWARE_FORMATS else ""
 
 
 def _float32_bits(value: float) -> int:
@@ -77,12 +83,12 @@ def device_encoding(cast: Cast, has_fp8: bool) -> DeviceEncoding:
     """The constants of a cast, on a GPU with or without exact FP8 conversions."""
     format = cast.format
     ordinary = cast.rounding == "nearest_even" and cast.max_code == format._max_code
-    in_hardware = has_fp8 and ordinary and format._canonical_name in _HARDWARE_FORMATS
+    hardware = hardware_name(format) if has_fp8 and ordinary else ""
     # The hardware always saturates.
-    limited = in_hardware and cast.overflow == "nonfinite"
+    limited = hardware and cast.overflow == "nonfinite"
     return DeviceEncoding(
         **vars(encoding(cast)),
-        hardware=format.name_in("triton") if in_hardware else "",
+        hardware=hardware,
         largest_inside=_float32_bits(format.max) if limited else FLOATS["float32"].max_code,
     )
 

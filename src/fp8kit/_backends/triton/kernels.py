@@ -14,7 +14,13 @@ from fp8kit._backends.triton.numbers import (
     write,
 )
 from fp8kit._backends.triton.rounding import encode_any, encode_inside, generate
-from fp8kit._backends.triton.scales import choose, divide, keep_finite, multiply
+from fp8kit._backends.triton.scales import (
+    choose,
+    divide_by,
+    keep_finite,
+    multiply,
+    prepare_division,
+)
 
 
 @triton.jit
@@ -59,11 +65,11 @@ def narrow(
     source: tl.tensor,
     target: tl.tensor,
     scales: tl.tensor,
-    sizes: tl.tuple,
     random: tl.tensor,
     seed: tl.int64,
     counter: tl.int64,
     skipped: tl.int32,
+    sizes: tl.tuple,
     TILE: tl.constexpr,
     SOURCE: tl.constexpr,
     CAST: tl.constexpr,
@@ -91,7 +97,8 @@ def narrow(
             word = choose(_amax(value), SCALING, SCALE)
             tl.store(scales + scale_at, word, has_scale)
         scale = read(word, SCALE, False)
-        quotient = divide(value, scale, SCALE, CAST.hardware != "" and not GIVEN)
+        FUSED: tl.constexpr = CAST.hardware != "" and not GIVEN
+        quotient = divide_by(value, prepare_division(scale, SCALE, FUSED), SCALE, FUSED)
         if GIVEN:
             quotient = keep_finite(quotient, value)
         value = tl.where(magnitude_of(scale) > INFINITY, 0.0, quotient)

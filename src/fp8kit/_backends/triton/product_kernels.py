@@ -1,9 +1,21 @@
-"""The kernels of a product on tensor cores. Both factors have a row for each output, along K."""
+"""The kernels of a product on tensor cores. Both factors have a row for each output, along K.
+
+A factor's `blocks` are its scales' strides across rows and along K, then a block's size along each.
+"""
 
 import triton
 import triton.language as tl
 
-from fp8kit._backends.triton.numbers import QUIET_NAN, bits_of, float_of, write
+from fp8kit._backends.triton.numbers import (
+    INFINITY,
+    QUIET_NAN,
+    bits_of,
+    decode,
+    float_of,
+    magnitude_of,
+    read,
+    write,
+)
 
 
 @triton.jit
@@ -13,42 +25,86 @@ def gather(
     rows: tl.tensor,
     depth: tl.tensor,
     padded: tl.tensor,
-    row_stride: tl.tensor,
-    stride: tl.tensor,
+    strides: tl.tuple,
     SIDE: tl.constexpr,
 ) -> None:
     """Copy a matrix of any layout into contiguous rows that end in zeros."""
     across = tl.cdiv(padded, SIDE)
     y = (tl.program_id(0) // across).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
     x = (tl.program_id(0) % across).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
-    words = tl.load(source + y * row_stride + x * stride, (y < rows) & (x < depth), other=0)
+    words = tl.load(source + y * strides[0] + x * strides[1], (y < rows) & (x < depth), other=0)
     tl.store(target + y * padded + x, words, (y < rows) & (x < padded))
 
 
 @triton.jit
+def arrange_scales(
+    source: tl.tensor,
+    target: tl.tensor,
+    shape: tl.tuple,
+    depth: tl.tensor,
+    strides: tl.tuple,
+    target_strides: tl.tuple,
+    SCALE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Copy scales into float32 of another layout, whose rows may be longer than `depth`."""
+    at = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
+    y, x = at // shape[1], at % shape[1]
+    words = tl.load(source + y * strides[0] + x * strides[1], (y < shape[0]) & (x < depth), other=0)
+    place = target + y * target_strides[0] + x * target_strides[1]
+    tl.store(place, read(words, SCALE, False), y < shape[0])
+
+
+@triton.jit
+def swizzle(
+    source: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+) -> None:
+    """Lay out one tile of 128 by 4 byte scales as Blackwell's tensor cores read it."""
+    tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(depth, 4)
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, 4)[None, :]
+    y, x = tile // across * ROWS + row, tile % across * 4 + column
+    words = tl.load(source + y * strides[0] + x * strides[1], (y < rows) & (x < depth), other=0)
+    tl.store(target + tile * (4 * ROWS) + row % 32 * 16 + row // 32 * 4 + column, words)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, bias: tl.tensor, column: tl.tensor, BIAS: tl.constexpr, TARGET: tl.constexpr
+) -> tl.tensor:
+    """The words of the result, from its float32 sums."""
+    if BIAS is not None:
+        total += read(tl.load(bias + column), BIAS, False)
+    return write(float_of(tl.where(total != total, QUIET_NAN, bits_of(total))), TARGET, False)
+
+
+@triton.jit(do_not_specialize=["rows"])
 def multiply(
     a: tl.tensor,
     b: tl.tensor,
     target: tl.tensor,
     bias: tl.tensor,
     a_scales: tl.tensor,
+    a_blocks: tl.tuple,
     b_scales: tl.tensor,
-    rows: tl.tensor,
+    b_blocks: tl.tuple,
+    rows: tl.int64,
     columns: tl.tensor,
     depth: tl.tensor,
-    a_blocks: tl.tuple,
-    b_blocks: tl.tuple,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     ONE_B_SCALE: tl.constexpr,
+    A_SCALE: tl.constexpr,
+    B_SCALE: tl.constexpr,
+    BIAS: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> None:
-    """After every `STEP` products, the tensor cores' sum is scaled and added to a float32 total.
-
-    Scales are float32, with a row for each block along K. A factor's blocks are given as the length
-    of those rows, a block's size along them, and its size along K in steps.
-    """
+    """After every `STEP` products, the tensor cores' sum is scaled and added to a float32 total."""
     # Programs that run together share 16 bands of a and few of b, which stay in the L2 cache.
     down, across = tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH)
     first, within = tl.program_id(0) // (16 * across) * 16, tl.program_id(0) % (16 * across)
@@ -63,21 +119,121 @@ def multiply(
     row, column = tl.minimum(y, rows - 1), tl.minimum(x, columns - 1)
     a += row[:, None] * depth + k[None, :]
     b += column[None, :] * depth + k[:, None]
-    a_scales += row // a_blocks[1]
-    b_scales += (left if ONE_B_SCALE else column) // b_blocks[1]
+    a_scales += row // a_blocks[2] * a_blocks[0]
+    b_scales += (left if ONE_B_SCALE else column) // b_blocks[2] * b_blocks[0]
 
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for step in range(depth // STEP):
-        a_scale = tl.load(a_scales + (step // a_blocks[2]).to(tl.int64) * a_blocks[0])
-        b_scale = tl.load(b_scales + (step // b_blocks[2]).to(tl.int64) * b_blocks[0])
+    for start in range(0, depth, STEP):
+        a_word = tl.load(a_scales + (start // a_blocks[3]).to(tl.int64) * a_blocks[1])
+        b_word = tl.load(b_scales + (start // b_blocks[3]).to(tl.int64) * b_blocks[1])
+        a_scale, b_scale = read(a_word, A_SCALE, False), read(b_word, B_SCALE, False)
         scale = (a_scale * b_scale)[:, None] if ONE_B_SCALE else a_scale[:, None] * b_scale[None, :]
         partial = tl.dot(tl.load(a), tl.load(b))
         total = tl.fma(partial, tl.broadcast_to(scale, partial.shape), total)
         a += STEP
         b += STEP
 
-    if bias is not None:
-        total += tl.load(bias + column)[None, :]
-    total = float_of(tl.where(total != total, QUIET_NAN, bits_of(total)))
     inside = (y < rows)[:, None] & (x < columns)[None, :]
-    tl.store(target + y[:, None] * columns + x[None, :], write(total, TARGET, False), inside)
+    words = _finish(total, bias, column[None, :], BIAS, TARGET)
+    tl.store(target + y[:, None] * columns + x[None, :], words, inside)
+
+
+@triton.jit
+def _top_half(bits: tl.tensor) -> tl.tensor:
+    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _dot_wide(
+    codes: tl.tensor, words: tl.tensor, SOURCE: tl.constexpr, CODE: tl.constexpr
+) -> tl.tensor:
+    """Elements times activations, neither rounded. Without a `CODE`, the card widens the codes."""
+    HALF: tl.constexpr = tl.float16 if SOURCE.name == "float16" else tl.bfloat16
+    if CODE is None:
+        weights = codes.to(HALF)
+    elif SOURCE.name == "float16":
+        weights = decode(codes.to(tl.int32), CODE).to(HALF)
+    else:
+        weights = _top_half(bits_of(decode(codes.to(tl.int32), CODE)))
+    if SOURCE.name != "float32":
+        partial = tl.dot(weights, words.to(HALF, bitcast=True))
+    else:
+        # A float32 is the exact sum of three bfloat16 values. Inf and NaN go into the first alone.
+        value = float_of(words)
+        first = tl.where(magnitude_of(value) > INFINITY, QUIET_NAN, words & -0x10000)
+        rest = tl.where(magnitude_of(value) < INFINITY, value - float_of(first), 0.0)
+        last = rest - float_of(bits_of(rest) & -0x10000)
+        partial = tl.dot(weights, _top_half(bits_of(last)))
+        partial = tl.dot(weights, _top_half(bits_of(rest)), partial)
+        partial = tl.dot(weights, _top_half(first), partial)
+    return partial
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_wide(
+    inputs: tl.tensor,
+    codes: tl.tensor,
+    target: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tuple,
+    rows: tl.int64,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    share: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    SOURCE: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE: tl.constexpr,
+    BIAS: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> None:
+    """Wide rows times codes, over one `share` of K. `target` has a matrix for each share.
+
+    The tile is held transposed, since tensor cores want their left operand to be the larger.
+    """
+    down, across = tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH)
+    program = tl.program_id(0).to(tl.int64)
+    y = program % down * HEIGHT + tl.arange(0, HEIGHT)
+    x = program // down % across * WIDTH + tl.arange(0, WIDTH)
+    split, column = program // down // across, tl.minimum(x, columns - 1)
+    scales += column // blocks[2] * blocks[0]
+
+    total = tl.zeros((WIDTH, HEIGHT), tl.float32)
+    first = split.to(tl.int32) * share
+    for start in range(first, tl.minimum(first + share, depth), STEP):
+        k = tl.multiple_of(start, STEP) + tl.arange(0, STEP)
+        weights = tl.load(
+            codes + column[:, None] * depth + k[None, :], k[None, :] < depth, other=0.0
+        )
+        present = (k[:, None] < depth) & (y[None, :] < rows)
+        words = tl.load(inputs + y[None, :] * depth + k[:, None], present, other=0)
+        scale = read(tl.load(scales + (start // blocks[3]).to(tl.int64) * blocks[1]), SCALE, False)
+        partial = _dot_wide(weights, words, SOURCE, CODE)
+        total = tl.fma(partial, tl.broadcast_to(scale[:, None], partial.shape), total)
+
+    inside = (y < rows)[None, :] & (x < columns)[:, None]
+    words = _finish(total, bias, column[:, None], BIAS, TARGET)
+    tl.store(target + (split * rows + y[None, :]) * columns + x[:, None], words, inside)
+
+
+@triton.jit
+def add_splits(
+    sums: tl.tensor,
+    target: tl.tensor,
+    bias: tl.tensor,
+    splits: tl.tensor,
+    size: tl.tensor,
+    columns: tl.tensor,
+    STEP: tl.constexpr,
+    BIAS: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> None:
+    """Add the sums over each share of K, in order, so that the result is the same every time."""
+    at = tl.program_id(0) * STEP + tl.arange(0, STEP)
+    total = tl.zeros((STEP,), tl.float32)
+    for split in range(splits):
+        total += tl.load(sums + split * size + at, at < size, other=0.0)
+    tl.store(target + at, _finish(total, bias, at % columns, BIAS, TARGET), at < size)

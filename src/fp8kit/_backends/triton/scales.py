@@ -48,28 +48,41 @@ def _reciprocal(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide(
-    value: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr, FUSED: tl.constexpr
+def prepare_division(scale: tl.tensor, TYPE: tl.constexpr, FUSED: tl.constexpr) -> tl.tuple:
+    """The three numbers that `divide_by` needs of each scale, where it needs that many."""
+    if TYPE.powers_of_two:  # the reciprocal of a power of two is exact
+        divisor = _reciprocal(scale), scale, scale
+    elif FUSED:
+        # Both sides are scaled so that nothing underflows. The signs are such that -0 stays -0.
+        power = float_of((254 << 23) - (bits_of(scale) & INFINITY))
+        divisor = scale * power, _reciprocal(scale * power) * -1.0, power * -1.0
+    else:
+        divisor = scale, scale, scale
+    return divisor
+
+
+@triton.jit
+def divide_by(
+    value: tl.tensor, divisor: tl.tuple, TYPE: tl.constexpr, FUSED: tl.constexpr
 ) -> tl.tensor:
     """The correctly rounded quotient, which `/` is not.
 
     `FUSED` is three times as fast. It needs a normal scale and a finite quotient, and of a quotient
     below 2^-100 it gets only the sign and the smallness right.
     """
-    if TYPE.powers_of_two:  # the reciprocal of a power of two is exact
-        quotient = value * _reciprocal(scale)
+    first = tl.broadcast_to(divisor[0], value.shape)
+    if TYPE.powers_of_two:
+        quotient = value * first
     elif FUSED:
         # With a correctly rounded reciprocal, one correction gives the correctly rounded quotient.
-        # Both sides are first scaled so that nothing underflows, and the signs are arranged so that
-        # -0 stays -0.
-        power = float_of((254 << 23) - (bits_of(scale) & INFINITY))
-        divisor = tl.broadcast_to(scale * power, value.shape)
-        minus_reciprocal = tl.broadcast_to(_reciprocal(scale * power) * -1.0, value.shape)
-        minus_dividend = value * (power * -1.0)
+        minus_reciprocal, minus_dividend = (
+            tl.broadcast_to(divisor[1], value.shape),
+            value * divisor[2],
+        )
         estimate = minus_dividend * minus_reciprocal
-        quotient = tl.fma(tl.fma(divisor, estimate, minus_dividend), minus_reciprocal, estimate)
+        quotient = tl.fma(tl.fma(first, estimate, minus_dividend), minus_reciprocal, estimate)
     else:
-        quotient = tl.div_rn(value, tl.broadcast_to(scale, value.shape))
+        quotient = tl.div_rn(value, first)
     return quotient
 
 

@@ -59,7 +59,10 @@ def tiling(shape: Shape, block: Shape, fuse: bool, size: int = TILE) -> Tiling:
     area = _power_above(block_rows) * _power_above(least_row)
     fuse = fuse and area <= _LARGEST_FUSED_BLOCK and all(edge == 1 for _, edge in batch)
     if fuse:
-        chunk_rows, chunk_columns, size = block_rows, block_columns, max(size, area)
+        # The length of a whole axis is a run-time value, so that token counts share kernels.
+        chunk_rows = _power_above(rows) if block_rows == rows else block_rows
+        chunk_columns = _power_above(columns) if block_columns == columns else block_columns
+        size = max(size, area)
     else:
         chunk_columns = min(_power_within(block_columns, columns), size)
         # Long rows matter more than tall chunks, up to a few cache lines.

@@ -21,7 +21,10 @@ _MISSHAPEN = "has shapes that its config.json contradicts, in"
 
 
 def build(
-    source: Source, dtype: torch.dtype, activations: bool = False
+    source: Source,
+    dtype: torch.dtype,
+    activations: bool = False,
+    device: torch.device | None = None,
 ) -> tuple[PreTrainedModel, dict[str, nn.Module]]:
     """The model, and its linear layers by their names in the checkpoint once it is unstacked."""
     kind, config = model_class(source), model_config(source.plain_config)
@@ -77,7 +80,7 @@ def build(
         made: nn.Module
         if tensors.is_fp8(name):
             inputs = tensors.activations(name) if activations else None
-            made = FrozenLinear(tensors.scaled(name), bias, inputs, dtype)
+            made = FrozenLinear(tensors.scaled(name), bias, inputs, dtype).to(device)
         else:
             rows, columns = tensors.stored[name].shape
             made = nn.Linear(columns, rows, bias=False, device="meta")
@@ -103,7 +106,7 @@ def build(
                 module.save_pretrained = _refuse_saving  # type: ignore[method-assign]
     model.name_or_path = model.config.name_or_path = str(source.folder)
     order = {path: at for at, path in enumerate(model.modules())}
-    return model.eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+    return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
 
 
 def _generation_config(source: Source) -> GenerationConfig:

@@ -1,11 +1,14 @@
 """A linear layer whose weight stays in FP8. Pickled models name it, so this module must stay."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries import adopt, describe
 from fp8kit._backends.libraries.torch import TORCH, words_of
 from fp8kit._backends.libraries.torch_internals import ConvertingModule, buffers_of, parameters_of
 from fp8kit._backends.native.matrices import Matrices
@@ -13,10 +16,14 @@ from fp8kit._backends.native.product import Streamer
 from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec import geometry
+from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
+
+_transposed = functools.lru_cache(maxsize=256)(lambda scheme: geometry.permuted(scheme, (1, 0)))
 
 
 class FrozenLinear(ConvertingModule):
@@ -73,8 +80,10 @@ class FrozenLinear(ConvertingModule):
     def _eagerly(self, x: Tensor) -> Tensor:
         """Take the few-rows kernel directly where it fits, without `matmul`'s checks."""
         bias, tracked = parameters_of(self)["bias"], x.requires_grad and torch.is_grad_enabled()
-        if tracked or self.activations or not x.is_cpu or type(x) is not Tensor:
+        if tracked or self.activations or type(x) is not Tensor:
             return self._in_general(x, bias)
+        if not x.is_cpu:
+            return self._on_a_device(x, bias)
         streamer = self._streamer()
         if streamer is None or not streamer.takes(x.shape):
             return self._in_general(x, bias)
@@ -87,6 +96,20 @@ class FrozenLinear(ConvertingModule):
     def _in_general(self, x: Tensor, bias: Tensor | None) -> Tensor:
         left = self.activations.quantize(x) if self.activations else x
         y: Tensor = matmul(left, self.scaled.T, bias=bias, dtype=x.dtype, accumulator="native")
+        return y
+
+    def _on_a_device(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Skip `matmul`'s checks where they would pass: they take longer than a token's kernel."""
+        buffers = buffers_of(self)
+        codes, scales, inputs = buffers["codes"], buffers["scales"], adopt(x)
+        fits = x.device == codes.device and x.shape[-1:] == codes.shape[1:]
+        if not (fits and inputs.element in FLOATS and (bias is None or bias.device == x.device)):
+            return self._in_general(x, bias)
+        data, scheme = Operand(codes.T, self.scheme.format, TORCH), _transposed(self.scheme)
+        weight = Parts(data, scales.view(self._dtypes[1]).T, scheme)
+        shape, row = (*x.shape[:-1], len(codes)), None if bias is None else describe(bias.detach())
+        multiply = backend_for(inputs).matmul
+        y: Tensor = multiply(Parts(inputs), weight, shape, "native", None, row, str(inputs.element))
         return y
 
     def _streamer(self) -> Streamer | None:

@@ -2,6 +2,8 @@
 
 from typing import Any, get_args
 
+import torch
+
 from fp8kit._backends.libraries.torch import dtype_for
 from fp8kit._spec.elements import FloatLike
 from fp8kit._spec.options import require_choice
@@ -15,6 +17,7 @@ def load(
     *,
     dtype: FloatLike = "float32",
     activations: bool = False,
+    device: torch.device | str | int | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
@@ -29,6 +32,7 @@ def load(
         path: A folder or a name on the Hub, in any dialect that `fp8kit.checkpoint.open` reads.
         dtype: That of the activations and the other tensors: float32, bfloat16 or float16.
         activations: Whether to quantize each layer's input as the checkpoint declares.
+        device: Where the model goes, by default the CPU. FP8 layers go there one at a time.
         revision, subfolder, file: Pick a part of it, as for `checkpoint.quantize`.
 
     >>> import tempfile, transformers, fp8kit.checkpoint
@@ -44,6 +48,11 @@ def load(
     require_choice("dtype", wide, get_args(ModelDtype))
     if not isinstance(activations, bool):
         raise TypeError(f"activations must be True or False; got {activations!r}")
+    place = None if device is None else torch.device(device)
+    try:
+        torch.empty(0, device=place)
+    except (AssertionError, RuntimeError) as error:  # before any download
+        raise ValueError(f"device {str(place)!r} cannot be used: {error}") from error
     try:
         import transformers  # noqa: F401
     except ModuleNotFoundError as error:
@@ -53,6 +62,6 @@ def load(
 
     source = load_source(Location(path, revision, subfolder, file))
     try:
-        return build(source, dtype_for(wide), activations)[0]
+        return build(source, dtype_for(wide), activations, place)[0]
     finally:
         source.require_unchanged()

@@ -47,6 +47,8 @@ class Linear(nn.Linear):
         # Pickled models hold these two attributes by name.
         self._recipe = recipe
         self._history = History(group, recipe.history) if recipe.history else None
+        if self._history:
+            self._history.follow(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return scaled_product(

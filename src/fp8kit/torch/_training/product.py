@@ -7,11 +7,9 @@ from torch import Tensor
 
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
-from fp8kit.torch._training import passes
+from fp8kit.torch._training import exported
 from fp8kit.torch._training.history import History
-
-# Seeds for stochastic rounding, and a history's peaks and handle.
-State = tuple[Tensor | None, Tensor | None, Tensor | None]
+from fp8kit.torch._training.passes import State, backward_pass, forward_pass
 
 
 def scaled_product(
@@ -42,6 +40,10 @@ def scaled_product(
     if "stochastic" in recipe._roundings:
         seeds = torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
     if history is not None:
+        if x.is_cuda and not torch.compiler.is_compiling():
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a CUDA graph would replay stale delayed scales: use 'current'")
+            history.follow(x)
         peaks, handle = history.peaks, history.handle if training else None
     return with_autograd(x, weight, bias, (seeds, peaks, handle), recipe._key, sharded)
 
@@ -56,6 +58,9 @@ def with_autograd(
     if device != "meta" and torch.is_autocast_enabled(device):
         autocast = torch.get_autocast_dtype(device)
     dtype = output_dtype(x.dtype, weight.dtype, autocast)
+    if torch.compiler.is_exporting():
+        whole: Tensor = exported.linear(x, weight, bias, recipe, *state, dtype, False, False)[0]
+        return whole
     wanted = [
         torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (x, weight, bias)
@@ -72,48 +77,6 @@ def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | No
     if x != weight:
         raise RuntimeError(f"the input is {x} and the weight {weight}: use one dtype")
     return x
-
-
-def forward_pass(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    state: State,
-    recipe: str,
-    dtype: torch.dtype,
-    needs_x_grad: bool,
-    needs_weight_grad: bool,
-    sharded: bool,
-) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and the tensors that `backward_pass` needs."""
-    seeds, peaks, handle = state
-    output, *saved, amax = passes.linear(
-        x, weight, bias, recipe, *state, dtype, needs_weight_grad, needs_x_grad and not sharded
-    )
-    inputs = saved[:2] if needs_weight_grad else [None, None]
-    weights = ([weight, None] if sharded else saved[2:]) if needs_x_grad else [None, None]
-    return output, (*inputs, *weights, seeds, peaks, None if handle is None else amax, handle)
-
-
-def backward_pass(
-    gradient: Tensor,
-    saved: tuple[Any, ...],
-    recipe: str,
-    x_dtype: torch.dtype,
-    weight_dtype: torch.dtype,
-    needs_bias_grad: bool,
-) -> tuple[Tensor | None, ...]:
-    """The gradients of x, the weight and the bias. The last is at least float32."""
-    x, x_scale, weight, weight_scale, *state = saved
-    of_x, of_weight = passes.linear_backward(
-        gradient, x, x_scale, weight, weight_scale, recipe, *state, x_dtype, weight_dtype
-    )
-    wide = torch.promote_types(gradient.dtype, torch.float32)
-    return (
-        None if weight is None else of_x,
-        None if x is None else of_weight,
-        passes.flattened(gradient).sum(0, dtype=wide) if needs_bias_grad else None,
-    )
 
 
 class _Product(torch.autograd.Function):

@@ -24,7 +24,7 @@ def scaling_state(model: nn.Module) -> dict[str, Any]:
     torch.Size([3, 1024])
     """
     found = _histories(model).items()
-    amax = {name: torch.from_numpy(history.amax.copy()) for name, history in found}
+    amax = {name: history.amax.to("cpu", copy=True) for name, history in found}
     return {"version": _VERSION, "amax": amax}
 
 
@@ -49,14 +49,14 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         if names:
             raise ValueError(f"{problem} {and_more([*map(repr, sorted(names))])}")
     for name, history in histories.items():
-        values, shape = amax[name], history.amax.shape
+        values, shape = amax[name], tuple(history.amax.shape)
         if not isinstance(values, torch.Tensor) or values.shape != shape:
             found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values)
             raise ValueError(f"the history of {name!r} must be a {shape} tensor; got {found}")
         if not (values.float().isfinite() & (values >= 0)).all():
             raise ValueError(f"the history of {name!r} holds a negative value, Inf or NaN")
     for name, history in histories.items():
-        history.restore(amax[name])
+        history.restore(amax[name], history.amax.device)
 
 
 def _histories(module: nn.Module) -> dict[str, History]:

@@ -20,7 +20,7 @@ from fp8kit._bridges.verbs import cast
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.spellings import SPELLINGS
 from fp8kit._version import __version__
-from fp8kit.torch._training import product
+from fp8kit.torch._training import passes, product
 
 EXECUTOR = OperatorExecutor("fp8kit", version=__version__)
 register_executor(EXECUTOR)
@@ -112,8 +112,8 @@ def _operator(name: str, function: Callable[..., Any]) -> Any:
     return EXECUTOR.register_operator(name, meta=meta, fn=function)
 
 
-_forward = _operator("fp8kit_linear_forward", product.forward_pass)
-_backward = _operator("fp8kit_linear_backward", product.backward_pass)
+_forward = _operator("fp8kit_linear_forward", passes.forward_pass)
+_backward = _operator("fp8kit_linear_backward", passes.backward_pass)
 _layer = EXECUTOR.register_operator(
     "fp8kit_linear", like=lambda *arguments: _forward(*arguments)[0]
 )

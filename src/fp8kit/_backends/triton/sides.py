@@ -1,0 +1,88 @@
+"""A product's narrow operand as tensor cores want it: a matrix with K along its rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit._backends.libraries.torch import TORCH, words_of
+from fp8kit._backends.protocol import Operand, Parts
+from fp8kit._backends.triton import constants, product_kernels
+from fp8kit._backends.triton.launch import launcher
+from fp8kit._spec.format import Format
+from fp8kit._spec.scale_types import SCALE_TYPES, ScaleType
+from fp8kit._spec.scheme import Scheme, scale_type
+
+LEAST_STEP = 32  # the fewest products along K that tensor cores sum at a time
+ALIGNMENT = 16  # bytes
+
+
+class Side(NamedTuple):
+    """Codes and scales, both (outer, K) and in any layout. A block may be longer than its axis."""
+
+    codes: Tensor
+    format: Format
+    scales: Tensor
+    scale_type: ScaleType
+    block: tuple[int, int]
+
+    @property
+    def splits_k(self) -> bool:
+        return self.scales.shape[1] > 1
+
+    @property
+    def parts(self) -> Parts:
+        scheme = Scheme(self.format, self.block, scale_format=self.scale_type.name)
+        return Parts(Operand(self.codes, self.format, TORCH), self.scales, scheme)
+
+    def along_k(self, multiple: int) -> Tensor:
+        """The codes in contiguous, aligned rows, padded with zeros to a multiple.
+
+        FP8 tensor cores cannot transpose, so any other layout is copied.
+        """
+        codes, (rows, depth) = self.codes, self.codes.shape
+        padded = depth + -depth % multiple
+        if padded == depth and codes.is_contiguous() and codes.data_ptr() % ALIGNMENT == 0:
+            return codes
+        copy, side = codes.new_empty((rows, padded)), 128
+        programs = -(-rows // side) * -(-padded // side)
+        gather = launcher(product_kernels.gather, 8, SIDE=side)
+        gather(programs, codes, copy, rows, depth, padded, codes.stride())
+        return copy
+
+    @property
+    def kernel_scales(self) -> tuple[Tensor, tuple[int, int, int, int]]:
+        """The scales' words; and their two strides, followed by the block."""
+        (outer, depth), (across, along) = self.scales.shape, self.scales.stride()
+        # A lone block's size is a token count, which must not reach the kernel's compiler.
+        first = (across, self.block[0]) if outer > 1 else (0, 1)
+        second = (along, self.block[1]) if depth > 1 else (0, 1)
+        return words_of(self.scales), (first[0], second[0], first[1], second[1])
+
+    @property
+    def stored_scale(self) -> constants.Stored:
+        return constants.stored(self.scale_type.element)
+
+
+def side_of(x: Parts, transposed: bool) -> Side | None:
+    """The operand, or None if it is wide or tensor cores cannot take it."""
+    codes, format, _ = x.data
+    # Every value must be exact in float16, which tensor cores without FP8 multiply.
+    if not isinstance(format, Format) or not format.zero:
+        return None
+    if format.max > 65504 or format.smallest_subnormal < 2.0**-24:
+        return None
+    codes, block = words_of(codes), x.block[-2:]
+    if x.scheme is None:
+        scales, kind = codes.new_ones((1, 1), dtype=torch.float32), SCALE_TYPES["float32"]
+    else:
+        scales, kind = x.scale, scale_type(x.scheme)
+    if codes.dim() > 2:
+        codes, scales = codes.flatten(0, -2), scales.flatten(0, -2)
+        if len(scales) not in (1, len(codes)):
+            return None
+        block = len(codes) if len(scales) == 1 else 1, block[1]
+    if transposed:
+        codes, scales, block = codes.T, scales.T, block[::-1]
+    side = Side(codes, format, scales, kind, (block[0], block[1]))
+    return None if side.splits_k and block[1] % LEAST_STEP else side

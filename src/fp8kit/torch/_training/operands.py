@@ -1,0 +1,100 @@
+"""Quantizes a layer's input, weight or gradient for the two products that it enters."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
+from fp8kit._backends.protocol import NO_RANDOM, Backend, BothWays, Delay, Operand, Parts, Random
+from fp8kit._ops.arguments import storage_of
+from fp8kit._spec import geometry
+from fp8kit._spec.cast import Cast, make_cast
+from fp8kit._spec.elements import Element
+from fp8kit._spec.recipe import recipe_from_key
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
+
+INPUT, WEIGHT, GRADIENT = range(3)
+
+
+class Quantizer(NamedTuple):
+    """How one role of a recipe is quantized, worked out once.
+
+    Attributes:
+        by_rows: The scheme for a product that sums over the matrix's last axis.
+        by_columns: The same with its block transposed, for one that sums over the first.
+    """
+
+    by_rows: Scheme
+    by_columns: Scheme
+    cast: Cast
+    storage: Element
+    dtypes: tuple[torch.dtype, torch.dtype]  # of the data and of the scales
+
+    def is_shared(self, x: Tensor) -> bool:
+        """Whether one copy of x's codes serves both products."""
+        backend = backend_for(Operand(x, "", TORCH))
+        return self.by_rows == self.by_columns and not backend.wants_k_contiguous
+
+    def parts(self, data: Tensor, scale: Tensor, by_columns: bool) -> Parts:
+        scheme = self.by_columns if by_columns else self.by_rows
+        return Parts(Operand(data, scheme.format, TORCH), scale, scheme)
+
+    def allocate(self, x: Tensor, by_columns: bool) -> tuple[Tensor, Tensor]:
+        """Room for a matrix's data and scales, laid out as the products of its device read them."""
+        scheme = self.by_columns if by_columns else self.by_rows
+        shape, grid = x.shape, geometry.scale_shape(scheme, x.shape)
+        if not backend_for(Operand(x, "", TORCH)).wants_k_contiguous:
+            return x.new_empty(shape, dtype=self.dtypes[0]), x.new_empty(grid, dtype=self.dtypes[1])
+        if not by_columns:
+            return x.new_empty(shape, dtype=self.dtypes[0]), self._gpu_scales(x, grid)
+        return x.new_empty(shape[::-1], dtype=self.dtypes[0]).T, self._gpu_scales(x, grid[::-1]).T
+
+    def _gpu_scales(self, x: Tensor, grid: Shape) -> Tensor:
+        """Scales of shape (outer, K). cuBLAS reads those of 1 by 128 and of 128 by 128 in place."""
+        (outer, depth), block = grid, self.by_rows.block
+        if block == (1, 128):
+            return x.new_empty((depth, outer), dtype=self.dtypes[1]).T
+        if block == (128, 128):
+            return x.new_empty((outer, (depth + 3) // 4 * 4), dtype=self.dtypes[1])[:, :depth]
+        return x.new_empty(grid, dtype=self.dtypes[1])
+
+    def fill(self, x: Operand, seed: Tensor | None, target: BothWays) -> None:
+        """Quantize a matrix into room from `allocate`."""
+        backend = backend_for(x)
+        random = NO_RANDOM if seed is None else Random(TORCH.held_seed(seed, x.array))
+        if backend.quantize_both(x, self.cast, random, target):
+            return
+        scale = target.delay and self._delayed_scale(backend, x.array, target.delay)
+        for way in filter(None, (target.rows, target.columns)):
+            assert way.scheme is not None
+            made = backend.quantize(x, way.scheme, self.cast, random, self.storage, scale)
+            for room, array in zip(way.arrays, made.arrays, strict=True):
+                words_of(room).copy_(words_of(array))
+
+    def _delayed_scale(self, backend: Backend, x: Tensor, delay: Delay) -> Tensor:
+        """Inf or NaN in x must give a NaN scale, since the format may have neither."""
+        amax = delay.amax.copy_(x.detach().abs().amax() if x.numel() else x.new_zeros(()))
+        basis = Operand((delay.peak.where(delay.peak > 0, amax) + amax * 0)[None], "float32", TORCH)
+        scale: Tensor = backend.quantize(
+            basis, self.by_rows, self.cast, NO_RANDOM, self.storage, None
+        ).scale
+        return scale
+
+
+@functools.lru_cache(maxsize=256)
+def quantizers(recipe: str) -> tuple[Quantizer, ...]:
+    """Those of the input, the weight and the gradient, for a recipe's key."""
+    known = recipe_from_key(recipe)
+    return tuple(
+        Quantizer(
+            scheme,
+            geometry.permuted(scheme, (1, 0)),
+            make_cast(scheme.format, rounding, "propagate"),
+            storage := storage_of(scheme.format, TORCH),
+            (dtype_for(storage), dtype_for(scale_type(scheme).element)),
+        )
+        for scheme, rounding in zip(known._schemes, known._roundings, strict=True)
+    )

@@ -1,0 +1,198 @@
+"""A training step on a device has the CPU's operands, and takes few launches and kernels."""
+
+import copy
+
+import pytest
+import torch
+
+import fp8kit as fp8
+from fp8kit import Scheme
+from fp8kit._backends import choose
+from fp8kit.torch import Recipe, scaling_state
+from fp8kit.torch._training.ops import quantize_operand
+
+from support import pretend
+from support.training import PRESETS, STOCHASTIC, assert_same, normal
+
+SCHEMES = [
+    *map(Scheme.of, ("tensor", "channel", "tile", "block", "mxfp8")),
+    Scheme("e5m2", (8, 32), scale_format="bfloat16"),
+    Scheme("binary8p4se", (1, -1), scale_format="float16"),
+    Scheme("e2m1fn", (1, 24)),  # for which there is no kernel that goes both ways
+]
+
+
+@pytest.fixture(params=["ampere", "hopper"])
+def card(request, device, monkeypatch):
+    pretend.card(request.param, device, monkeypatch)
+
+
+def words(x):
+    return x.cpu().view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.element_size()])
+
+
+@pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])  # in hardware, and not
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_both_ways_have_the_cpus_bytes(scheme, rounding, device, monkeypatch):
+    pretend.card("hopper", device, monkeypatch)
+    recipe, seeds = Recipe(*[scheme] * 3, input_rounding=rounding), torch.tensor([-5, 0, 0])
+    options = {"rounding": rounding, "seed": 2**64 - 5} if rounding == "stochastic" else {}
+    for shape, dtype, poison in (
+        ((130, 200), torch.bfloat16, 0),
+        ((5, 131), torch.float32, torch.inf),
+    ):
+        x = (normal(*shape) * normal(shape[0], 1, seed=1).mul(4).exp()).to(dtype)
+        x[3], x[4, 130] = 0, poison
+        state = seeds.to(device) if options else None, None, None, ()
+        *found, _ = quantize_operand(x.to(device), recipe._key, 0, True, True, *state)
+        assert found[2].T.is_contiguous()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(choose, "forced", None)
+            rows = fp8.quantize(x, scheme, **options)
+            columns = fp8.quantize(x, fp8.quantize(x.T, scheme).T.scheme, **options)
+            for data, scale, expected in (*found[:2], rows), (*found[2:], columns):
+                assert_same(words(scale), words(expected.scale))
+                counts = ~fp8.dequantize(expected).isnan()  # under a NaN scale, any code will do
+                assert_same(words(data)[counts], words(expected.data)[counts])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [
+        *((recipe, "hopper") for recipe in (*PRESETS, STOCHASTIC)),
+        *(("delayed", "ampere"), ("blockwise", "ada"), ("mxfp8", "blackwell")),
+    ],
+)
+def test_a_layer_trains_as_on_the_cpu(recipe, name, device, monkeypatch):
+    pretend.card(name, device, monkeypatch)
+    torch.manual_seed(0)
+    layer, x = fp8.torch.Linear(128, 80, recipe=recipe), normal(2, 36, 128)
+    gradient, on_device = normal(2, 36, 80, seed=1), copy.deepcopy(layer).to(device)
+    # A device's generator would draw other seeds.
+    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.arange(3, device=device))
+
+    def train(layer, x):
+        for size in (1, 0.5, 2) if layer.recipe.history else (1,):
+            y = layer(scaled := (x * size).requires_grad_())
+            found = torch.autograd.grad(y, (scaled, *layer.parameters()), gradient.to(x.device))
+        return [each.cpu() for each in (y, *found)]
+
+    actual = train(on_device, x.to(device))
+    monkeypatch.setattr(choose, "forced", None)
+    for ours, theirs in zip(actual, train(layer, x), strict=True):
+        assert (ours - theirs).norm() < 1e-3 * theirs.norm()  # one wrong scale or seed gives 3e-2
+    assert_same(scaling_state(on_device), scaling_state(layer))
+
+
+@pytest.mark.parametrize("format", ["e4m3fn", "e2m1fn"])
+def test_delayed_scales_after_zero_and_nonfinite_steps(format, device, card, monkeypatch):
+    recipe = Recipe(*[Scheme(format)] * 3, history=2)
+    model = fp8.torch.convert(
+        torch.nn.Sequential(torch.nn.Linear(70, 16), torch.nn.Linear(16, 16)), recipe
+    )
+    on_device = copy.deepcopy(model).to(device)
+
+    def train(model, device):
+        for size in (0, 1e-3, 1e30, torch.inf, 1, 1):
+            x = normal(70, 70)
+            x[69, 69] *= size
+            y = model[0](x.mul(size != 0).to(device))
+            y.backward(torch.full_like(y, size))
+            yield y.detach().cpu()
+
+    actual = list(train(on_device, device))
+    monkeypatch.setattr(choose, "forced", None)
+    for ours, theirs in zip(actual, train(model, "cpu"), strict=True):
+        torch.testing.assert_close(
+            ours,
+            theirs,
+            rtol=1e-3,
+            atol=1e-3 * theirs.nan_to_num().abs().max().item(),
+            equal_nan=True,
+        )
+    assert actual[3].isnan().all()
+    assert_same(scaling_state(on_device), scaling_state(model))
+
+
+def step(layer, x, gradient):
+    return torch.autograd.grad(layer(x), (x, layer.weight), gradient)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "others"),
+    [
+        ("delayed", ["advance"]),
+        ("blockwise", []),
+        ("current", ["measure_both"] * 3),
+        ("rowwise", ["measure_both"] * 3),
+    ],
+)
+def test_the_launches_of_a_step(recipe, others, device, monkeypatch):
+    """So there is no copy, no fill and no wait either."""
+    pretend.card("hopper", device, monkeypatch)
+    options = {"device": device, "dtype": torch.bfloat16}
+    layer = fp8.torch.Linear(384, 640, bias=False, recipe=recipe, **options)
+    x, gradient = normal(384, 384).to(**options).requires_grad_(), normal(384, 640).to(**options)
+    if recipe == "delayed":
+        fp8.torch.load_scaling_state(layer, {"version": 1, "amax": {"": torch.ones(3, 1024)}})
+    monkeypatch.setattr("fp8kit._backends.triton.launch._unused", {})
+    for _ in range(2):  # the first step fills the pool of zeros
+        with pretend.launches(monkeypatch) as found:
+            step(layer, x, gradient)
+    found = ["scaled_mm" if name == "_scaled_mm_v2" else name for name in found]
+    assert sorted(found) == sorted(["quantize_both", "scaled_mm"] * 3 + others)
+
+
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_token_counts_share_kernels(recipe, device, monkeypatch):
+    from fp8kit._backends.triton import launch
+
+    pretend.card("hopper", device, monkeypatch)
+    kernels = set()
+    monkeypatch.setattr(
+        launch.Launcher, "__call__", lambda self, _, *rest: kernels.add((self, launch._kind(rest)))
+    )
+
+    def product(a, b, *_, output_dtype=None, **options):
+        return a.new_empty((len(a), b.shape[1]), dtype=output_dtype or options["out_dtype"])
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", product)
+    layer = fp8.torch.Linear(256, 384, bias=False, recipe=recipe, device=device)
+    for tokens in range(1, 513):
+        x = torch.empty(tokens, 256, device=device, requires_grad=True)
+        step(layer, x, torch.empty(tokens, 384, device=device))
+    assert 0 < len(kernels) <= 40
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "channel", "block", "mxfp8"])
+def test_a_token_reads_each_weight_once(scheme, device, monkeypatch):
+    from fp8kit._backends.triton.launch import Launcher
+    from fp8kit.torch._loading.linear import FrozenLinear
+
+    pretend.card("hopper", device, monkeypatch)
+    known, shape = Scheme.of(scheme), (8192, 8192)
+    grid = [1 if n == -1 else 8192 // n for n in known.block or (-1, -1)]
+    scales = torch.ones(grid, dtype=torch.uint8 if scheme == "mxfp8" else torch.float32)
+    weight = fp8.ScaledArray(torch.empty(shape, dtype=torch.uint8), scales, known)
+    bias = torch.nn.Parameter(torch.empty(8192, dtype=torch.bfloat16))
+    layer = FrozenLinear(weight, bias, None, torch.bfloat16).to(device)
+    x = torch.empty(1, 1, 8192, dtype=torch.bfloat16, device=device)
+    with pretend.launches(monkeypatch) as found:
+        layer._on_a_device(x, layer.bias)
+    assert found == ["multiply_wide", "add_splits"]
+
+    moved = []
+    monkeypatch.setattr(Launcher, "__call__", lambda _, *rest: moved.extend(rest))
+    layer._on_a_device(x, layer.bias)
+    assert 1 < sum(t.nbytes for t in moved if isinstance(t, torch.Tensor)) / 8192**2 <= 1.1
+
+
+def test_a_frozen_layer_gives_the_cpus_values(device, card, monkeypatch):
+    from fp8kit.torch._loading.linear import FrozenLinear
+
+    weight, x = fp8.quantize(normal(70, 256).to(device), "tile"), normal(2, 3, 256)
+    layer = FrozenLinear(weight, torch.nn.Parameter(normal(70).to(device)), None, torch.float32)
+    actual = layer._on_a_device(x.to(device), layer.bias).cpu()
+    monkeypatch.setattr(choose, "forced", None)
+    with torch.no_grad():
+        torch.testing.assert_close(actual, layer.cpu()(x), rtol=1e-4, atol=1e-4)
