@@ -91,6 +91,8 @@ def test_what_is_written_loads(original, way, tmp_path):
     reason = reason_for(kind.__name__, REFUSED)
     if way == "fp8":
         reason = reason or reason_for(kind.__name__, REFUSED_IN_FP8)
+    if way == "skip" and kind.__name__ == "SqueezeBertForMaskedLM":  # it has one Linear
+        reason = "nothing to quantize"
     if reason:
         with pytest.raises(checkpoint.CheckpointError, match=reason):
             checkpoint.quantize(source, out, **options_for(way, source, out))

@@ -144,6 +144,7 @@ OVERRIDES = {
     "Dots1ForCausalLM": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "EsmForMaskedLM": {"vocab_size": 384, "pad_token_id": 1, "mask_token_id": 2},
     "FalconH1ForCausalLM": {"mamba_d_ssm": 512},
+    "Kolibri1ForCausalLM": {"num_experts_per_tok": 4},  # all, or rounding noise reroutes a token
     "Gemma3nForCausalLM": {"num_kv_shared_layers": 0},
     "Gemma4ForCausalLM": _GEMMA4_EXPERTS,
     "Gemma4ForConditionalGeneration": {"text_config": _GEMMA4_EXPERTS},
