@@ -74,7 +74,7 @@ def read(source: Source) -> Declaration | None:
 def _loose_matcher(entries: Sequence[str]) -> Callable[[str], bool]:
     """As in transformers, an entry is a name's end, or a regular expression for its first parts."""
     listed = set(entries)
-    starts = any_of((e for e in entries if re.search(r"[^\w.]", e)), r"(?:(?<=\.)|(?=\.|$))")
+    starts = any_of((e for e in entries if re.search(r"[^\w.-]", e)), r"(?:(?<=\.)|(?=\.|$))")
     lengths = sorted({len(entry) for entry in entries})
     return lambda module: (
         not listed.isdisjoint(_beginnings(module))
