@@ -195,7 +195,7 @@ class Backend(Protocol):
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
         """Fill `target` while reading x as seldom as can be, or return False and do nothing.
 
-        The bytes are those of `quantize`, except that a block whose scale is NaN may hold any codes.
+        The bytes are those of `quantize`, except for the codes of a block whose scale is NaN.
         """
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:

@@ -62,7 +62,7 @@ def _plan(
     scheme: Scheme, cast: Cast, source: Element, has_fp8: bool, measured: bool, aligned: bool
 ) -> _Plan | None:
     block = geometry.block_at_rank(scheme, 2)
-    span = {(-1, -1): "matrix", (1, -1): "line"}.get(block, "block")
+    span = {(-1, -1): "matrix", (1, -1): "line"}.get((block[0], block[1]), "block")
     if source not in FLOATS or (span == "block" and any(n < 1 or _SIDE % n for n in block)):
         return None
     warps, encoding = 8, constants.device_encoding(cast, has_fp8)
@@ -91,6 +91,9 @@ def _plan(
 def advance(histories: Tensor, seen: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """New histories, (layers, roles, length), and their maxima, (layers, 4), in one launch."""
     new, peaks = torch.empty_like(histories), histories.new_empty(len(histories), 4)
-    arrays = *map(words_of, (histories, new, peaks)), tuple(map(words_of, seen))
-    launcher(training_kernels.advance, STEP=1024)(len(histories), *arrays, histories.shape[2])
+    arrays, kernel = (
+        map(words_of, (histories, new, peaks)),
+        launcher(training_kernels.advance, STEP=1024),
+    )
+    kernel(len(histories), *arrays, tuple(map(words_of, seen)), histories.shape[2])
     return new, peaks

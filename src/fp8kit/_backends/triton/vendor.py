@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.functional import ScalingType, SwizzleType  # type: ignore[attr-defined]
+from torch.nn.functional import ScalingType, SwizzleType
 
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._backends.libraries.torch import dtype_for

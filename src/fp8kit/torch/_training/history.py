@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.utils.dlpack import from_dlpack
 
 from fp8kit._backends.choose import uses_triton
 from fp8kit._backends.libraries import describe, torch_internals
@@ -82,9 +83,7 @@ class HistoryGroup:
     def forget_table(self) -> None:
         """Note that a history has been added or replaced."""
         self._table: Tensor | None = None  # all histories, which are views of it
-        self._copy: tuple[Tensor, torch.Event | None] | None = (
-            None  # peaks on their way to the host
-        )
+        self._copy: tuple[Tensor, Any] | None = None  # peaks on their way to the host
 
     def pending(self) -> PendingAmax:
         """The running backward pass's values. Only it holds them, so its failure drops them."""
@@ -105,15 +104,15 @@ class HistoryGroup:
         peaks = peaks[:, : len(ROLES)]
         for history, amax, peak in zip(self.histories, self._table, peaks, strict=True):
             # The same memory in a storage of its own, since `torch.export` cannot save a view.
-            history.amax, history.peaks = amax, torch.from_dlpack(torch_internals.to_dlpack(peak))
+            history.amax, history.peaks = amax, from_dlpack(torch_internals.to_dlpack(peak))
         self._learn_which_are_filled(peaks)
 
     def _learn_which_are_filled(self, peaks: Tensor) -> None:
         """Until the host knows, a GPU measures each tensor first, and gives the same bytes."""
         if self._copy is None and not all(all(history.filled) for history in self.histories):
             copy = peaks.to("cpu", non_blocking=peaks.is_cuda)
-            stream = torch.cuda.current_stream(peaks.device) if peaks.is_cuda else None
-            self._copy = copy, stream and stream.record_event()
+            done = torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
+            self._copy = copy, done
         if self._copy and (self._copy[1] is None or self._copy[1].query()):
             for history, values in zip(self.histories, self._copy[0].tolist(), strict=True):
                 history.filled = [value > 0 for value in values]
