@@ -80,7 +80,7 @@ MX_BY_128 = Scheme(block=(1, 128), scale_format="e8m0fnu")
     [  # on Ampere, Ada, Hopper and Blackwell
         ("tile", "block", "bfloat16", "ours ours vendor ours"),
         ("tile", "tile", "float32", "ours ours vendor ours"),
-        ("block", "tile", "float16", "ours ours ours ours"),  # 260 rows are no whole blocks
+        ("block", "tile", "float16", "ours ours ours ours"),  # 264 rows are no whole blocks
         ("block", "channel", "float16", "ours ours ours ours"),
         ("mxfp8", "mxfp8", "bfloat16", "bf16 bf16 bf16 vendor"),
         ("mxfp8", "mxfp8", "float64", "bf16 bf16 bf16 bf16"),
@@ -104,7 +104,7 @@ MX_BY_128 = Scheme(block=(1, 128), scale_format="e8m0fnu")
 )
 def test_native_sums(left, right, dtype, ways, device, routes):
     taken, card = routes
-    for rows, depth, columns in [(260, 300, 128), (5, 384, 19)][: 1 + (card == "hopper")]:
+    for rows, depth, columns in [(264, 300, 128), (5, 384, 19)][: 1 + (card == "hopper")]:
         a = quantized(spread(rows, depth, 0), left, device)
         b = quantized(spread(columns, depth, 2) / 64, right, device).T
         bias = normal(columns).bfloat16()
