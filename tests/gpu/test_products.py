@@ -190,3 +190,13 @@ def test_float32_keeps_its_bound_whatever_torch_is_set_to(
         product = fp8.matmul(a, b, accumulator=accumulator)
     assert product.dtype == torch.float32
     assert_near(product, a, b, kept_bits=24 - np.log2(a_shape[-1] + 8))
+
+
+@pytest.mark.parametrize("routes", ["hopper"], indirect=True)
+def test_the_vendor_takes_tiles_in_eights(device, routes):
+    a, b = (
+        quantized(spread(12, 256, 0), "tile", device),
+        quantized(spread(16, 256, 2), "tile", device).T,
+    )
+    assert_near(fp8.matmul(a, b, accumulator="native"), a, b)
+    assert routes[0] == ["ours"]

@@ -90,7 +90,8 @@ def _choose(card: Card, a: Side, b: Side, result: str) -> _Call | None:
 
 
 def _block_recipe(x: Side) -> ScalingType | None:
-    if x.block == (1, _BLOCK) and len(x.codes) % 4 == 0:
+    # cuBLAS documents multiples of 4, but Transformer Engine found that it needs 8.
+    if x.block == (1, _BLOCK) and len(x.codes) % 8 == 0:
         return ScalingType.BlockWise1x128
     if x.block == (_BLOCK, _BLOCK) and len(x.codes) % _BLOCK == 0:
         return ScalingType.BlockWise128x128
