@@ -12,7 +12,7 @@ import pytest
 from support.needs import ROOT
 
 NARROW = ("tile by block", "transposed", "mxfp8 product")
-WIDE = ("one token", "float32 tokens")
+WIDE = ("one token", "e5m2 weights", "float32 tokens")
 
 
 def shared_memory(text):
@@ -48,6 +48,7 @@ def test_nvidia(target):
         assert f".target {target}" in text
         assert not re.search(r"\.ftz|div\.(full|approx)", text), label
     if target == "sm_90":
+        assert "cvt.rn.f16x2.e5m2x2" in ptx["e5m2 weights"]  # which keeps Inf and NaN
         assert_lean(ptx)
 
 

@@ -200,3 +200,16 @@ def test_the_vendor_takes_tiles_in_eights(device, routes):
     )
     assert_near(fp8.matmul(a, b, accumulator="native"), a, b)
     assert routes[0] == ["ours"]
+
+
+@pytest.mark.parametrize("routes", ["ampere", "hopper"], indirect=True)
+def test_nonfinite_weights_stay_so(device, routes):
+    w = torch.ones(3, 64)
+    w[1, 5], w[2, 6] = torch.inf, torch.nan
+    x, w = (
+        torch.ones(1, 64, dtype=torch.bfloat16, device=device),
+        w.to(torch.float8_e5m2).to(device),
+    )
+    finite, infinite, nan = fp8.matmul(x, w.T, accumulator="native")[0].tolist()
+    assert (finite, infinite) == (64, torch.inf)
+    assert np.isnan(nan)

@@ -34,6 +34,7 @@ CALLS = {
     "transposed": lambda: fp8.matmul(BLOCK.T, TILE.T, **NATIVE),
     "mxfp8 product": lambda: fp8.matmul(MX, TILE.T, **NATIVE, dtype="float16"),
     "one token": lambda: fp8.matmul(X[:1], BLOCK.T, **NATIVE, bias=X[0], dtype="bfloat16"),
+    "e5m2 weights": lambda: fp8.matmul(X[:1], X.to(torch.float8_e5m2).T, **NATIVE),
     "float32 tokens": lambda: fp8.matmul(X.float(), MX.T, **NATIVE),
     "scale layouts": lambda: (
         vendor._swizzled(SIDE),

@@ -150,7 +150,8 @@ def _dot_wide(
     """Elements times activations, neither rounded. Without a `CODE`, the card widens the codes."""
     HALF: tl.constexpr = tl.float16 if SOURCE.name == "float16" else tl.bfloat16
     if CODE is None:
-        weights = codes.to(HALF)
+        # Triton's direct way from e5m2 to bfloat16 makes Inf and NaN finite.
+        weights = (codes.to(tl.float16) if codes.dtype == tl.float8e5 else codes).to(HALF)
     elif SOURCE.name == "float16":
         weights = decode(codes.to(tl.int32), CODE).to(HALF)
     else:
