@@ -213,3 +213,15 @@ def test_nonfinite_weights_stay_so(device, routes):
     finite, infinite, nan = fp8.matmul(x, w.T, accumulator="native")[0].tolist()
     assert (finite, infinite) == (64, torch.inf)
     assert np.isnan(nan)
+
+
+@pytest.mark.parametrize("routes", ["hopper"], indirect=True)
+def test_the_vendor_gets_a_whole_row_and_an_aligned_bias(device, routes):
+    a, b = (
+        quantized(normal(32, 1), "tensor", device).T,
+        quantized(normal(16, 32), "tensor", device).T,
+    )
+    bias = normal(17).to(device, torch.bfloat16)[1:]
+    product = fp8.matmul(a, b, accumulator="native", bias=bias, dtype="bfloat16")
+    assert_near(product, a, b, bias.cpu().double())
+    assert routes[0] == ["vendor"]

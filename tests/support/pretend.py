@@ -86,6 +86,8 @@ def _scaled_mm(real):
             real(*map(_on_meta, arguments), bias=_on_meta(bias), output_dtype=output_dtype)
             assert bias is None or bias.dtype == output_dtype != torch.float32
             a, b, a_scales, a_recipe, b_scales, b_recipe, *_ = arguments
+            assert a.stride() == b.T.stride() == (a.shape[1], 1)
+            assert all(x.data_ptr() % 16 == 0 for x in (a, b, bias) if x is not None)
             left = a.float() * _spread(a_scales, a_recipe, *a.shape)
             right = b.T.float() * _spread(b_scales, b_recipe, *b.T.shape)
             return (left @ right.T + (0 if bias is None else bias)).to(output_dtype)

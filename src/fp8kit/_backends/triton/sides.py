@@ -42,7 +42,8 @@ class Side(NamedTuple):
         """
         codes, (rows, depth) = self.codes, self.codes.shape
         padded = depth + -depth % multiple
-        if padded == depth and codes.is_contiguous() and codes.data_ptr() % ALIGNMENT == 0:
+        # A lone row is contiguous with any stride, but cuBLAS takes that stride for its length.
+        if codes.stride() == (padded, 1) and padded == depth and codes.data_ptr() % ALIGNMENT == 0:
             return codes
         copy, side = codes.new_empty((rows, padded)), 128
         programs = -(-rows // side) * -(-padded // side)

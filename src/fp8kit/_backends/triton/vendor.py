@@ -38,7 +38,7 @@ def in_fp8(card: Card, a: Side, b: Side, bias: Tensor | None, result: str) -> Te
     elif call.recipes[0] == ScalingType.BlockWise1x32:
         swizzle = SwizzleType.SWIZZLE_32_4_4
     dtype = dtype_for(result)
-    fused = None if bias is None or result == "float32" else bias.to(dtype)
+    fused = None if bias is None or result == "float32" else _aligned(bias.to(dtype))
     scaling = first, call.recipes[0], second, call.recipes[1], swizzle, swizzle
     product = functional.scaled_mm(left, right.T, *scaling, bias=fused, output_dtype=dtype)
     return product if bias is None or fused is not None else product.add_(bias)
@@ -61,6 +61,11 @@ def in_bfloat16(
             return functional.linear(left, right, None if bias is None else bias.bfloat16())
         sums = torch.mm(left, right.T, out_dtype=torch.float32)
     return (sums if bias is None else sums.add_(bias)).to(dtype_for(result))
+
+
+def _aligned(bias: Tensor) -> Tensor:
+    """The library loads a bias in vectors, but a view of a flat parameter may start anywhere."""
+    return bias.clone() if bias.data_ptr() % ALIGNMENT else bias
 
 
 def _choose(card: Card, a: Side, b: Side, result: str) -> _Call | None:
