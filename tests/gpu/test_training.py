@@ -196,3 +196,11 @@ def test_a_frozen_layer_gives_the_cpus_values(device, card, monkeypatch):
     monkeypatch.setattr(choose, "forced", None)
     with torch.no_grad():
         torch.testing.assert_close(actual, layer.cpu()(x), rtol=1e-4, atol=1e-4)
+
+
+def test_amd_compiles_anew_for_a_large_storage(device, monkeypatch):
+    from fp8kit._backends.triton.launch import _kind
+
+    small, large = (torch.empty(n, dtype=torch.uint8, device="meta") for n in (2**31 - 1, 2**31))
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert _kind(small) != _kind(large[:16])

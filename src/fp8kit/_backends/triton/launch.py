@@ -50,7 +50,11 @@ def _kind(argument: Any) -> object:
         return argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31
     if type(argument) is tuple:
         return tuple(map(_kind, argument))
-    return None if argument is None else (argument.dtype, argument.data_ptr() % 16 == 0)
+    if argument is None:
+        return None
+    # For AMD's cards, Triton addresses a storage of under 2 GiB with 32-bit offsets.
+    small = torch.version.hip and argument.untyped_storage().nbytes() < 2**31
+    return argument.dtype, argument.data_ptr() % 16 == 0, small
 
 
 _unused: dict[torch.device, Tensor] = {}
