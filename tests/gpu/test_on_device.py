@@ -64,6 +64,14 @@ def test_a_cuda_graph_refuses_delayed_scaling():
         layer(x)
 
 
+def test_a_cuda_graph_refuses_compiled_delayed_scaling():
+    layer, x = fp8.torch.Linear(64, 64, device="cuda", recipe="delayed"), torch.ones(64).cuda()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled(x)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="stale"):
+        compiled(x)
+
+
 def test_torchs_generator_seeds_stochastic_rounding():
     x, draws = torch.randn(1000, device="cuda"), []
     for seed in (1, 1, 2):

@@ -164,6 +164,12 @@ class PendingAmax:
         self.group.advance(seen)
 
 
+def refuse_capture(x: Tensor) -> None:
+    """Histories are advanced from Python, which the replay of a CUDA graph does not run."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph would replay stale delayed scales: use 'current'")
+
+
 def is_filled(handle: Tensor | None, peaks: Tensor, role: int) -> bool:
     """Whether a role's peak is known not to be 0. That is known of the newest peaks alone."""
     history = None if handle is None else _BY_HANDLE.get(int(handle))

@@ -68,6 +68,8 @@ def quantize_operand(
     Where one copy serves both ways, it is given by rows alone. With a history's handle, the
     gradient's amax is recorded, along with the `earlier` ones of the input and the weight.
     """
+    if handle is not None:  # a compiled model is captured without running the layer's own check
+        history.refuse_capture(x)
     matrix, quantizer = adopt(flattened(x)), quantizers(recipe)[role]
     rows, columns, amax = _room(matrix.array, quantizer, by_rows, by_columns, peaks)
     delay = None

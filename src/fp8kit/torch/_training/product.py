@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit.torch._training import exported
-from fp8kit.torch._training.history import History
+from fp8kit.torch._training.history import History, refuse_capture
 from fp8kit.torch._training.passes import State, backward_pass, forward_pass
 
 
@@ -41,8 +41,7 @@ def scaled_product(
         seeds = torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
     if history is not None:
         if x.is_cuda and not torch.compiler.is_compiling():
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("a CUDA graph would replay stale delayed scales: use 'current'")
+            refuse_capture(x)
             history.follow(x)
         peaks, handle = history.peaks, history.handle if training else None
     return with_autograd(x, weight, bias, (seeds, peaks, handle), recipe._key, sharded)
