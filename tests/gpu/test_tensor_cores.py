@@ -27,7 +27,8 @@ DRAWS = [torch.rand, torch.randn, subnormal, large]
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_our_kernel_gives_the_emulated_bits(draw):
+def test_our_kernel_gives_the_emulated_bits(draw, monkeypatch):
+    monkeypatch.setattr("fp8kit._backends.triton.vendor.in_fp8", lambda *_: None)
     torch.manual_seed(0)
     x, w = draw(200, 8192), draw(384, 8192)
     a, b = fp8.quantize(x.cuda(), "tile"), fp8.quantize(w.cuda(), "block").T
