@@ -111,12 +111,15 @@ def test_native_sums(left, right, dtype, ways, device, routes):
         product = fp8.matmul(a, b, accumulator="native", bias=bias.to(device), dtype=dtype)
         assert (product.device.type, product.dtype) == (device, getattr(torch, dtype))
         assert_near(product, a, b, bias.double())
+    if card == "hopper":
+        pretend.require_library_blocks(device)
     assert taken[:1] == ways.split()[list(pretend.CARDS).index(card) :][:1]
     assert "vendor" not in taken[1:]  # it takes columns in multiples of 16
 
 
 @pytest.mark.parametrize("routes", ["hopper"], indirect=True)
 def test_the_vendor_takes_blocks_on_the_left(device, routes):
+    pretend.require_library_blocks(device)
     a = quantized(spread(256, 640, 0), "block", device)
     b = fp8.quantize(spread(16, 640, 2).to(device), "tile").T
     assert_near(fp8.matmul(a, b, accumulator="native"), a, b)

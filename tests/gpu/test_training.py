@@ -130,6 +130,8 @@ def step(layer, x, gradient):
 def test_the_launches_of_a_step(recipe, others, device, monkeypatch):
     """So there is no copy, no fill and no wait either."""
     pretend.card("hopper", device, monkeypatch)
+    if recipe == "blockwise":
+        pretend.require_library_blocks(device)
     options = {"device": device, "dtype": torch.bfloat16}
     layer = fp8.torch.Linear(384, 640, bias=False, recipe=recipe, **options)
     x, gradient = normal(384, 384).to(**options).requires_grad_(), normal(384, 640).to(**options)

@@ -24,7 +24,15 @@ def card(name, device, monkeypatch):
         monkeypatch.setattr(torch, "mm", _mm(torch.mm))
     elif name != "ampere" and CAPABILITIES[name] != torch.cuda.get_device_capability():
         pytest.skip(f"needs a GPU of the kind {name}")
+    elif name != "ampere":
+        return  # what it can do also depends on the installed version of CUDA
     monkeypatch.setattr(cards, "card_of", lambda _: CARDS[name])
+
+
+def require_library_blocks(device):
+    """Which way a product goes on Hopper is stated for CUDA 12.9 and later."""
+    if not cards.card_of(torch.device(device)).library_blocks:
+        pytest.skip("needs torch built for CUDA 12.9 or later")
 
 
 def _dtype(triton_type):
@@ -134,7 +142,8 @@ def launches(monkeypatch):
             yield from (each for child in event.cpu_children for each in walk(child))
 
     found = []
-    with monkeypatch.context() as patch, torch.profiler.profile(record_shapes=True) as profile:
+    on_the_host = {"activities": [torch.profiler.ProfilerActivity.CPU], "record_shapes": True}
+    with monkeypatch.context() as patch, torch.profiler.profile(**on_the_host) as profile:
         patch.setattr(Launcher, "__call__", note)
         yield found
     found += [name for event in profile.events() if not event.cpu_parent for name in walk(event)]
