@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable
 
 REHEARSING = "--rehearse" in sys.argv
@@ -150,6 +151,11 @@ def conversions() -> None:
 if __name__ == "__main__":
     fp8.show_config()
     print("A rehearsal: the figures mean nothing" if REHEARSING else torch.cuda.get_device_name())
-    training()
-    serving()
-    conversions()
+    status = 0
+    for part in training, serving, conversions:
+        try:
+            part()
+        except Exception:  # a failed table must not cost the others
+            traceback.print_exc()
+            status = 1
+    sys.exit(status)
