@@ -5,7 +5,8 @@
 
 namespace fp8kit::core {
 
-Grid::Grid(const Request& request) : last(-1), size(1), block_count(1), dense_axis(-1) {
+Grid::Grid(const Request& request)
+    : last(-1), size(1), block_count(1), dense_axis(-1), packed(request.settings.packed) {
   for (int axis = 0; axis < request.rank; ++axis) {
     const Count length = request.shape[axis], stride = request.strides[axis];
     const Count width = std::min(request.block[axis], length);
@@ -51,13 +52,16 @@ Count Grid::block_at(const Count* index) const {
 }
 
 Tiling::Tiling(const Grid& grid, Count target, bool whole_blocks) : grid_(grid) {
+  const auto unit_of = [&](int axis) -> Count {
+    return whole_blocks ? grid.block[axis] : grid.packed && axis == grid.last ? 2 : 1;
+  };
   for (int axis = 0; axis <= grid.last; ++axis) {
-    extent_[axis] = whole_blocks ? grid.block[axis] : 1;
+    extent_[axis] = unit_of(axis);
     tile_size_ *= extent_[axis];
   }
   // Lengthens an axis by whole units, to at least `least` or until the tile has `target` elements.
   const auto grow = [&](int axis, Count least, Count target) {
-    const Count unit = whole_blocks ? grid.block[axis] : 1;
+    const Count unit = unit_of(axis);
     const Count others = tile_size_ / extent_[axis];
     const Count units = std::max(target / others / unit, divide_up(least, unit));
     extent_[axis] = std::clamp(units * unit, extent_[axis], grid.shape[axis]);

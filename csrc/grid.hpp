@@ -19,6 +19,7 @@ struct Grid {
   Count strides[max_rank];  // the source's, in bytes
   // The axis along which the source is densest, if that is not the last: -1 otherwise.
   int dense_axis;
+  bool packed;  // if so, tiles start at even places along the last axis
 
   // Where an element comes in C order, and where its block does.
   Count element_at(const Count* index) const;

@@ -64,13 +64,18 @@ PyObject* run_request(PyObject*, PyObject* arguments) {
   Request request;
   std::memcpy(&request.settings, PyBytes_AsString(settings), sizeof(Settings));
   const Verb verb = request.settings.verb;
-  const bool scaled =
-      verb == Verb::quantize || verb == Verb::quantize_scaled || verb == Verb::dequantize;
+  const bool only_scales = verb == Verb::measure || verb == Verb::search;
+  const bool finds_scales = only_scales || verb == Verb::quantize;
+  const bool scaled = finds_scales || verb == Verb::quantize_scaled || verb == Verb::dequantize;
+  const bool unpacks = request.settings.packed && verb == Verb::dequantize;
+  const bool packs = request.settings.packed && !unpacks;
 
   Buffer source, target, scales, random;
   const int writable = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE;
-  if (!source.open(source_object, PyBUF_STRIDES) || !target.open(target_object, writable) ||
-      !scales.open(scales_object, verb == Verb::quantize ? writable : PyBUF_C_CONTIGUOUS) ||
+  if (!source.open(source_object,
+                   unpacks || verb == Verb::search ? PyBUF_C_CONTIGUOUS : PyBUF_STRIDES) ||
+      !target.open(target_object, writable) ||
+      !scales.open(scales_object, finds_scales ? writable : PyBUF_C_CONTIGUOUS) ||
       !random.open(random_object, PyBUF_C_CONTIGUOUS))
     return nullptr;
   if (source.itemsize != size_of(request.settings.source) || source.ndim > max_rank)
@@ -84,18 +89,30 @@ PyObject* run_request(PyObject*, PyObject* arguments) {
     request.strides[axis] = source.strides[axis];
     request.block[axis] = scaled ? PyLong_AsLongLong(PyTuple_GetItem(block, axis)) : 1;
     if (request.block[axis] < 1) return PyErr_Occurred() ? nullptr : refuse("block");
-    size *= request.shape[axis];
-    blocks *= divide_up(request.shape[axis], request.block[axis]);
+    const bool is_last = axis == source.ndim - 1;
+    const Count length = request.shape[axis] * (unpacks && is_last ? 2 : 1);
+    if (request.settings.packed && is_last && (length | request.block[axis]) % 2 && length)
+      return refuse("packed axis");
+    size *= length;
+    blocks *= divide_up(length, request.block[axis]);
   }
   if (size == 0) return PyLong_FromLong(0);
-  if (target.len != size * size_of(request.settings.target)) return refuse("size of target");
+  if (request.settings.packed && !source.ndim) return refuse("packed axis");
+  if (target.len != (only_scales ? 0 : size * size_of(request.settings.target) / (packs ? 2 : 1)))
+    return refuse("size of target");
   if (scaled && scales.len != blocks * request.settings.scale.size())
     return refuse("number of scales");
-  if (random.obj && random.len != size * 2) return refuse("number of random bits");
+  if (verb == Verb::search) {
+    if (source.ndim != 2 || blocks != request.shape[0]) return refuse("block");
+    if (random.obj && (!offset || offset % request.shape[1] || random.len != Count(offset) * 4))
+      return refuse("number of weights");
+  } else if (random.obj && random.len != size * 2) {
+    return refuse("number of random bits");
+  }
   request.source = source.data();
   request.target = target.data();
   request.scales = scales.data();
-  request.random_bits = random.data();
+  request.companion = random.data();
   request.seed = seed;
   request.offset = offset;
 
@@ -140,7 +157,8 @@ PyObject* run_product(PyObject*, PyObject* arguments) {
       factor.scale_strides[axis] = scales[side].strides[axis];
       factor.block[axis] = PyLong_AsLongLong(PyTuple_GetItem(blocks[side], axis));
       if (factor.block[axis] < 1) return PyErr_Occurred() ? nullptr : refuse("block");
-      if (length < 1 || data[side].shape[axis] != length ||
+      const Count per_byte = side && product.settings.packed && axis > outer ? 2 : 1;
+      if (length < 1 || data[side].shape[axis] * per_byte != length ||
           scales[side].shape[axis] != divide_up(length, factor.block[axis]))
         return refuse("shape of factor");
     }

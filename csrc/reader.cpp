@@ -163,7 +163,7 @@ unsigned Reader::convert(const char* from, Count count, char* to) const {
     case Type::float16:
     case Type::bfloat16:
       // These are converted only when they are given scales, which `spread` widens to float32.
-      kernels_.spread(from, {request_.settings.source, false}, 0, 1, count,
+      kernels_.spread(from, {request_.settings.source, false, {}, 1}, 0, 1, count,
                       reinterpret_cast<float*>(to));
       break;
     case Type::float32: break;

@@ -19,6 +19,8 @@ enum class Verb : std::int32_t {
   quantize_scaled,  // numbers and given scales to codes
   dequantize,       // codes and scales to floats
   round_scales,     // numbers to scales, rounding up
+  measure,          // numbers to the largest magnitude of each block, in float32
+  search,           // a matrix of floats, with a block in each row, to the scales of least error
 };
 
 enum class Type : std::int32_t {
@@ -46,12 +48,14 @@ FP8KIT_INLINE constexpr Count size_of(Type type) {
 // How a scale is stored: the fields of `ScaleType` in `_spec/scale_types.py` that kernels need.
 struct ScaleType {
   Type element;
-  bool powers_of_two;  // a scale is one byte, float32's exponent field; otherwise it is a float
+  bool powers_of_two;  // a scale is one byte, float32's exponent field
+  Format format;       // where the element is a code
+  float factor;        // the array's tensor scale, by which such a code is multiplied
 
   FP8KIT_INLINE constexpr Count size() const { return size_of(element); }
 };
 
-enum class ScaleRule : std::int32_t { ceil, floor };
+enum class ScaleRule : std::int32_t { ceil, floor, nearest };
 
 // What a run met in the data, as bits. Python decides which of them are errors.
 enum Found : unsigned { found_nan = 1, found_bad_code = 2, found_bad_scale = 4 };
@@ -68,9 +72,12 @@ struct Settings {
   // Whether decoded float32 values use non-temporal stores, which are several times faster where
   // other cores have just read the target. The atomic that ends a task flushes them.
   bool streamed;
+  // Whether the codes lie two to a byte along the last axis. Such a source is contiguous, and its
+  // shape counts bytes.
+  bool packed;
 };
 
-// Only the source is strided. The target, scales and random bits are contiguous, in C order.
+// Only the source is strided. The target, scales and companion are contiguous, in C order.
 struct Request {
   Settings settings;
   int rank;
@@ -80,7 +87,9 @@ struct Request {
   const char* source;
   char* target;
   char* scales;
-  const char* random_bits;  // replaces the generator where it is not null
+  // Random bits that replace the generator; or for `search`, float32 weights of the errors, whose
+  // `offset` elements repeat. It may be null.
+  const char* companion;
   std::uint64_t seed;
   std::uint64_t offset;
 };

@@ -1,6 +1,7 @@
 #include "run.hpp"
 
 #include <algorithm>
+#include <fp8kit/detail/decode.hpp>
 #include <vector>
 
 #include "environment.hpp"
@@ -53,31 +54,76 @@ struct Runner {
     return for_each_tile(Tiling(grid, long_run, false), std::mem_fn(&Worker::apply_scales));
   }
 
+  unsigned measure(void* amax) const {
+    std::vector<std::atomic<std::uint32_t>> shared(grid.block_count);
+    const unsigned findings = for_each_tile(
+        Tiling(grid, long_run, false),
+        [&](Worker& worker, const Box& tile) { worker.measure(tile, shared.data()); });
+    for (Count at = 0; at < grid.block_count; ++at) {
+      const std::uint32_t bits = shared[at];
+      std::memcpy(static_cast<char*>(amax) + 4 * at, &bits, 4);
+    }
+    return findings;
+  }
+
+  unsigned search() const {
+    const Settings& settings = request.settings;
+    const Count blocks = request.shape[0], length = request.shape[1];
+    const Count share = divide_up(long_run / 4, length), size = settings.scale.size();
+    const auto* const weights = reinterpret_cast<const float*>(request.companion);
+    run_tasks(divide_up(blocks, share), threads, [&](Count task) {
+      const DefaultFloatingPoint environment;
+      const Count first = task * share, count = std::min(share, blocks - first);
+      const auto row = [&](Count block) {
+        return request.source + block * length * size_of(settings.source);
+      };
+      Scratch<std::uint32_t> scratch;
+      std::uint32_t* const amax = scratch.zeroed(count);
+      kernels.measure(row(first), settings.source, count * length, length, amax);
+      kernels.choose_scales(scaling_of(settings), amax, count, request.scales + first * size);
+      for (Count block = first; block < first + count; ++block) {
+        if (amax[block - first] >= Float32::infinity) continue;
+        const float* const own = weights ? weights + block * length % request.offset : nullptr;
+        kernels.search(settings.cast.format, settings.scale,
+                       {row(block), settings.source, own, length, request.scales + block * size});
+      }
+    });
+    return 0;
+  }
+
   unsigned quantize() const {
     const Tiling fused(grid, least_task, true);
     if (fused.tile_size() <= largest_fused_tile)
       return for_each_tile(fused, std::mem_fn(&Worker::quantize));
 
     // Blocks too large for the cache are read twice, and each pass is shared between threads.
-    std::vector<std::atomic<std::uint32_t>> shared(grid.block_count);
-    const unsigned findings = for_each_tile(
-        Tiling(grid, long_run, false),
-        [&](Worker& worker, const Box& tile) { worker.measure(tile, shared.data()); });
     Scratch<std::uint32_t> scratch;
     std::uint32_t* const amax = scratch.reserve(grid.block_count);
-    std::copy(shared.begin(), shared.end(), amax);
+    const unsigned findings = measure(amax);
     const DefaultFloatingPoint environment;
     kernels.choose_scales(scaling_of(request.settings), amax, grid.block_count, request.scales);
     return findings | apply_scales();
   }
 };
 
+// The same request with the shape and strides that its packed source would have, unpacked.
+Request counting_codes(Request request) {
+  request.shape[request.rank - 1] *= 2;
+  for (Count axis = request.rank - 1, stride = 1; axis >= 0; stride *= request.shape[axis--])
+    request.strides[axis] = stride;
+  return request;
+}
+
 }  // namespace
 
 unsigned run(const Request& request, const Kernels& kernels, int threads) {
+  if (request.settings.packed && request.settings.verb == Verb::dequantize)
+    return Runner{counting_codes(request), kernels, threads}.apply_scales();
   const Runner runner{request, kernels, threads};
   switch (request.settings.verb) {
     case Verb::quantize: return runner.quantize();
+    case Verb::measure: return runner.measure(request.scales);
+    case Verb::search: return runner.search();
     case Verb::quantize_scaled:
     case Verb::dequantize: return runner.apply_scales();
     default: return runner.convert();

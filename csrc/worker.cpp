@@ -58,8 +58,8 @@ void Worker::convert_run(const char* source, Count position, Count count) {
 void Worker::encode(const char* source, const float* divisors, Count position, Count count,
                     char* codes) {
   const char* random = nullptr;
-  if (request_.random_bits) {
-    random = request_.random_bits + position * 2;
+  if (request_.companion) {
+    random = request_.companion + position * 2;
   } else if (settings_.cast.rounding == Rounding::stochastic) {
     // Split this way, offset + position cannot wrap.
     const Count start = request_.offset % 8 + position, skipped = start % 8;
@@ -82,7 +82,7 @@ void Worker::round_scales(const char* source, Count count, char* scales) {
 }
 
 void Worker::apply_scales(const Box& tile) {
-  findings_ |= reader_.read(tile);
+  if (!(settings_.packed && settings_.verb == Verb::dequantize)) findings_ |= reader_.read(tile);
   scale_rows(tile);
 }
 
@@ -96,17 +96,29 @@ void Worker::scale_rows(const Box& box) {
       const Count count = std::min(cached_run, box.size[last] - at);
       const Count along = first_phase + at, position = first_position + at;
       const float* const scales = spread(first_block + along / width, along % width, count);
-      const char* const source = reader_.at(index) + at * size_of(reader_.type());
-      char* const target = request_.target + position * size_of(settings_.target);
-      if (settings_.verb == Verb::dequantize) {
-        findings_ |=
-            kernels_.decode(settings_.cast.format,
-                            {source, scales, target, settings_.target, count, settings_.streamed});
+      if (settings_.verb != Verb::dequantize) {
+        encode_scaled(reader_.at(index) + at * size_of(reader_.type()), scales, position, count);
+      } else if (settings_.packed) {
+        char* const codes = codes_.reserve(count);
+        kernels_.unpack(request_.source + position / 2, count, codes);
+        decode_scaled(codes, scales, position, count);
       } else {
-        encode(source, scales, position, count, target);
+        decode_scaled(reader_.at(index) + at, scales, position, count);
       }
     }
   });
+}
+
+void Worker::encode_scaled(const char* source, const float* scales, Count position, Count count) {
+  char* const codes = settings_.packed ? codes_.reserve(count) : request_.target + position;
+  encode(source, scales, position, count, codes);
+  if (settings_.packed) kernels_.pack(codes, count, request_.target + position / 2);
+}
+
+void Worker::decode_scaled(const char* source, const float* scales, Count position, Count count) {
+  char* const target = request_.target + position * size_of(settings_.target);
+  findings_ |= kernels_.decode(
+      settings_.cast.format, {source, scales, target, settings_.target, count, settings_.streamed});
 }
 
 // The scale of each element of a run. It is kept for the next run, which often has the same blocks.
@@ -134,15 +146,7 @@ void Worker::quantize(const Box& tile) {
     }
     const Count width = grid_.block[last], end = corner[last] + tile.size[last];
     band.start[last] = corner[last];
-    if (rows == 1) {
-      const QuantizeRun run{reader_.at(corner),
-                            reader_.type(),
-                            width,
-                            request_.target + grid_.element_at(corner),
-                            scale_at(grid_.block_at(corner)),
-                            tile.size[last]};
-      band.start[last] += kernels_.quantize(settings_.cast, scaling_, run);
-    }
+    if (rows == 1) band.start[last] += quantize_run(corner, tile.size[last]);
     const Count piece = rows == 1 ? divide_up(cached_run, width) * width : tile.size[last];
     prefetch_ = piece * size_of(reader_.type());
     for (; band.start[last] < end; band.start[last] += piece) {
@@ -150,6 +154,17 @@ void Worker::quantize(const Box& tile) {
       quantize_band(band);
     }
   });
+}
+
+// The kernel for blocks along one run. Returns how many elements it took.
+Count Worker::quantize_run(const Count* corner, Count count) {
+  const Count position = grid_.element_at(corner), width = grid_.block[grid_.last];
+  char* const codes = settings_.packed ? codes_.reserve(count) : request_.target + position;
+  char* const scales = scale_at(grid_.block_at(corner));
+  const Count done = kernels_.quantize(
+      settings_.cast, scaling_, {reader_.at(corner), reader_.type(), width, codes, scales, count});
+  if (settings_.packed) kernels_.pack(codes, done, request_.target + position / 2);
+  return done;
 }
 
 // Measures, scales and encodes a band: one row of blocks.

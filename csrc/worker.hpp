@@ -34,6 +34,9 @@ class Worker {
   void quantize_band(const Box& band);
   void scale_rows(const Box& box);
   void encode(const char* source, const float* divisors, Count position, Count count, char* codes);
+  void encode_scaled(const char* source, const float* scales, Count position, Count count);
+  void decode_scaled(const char* source, const float* scales, Count position, Count count);
+  Count quantize_run(const Count* corner, Count count);
   void round_scales(const char* source, Count count, char* scales);
   const float* spread(Count block, Count phase, Count count);
   char* scale_at(Count block) const { return request_.scales + block * settings_.scale.size(); }

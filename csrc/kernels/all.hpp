@@ -7,10 +7,12 @@
 #include "decode.hpp"
 #include "encode.hpp"
 #include "lines.hpp"
+#include "nibbles.hpp"
 #include "panels.hpp"
 #include "quantize.hpp"
 #include "random.hpp"
 #include "scale.hpp"
+#include "search.hpp"
 #include "tensor_core.hpp"
 
 #define FP8KIT_QUOTE(name) #name
@@ -19,9 +21,24 @@
 namespace fp8kit::core::FP8KIT_ISA {
 
 const Kernels kernels = {
-    FP8KIT_NAME(FP8KIT_ISA), encode,      decode,    generate,  measure,
-    choose_scales,           spread,      quantize,  dot_panel, mix_panel,
-    multiply_lines,          widen_lines, add_group,
+    FP8KIT_NAME(FP8KIT_ISA),
+    encode,
+    decode,
+    generate,
+    measure,
+    choose_scales,
+    spread,
+    quantize,
+    dot_panel,
+    mix_panel,
+    multiply_lines,
+    widen_lines,
+    add_group,
+    search,
+    pack,
+    unpack,
+    are_moderate,
+    dot_nibbles,
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

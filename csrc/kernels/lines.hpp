@@ -8,6 +8,16 @@
 
 namespace fp8kit::core::FP8KIT_ISA {
 
+// Scaling a sum keeps the bound if no scaled value would underflow, and no scale magnifies an
+// unscaled product's underflow (2^-150) to the 2^-126 that the bound allows. The values must be at
+// least 2^-24.
+inline bool are_moderate(const float* scales, Count count) {
+  int moderate = 1;
+  for (Count at = 0; at < count; ++at)
+    moderate &= (scales[at] >= 0x1p-100f) & (scales[at] <= 0x1p8f);
+  return moderate;
+}
+
 #ifdef FP8KIT_VECTOR_BYTES
 // Calls `use(line, position, within, values, scale)` for `count` lines side by side.
 template <int count, class Reader = HalvesReader, class Use>
@@ -48,15 +58,9 @@ template <int count, class Reader>
   return plain;
 }
 
-// That keeps the bound if no scaled value would underflow, and no scale magnifies an unscaled
-// product's underflow (2^-150) to the 2^-126 that the bound allows. A reader's values are at least
-// 2^-24, and its gain is at most 2^15 for these biases.
+// A reader's gain is at most 2^15 for these biases.
 inline bool can_scale_sums(const LineRun& run) {
-  const float* const scales = run.scales[0];
-  int moderate = run.format.bias >= 0;
-  for (Count at = 0; at < run.scale_count; ++at)
-    moderate &= (scales[at] >= 0x1p-100f) & (scales[at] <= 0x1p8f);
-  return moderate;
+  return run.format.bias >= 0 && are_moderate(run.scales[0], run.scale_count);
 }
 
 template <int rows, int count>

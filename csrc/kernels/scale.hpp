@@ -93,6 +93,23 @@ FP8KIT_INLINE F32 float_scales(const Scaling& scaling, U32 amax) {
   return as<F32>(amax > float32_max ? all(Float32::quiet_nan) : amax == 0 ? one : finite);
 }
 
+// Codes among the normal values of a small float, under a tensor scale.
+FP8KIT_INLINE U32 coded_scales(const Scaling& scaling, U32 amax) {
+  const Format& format = scaling.type.format;
+  const std::uint32_t cut = 23 - format.mantissa_bits, rebias = std::uint32_t(127 - format.bias)
+                                                                << 23;
+  const U32 top =
+      lesser(as<U32>(as<F32>(all(scaling.max)) * scaling.type.factor), all(float32_max));
+  const U32 quotient = as<U32>(as<F32>(amax) / as<F32>(top));
+  const U32 inside = lesser(greater(quotient, all(rebias + Float32::implicit_bit)),
+                            all(rebias + (std::uint32_t(format.max_code()) << cut)));
+  const U32 step = scaling.rule == ScaleRule::nearest
+                       ? (inside >> cut & 1) + ((1u << (cut - 1)) - 1)
+                       : all((1u << cut) - 1);
+  const U32 code = ((amax == 0 ? all(127 << 23) : inside + step) - rebias) >> cut;
+  return amax > float32_max ? all(format.nan_code()) : code;
+}
+
 inline void choose_scales(const Scaling& scaling, const std::uint32_t* amax, Count count,
                           char* scales) {
   const Count size = scaling.type.size();
@@ -102,6 +119,8 @@ inline void choose_scales(const Scaling& scaling, const std::uint32_t* amax, Cou
     const U32 maxima = load<U32>(amax + at);
     if (scaling.type.powers_of_two) {
       store_uint8(to, power_of_two_scales(scaling, maxima));
+    } else if (scaling.type.element == Type::code) {
+      store_uint8(to, coded_scales(scaling, maxima));
     } else {
       const F32 values = float_scales(scaling, maxima);
       with_float_type(scaling.type.element,
@@ -111,15 +130,32 @@ inline void choose_scales(const Scaling& scaling, const std::uint32_t* amax, Cou
   }
 }
 
+// Each code's value times the tensor scale. A finite product stays finite.
+FP8KIT_INLINE F32 decode_scales(U32 codes, const ScaleType& type) {
+  const Format& format = type.format;
+  const std::uint32_t least = 1u << format.mantissa_bits, rebias = std::uint32_t(127 - format.bias)
+                                                                   << 23;
+  const bool all_normal = !any_above(U32((codes - least) & 0xff), all(format.max_code() - least));
+  const F32 values = as<F32>(all_normal ? (codes << (23 - format.mantissa_bits)) + rebias
+                                        : decode_lanes(codes, format));
+  const F32 product = values * type.factor;
+  if (!any_above(magnitude_of(product), all(float32_max))) return product;
+  const U32 larger = greater(magnitude_of(values), magnitude_of(every(type.factor)));
+  return larger > float32_max
+             ? product
+             : as<F32>(lesser(magnitude_of(product), all(float32_max)) | sign_of(product));
+}
+
 // The first `count` scales, or a vector of them if there are more.
-FP8KIT_INLINE F32 load_scales(const char* from, ScaleType type, Count count) {
+FP8KIT_INLINE F32 load_scales(const char* from, const ScaleType& type, Count count) {
   char buffer[sizeof(U32)];
   if (count < lanes) from = padded(buffer, from, count * type.size());
-  if (!type.powers_of_two)
+  if (type.element != Type::code)
     return with_float_type(type.element,
                            [&](auto known) { return load_floats<known.value>(from); });
-  // Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
   const U32 codes = load_uint8(from);
+  if (!type.powers_of_two) return decode_scales(codes, type);
+  // Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
   return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::implicit_bit >> 1 : codes << 23);
 }
 

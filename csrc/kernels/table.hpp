@@ -44,6 +44,15 @@ struct Scaling {
   std::uint32_t least;
 };
 
+// One block, whose plain scale is replaced by the best.
+struct SearchRun {
+  const char* source;
+  Type type;             // a float type, not float64
+  const float* weights;  // or null
+  Count count;
+  char* scale;
+};
+
 // A panel holds dequantized lines of a matrix, as floats, this far apart.
 constexpr Count panel_length = 768, panel_stride = panel_length + 16;
 constexpr int dot_lines = 4;
@@ -68,6 +77,22 @@ struct LineRun {
   Count scale_count;           // all of them lie together, from the first line's on
   Count block, phase;          // the lines start `phase` elements into a block
   Count prefetch;
+};
+
+constexpr Count nibble_group = 16, nibble_step = 64;
+
+// The two bytes of each code's bfloat16 value.
+struct NibbleTable {
+  std::uint8_t high[16], low[16];
+};
+
+// A line of packed codes, whose length is a multiple of `nibble_step`.
+struct NibbleRun {
+  const NibbleTable* table;
+  const char* bytes;
+  const float* scales;  // one for each `nibble_group`
+  const float* x;       // see `reorder` in `product/nibble_rows.cpp`
+  Count length;
 };
 
 constexpr Count group_tile = 64;
@@ -108,6 +133,14 @@ struct Kernels {
   bool (*multiply_lines)(const LineRun&, const FloatRows&, bool along_k);
   bool (*widen_lines)(const LineRun&, float* panel);
   void (*add_group)(const GroupRun&);
+
+  void (*search)(const Format&, const ScaleType&, const SearchRun&);
+  // `count` codes to half as many bytes, and back.
+  void (*pack)(const char* codes, Count count, char* bytes);
+  void (*unpack)(const char* bytes, Count count, char* codes);
+  // Whether sums may be multiplied by these scales, in place of each value.
+  bool (*are_moderate)(const float* scales, Count count);
+  float (*dot_nibbles)(const NibbleRun&);  // null where the instruction set has none
 };
 
 namespace portable {

@@ -51,7 +51,8 @@ struct Plan {
   const int across = !along_k;  // the axis that counts lines
   const Count block = w.block[along_k];
   const bool has_whole_groups =
-      block % line_step == 0 || block >= (along_k ? product.depth : product.columns);
+      !product.settings.packed &&
+      (block % line_step == 0 || block >= (along_k ? product.depth : product.columns));
   const bool is_fused = product.rows <= most_fused_rows;
   const Count x_stride = round_up(product.depth, 32) + 16;
   Scratch<float> packed;
@@ -146,6 +147,7 @@ class Task {
 
   void dequantize(Span lines, Span piece, float* panel) {
     float* const factors = factors_.reserve(panel_length);
+    char unpacked[panel_length];
     const char* previous = nullptr;
     for (Count line = 0; line < lines.size; ++line) {
       const char* const stored = scales_at(lines.start + line, piece.start);
@@ -154,8 +156,13 @@ class Task {
                              piece.size, factors);
       previous = stored;
       char* const target = reinterpret_cast<char*>(panel + line * panel_stride);
-      findings_ |= plan_.kernels.decode(plan_.format, {codes_at(lines.start + line, piece.start),
-                                                       factors, target, Type::float32, piece.size});
+      const char* codes = unpacked;
+      if (plan_.product.settings.packed)
+        plan_.kernels.unpack(codes_at(lines.start + line, piece.start / 2), piece.size, unpacked);
+      else
+        codes = codes_at(lines.start + line, piece.start);
+      findings_ |=
+          plan_.kernels.decode(plan_.format, {codes, factors, target, Type::float32, piece.size});
     }
   }
 

@@ -17,6 +17,7 @@ struct ProductSettings {
   TensorCore core;  // a group of 0 asks for float32 sums
   Count period;     // products between promotions: a multiple of the group
   bool along_k;     // for float32 sums: whether the codes are contiguous along K
+  bool packed;      // whether such codes, of the second factor, lie two to a byte
 };
 
 // Its axes are the batch's, then the result's rows or columns, then K. Strides are in bytes.
@@ -44,7 +45,11 @@ void emulate(const Product& product, const Kernels& kernels, int threads);
 // are contiguous along K or else along the columns. Returns `Found` bits.
 unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int threads);
 
+// The same for packed codes, and quicker. If it returns false, it has changed nothing.
+bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int threads);
+
 inline unsigned multiply(const Product& product, const Kernels& kernels, int threads) {
+  if (product.settings.packed && multiply_nibble_rows(product, kernels, threads)) return 0;
   if (!product.settings.core.group) return multiply_few_rows(product, kernels, threads);
   emulate(product, kernels, threads);
   return 0;

@@ -1,5 +1,6 @@
 // AVX2 with F16C and FMA.
 #define FP8KIT_ISA avx2
+#define FP8KIT_NIBBLE_LOOKUP
 #define FP8KIT_STREAMS
 #define FP8KIT_VECTOR_BYTES 32
 #include <immintrin.h>

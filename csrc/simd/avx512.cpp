@@ -1,5 +1,6 @@
 // AVX-512 with BW, DQ, VL and VBMI: Ice Lake, Zen 4 and later.
 #define FP8KIT_ISA avx512
+#define FP8KIT_NIBBLE_LOOKUP
 #define FP8KIT_STREAMS
 #define FP8KIT_VECTOR_BYTES 64
 #define FP8KIT_BYTE_LOOKUP

@@ -50,20 +50,24 @@ class Parts(NamedTuple):
         data: The elements. Under a scheme, `data.element` is its format, even for uint8 codes.
         scale: One for each block, in data's library. None for an unscaled operand of a product.
         scheme: None where `scale` is.
+        tensor_scale: A float32 without axes, if the scheme has one.
     """
 
     data: Operand
     scale: Array = None
     scheme: Scheme | None = None
+    tensor_scale: Array = None
 
     @property
-    def arrays(self) -> tuple[Array, Array]:
-        """The parts that are arrays, in the order of `ScaledArray`'s arguments."""
-        return self.data.array, self.scale
+    def arrays(self) -> tuple[Array, ...]:
+        """The data, the scales, and the tensor scale if there is one."""
+        return self.data.array, self.scale, *([] if self.tensor_scale is None else [self.tensor_scale])
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.data.array.shape)
+        """That of the elements, which packed data holds two to a byte."""
+        shape = self.data.array.shape
+        return geometry.element_shape(self.scheme, shape) if self.scheme else tuple(shape)
 
     @property
     def block(self) -> Shape:
@@ -125,6 +129,9 @@ class Library(Protocol):
 
     def device(self, array: Array) -> str:
         """Where an array is, such as "cpu" or "cuda:0", or else `TRACED`."""
+
+    def move(self, array: Array, device: Any) -> Array:
+        """The array on another device."""
 
     def host(self, array: Array) -> npt.NDArray[Any]:
         """A NumPy view of an array on the CPU. Only its item size and byte order are meaningful."""
@@ -189,8 +196,13 @@ class Backend(Protocol):
         random: Random,
         result: Element,
         scale: Array | None,
+        tensor_scale: Array | None = None,
+        importance: Operand | None = None,
     ) -> Parts:
-        """Codes, stored as `result`, and scales. A `scale` from `round_scales` is used as it is."""
+        """Codes, stored as `result`, and scales. Those from `round_scales` are used as they are."""
+
+    def plain(self, x: Parts) -> Parts:
+        """The same values under the `plain_scheme`. It is x itself if that is plain already."""
 
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
         """Fill `target` while reading x as seldom as can be, or return False and do nothing.

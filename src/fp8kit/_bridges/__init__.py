@@ -2,6 +2,7 @@
 
 import sys
 
+from fp8kit._bridges import torch_pickles
 from fp8kit._ops import scaled_array
 
 
@@ -14,3 +15,4 @@ def _register_with_jax() -> None:
 
 
 scaled_array.CREATION_HOOKS.append(_register_with_jax)
+torch_pickles.allow_now_or_later()

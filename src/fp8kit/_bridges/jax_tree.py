@@ -9,11 +9,9 @@ import jax.export
 
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.libraries.jax import JAX
-from fp8kit._ops.scaled_array import ARRAYS, ScaledArray
+from fp8kit._ops.scaled_array import ScaledArray, array_names
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, Shape, scheme_from_key
-
-_KEYS = tuple(map(jax.tree_util.GetAttrKey, ARRAYS))
 
 
 class _Structure(NamedTuple):
@@ -26,17 +24,18 @@ class _Structure(NamedTuple):
 
 def _flatten(scaled: ScaledArray) -> tuple[Any, _Structure]:
     data, scheme = scaled.data, scaled.scheme
-    arrays = {name: getattr(scaled, name) for name in ARRAYS}
+    arrays = {name: getattr(scaled, name) for name in array_names(scheme)}
     if (structure := vars(scaled).get("_structure")) is None:
         rank = data.ndim if geometry.block_at_rank(scheme, data.ndim + 1)[0] != 1 else None
-        structure = _Structure(scheme, rank, geometry.partial_blocks(scheme, data.shape))
+        structure = _Structure(scheme, rank, geometry.partial_blocks(scheme, scaled.shape))
         if not JAX.has_dtype(scheme.format):
             arrays["data"] = describe(data).library.view(data, "uint8")
-    return tuple(zip(_KEYS, arrays.values(), strict=True)), structure
+    return tuple(zip(map(jax.tree_util.GetAttrKey, arrays), arrays.values(), strict=True)), structure
 
 
 def _unflatten(structure: _Structure, leaves: Any) -> ScaledArray:
-    (scheme, rank, _), arrays = structure, dict(zip(ARRAYS, leaves, strict=True))
+    scheme, rank, _ = structure
+    arrays = dict(zip(array_names(scheme), leaves, strict=True))
     # `vmap` and `scan` put axes in front, along which no scale is shared.
     if rank is not None and getattr(arrays["data"], "ndim", rank) > rank:
         scheme = dataclasses.replace(scheme, block=geometry.block_at_rank(scheme, rank) or (1,))

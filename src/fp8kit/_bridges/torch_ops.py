@@ -12,11 +12,11 @@ from torch import Tensor
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
 from fp8kit._backends.libraries.torch_internals import pytree
 from fp8kit._ops import casts, matmul, scaling
-from fp8kit._ops.arguments import storage_of
-from fp8kit._ops.scaled_array import ARRAYS, ScaledArray
+from fp8kit._ops.arguments import data_storage
+from fp8kit._ops.scaled_array import ScaledArray, array_names
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import element_of
-from fp8kit._spec.scheme import scale_type, scheme_from_key
+from fp8kit._spec.scheme import Scheme, scale_type, scheme_from_key
 
 _RANDOM = "str rounding, Tensor? seed, SymInt offset"
 _CAST = f"(Tensor x, str to, {_RANDOM}, str overflow, Tensor? random_bits) -> Tensor"
@@ -86,7 +86,7 @@ def empty_scaled(x: Tensor, key: str, *_: Any) -> tuple[Tensor, Tensor]:
     """Uninitialised data and scales, such as `quantize` would give."""
     scheme = scheme_from_key(key)
     return (
-        x.new_empty(x.shape, dtype=dtype_for(storage_of(scheme.format, TORCH))),
+        x.new_empty(geometry.stored_shape(scheme, x.shape), dtype=dtype_for(data_storage(scheme, TORCH))),
         x.new_empty(
             geometry.scale_shape(scheme, x.shape), dtype=dtype_for(scale_type(scheme).element)
         ),
@@ -101,6 +101,43 @@ _define(
 )
 
 
+def _real_quantize_in_full(
+    x: Tensor, scheme: str, rounding: str, seed: Any, offset: int, *given: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    options = dict(zip(("scale", "tensor_scale", "importance"), given, strict=True))
+    options |= {"rounding": rounding, "seed": seed, "offset": offset % 2**64}
+    scaled = scaling.quantize(x, scheme_from_key(scheme), **options)
+    whole = x.new_ones((), dtype=torch.float32) if scaled.tensor_scale is None else scaled.tensor_scale
+    return scaled.data, scaled.scale, whole
+
+
+# `quantize` with its later options. The last result is the tensor scale, or 1.
+_define(
+    "quantize_in_full",
+    f"(Tensor x, str scheme, {_RANDOM}, Tensor? scale, Tensor? tensor_scale, Tensor? importance) "
+    "-> (Tensor, Tensor, Tensor)",
+    _real_quantize_in_full,
+    lambda x, key, *_: (*empty_scaled(x, key), x.new_empty((), dtype=torch.float32)),
+)
+
+
+def _real_multiply_scales(scale: Tensor, tensor_scale: Tensor) -> Tensor:
+    return scaling.dequantize(ScaledArray(scale, tensor_scale, Scheme(scale.dtype)))
+
+
+# Narrow scales times their tensor scale, which the ops below then take as float32 scales.
+_define(
+    "multiply_scales",
+    "(Tensor scale, Tensor tensor_scale) -> Tensor",
+    _real_multiply_scales,
+    lambda scale, tensor_scale: scale.new_empty(scale.shape, dtype=torch.float32),
+)
+
+
+def _shape(data: Tensor, scheme: str | None) -> tuple[int, ...]:
+    return geometry.element_shape(scheme_from_key(scheme), data.shape) if scheme else tuple(data.shape)
+
+
 def _operand(data: Tensor, scale: Tensor | None, scheme: str | None) -> Any:
     """A `ScaledArray` from an op's three arguments for one, or the data if it has no scheme."""
     return ScaledArray(data, scale, scheme_from_key(scheme)) if scheme else data
@@ -112,7 +149,7 @@ _define(
     lambda data, scale, scheme, dtype: scaling.dequantize(
         _operand(data, scale, scheme), dtype=dtype
     ),
-    lambda data, scale, scheme, dtype: data.new_empty(data.shape, dtype=dtype),
+    lambda data, scale, scheme, dtype: data.new_empty(_shape(data, scheme), dtype=dtype),
 )
 
 
@@ -124,7 +161,7 @@ def _real_matmul(*arguments: Any) -> Any:
 
 def _fake_matmul(*arguments: Any) -> Tensor:
     a, b = arguments[0], arguments[3]
-    shape = matmul.product_shape(tuple(a.shape), tuple(b.shape))
+    shape = matmul.product_shape(_shape(a, arguments[2]), _shape(b, arguments[5]))
     result: Tensor = a.new_empty(shape, dtype=arguments[-1])
     return result
 
@@ -148,16 +185,16 @@ _define(
 
 
 def _flatten(scaled: ScaledArray) -> tuple[list[Tensor], str]:
-    return [getattr(scaled, name) for name in ARRAYS], scaled.scheme._key
+    return [getattr(scaled, name) for name in array_names(scaled.scheme)], scaled.scheme._key
 
 
 def _flatten_with_keys(scaled: ScaledArray) -> tuple[list[Any], str]:
     leaves, key = _flatten(scaled)
-    return list(zip(map(pytree.GetAttrKey, ARRAYS), leaves, strict=True)), key
+    return list(zip(map(pytree.GetAttrKey, array_names(scaled.scheme)), leaves, strict=True)), key
 
 
 def _unflatten(leaves: Any, key: str) -> ScaledArray:
-    arrays = dict(zip(ARRAYS, leaves, strict=True))
+    arrays = dict(zip(array_names(scheme_from_key(key)), leaves, strict=True))
     return ScaledArray._unchecked(**arrays, scheme=scheme_from_key(key))
 
 

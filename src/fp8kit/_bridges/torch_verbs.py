@@ -14,7 +14,7 @@ from fp8kit._ops.arguments import require_result, require_word
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._spec.elements import FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
-from fp8kit._spec.scheme import SchemeLike, scheme_of
+from fp8kit._spec.scheme import Scheme, SchemeLike, scheme_of
 
 _OPS = torch.ops.fp8kit
 
@@ -52,10 +52,16 @@ def quantize(
     rounding: str = "nearest_even",
     seed: int | Tensor | None = None,
     offset: int = 0,
+    tensor_scale: Any = None,
+    importance: Any = None,
 ) -> ScaledArray:
     known, random = scheme_of(scheme), _random(x, rounding, seed, offset, None)
-    data, scales = _OPS.quantize(x, known._key, *random, _tensor(scale))
-    return ScaledArray._unchecked(data, scales, scheme=known)
+    if not known.tensor_scale and tensor_scale is None and importance is None:
+        data, scales = _OPS.quantize(x, known._key, *random, _tensor(scale))
+        return ScaledArray._unchecked(data, scales, scheme=known)
+    given = _tensor(scale), _tensor(tensor_scale), _tensor(importance)
+    data, scales, whole = _OPS.quantize_in_full(x, known._key, *random, *given)
+    return ScaledArray._unchecked(data, scales, known, whole if known.tensor_scale else None)
 
 
 def dequantize(
@@ -119,7 +125,12 @@ def _tensor(x: Any) -> Tensor | None:
 
 
 def _flattened(x: Any) -> tuple[Tensor, Tensor | None, str | None]:
-    return (x.data, x.scale, x.scheme._key) if isinstance(x, ScaledArray) else (x, None, None)
+    if not isinstance(x, ScaledArray):
+        return x, None, None
+    if x.tensor_scale is None:
+        return x.data, x.scale, x.scheme._key
+    wide = Scheme(x.scheme.format, x.scheme.block, packed=x.scheme.packed)
+    return x.data, _OPS.multiply_scales(x.scale, x.tensor_scale), wide._key
 
 
 def _dtype(dtype: FloatLike) -> torch.dtype:

@@ -8,7 +8,7 @@ from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
-from fp8kit._spec.scheme import Shape
+from fp8kit._spec.scheme import Scheme, Shape
 
 
 def random_source(
@@ -48,11 +48,11 @@ def broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def require_like(option: str, operand: Operand, x: Operand, element: Element) -> None:
-    """Raise unless an operand holds `element` and has x's shape and device."""
+def require_like(option: str, operand: Operand, x: Operand, element: Element, wanted: Shape | None = None) -> None:
+    """Raise unless an operand holds `element`, and has x's device and by default its shape."""
     if operand.element != element:
         raise TypeError(f"{option} must have dtype {element}; got {operand.element}")
-    shape, wanted = tuple(operand.array.shape), tuple(x.array.shape)
+    shape, wanted = tuple(operand.array.shape), wanted or tuple(x.array.shape)
     if shape != wanted:
         raise ValueError(f"{option} must have the input's shape {wanted}; got {shape}")
     require_same_device(option, operand, x)
@@ -66,7 +66,7 @@ def require_same_device(option: str, operand: Operand, x: Operand) -> None:
         raise ValueError(f"{option} must be on the data's device, {wanted}; it is {found}")
 
 
-def require_result(x: Operand, result: Element, out: Array | None, *others: Operand | None) -> None:
+def require_result(x: Operand, result: Element, out: Array | None, *others: Operand | None, shape: Shape | None = None) -> None:
     """Raise unless x's library can hold the result, and `out`, if given, can take it."""
     library = x.library
     if not library.has_dtype(result):
@@ -80,10 +80,15 @@ def require_result(x: Operand, result: Element, out: Array | None, *others: Oper
     target = adopt(out)
     if target.library is not library:
         raise TypeError(f"out must be a {library.name} array like the input; got {type(out)}")
-    require_like("out", target, x, result)
+    require_like("out", target, x, result, shape)
     library.claim(out, (x, *filter(None, others)))
 
 
 def storage_of(format: Format, library: Library) -> Element:
     """How scaled data is held: as codes, unless ml_dtypes and the library both have the dtype."""
     return format if format._canonical_name in ML_DTYPES and library.has_dtype(format) else "uint8"
+
+
+def data_storage(scheme: Scheme, library: Library) -> Element:
+    """How a scheme's data is held."""
+    return "uint8" if scheme.packed else storage_of(scheme.format, library)

@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`: conversions with a scale for each block."""
 
+import math
 from typing import Any
 
 from fp8kit._backends.choose import backend_for
@@ -10,7 +11,7 @@ from fp8kit._ops.arguments import (
     random_source,
     require_result,
     require_same_device,
-    storage_of,
+    data_storage,
 )
 from fp8kit._ops.array_types import ArrayLike, Held, Kind
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
@@ -19,6 +20,8 @@ from fp8kit._spec.cast import Rounding, make_cast
 from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, SchemeLike, Shape, scale_type, scheme_of
+
+_FLOAT32 = Scheme()
 
 
 def quantize(
@@ -29,6 +32,8 @@ def quantize(
     rounding: Rounding = "nearest_even",
     seed: int | Array | None = None,
     offset: int = 0,
+    tensor_scale: ArrayLike[Any] | None = None,
+    importance: ArrayLike[Any] | None = None,
 ) -> ScaledArray[Kind]:
     """Scale each block into the format's range: `scale = amax / max`, `element = x / scale`.
 
@@ -37,12 +42,16 @@ def quantize(
 
     Args:
         x: An array, as for `cast`.
-        scheme: A `Scheme`, or `"tensor"`, `"channel"`, `"tile"`, `"block"` or `"mxfp8"`.
+        scheme: A `Scheme`, or the name of a preset of `Scheme.of`.
         scale: Positive, finite scales to use instead. They are broadcast to the scales' shape and
             rounded up to the scheme's `scale_format`. Finite values that overflow give the max.
         rounding: Of the elements, as for `cast`.
         seed: As for `cast`.
         offset: As for `cast`.
+        tensor_scale: For a scheme that has one, a positive number to use instead. Arrays that a
+            loader fuses must share it.
+        importance: For `scale_rule="search"`, the weight of each element's squared error. It is
+            broadcast to x, so a layer can pass the mean square of each input.
 
     >>> q = quantize([[896.0, 1.0], [0.0, 0.0]], "channel")
     >>> q.data.tolist(), q.scale.tolist()
@@ -52,19 +61,45 @@ def quantize(
     backend = backend_for(source)
     rule = make_cast(known.format, rounding, "propagate")
     random = random_source(source, rounding, seed, offset)
-    storage = storage_of(known.format, source.library)
+    storage = data_storage(known, source.library)
+    geometry.stored_shape(known, source.array.shape)
+    weights = _importance(importance, source, known, scale is None)
+    if known.tensor_scale and scale is not None and tensor_scale is None:
+        raise ValueError("with given scales, this scheme needs their `tensor_scale` too")
+    if tensor_scale is not None and not known.tensor_scale:
+        raise ValueError(f"{known!r} has no tensor_scale")
 
-    def compute() -> tuple[Array, Array]:
-        rounded = None
+    def compute() -> tuple[Array, ...]:
+        rounded = whole = None
+        if tensor_scale is not None:
+            given = adopt(tensor_scale)
+            if math.prod(given.array.shape) != 1:
+                raise ValueError(f"tensor_scale must be one number; got {tuple(given.array.shape)}")
+            given = _given_scale(given.array.reshape(()), _FLOAT32, (), source)
+            whole = backend.round_scales(given, _FLOAT32, (), source)
         if scale is not None:
             shape = geometry.scale_shape(known, source.array.shape)
             rounded = backend.round_scales(
                 _given_scale(scale, known, shape, source), known, shape, source
             )
-        return backend.quantize(source, known, rule, random, storage, rounded).arrays
+        return backend.quantize(source, known, rule, random, storage, rounded, whole, weights).arrays
 
-    data, scales = source.library.differentiable("quantize", "undefined", compute, x, scale)
-    return ScaledArray._unchecked(data, scales, known)
+    arrays = source.library.differentiable("quantize", "undefined", compute, x, scale, tensor_scale)
+    return ScaledArray._unchecked(arrays[0], arrays[1], known, *arrays[2:])
+
+
+def _importance(given: Any, x: Operand, scheme: Scheme, finds_scales: bool) -> Operand | None:
+    if not (finds_scales and scheme.scale_rule == "search"):
+        if given is not None:
+            raise ValueError("importance needs scale_rule='search', and no given scale")
+        return None
+    weights = None if given is None else adopt(given)
+    for each in filter(None, (x, weights)):
+        if (device := each.library.device(each.array)) != "cpu":
+            raise ValueError(f"scale_rule='search' runs on eager arrays on the CPU; got a {device} one")
+    if weights and not broadcasts(found := tuple(weights.array.shape), tuple(x.array.shape)):
+        raise ValueError(f"importance has shape {found}, which does not broadcast to x's")
+    return weights
 
 
 def _given_scale(scale: Any, scheme: Scheme, shape: Shape, x: Operand) -> Operand:
@@ -96,7 +131,7 @@ def dequantize(
     """
     parts, result = parts_of(scaled), float_of("dtype", dtype)
     backend = backend_for(parts.data)
-    require_result(parts.data, result, out, None if out is None else adopt(parts.scale))
+    require_result(parts.data, result, out, None if out is None else adopt(parts.scale), shape=parts.shape)
     return parts.data.library.differentiable(
         "dequantize", "undefined", lambda: backend.dequantize(parts, result, out), *parts.arrays
     )

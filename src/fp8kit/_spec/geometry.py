@@ -35,7 +35,41 @@ def permuted(scheme: Scheme, axes: Shape) -> Scheme:
         return scheme
     sizes, format = block_at_rank(scheme, len(axes)), scheme.format
     block = tuple(sizes[axis] for axis in axes)
-    return shared_scheme((format, format.name, block, scheme.scale_format, scheme.scale_rule))
+    rest = scheme.scale_format, scheme.scale_rule, scheme.tensor_scale, scheme.packed
+    return shared_scheme((format, format.name, block, *rest))
+
+
+def packed_axis(scheme: Scheme) -> int:
+    """The axis along which a packed scheme's elements share bytes, counted from the end."""
+    block = scheme.block or ()
+    return [size != 1 for size in block].index(True) - len(block)
+
+
+def element_shape(scheme: Scheme, stored: Shape) -> Shape:
+    """The shape of the elements that data of this shape holds."""
+    if not scheme.packed:
+        return tuple(stored)
+    axis = _axis_within(scheme, stored)
+    return (*stored[:axis], 2 * stored[axis], *stored[axis + 1 :])
+
+
+def stored_shape(scheme: Scheme, shape: Shape) -> Shape:
+    """The inverse of `element_shape`. It raises if the elements do not fill whole bytes."""
+    if not scheme.packed:
+        return tuple(shape)
+    axis = _axis_within(scheme, shape)
+    if shape[axis] % 2:
+        raise ValueError(
+            f"two elements share a byte along axis {axis}, whose length {shape[axis]} is odd: "
+            "pad the array, or use dataclasses.replace(scheme, packed=False)"
+        )
+    return (*shape[:axis], shape[axis] // 2, *shape[axis + 1 :])
+
+
+def _axis_within(scheme: Scheme, shape: Shape) -> int:
+    if (axis := len(shape) + packed_axis(scheme)) < 0:
+        raise ValueError(f"shape {tuple(shape)} lacks the axis along which {scheme.block} is packed")
+    return axis
 
 
 @functools.lru_cache(maxsize=1024)

@@ -129,23 +129,89 @@ def to_float(value: Number, dtype: str = "float32", *, up: bool = False) -> floa
 
 def round_scale(scale: Number, scale_format: str) -> float:
     """A positive scale, rounded up to a scale format and kept inside its range."""
+    if scale_format == "e4m3fn":
+        return _in_e4m3(scale, "toward_positive")
     if scale_format != "e8m0fnu":
         return to_float(scale, scale_format, up=True)
     exponent = -_floor_log2(1 / Fraction(scale))
     return math.ldexp(1, min(max(exponent, -127), 127))
 
 
-def block_scale(block: Sequence[Number], scheme: Scheme) -> float:
-    """The scale of one block."""
+def _in_e4m3(scale: Number, rounding: Rounding) -> float:
+    format = Format.of("e4m3fn")
+    return float(format.values[encode(max(scale, 2.0**-6), format, rounding, "saturate")])
+
+
+def tensor_scale(blocks: Sequence[Sequence[Number]], scheme: Scheme) -> float:
+    """The tensor scale of an array, given its blocks."""
+    rounded = ([abs(to_float(value)) for value in block] for block in blocks)
+    amax = max((max(b, default=0) for b in rounded if all(map(math.isfinite, b))), default=0)
+    top = Fraction(scheme.format.max) * (256 if scheme.scale_rule == "search" else 448)
+    return max(to_float(Fraction(amax) / top), 2.0**-126) if amax else 1.0
+
+
+def multiplier(scale: float, tensor_scale: float = 1.0) -> float:
+    """What a block's elements are multiplied by."""
+    return to_float(scale * tensor_scale)  # exact in float64, then rounded
+
+
+def block_scale(
+    block: Sequence[Number],
+    scheme: Scheme,
+    tensor_scale: float = 1.0,
+    importance: Sequence[float] | None = None,
+) -> float:
+    """The scale of one block, whose elements are in C order and padded with zeros if it is partial."""
     values = [to_float(value) for value in block]
+    plain = _plain_scale(values, scheme, tensor_scale)
+    if scheme.scale_rule != "search" or math.isnan(plain):
+        return plain
+    weights = [1.0] * len(values) if importance is None else list(map(to_float, importance))
+
+    def error(scale: float) -> float:
+        return _squared_error(values, weights, multiplier(scale, tensor_scale), scheme.format)
+
+    return min(_candidates(plain, scheme.scale_format), key=error)  # the first of equals
+
+
+def _candidates(plain: float, scale_format: str) -> list[float]:
+    if scale_format == "e8m0fnu":
+        return [max(plain / 2**step, 2.0**-127) for step in range(3)]
+    if scale_format == "e4m3fn":
+        format = Format.of("e4m3fn")
+        codes = (encode(plain, format) + step for step in (0, -1, -2, 1, 2, 3, 4, 5, 6))
+        return [float(format.values[min(max(code, 8), 126)]) for code in codes]
+    return [round_scale(to_float(plain * (1 + step / 32)), scale_format) for step in range(32)]
+
+
+def _squared_error(values: list[float], weights: list[float], scale: float, format: Format) -> float:
+    def single(value: Number) -> float:
+        return math.inf if abs(value) >= 2**128 - 2**103 else to_float(value)
+
+    total = 0.0
+    for start in range(0, len(values), 128):
+        run = 0.0
+        for value, weight in zip(values[start:], weights[start : start + 128], strict=False):
+            quotient = single(abs(Fraction(value)) / Fraction(scale))
+            nearest = float(format.values[encode(quotient, format, overflow="saturate")])
+            term = single(single(single(quotient - nearest) ** 2) * weight)
+            run = single(Fraction(run) + Fraction(term)) if math.isfinite(run + term) else run + term
+        total += run
+    return total * (scale * scale)
+
+
+def _plain_scale(values: list[float], scheme: Scheme, tensor_scale: float) -> float:
     if not all(map(math.isfinite, values)):
         return math.nan
     amax, limit = Fraction(max(map(abs, values), default=0)), Fraction(scheme.format.max)
     if amax == 0:
         return 1.0
+    if scheme.scale_format == "e4m3fn":
+        wanted = to_float(amax / Fraction(multiplier(scheme.format.max, tensor_scale)))
+        return _in_e4m3(wanted, "toward_positive" if scheme.scale_rule == "ceil" else "nearest_even")
     if scheme.scale_format != "e8m0fnu":
         return round_scale(max(to_float(amax / limit), 2.0**-126), scheme.scale_format)
-    if scheme.scale_rule == "ceil":
+    if scheme.scale_rule != "floor":
         return round_scale(amax / limit, "e8m0fnu")
     return round_scale(Fraction(2) ** (_floor_log2(amax) - _floor_log2(limit)), "e8m0fnu")
 
@@ -157,7 +223,7 @@ def quantize(
     rounding: Rounding = "nearest_even",
     random: int = 0,
 ) -> int:
-    """The code of one element under its scale."""
+    """The code of one element under its block's `multiplier`."""
     if math.isnan(scale):
         return 0
     quotient = to_float(value)
@@ -167,7 +233,7 @@ def quantize(
 
 
 def dequantize(code: int, scale: float, format: Format, dtype: str = "float32") -> float:
-    """The value of one element under its scale."""
+    """The value of one element under its block's `multiplier`."""
     product = to_float(float(format.values[code]) * scale)  # exact in float64, then rounded
     if math.isnan(product):
         return math.nan

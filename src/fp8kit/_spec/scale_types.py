@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 
-ScaleFormat = Literal["float32", "bfloat16", "float16", "e8m0fnu"]
-ScaleRule = Literal["ceil", "floor"]
+ScaleFormat = Literal["float32", "bfloat16", "float16", "e8m0fnu", "e4m3fn"]
+ScaleRule = Literal["ceil", "floor", "nearest", "search"]
 
 
 class ScaleType(NamedTuple):
@@ -22,7 +22,12 @@ class ScaleType(NamedTuple):
     name: ScaleFormat
     element: Element
     powers_of_two: bool = False
-    rules: tuple[ScaleRule, ...] = ("ceil",)
+    rules: tuple[ScaleRule, ...] = ("ceil", "search")
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a small float, whose short range a tensor scale can shift."""
+        return isinstance(self.element, Format) and not self.powers_of_two
 
 
 SCALE_TYPES = {
@@ -31,7 +36,8 @@ SCALE_TYPES = {
         ScaleType("float32", "float32"),
         ScaleType("bfloat16", "bfloat16"),
         ScaleType("float16", "float16"),
-        ScaleType("e8m0fnu", Format.of("e8m0fnu"), powers_of_two=True, rules=("ceil", "floor")),
+        ScaleType("e8m0fnu", Format.of("e8m0fnu"), powers_of_two=True, rules=("ceil", "floor", "search")),
+        ScaleType("e4m3fn", Format.of("e4m3fn"), rules=("ceil", "nearest", "search")),
     )
 }
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias, cast, get_args
 
 from fp8kit._spec.cache import cached
@@ -15,16 +16,20 @@ from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.scale_types import SCALE_TYPES, STORED_AS, ScaleFormat, ScaleRule, ScaleType
 from fp8kit._spec.spellings import ALIASES, type_name
 
-Preset = Literal["tensor", "channel", "tile", "block", "mxfp8"]
+Preset = Literal["tensor", "channel", "tile", "block", "mxfp8", "nvfp4", "mxfp4"]
 Shape: TypeAlias = tuple[int, ...]
 
-_PRESETS: dict[str, tuple[Shape | None, ScaleFormat]] = {
-    "tensor": (None, "float32"),
-    "channel": ((1, -1), "float32"),
-    "tile": ((1, 128), "float32"),
-    "block": ((128, 128), "float32"),
-    "mxfp8": ((1, 32), "e8m0fnu"),
+# The values of a scheme's fields, in their order.
+_PRESETS: dict[str, tuple[str, Shape | None, ScaleFormat, ScaleRule, bool, bool]] = {
+    "tensor": ("e4m3fn", None, "float32", "ceil", False, False),
+    "channel": ("e4m3fn", (1, -1), "float32", "ceil", False, False),
+    "tile": ("e4m3fn", (1, 128), "float32", "ceil", False, False),
+    "block": ("e4m3fn", (128, 128), "float32", "ceil", False, False),
+    "mxfp8": ("e4m3fn", (1, 32), "e8m0fnu", "ceil", False, False),
+    "nvfp4": ("e2m1fn", (1, 16), "e4m3fn", "nearest", True, True),
+    "mxfp4": ("e2m1fn", (1, 32), "e8m0fnu", "ceil", False, True),
 }
+_FLAGS = ("tensor_scale", "packed")  # keys and pickles hold them only if one is set
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -35,9 +40,13 @@ class Scheme:
         format: The elements' format.
         block: The block's size along the last axes. -1 is a whole axis, earlier axes have size 1,
             and `None` is the whole array. Blocks start at index 0, and the last may be partial.
-        scale_format: `"float32"`, `"bfloat16"`, `"float16"` or `"e8m0fnu"`, or such a dtype.
-        scale_rule: For e8m0fnu scales. `"ceil"` takes the smallest power of two that clips nothing;
-            `"floor"` is the rule of OCP MX 1.0, which can clip the largest values.
+        scale_format: `"float32"`, `"bfloat16"`, `"float16"`, `"e8m0fnu"` or `"e4m3fn"`, or such a
+            dtype.
+        scale_rule: `"ceil"` takes the smallest scale that clips nothing. `"floor"`, for e8m0fnu, is
+            the rule of OCP MX 1.0, and `"nearest"`, for e4m3fn, that of NVFP4: both can clip the
+            largest values. `"search"` takes the scale with the least squared error, on a CPU.
+        tensor_scale: Whether e4m3fn scales are all multiplied by one float32, as in NVFP4.
+        packed: Whether elements of at most four bits lie two to a byte, along the block's axis.
 
     >>> Scheme("e4m3fn", (1, 32), scale_format="e8m0fnu") == Scheme.of("mxfp8")
     True
@@ -49,6 +58,8 @@ class Scheme:
     block: Shape | None
     scale_format: ScaleFormat
     scale_rule: ScaleRule
+    tensor_scale: bool
+    packed: bool
 
     def __init__(
         self,
@@ -57,6 +68,8 @@ class Scheme:
         *,
         scale_format: ScaleFormat | FormatLike = "float32",
         scale_rule: ScaleRule = "ceil",
+        tensor_scale: bool = False,
+        packed: bool = False,
     ) -> None:
         if isinstance(format, str) and format in _PRESETS:
             raise ValueError(f"{format!r} is a preset, not a format: use Scheme.of({format!r})")
@@ -76,15 +89,19 @@ class Scheme:
             raise ValueError(
                 f"scale_rule={scale_rule!r} is for {others} scales; {stored.name} ones round up"
             )
-        values = Format.of(format), block, stored.name, scale_rule
-        for field, value in zip(
-            ("format", "block", "scale_format", "scale_rule"), values, strict=True
-        ):
+        if tensor_scale and not stored.is_narrow:
+            raise ValueError(f"tensor_scale=True is for e4m3fn scales: {stored.name} ones need none")
+        known = Format.of(format)
+        _require_suitable(known, block, scale_rule, tensor_scale, packed)
+        values = known, block, stored.name, scale_rule, tensor_scale, packed
+        for field, value in zip(("format", "block", "scale_format", "scale_rule", *_FLAGS), values, strict=True):
             object.__setattr__(self, field, value)
 
     @staticmethod
-    def of(name: Preset, *, format: FormatLike = "e4m3fn") -> Scheme:
-        """A preset: `"tensor"`, `"channel"`, `"tile"`, `"block"` or `"mxfp8"`.
+    def of(name: Preset, *, format: FormatLike | None = None) -> Scheme:
+        """A preset: `"tensor"`, `"channel"`, `"tile"`, `"block"`, `"mxfp8"`, `"nvfp4"` or `"mxfp4"`.
+
+        The format is e4m3fn, or e2m1fn for the last two, unless another is given.
 
         >>> Scheme.of("tile", format="e5m2")
         Scheme('float8_e5m2', (1, 128))
@@ -97,9 +114,9 @@ class Scheme:
                 f"use Scheme.of('channel', format={spelling}), or cast() for no scaling"
             )
         require_choice("scheme", name, _PRESETS)
-        known = Format.of(format)
-        block, scale_format = _PRESETS[name]
-        return shared_scheme((known, known.name, block, scale_format, "ceil"))
+        usual, *rest = _PRESETS[name]
+        known = Format.of(usual if format is None else format)
+        return shared_scheme((known, known.name, *rest))
 
     def __repr__(self) -> str:
         arguments = [repr(self.format._canonical_name or self.format), repr(self.block)]
@@ -107,6 +124,7 @@ class Scheme:
             arguments.append(f"scale_format={self.scale_format!r}")
         if self.scale_rule != "ceil":
             arguments.append(f"scale_rule={self.scale_rule!r}")
+        arguments += [f"{flag}=True" for flag in _FLAGS if getattr(self, flag)]
         return f"Scheme({', '.join(arguments)})"
 
     def __eq__(self, other: object) -> bool:
@@ -116,7 +134,8 @@ class Scheme:
         return self._hash
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in state.items() if value or name not in _FLAGS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Scheme.__init__(self, **state)
@@ -125,7 +144,7 @@ class Scheme:
     def _meaning(self) -> tuple[object, ...]:
         """Leading 1s in a block change nothing."""
         block = self.block and tuple(itertools.dropwhile(lambda size: size == 1, self.block))
-        return self.format, block, self.scale_format, self.scale_rule
+        return self.format, block, self.scale_format, self.scale_rule, self.tensor_scale, self.packed
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -134,7 +153,28 @@ class Scheme:
     @property
     def _key(self) -> str:
         """The scheme as text, for `scheme_from_key`. Exported programs hold these."""
-        return f"{self.format._key}; {self.block}; {self.scale_format}; {self.scale_rule}"
+        flags = f"; {self.tensor_scale}; {self.packed}" if self.tensor_scale or self.packed else ""
+        return f"{self.format._key}; {self.block}; {self.scale_format}; {self.scale_rule}{flags}"
+
+
+def _require_suitable(format: Format, block: Shape | None, rule: str, *flags: object) -> None:
+    for name, flag in zip(_FLAGS, flags, strict=True):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False; got {flag!r}")
+    is_moderate = format.smallest_subnormal >= 2.0**-60 and format.max <= 2.0**60
+    if (rule == "search" or flags[0]) and not is_moderate:
+        raise ValueError(f"a search or a tensor scale needs a format within 2^±60; got {format}")
+    if rule == "search" and not format.signed:
+        raise ValueError(f"scale_rule='search' needs a format with a sign; got {format}")
+    if not flags[1]:
+        return
+    if format.bits > 4:
+        raise ValueError(f"packed=True needs a format of at most 4 bits; {format} has {format.bits}")
+    sizes = [size for size in block or () if size != 1]
+    if len(sizes) != 1 or (sizes[0] > 0 and sizes[0] % 2):
+        raise ValueError(
+            f"packed=True needs blocks of an even length along one axis, such as (1, 32); got {block}"
+        )
 
 
 SchemeLike: TypeAlias = Scheme | Preset
@@ -150,16 +190,44 @@ def scale_type(scheme: Scheme) -> ScaleType:
     return SCALE_TYPES[scheme.scale_format]
 
 
+def is_plain(scheme: Scheme) -> bool:
+    """Whether each element has a byte, and each scale is all that a block is multiplied by."""
+    return not (scheme.packed or scale_type(scheme).is_narrow)
+
+
+@cached
+def plain_scheme(scheme: Scheme) -> Scheme:
+    """The scheme under which the same values are plain. Narrow scales become float32."""
+    kind = "float32" if scale_type(scheme).is_narrow else scheme.scale_format
+    return Scheme(scheme.format, scheme.block, scale_format=kind)
+
+
+@cached
+def unpacked_scheme(scheme: Scheme) -> Scheme:
+    """The same scheme with a byte for each element."""
+    return replace(scheme, packed=False)
+
+
+def tensor_divisor(scheme: Scheme) -> float:
+    """What an array's largest magnitude is divided by for its tensor scale.
+
+    A search leaves room above the largest block's scale, since that may be better off larger.
+    """
+    top = Format.of(scale_type(scheme).element).max
+    return scheme.format.max * (2.0 ** math.floor(math.log2(top)) if scheme.scale_rule == "search" else top)
+
+
 @cached
 def scheme_from_key(key: str) -> Scheme:
     """The inverse of `Scheme._key`."""
-    format, block, scale_format, rule = key.split("; ")
-    known = Format.of(format)
-    return shared_scheme((known, known.name, ast.literal_eval(block), scale_format, rule))
+    format, block, scale_format, rule, *flags = key.split("; ")
+    known, given = Format.of(format), [flag == "True" for flag in flags] or [False, False]
+    return shared_scheme((known, known.name, ast.literal_eval(block), scale_format, rule, *given))
 
 
 @cached
-def shared_scheme(values: tuple[Format, str, Shape | None, str, Any]) -> Scheme:
-    """One instance for each set of fields. The label keeps apart formats that differ in name."""
-    format, _label, block, scale_format, rule = values
-    return Scheme(format, block, scale_format=scale_format, scale_rule=rule)
+def shared_scheme(values: tuple[Any, ...]) -> Scheme:
+    """One instance for each set of fields. A label after the format keeps apart its names."""
+    format, _label, block, scale_format, rule, tensor_scale, packed = values
+    options = {"tensor_scale": tensor_scale, "packed": packed}
+    return Scheme(format, block, scale_format=scale_format, scale_rule=rule, **options)

@@ -53,7 +53,7 @@ void serve_conversion(const Call& call, const Kernels& kernels) {
   auto target = receive_buffer(), scales = receive_buffer(), random = receive_buffer();
   request.target = target.data();
   request.scales = scales.data();
-  request.random_bits = random.empty() ? nullptr : random.data();
+  request.companion = random.empty() ? nullptr : random.data();
   std::fputc(run(request, kernels, call.threads), stdout);
   send(target);
   send(scales);

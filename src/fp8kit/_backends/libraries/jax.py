@@ -77,6 +77,9 @@ class Jax(NumPy):
             return TRACED
         return str(next(iter(array.devices())).platform)
 
+    def move(self, array: Array, device: Any) -> Array:
+        return jax.device_put(array, jax.devices(device)[0] if isinstance(device, str) else device)
+
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         dtype = self.dtype(element)
         size = math.prod(shape) * dtype.itemsize

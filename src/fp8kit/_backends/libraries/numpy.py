@@ -74,6 +74,11 @@ class NumPy:
     def device(self, array: Array) -> str:
         return "cpu"
 
+    def move(self, array: Array, device: Any) -> Array:
+        if device != "cpu":
+            raise ValueError(f"NumPy arrays live on the CPU alone; got {device!r}")
+        return array
+
     def host(self, array: Array) -> npt.NDArray[Any]:
         return np.asarray(array)
 

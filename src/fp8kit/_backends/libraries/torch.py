@@ -126,6 +126,9 @@ class Torch:
     def device(self, array: Array) -> str:
         return "cpu" if array.is_cpu else str(array.device)
 
+    def move(self, array: Array, device: Any) -> Array:
+        return array.to(torch.device(device))
+
     def host(self, array: Array) -> npt.NDArray[Any]:
         # Unlike DLPack, `Tensor.numpy` would forbid resizing the tensor for good.
         return np.from_dlpack(_Exported(words_of(array)))

@@ -1,21 +1,25 @@
 """The `Backend` for arrays on the CPU."""
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._backends import packing
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native import _core, product
-from fp8kit._backends.native.calls import convert, plain_cast, plain_words
-from fp8kit._backends.native.matrices import Floats, Matrices
+from fp8kit._backends.native.calls import convert, factor_of, plain_cast, plain_words
+from fp8kit._backends.native.matrices import Matrices, host_floats
+from fp8kit._backends.native.search import search
 from fp8kit._backends.protocol import NO_RANDOM, Array, BothWays, Library, Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit._spec.reference import to_float
+from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type, tensor_divisor, unpacked_scheme
 
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
@@ -53,28 +57,66 @@ class Native:
         random: Random,
         result: Element,
         scale: Array | None,
+        tensor_scale: Array | None = None,
+        importance: Operand | None = None,
     ) -> Parts:
-        library = x.library
+        library, shape = x.library, tuple(x.array.shape)
+        if scheme.tensor_scale and tensor_scale is None:
+            tensor_scale = _filled(x, (), "float32", np.float32(_tensor_scale(x, scheme, cast)))
+        factor, verb = factor_of(tensor_scale, library), "quantize_scaled"
         if scale is not None:
-            verb, scales = "quantize_scaled", library.host(scale)
+            scales = library.host(scale)
         else:
-            verb, stored = "quantize", scale_type(scheme).element
-            chosen, scales = allocate(library, geometry.scale_shape(scheme, x.array.shape), stored)
-            if 0 in x.array.shape:
+            stored = scale_type(scheme).element
+            chosen, scales = allocate(library, geometry.scale_shape(scheme, shape), stored)
+            if 0 in shape:
                 ones = np.broadcast_to(np.uint8(1), scales.shape)  # the scale of an empty block
                 convert("round_scales", ones, "uint8", cast, scales, stored)
-        data = _run(verb, x, cast, result, None, random, scheme, scales)
-        if scale is None:
-            scale = library.publish(chosen, x.array)
-        return Parts(Operand(data, scheme.format, library), scale, scheme)
+            elif scheme.scale_rule == "search":
+                search(x, scheme, cast, factor, importance, scales)
+            else:
+                verb = "quantize"
+        data, codes = allocate(library, geometry.stored_shape(scheme, shape), result)
+        given = verb, library.host(x.array), x.element, cast
+        if scheme.packed and (axis := geometry.packed_axis(scheme)) != -1:
+            apart = np.empty(shape, np.uint8)
+            convert(*given, apart, result, random, unpacked_scheme(scheme), scales, factor=factor)
+            codes[...] = packing.pack(apart, axis)
+        else:
+            convert(*given, codes, result, random, scheme, scales, factor=factor)
+        scale = library.publish(chosen, x.array) if scale is None else scale
+        elements = Operand(library.publish(data, x.array), scheme.format, library)
+        return Parts(elements, scale, scheme, tensor_scale)
+
+    def plain(self, x: Parts) -> Parts:
+        if x.scheme is None or is_plain(x.scheme):
+            return x
+        (data, format, library), scale, kind = x.data, x.scale, scale_type(x.scheme)
+        if x.scheme.packed:
+            codes = packing.unpack(library.host(data), geometry.packed_axis(x.scheme), np.stack)
+            data = _filled(x.data, codes.shape, "uint8", codes)
+        if kind.is_narrow:
+            factor = np.full((1,) * len(scale.shape), factor_of(x.tensor_scale, library), np.float32)
+            scheme, source = Scheme(kind.element), Operand(scale, kind.element, library)
+            cast = plain_cast(scheme.format)
+            scale = _run("dequantize", source, cast, "float32", None, NO_RANDOM, scheme, factor)
+        return Parts(Operand(data, format, library), scale, plain_scheme(x.scheme))
 
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
         return False
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         assert x.scheme is not None
-        cast, scales = plain_cast(x.scheme.format), plain_words(x.data.library.host(x.scale))
-        return _run("dequantize", x.data, cast, result, out, NO_RANDOM, x.scheme, scales)
+        if x.scheme.packed and geometry.packed_axis(x.scheme) != -1:
+            return self.dequantize(self.plain(x), result, out)
+        array, format, library = x.data
+        source, scales = library.host(array), plain_words(library.host(x.scale))
+        if x.scheme.packed:
+            source = np.ascontiguousarray(source)
+        made, target = allocate(library, x.shape, result) if out is None else (out, library.host(out))
+        given = "dequantize", source, format, plain_cast(x.scheme.format), target, result
+        convert(*given, NO_RANDOM, x.scheme, scales, factor=factor_of(x.tensor_scale, library))
+        return library.publish(made, array) if out is None else out
 
     @np.errstate(all="ignore")
     def matmul(
@@ -89,9 +131,8 @@ class Native:
     ) -> Array:
         emulation = summation if isinstance(summation, Emulation) else None
         library, rank = a.data.library, max(2, len(a.shape), len(b.shape))
-        left, right = Matrices.of(a, rank), Matrices.of(b, rank)
-        if len(b.shape) > 1:
-            right = right.swapped()
+        a, streamer = self.plain(a), None if emulation else _streamer_for(a, b)
+        b = b if streamer else self.plain(b)
         allocated, memory = allocate(library, shape, result)
         target = memory.view(NUMPY.dtype(result))
         sums = target if result == "float32" else np.empty(shape, np.float32)
@@ -99,7 +140,13 @@ class Native:
             sums[...] = host_floats(initial)
         elif emulation or not a.shape[-1]:
             sums.fill(0)
-        if sums.size and a.shape[-1]:
+        if streamer:
+            found = streamer(Matrices.of(a, len(a.shape)).widen(np.empty(a.shape, np.float32)))
+            sums[...] = found if initial is None else sums + found
+        elif sums.size and a.shape[-1]:
+            left, right = Matrices.of(a, rank), Matrices.of(b, rank)
+            if len(b.shape) > 1:
+                right = right.swapped()
             batch = shape[: rank - 2]
             stack = sums.reshape(*batch, left.data.shape[-2], right.data.shape[-2])
             if emulation:
@@ -113,10 +160,35 @@ class Native:
         return library.publish(allocated, a.data.array)
 
 
-def host_floats(x: Operand) -> Floats:
-    """A float32 copy of an array on the CPU."""
-    shape = tuple(x.array.shape)
-    return Matrices.of(Parts(x), len(shape)).widen(np.empty(shape, np.float32))
+def _streamer_for(a: Parts, b: Parts) -> product.Streamer | None:
+    """What reads a packed matrix as it is, if there are few enough rows for that."""
+    if not (b.scheme and b.scheme.packed and len(b.shape) == 2) or 0 in b.shape:
+        return None
+    data, format, library = b.data
+    weight = Parts(Operand(data.T, format, library), b.scale.T, geometry.permuted(b.scheme, (1, 0)), b.tensor_scale)
+    streamer = product.Streamer.of(weight)
+    return streamer if streamer and streamer.takes(a.shape) else None
+
+
+def _tensor_scale(x: Operand, scheme: Scheme, cast: Cast) -> float:
+    """From the blocks that are finite. Nearly always all are, and one maximum tells."""
+    source, nothing, amax = x.library.host(x.array), np.empty(0, np.uint8), np.zeros(1, np.float32)
+    for blocks in Scheme(scheme.format), Scheme(scheme.format, scheme.block):
+        amax = np.zeros(geometry.scale_shape(blocks, source.shape), np.float32)
+        convert("measure", source, x.element, cast, nothing, "uint8", NO_RANDOM, blocks, amax)
+        if (amax.view(np.uint32) < 0x7F800000).all():
+            break
+    # As bits and fractions, so that a thread that flushes subnormals gets the same.
+    bits = amax.view(np.uint32)
+    top = int(bits.max(initial=0, where=bits < 0x7F800000))
+    value = Fraction(top if top < 1 << 23 else (top & 0x7FFFFF | 1 << 23) << (top >> 23) - 1, 1 << 149)
+    return max(to_float(value / Fraction(tensor_divisor(scheme))), 2.0**-126) if top else 1.0
+
+
+def _filled(like: Operand, shape: Shape, element: str, values: Any) -> Array:
+    allocated, memory = allocate(like.library, shape, element)
+    memory.view(element)[...] = values
+    return like.library.publish(allocated, like.array)
 
 
 def allocate(library: Library, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:

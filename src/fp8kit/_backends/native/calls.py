@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._backends.native import _core, runtime, settings
-from fp8kit._backends.protocol import NO_RANDOM, Random
+from fp8kit._backends.protocol import NO_RANDOM, Array, Library, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Cast, make_cast
 from fp8kit._spec.elements import Element
@@ -26,17 +26,21 @@ def convert(
     scales: npt.NDArray[Any] | None = None,
     block: Shape = (),
     streamed: bool = False,
+    factor: float = 1.0,
 ) -> None:
-    """Fill `target`. `block` replaces the scheme's, and `streamed` bypasses the caches."""
-    seed, offset, bits = random
+    """Fill `target`. A scheme may be packed along the last axis alone.
+
+    `block` replaces the scheme's, `streamed` bypasses the caches, and `factor` is the tensor scale.
+    """
+    (seed, offset, bits), shape = random, target.shape if verb == "dequantize" else source.shape
     findings = _core.run(
         runtime.isa,
         runtime.threads,
-        settings.pack(verb, cast, element, source.dtype.isnative, result, scheme, streamed),
+        settings.pack(verb, cast, element, source.dtype.isnative, result, scheme, streamed, factor),
         source,
         target,
         scales,
-        block or geometry.block_shape(scheme, source.shape) if scheme else (),
+        block or geometry.block_shape(scheme, shape) if scheme else (),
         None if bits is None else plain_words(bits.library.host(bits.array)),
         seed,
         offset,
@@ -56,6 +60,13 @@ def report(findings: int, element: Element, format: Format) -> None:
         raise ValueError(f"the array holds NaN, and {format.name} has none")
     if findings & settings.FOUND_BAD_SCALE:
         raise ValueError("every given scale must be positive and finite in float32")
+
+
+def factor_of(tensor_scale: Array | None, library: Library) -> float:
+    """A tensor scale as a number, which is 1 if there is none."""
+    if tensor_scale is None:
+        return 1.0
+    return float(plain_words(library.host(tensor_scale)).view(np.float32)[0])
 
 
 def plain_cast(format: Format) -> Cast:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
-from fp8kit._backends.protocol import NO_RANDOM, Parts
+from fp8kit._backends.protocol import NO_RANDOM, Operand, Parts
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape
@@ -100,3 +100,9 @@ class Matrices(NamedTuple):
         scaling = NO_RANDOM, self.scheme, scales, self.block
         convert(verb, self.data, self.element, cast, values, "float32", *scaling, streamed)
         return values
+
+
+def host_floats(x: Operand) -> Floats:
+    """A float32 copy of an array on the CPU."""
+    shape = tuple(x.array.shape)
+    return Matrices.of(Parts(x), len(shape)).widen(np.empty(shape, np.float32))

@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from fp8kit._backends.native import _core, panels, runtime, settings
-from fp8kit._backends.native.calls import report
+from fp8kit._backends.native.calls import factor_of, plain_words, report
 from fp8kit._backends.native.matrices import Floats, Matrices
+from fp8kit._backends.protocol import Parts
+from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.format import Format
 
@@ -38,12 +40,23 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: p
 class Streamer:
     """Multiplies a few rows by one fixed matrix of codes, with the dispatch done only once."""
 
-    def __init__(self, w: Matrices) -> None:
-        assert isinstance(w.element, Format)
-        self._format, (self._outer, self._depth) = w.element, w.data.shape
+    def __init__(self, w: Parts) -> None:
+        data, format, library = w.data
+        assert isinstance(format, Format)
+        self._format, (self._outer, self._depth) = format, w.shape
         self._most = min(_FEW_ROWS * self._depth, _MOST_WIDENED)
-        self._packed = settings.pack_product(("float32", w.element), (None, w.scheme), None, True)
-        self._side, self._one = (w.data, w.scales, w.block), np.ones((1, 1), np.float32)
+        kinds, factor = (("float32", format), (None, w.scheme)), factor_of(w.tensor_scale, library)
+        self._packed = settings.pack_product(*kinds, None, True, factor)
+        self._side = library.host(data), plain_words(library.host(w.scale)), w.block
+        self._one = np.ones((1, 1), np.float32)
+
+    @staticmethod
+    def of(w: Parts) -> "Streamer | None":
+        """For a scaled matrix (out, in), if its codes lie along K in memory."""
+        assert w.scheme is not None
+        if w.scheme.packed and geometry.packed_axis(w.scheme) != -1:
+            return None
+        return Streamer(w) if w.data.library.host(w.data.array).strides[1] == 1 else None
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         return 0 < math.prod(shape) <= self._most and shape[-1:] == (self._depth,)

@@ -5,7 +5,7 @@ them. `tests/core/test_settings.py` has a C++ compiler check every field and enu
 """
 
 import functools
-from ctypes import Structure, c_bool, c_int32, c_int64
+from ctypes import Structure, c_bool, c_float, c_int32, c_int64
 from typing import Any
 
 from fp8kit._spec.accumulator import Emulation
@@ -32,14 +32,14 @@ def _struct(name: str, **fields: Any) -> Any:
     return STRUCTS.setdefault(name, type(name, (Structure,), layout))(**fields)
 
 
-_VERBS = _enum("Verb", "encode round decode quantize quantize_scaled dequantize round_scales")
+_VERBS = _enum("Verb", "encode round decode quantize quantize_scaled dequantize round_scales measure search")
 _TYPES = _enum("Type", " ".join(["code", *FLOATS, "boolean", *INTEGERS]))
 _NANS = _enum("Nan", "none ieee all_ones negative_zero")
 _ROUNDINGS = _enum(
     "Rounding", "nearest_even nearest_away toward_zero toward_positive toward_negative stochastic"
 )
 _OVERFLOWS = _enum("Overflow", "nonfinite saturate propagate")
-_SCALE_RULES = _enum("ScaleRule", "ceil floor")
+_SCALE_RULES = _enum("ScaleRule", "ceil floor nearest")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,8 +51,15 @@ def pack(
     target: Element,
     scheme: Scheme | None,
     streamed: bool = False,
+    factor: float = 1.0,
 ) -> bytes:
-    """The settings of one kind of call. `native` says that the source has this CPU's byte order."""
+    """The settings of one kind of call.
+
+    `native` says that the source has this CPU's byte order, and `factor` is the tensor scale.
+    """
+    rule = scheme.scale_rule if scheme else "ceil"
+    if scheme and rule == "search":  # it starts from this one's scale
+        rule = "nearest" if scale_type(scheme).is_narrow else "ceil"
     modes = {"rounding": _ROUNDINGS[cast.rounding], "overflow": _OVERFLOWS[cast.overflow]}
     settings = _struct(
         "Settings",
@@ -62,9 +69,10 @@ def pack(
         source_format=_format(source),
         source_is_swapped=c_bool(not native),
         target=_type(target),
-        scale=_scale_type(scheme, target if verb == "round_scales" else "float32"),
-        scale_rule=_SCALE_RULES[scheme.scale_rule if scheme else "ceil"],
+        scale=_scale_type(scheme, target if verb == "round_scales" else "float32", factor),
+        scale_rule=_SCALE_RULES[rule],
         streamed=c_bool(streamed),
+        packed=c_bool(bool(scheme and scheme.packed and verb != "search")),
     )
     return bytes(settings)
 
@@ -75,16 +83,18 @@ def pack_product(
     schemes: tuple[Scheme | None, Scheme | None],
     emulation: Emulation | None,
     along_k: bool,
+    factor: float = 1.0,
 ) -> bytes:
-    """The settings of one kind of product."""
+    """The settings of one kind of product. `factor` is the second operand's tensor scale."""
     group, kept_bits = (emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)
     settings = _struct(
         "ProductSettings",
         formats=_array(*map(_format, elements)),
-        scale_types=_array(*map(_scale_type, schemes)),
+        scale_types=_array(_scale_type(schemes[0]), _scale_type(schemes[1], factor=factor)),
         core=_struct("TensorCore", group=c_int32(group), kept_bits=c_int32(kept_bits)),
         period=c_int64(emulation.period if emulation else 0),
         along_k=c_bool(along_k),
+        packed=c_bool(bool(schemes[1] and schemes[1].packed)),
     )
     return bytes(settings)
 
@@ -107,9 +117,15 @@ def _format(element: Element) -> Any:
     return _struct("Format", **layout, nan=_NANS[format.nan or "none"], **flags)
 
 
-def _scale_type(scheme: Scheme | None, default: Element = "float32") -> Any:
+def _scale_type(scheme: Scheme | None, default: Element = "float32", factor: float = 1.0) -> Any:
     """The type of the scheme's scales or, without a scheme, of scales held in `default`."""
     kind = scale_type(scheme) if scheme else STORED_AS[str(default)]
-    assert kind.powers_of_two or kind.element in FLOATS, f"no kernel takes {kind.name} scales"
+    assert kind.element in FLOATS or kind.powers_of_two or _has_normal_one(kind.element), f"no kernel takes {kind.name} scales"
     element, powers_of_two = _type(kind.element), c_bool(kind.powers_of_two)
-    return _struct("ScaleType", element=element, powers_of_two=powers_of_two)
+    return _struct("ScaleType", element=element, powers_of_two=powers_of_two, format=_format(kind.element), factor=c_float(factor))
+
+
+def _has_normal_one(element: Element) -> bool:
+    """Narrow scales need a NaN, and normal values that lie around 1."""
+    is_float = isinstance(element, Format) and element.nan == "all_ones" and element.mantissa_bits
+    return bool(is_float and isinstance(element, Format) and 0 < element.bias < 64)

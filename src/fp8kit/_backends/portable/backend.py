@@ -3,8 +3,10 @@
 import numpy as np
 from array_api_compat import array_namespace, device
 
+from fp8kit._backends import packing
 from fp8kit._backends.libraries.numpy import NUMPY
-from fp8kit._backends.native.backend import NATIVE, host_floats
+from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.native.matrices import host_floats
 from fp8kit._backends.portable import codes, numbers, philox, scaling
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
 from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
@@ -13,7 +15,7 @@ from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import INTEGERS, Element, size_of
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type
 
 
 class Portable:
@@ -38,7 +40,7 @@ class Portable:
 
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
         if _on_same_device(scales, like):
-            words = scaling.round_up(_float32_words(scales), scheme)
+            words = scaling.round_scales(_float32_words(scales), scheme)
         else:  # values on the host are checked and rounded there
             rounded = NATIVE.round_scales(scales, scheme, tuple(scales.array.shape), scales)
             words = _words_on_device(
@@ -55,29 +57,51 @@ class Portable:
         random: Random,
         result: Element,
         scale: Array | None,
+        tensor_scale: Array | None = None,
+        importance: Operand | None = None,
     ) -> Parts:
+        if scheme.scale_rule == "search" and scale is None:  # the verb has seen that x is on the CPU
+            return NATIVE.quantize(x, scheme, cast, random, result, scale, tensor_scale, importance)
         words = _float32_words(x)
         value = numbers.unpack(words, FLOAT32)
         if scale is None:
-            chosen = scaling.choose(scaling.block_maxima(words & 0x7FFFFFFF, scheme), scheme)
+            amax = scaling.block_maxima(words & 0x7FFFFFFF, scheme)
+            if scheme.tensor_scale and tensor_scale is None:
+                tensor_scale = _stored(scaling.choose_tensor_scale(amax, scheme), "float32", x, None, ())
+            chosen = scaling.choose(amax, scheme, _number(tensor_scale, x))
             shape = geometry.scale_shape(scheme, tuple(x.array.shape))
             scale = _stored(chosen, scale_type(scheme).element, x, None, shape)
-        divisor = _spread(scale, scheme, x)
+        divisor = scaling.spread(_multipliers(scale, scheme, tensor_scale, x), scheme, tuple(x.array.shape))
         if scale_type(scheme).powers_of_two:
             quotient = value._replace(exponent=value.exponent - divisor.exponent)
         else:
             quotient = numbers.divide(value, divisor)
         elements = _encoded(numbers.to_float32(quotient), cast, random, x)
         data = _stored(select(divisor.nan, 0, elements), result, x, None)
-        return Parts(Operand(data, scheme.format, x.library), scale, scheme)
+        if scheme.packed:
+            data = x.library.contiguous(packing.pack(data, geometry.packed_axis(scheme)))
+        return Parts(Operand(data, scheme.format, x.library), scale, scheme, tensor_scale)
+
+    def plain(self, x: Parts) -> Parts:
+        if x.scheme is None or is_plain(x.scheme):
+            return x
+        data, scale = x.data.array, x.scale
+        if x.scheme.packed:
+            data = packing.unpack(data, geometry.packed_axis(x.scheme), array_namespace(data).stack)
+        if scale_type(x.scheme).is_narrow:
+            words = numbers.pack(_multipliers(scale, x.scheme, x.tensor_scale, x.data), FLOAT32)
+            scale = _stored(words, "float32", x.data, None, tuple(scale.shape))
+        return Parts(x.data._replace(array=data), scale, plain_scheme(x.scheme))
 
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
         return False
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
+        x = self.plain(x)
         assert x.scheme is not None
+        scales = scaling.spread(_multipliers(x.scale, x.scheme, None, x.data), x.scheme, x.shape)
         elements = numbers.unpack(_words(x.data), Layout.of(x.scheme.format))
-        product = numbers.multiply(elements, _spread(x.scale, x.scheme, x.data))
+        product = numbers.multiply(elements, scales)
         if result != "float32":
             product = numbers.to_float32(product)
         return _stored(_packed(product, result, clamp=True), result, x.data, out)
@@ -186,10 +210,14 @@ def _floats(x: Operand, like: Operand) -> Array:
     return _stored(words, "float32", like, None, tuple(x.array.shape))
 
 
-def _spread(scale: Array, scheme: Scheme, x: Operand) -> Number:
-    """The scale of each of x's elements."""
+def _number(tensor_scale: Array | None, x: Operand) -> Number | None:
+    return None if tensor_scale is None else _read(Operand(tensor_scale, "float32", x.library))
+
+
+def _multipliers(scale: Array, scheme: Scheme, tensor_scale: Array | None, x: Operand) -> Number:
+    """What each block of x is multiplied by."""
     values = _read(Operand(scale, scale_type(scheme).element, x.library))
-    return scaling.spread(values, scheme, tuple(x.array.shape))
+    return scaling.times(values, _number(tensor_scale, x))
 
 
 def _encoded(value: Number, cast: Cast, random: Random, x: Operand) -> Array:

@@ -1,13 +1,17 @@
 """The `Backend` for torch tensors on a GPU. Nothing here waits for the device."""
 
+import dataclasses
+import math
 from typing import Any
 
 import torch
 
+from fp8kit._backends import packing
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
-from fp8kit._backends.native.backend import NATIVE, host_floats
+from fp8kit._backends.native.backend import NATIVE
+from fp8kit._backends.native.matrices import host_floats
 from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
-from fp8kit._backends.triton import cards, constants, kernels, tensor_cores, training
+from fp8kit._backends.triton import cards, constants, kernels, tensor_cores, tensor_scales, training
 from fp8kit._backends.triton.launch import launcher, zeros
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
 from fp8kit._spec import geometry
@@ -15,7 +19,7 @@ from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import FLOATS, INTEGERS, Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type
 
 
 class Triton:
@@ -46,6 +50,9 @@ class Triton:
     def round_scales(self, scales: Operand, scheme: Scheme, shape: Shape, like: Operand) -> Array:
         rounded = _empty(shape, scale_type(scheme).element, like)
         if scales.library is TORCH and scales.array.device == like.array.device:
+            if scale_type(scheme).is_narrow:
+                values = self._floats(Parts(scales), like).expand(shape)
+                return tensor_scales.stored(self, values, (values > 0) & values.isfinite(), scheme, False)
             _make_scales(scales._replace(array=scales.array.expand(shape)), rounded, scheme, True)
             return rounded
         # Host values are checked and rounded on the host. Filling with a lone one avoids a copy.
@@ -64,6 +71,41 @@ class Triton:
         random: Random,
         result: Element,
         scale: Array | None,
+        tensor_scale: Array | None = None,
+        importance: Operand | None = None,
+    ) -> Parts:
+        if scheme.scale_rule == "search" and scale is None:  # the verb has seen that x is on the CPU
+            return NATIVE.quantize(x, scheme, cast, random, result, scale, tensor_scale, importance)
+        if is_plain(scheme):
+            return self._quantize_plain(x, scheme, cast, random, result, scale)
+        plain, divisors = plain_scheme(scheme), scale
+        if scale_type(scheme).is_narrow:
+            if scale is None:
+                amax = _maxima(x._replace(array=_source(x)), scheme).view(torch.float32)
+                if scheme.tensor_scale and tensor_scale is None:
+                    tensor_scale = tensor_scales.choose_tensor_scale(amax, scheme)
+                scale = tensor_scales.choose(self, amax, scheme, tensor_scale)
+            divisors = tensor_scales.multiplied(self, scale, scheme, tensor_scale)
+        elif scheme.scale_rule == "floor":
+            plain = dataclasses.replace(plain, scale_rule="floor")
+        made = self._quantize_plain(x, plain, cast, random, result, divisors)
+        data = made.data
+        if scheme.packed:
+            data = data._replace(array=packing.pack(data.array, geometry.packed_axis(scheme)))
+        return Parts(data, made.scale if scale is None else scale, scheme, tensor_scale)
+
+    def plain(self, x: Parts) -> Parts:
+        if x.scheme is None or is_plain(x.scheme):
+            return x
+        data, scale = x.data.array, x.scale
+        if x.scheme.packed:
+            data = packing.unpack(data, geometry.packed_axis(x.scheme), torch.stack)
+        if scale_type(x.scheme).is_narrow:
+            scale = tensor_scales.multiplied(self, scale, x.scheme, x.tensor_scale)
+        return Parts(x.data._replace(array=data), scale, plain_scheme(x.scheme))
+
+    def _quantize_plain(
+        self, x: Operand, scheme: Scheme, cast: Cast, random: Random, result: Element, scale: Array | None
     ) -> Parts:
         x = x._replace(array=_source(x))
         out, shape = _result(x, result, None), tuple(x.array.shape)
@@ -74,7 +116,7 @@ class Triton:
             if tiles.whole_blocks:
                 scaling = constants.scaling(scheme)
             else:
-                _measure(x, scale, scheme)
+                _make_scales(Operand(_maxima(x, scheme), "float32", TORCH), scale, scheme, False)
         types = {"SCALE": constants.stored(scale_type(scheme).element), "SCALING": scaling}
         _narrow(x, out, cast, random, tiles, words_of(scale), GIVEN=given, **types)
         return Parts(Operand(out, scheme.format, TORCH), scale, scheme)
@@ -83,6 +125,7 @@ class Triton:
         return training.quantize_both(x, cast, random, target)
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
+        x = self.plain(x)
         assert x.scheme is not None
         out = _result(x.data, result, out)
         tiles = _tiling(tuple(out.shape), x.scheme, fuse=False)
@@ -102,6 +145,7 @@ class Triton:
     ) -> Array:
         if isinstance(summation, Emulation):
             return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
+        a, b = self.plain(a), self.plain(b)
         addends, sums = [x for x in (initial, bias) if x is not None], None
         if summation == "native":
             fused = [tuple(x.array.shape) for x in addends] in ([], [shape[-1:]])
@@ -158,12 +202,13 @@ def _tiling(shape: Shape, scheme: Scheme, fuse: bool, size: int = TILE) -> Tilin
     )
 
 
-def _measure(x: Operand, scale: torch.Tensor, scheme: Scheme) -> None:
-    """Fill `scale` in a pass of its own. Larger tiles there mean fewer atomic operations."""
-    amax = zeros(scale.numel(), scale.device)
-    tiles = _tiling(tuple(x.array.shape), scheme, False, 8 * TILE)
+def _maxima(x: Operand, scheme: Scheme) -> torch.Tensor:
+    """The bits of each block's largest magnitude. Larger tiles mean fewer atomic operations."""
+    shape = tuple(x.array.shape)
+    grid, tiles = geometry.scale_shape(scheme, shape), _tiling(shape, scheme, False, 8 * TILE)
+    amax = zeros(math.prod(grid), x.array.device)
     _launch(kernels.measure, tiles, x.array, amax, SOURCE=constants.stored(x.element))
-    _make_scales(Operand(amax, "float32", TORCH), scale, scheme, False)
+    return amax.view(grid)
 
 
 def _make_scales(source: Operand, scale: torch.Tensor, scheme: Scheme, given: bool) -> None:

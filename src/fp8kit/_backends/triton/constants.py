@@ -111,7 +111,7 @@ def scaling(scheme: Scheme) -> Scaling:
     exponent += 126
     significand = int(half * 2**24)
     bits = ((exponent - 1) << 23) + significand if exponent > 0 else significand >> 1 - exponent
-    return Scaling(scheme.scale_rule == "ceil", exponent, significand - (1 << 23), bits, 1 << 23)
+    return Scaling(scheme.scale_rule != "floor", exponent, significand - (1 << 23), bits, 1 << 23)
 
 
 # A given scale is rounded as the maximum of a block would be, in a format whose max is 1.

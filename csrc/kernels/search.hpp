@@ -1,0 +1,101 @@
+// The scale of least squared error, by the rule "search" of `docs/numerics.md`.
+//
+// A lane is a candidate, so every sum runs in the order of the elements on every instruction set.
+#pragma once
+
+#include "scale.hpp"
+
+namespace fp8kit::core::FP8KIT_ISA {
+
+constexpr Count most_candidates = 32;
+constexpr Count summed_run = 128;  // errors that are added in float32
+
+// Stores a block's candidates as scales of their type, the plain one first, and counts them.
+inline Count list_candidates(const ScaleType& type, const char* plain, char* stored) {
+  if (type.element == Type::code) {
+    constexpr int steps[16] = {0, -1, -2, 1, 2, 3, 4, 5, 6};
+    const int least = type.powers_of_two ? 0 : 1 << type.format.mantissa_bits;
+    const int count = type.powers_of_two ? 3 : 9, most = type.format.max_code();
+    for (int at = 0; at < 16; ++at)  // whole vectors are loaded
+      stored[at] = char(lesser(greater(std::uint8_t(*plain) + steps[at], least), most));
+    return count;
+  }
+  float factors[most_candidates], first[lanes];
+  for (Count at = 0; at < most_candidates; ++at) factors[at] = 1 + float(at) / most_candidates;
+  store(first, load_scales(plain, type, 1));
+  for (Count at = 0; at < most_candidates; at += lanes) {
+    const U32 product = lesser(as<U32>(load<F32>(factors + at) * first[0]), all(float32_max));
+    with_float_type(type.element, [&](auto known) {
+      store_floats<known.value>(stored + at * type.size(), as<F32>(round_up(known.value, product)));
+    });
+  }
+  return most_candidates;
+}
+
+// The distance from a magnitude to the format's nearest value.
+class Distance {
+ public:
+  FP8KIT_INLINE explicit Distance(const Format& format)
+      : max_(all(decode_float32(format.max_code(), format))),
+        least_(all(std::uint32_t(format.min_exponent() + 127) << 23)),
+        lift_(all(std::uint32_t(23 - format.mantissa_bits) << 23)) {}
+
+  // Adding a large power of two, and taking it away again, rounds to that one's last place.
+  FP8KIT_INLINE F32 operator()(F32 magnitude) const {
+    const U32 inside = lesser(as<U32>(magnitude), max_);
+    const F32 large = as<F32>(greater(U32(inside & Float32::infinity), least_) + lift_);
+    return magnitude - (as<F32>(inside) + large - large);
+  }
+
+ private:
+  U32 max_, least_, lift_;
+};
+
+template <Type type>
+void search_block(const Distance& distance, const ScaleType& kind, const SearchRun& run) {
+  char stored[most_candidates * 4];
+  const Count count = list_candidates(kind, run.scale, stored);
+  float scales[most_candidates], magnitudes[summed_run], sums[most_candidates];
+  double errors[most_candidates];
+  for (Count at = 0; at < count; ++at) errors[at] = 0;
+  for (Count at = 0; at < count; at += lanes)
+    store(scales + at, load_scales(stored + at * kind.size(), kind, lanes));
+
+  for (Count start = 0; start < run.count; start += summed_run) {
+    const Count length = lesser(summed_run, run.count - start);
+    for (Count at = 0; at < length; at += lanes) {
+      const char* const from = run.source + (start + at) * size_of(type);
+      char buffer[sizeof(U32)];
+      const bool whole = at + lanes <= length;
+      store(magnitudes + at,
+            magnitude_of(load_floats<type>(
+                whole ? from : padded(buffer, from, (length - at) * size_of(type)))));
+    }
+    for (Count first = 0; first < count; first += lanes) {
+      const F32 scale = load<F32>(scales + first);
+      F32 sum{};
+      for (Count at = 0; at < length; ++at) {
+        const F32 error = distance(every(magnitudes[at]) / scale);
+        sum += run.weights ? error * error * load<float>(run.weights + start + at) : error * error;
+      }
+      store(sums + first, sum);
+    }
+    for (Count at = 0; at < count; ++at) errors[at] += sums[at];
+  }
+
+  Count best = 0;
+  double least = errors[0] * (double(scales[0]) * scales[0]);
+  for (Count at = 1; at < count; ++at) {
+    const double error = errors[at] * (double(scales[at]) * scales[at]);
+    best = error < least ? at : best;
+    least = error < least ? error : least;
+  }
+  for (Count at = 0; at < kind.size(); ++at) run.scale[at] = stored[best * kind.size() + at];
+}
+
+inline void search(const Format& format, const ScaleType& kind, const SearchRun& run) {
+  const Distance distance(format);
+  with_float_type(run.type, [&](auto known) { search_block<known.value>(distance, kind, run); });
+}
+
+}  // namespace fp8kit::core::FP8KIT_ISA

@@ -1,0 +1,76 @@
+// The quickest way for packed codes: each line meets a row of floats straight from its bytes.
+#include <algorithm>
+#include <cmath>
+#include <fp8kit/detail/decode.hpp>
+
+#include "../environment.hpp"
+#include "../grid.hpp"
+#include "../pool.hpp"
+#include "../scratch.hpp"
+#include "product.hpp"
+
+namespace fp8kit::core {
+namespace {
+
+constexpr Count most_rows = 8;  // beyond that, widening each line once for all rows is quicker
+constexpr Count least_task = 256 << 10;  // codes
+
+// Whether the codes fill the table, and bfloat16 holds their values.
+bool fill(NibbleTable& table, const Format& format) {
+  for (int code = 0; code < 16; ++code) {
+    const std::uint32_t bits = decode_float32(code, format);
+    table.high[code] = bits >> 24;
+    table.low[code] = bits >> 16;
+  }
+  return format.last_code() == 15 && format.min_exponent() - format.mantissa_bits >= -24 &&
+         format.bias >= -15;
+}
+
+// Puts a row in the order in which `dot_nibbles` meets the codes.
+void reorder(const char* row, Count length, float* to) {
+  for (Count at = 0; at < length; ++at) {
+    const Count side = at / 32 % 2, parity = at / 16 % 2, second = at / 8 % 2, lane = at % 8;
+    const Count code = (lane / 4 * 2 + side) * nibble_group + lane % 4 * 4 + second * 2 + parity;
+    std::memcpy(to + at, row + (at - at % nibble_step + code) * 4, 4);
+  }
+}
+
+}  // namespace
+
+bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int threads) {
+  const Factor& w = product.factors[1];
+  const Count depth = product.depth, groups = depth / nibble_group;
+  NibbleTable table;
+  if (!kernels.dot_nibbles || product.rows > most_rows || depth % nibble_step ||
+      w.block[1] % nibble_group || !fill(table, product.settings.formats[1]))
+    return false;
+  Scratch<float> rows, results;
+  float* const x = rows.reserve(product.rows * depth);
+  float* const sums = results.reserve(product.rows * product.columns);
+  for (Count row = 0; row < product.rows; ++row)
+    reorder(product.factors[0].data + row * product.factors[0].strides[0], depth, x + row * depth);
+
+  const Count width = divide_up(least_task, depth);
+  run_tasks(divide_up(product.columns, width), threads, [&](Count task) {
+    const DefaultFloatingPoint environment;
+    Scratch<float> scratch;
+    float* const scales = scratch.reserve(groups);
+    for (Count line = task * width; line < std::min((task + 1) * width, product.columns); ++line) {
+      kernels.spread(w.scales + line / w.block[0] * w.scale_strides[0],
+                     product.settings.scale_types[1], 0, w.block[1] / nibble_group, groups, scales);
+      const bool moderate = kernels.are_moderate(scales, groups);
+      for (Count row = 0; row < product.rows; ++row) {
+        const NibbleRun run{&table, w.data + line * w.strides[0], scales, x + row * depth, depth};
+        sums[row * product.columns + line] = moderate ? kernels.dot_nibbles(run) : NAN;
+      }
+    }
+  });
+  // This way gives NaN or Inf wherever it could be wrong.
+  const Count size = product.rows * product.columns;
+  if (!std::all_of(sums, sums + size, [](float sum) { return std::isfinite(sum); })) return false;
+  const DefaultFloatingPoint environment;
+  for (Count at = 0; at < size; ++at) product.result[at] += sums[at];
+  return true;
+}
+
+}  // namespace fp8kit::core
