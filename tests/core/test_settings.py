@@ -16,6 +16,7 @@ from support.needs import ROOT, tool
 FORMAT = fp8.Format.of("e4m3fn")
 CAST = make_cast(FORMAT, "nearest_even", "nonfinite")
 SCALARS = {ctypes.c_bool: "bool", ctypes.c_int32: "std::int32_t", ctypes.c_int64: "std::int64_t"}
+SCALARS[ctypes.c_float] = "float"
 
 
 def spelled(kind):
@@ -85,8 +86,8 @@ def test_both_sides_declare_the_same(csrc):
         ("Type target;\n  ScaleType scale;", "ScaleType scale;\n  Type target;", "static assert"),
         ("bool streamed;", "char streamed;", "static assert"),
         ("bool powers_of_two;", "bool powers_of_two, packed;", "structured binding"),
-        ("{ ceil, floor }", "{ floor, ceil }", "static assert"),
-        ("{ ceil, floor }", "{ ceil, floor, other }", "not handled"),
+        ("{ ceil, floor, nearest }", "{ floor, ceil, nearest }", "static assert"),
+        ("{ ceil, floor, nearest }", "{ ceil, floor, nearest, other }", "not handled"),
         ("found_nan = 1", "found_nan = 8", "static assert"),
     ],
     ids=["name", "order", "type", "new field", "enum order", "new enumerator", "bit"],
@@ -100,6 +101,7 @@ def test_a_change_that_keeps_the_size_is_caught(old, new, complaint, csrc, tmp_p
 
 
 def test_a_scale_type_without_kernels_is_not_taken_for_another(monkeypatch):
-    monkeypatch.setitem(scale_types.STORED_AS, FORMAT.name, scale_types.ScaleType("new", FORMAT))
+    new = fp8.Format.of("e2m1fn")  # which has no NaN
+    monkeypatch.setitem(scale_types.STORED_AS, new.name, scale_types.ScaleType("new", new))
     with pytest.raises(AssertionError, match="no kernel takes new scales"):
-        settings.pack("round_scales", CAST, "float32", True, FORMAT, None)
+        settings.pack("round_scales", CAST, "float32", True, new, None)

@@ -6,8 +6,10 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from support.needs import ROOT
 
@@ -49,7 +51,8 @@ def test_nvidia(target):
         assert not re.search(r"\.ftz|div\.(full|approx)", text), label
     if target == "sm_90":
         assert "cvt.rn.f16x2.e5m2x2" in ptx["e5m2 weights"]  # which keeps Inf and NaN
-        assert_lean(ptx)
+        if Version(version("triton")) >= Version("3.9"):  # 3.6 takes a few instructions more
+            assert_lean(ptx)
 
 
 def assert_lean(kernels):

@@ -11,7 +11,7 @@ import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends.triton import cards
 
-from support import inputs, oracle, pretend, roundings
+from support import fp4, inputs, oracle, pretend, roundings
 from support.compare import assert_same_bytes
 from support.tensors import to_torch, to_words
 
@@ -228,3 +228,8 @@ def test_a_rounding_that_the_kernels_lack_fails(device, monkeypatch):
     with pytest.raises(TritonError) as caught:
         fp8.encode(torch.ones(4, device=device), "e4m3fn", rounding=roundings.NEW)
     assert "unknown rounding" in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("scheme", fp4.UNSEARCHED, ids=str)
+def test_packing_and_tensor_scales(scheme, device):
+    fp4.assert_same_as_native(scheme, lambda x: to_torch(x, device), to_words)

@@ -61,7 +61,11 @@ class Parts(NamedTuple):
     @property
     def arrays(self) -> tuple[Array, ...]:
         """The data, the scales, and the tensor scale if there is one."""
-        return self.data.array, self.scale, *([] if self.tensor_scale is None else [self.tensor_scale])
+        return (
+            self.data.array,
+            self.scale,
+            *([] if self.tensor_scale is None else [self.tensor_scale]),
+        )
 
     @property
     def shape(self) -> Shape:

@@ -30,7 +30,9 @@ def _flatten(scaled: ScaledArray) -> tuple[Any, _Structure]:
         structure = _Structure(scheme, rank, geometry.partial_blocks(scheme, scaled.shape))
         if not JAX.has_dtype(scheme.format):
             arrays["data"] = describe(data).library.view(data, "uint8")
-    return tuple(zip(map(jax.tree_util.GetAttrKey, arrays), arrays.values(), strict=True)), structure
+    return tuple(
+        zip(map(jax.tree_util.GetAttrKey, arrays), arrays.values(), strict=True)
+    ), structure
 
 
 def _unflatten(structure: _Structure, leaves: Any) -> ScaledArray:

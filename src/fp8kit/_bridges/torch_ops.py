@@ -86,7 +86,9 @@ def empty_scaled(x: Tensor, key: str, *_: Any) -> tuple[Tensor, Tensor]:
     """Uninitialised data and scales, such as `quantize` would give."""
     scheme = scheme_from_key(key)
     return (
-        x.new_empty(geometry.stored_shape(scheme, x.shape), dtype=dtype_for(data_storage(scheme, TORCH))),
+        x.new_empty(
+            geometry.stored_shape(scheme, x.shape), dtype=dtype_for(data_storage(scheme, TORCH))
+        ),
         x.new_empty(
             geometry.scale_shape(scheme, x.shape), dtype=dtype_for(scale_type(scheme).element)
         ),
@@ -107,7 +109,9 @@ def _real_quantize_in_full(
     options = dict(zip(("scale", "tensor_scale", "importance"), given, strict=True))
     options |= {"rounding": rounding, "seed": seed, "offset": offset % 2**64}
     scaled = scaling.quantize(x, scheme_from_key(scheme), **options)
-    whole = x.new_ones((), dtype=torch.float32) if scaled.tensor_scale is None else scaled.tensor_scale
+    whole = (
+        x.new_ones((), dtype=torch.float32) if scaled.tensor_scale is None else scaled.tensor_scale
+    )
     return scaled.data, scaled.scale, whole
 
 
@@ -135,7 +139,9 @@ _define(
 
 
 def _shape(data: Tensor, scheme: str | None) -> tuple[int, ...]:
-    return geometry.element_shape(scheme_from_key(scheme), data.shape) if scheme else tuple(data.shape)
+    return (
+        geometry.element_shape(scheme_from_key(scheme), data.shape) if scheme else tuple(data.shape)
+    )
 
 
 def _operand(data: Tensor, scale: Tensor | None, scheme: str | None) -> Any:

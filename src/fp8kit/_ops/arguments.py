@@ -48,7 +48,9 @@ def broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def require_like(option: str, operand: Operand, x: Operand, element: Element, wanted: Shape | None = None) -> None:
+def require_like(
+    option: str, operand: Operand, x: Operand, element: Element, wanted: Shape | None = None
+) -> None:
     """Raise unless an operand holds `element`, and has x's device and by default its shape."""
     if operand.element != element:
         raise TypeError(f"{option} must have dtype {element}; got {operand.element}")
@@ -66,7 +68,13 @@ def require_same_device(option: str, operand: Operand, x: Operand) -> None:
         raise ValueError(f"{option} must be on the data's device, {wanted}; it is {found}")
 
 
-def require_result(x: Operand, result: Element, out: Array | None, *others: Operand | None, shape: Shape | None = None) -> None:
+def require_result(
+    x: Operand,
+    result: Element,
+    out: Array | None,
+    *others: Operand | None,
+    shape: Shape | None = None,
+) -> None:
     """Raise unless x's library can hold the result, and `out`, if given, can take it."""
     library = x.library
     if not library.has_dtype(result):

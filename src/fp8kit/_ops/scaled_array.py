@@ -53,23 +53,34 @@ class ScaledArray(Generic[Held]):
     scheme: Scheme
     tensor_scale: Held | None
 
-    def __init__(self, data: Held, scale: Array, scheme: SchemeLike, *, tensor_scale: Array | None = None) -> None:
+    def __init__(
+        self, data: Held, scale: Array, scheme: SchemeLike, *, tensor_scale: Array | None = None
+    ) -> None:
         scheme = scheme_of(scheme)
         elements, scales = describe(data), describe(scale)
         if scales.library is not elements.library:
             libraries = f"{elements.library.name} and {scales.library.name}"
             raise TypeError(f"data and scale must belong to one array library; got {libraries}")
         require_same_device("scale", scales, elements)
-        shape, found = geometry.element_shape(scheme, elements.array.shape), tuple(scales.array.shape)
+        shape, found = (
+            geometry.element_shape(scheme, elements.array.shape),
+            tuple(scales.array.shape),
+        )
         if found == () and set(geometry.scale_shape(scheme, shape)) == {1}:
             scales = scales._replace(array=scales.array.reshape((1,) * len(shape)))
         _require_fit(elements.array, scales.array, scheme)
-        data = _holding("packed data" if scheme.packed else "data", elements, "uint8" if scheme.packed else scheme.format)
+        data = _holding(
+            "packed data" if scheme.packed else "data",
+            elements,
+            "uint8" if scheme.packed else scheme.format,
+        )
         scale = _holding("scale", scales, scale_type(scheme).element)
         _fill(self, data, scale, scheme, _tensor_scale(tensor_scale, elements, scheme))
 
     @staticmethod
-    def _unchecked(data: Array, scale: Array, scheme: Scheme, tensor_scale: Array | None = None) -> ScaledArray:
+    def _unchecked(
+        data: Array, scale: Array, scheme: Scheme, tensor_scale: Array | None = None
+    ) -> ScaledArray:
         """Skip the checks: for arrays that are known to fit, and for a pytree's placeholders."""
         return _fill(object.__new__(ScaledArray), data, scale, scheme, tensor_scale)
 
@@ -104,9 +115,10 @@ class ScaledArray(Generic[Held]):
         return ScaledArray._unchecked(data, scale, scheme, self.tensor_scale)
 
     def __getitem__(self: ScaledArray, index: Any) -> ScaledArray[Held]:
-        """A view of whole blocks, by integers, slices and `...`. Cutting a block raises `IndexError`.
+        """A view of whole blocks, by integers, slices and `...`.
 
-        Along an axis that one scale covers, any part can be taken.
+        Cutting a block raises `IndexError`. Along an axis that one scale covers, any part can be
+        taken.
 
         >>> from fp8kit import quantize
         >>> quantize([[1.0] * 64] * 4, "nvfp4")[1:3, 16:].shape
@@ -114,7 +126,9 @@ class ScaledArray(Generic[Held]):
         """
         require_scaled(self)
         of_data, of_scale, scheme = slices.split(index, self.shape, self.scheme)
-        return ScaledArray._unchecked(self.data[of_data], self.scale[of_scale], scheme, self.tensor_scale)
+        return ScaledArray._unchecked(
+            self.data[of_data], self.scale[of_scale], scheme, self.tensor_scale
+        )
 
     def to(self: ScaledArray, device: Any) -> ScaledArray[Held]:
         """The same array on another device, named as its array library names one."""
@@ -204,13 +218,21 @@ def _tensor_scale(given: Any, data: Operand, scheme: Scheme) -> Array | None:
     if isinstance(given, int | float):
         return backend_for(data).round_scales(adopt(given), Scheme(), (), data)
     found = describe(given)
-    if found.library is not data.library or found.element != "float32" or math.prod(found.array.shape) != 1:
-        raise TypeError(f"tensor_scale must be a number, or one float32 in a {data.library.name} array")
+    if (
+        found.library is not data.library
+        or found.element != "float32"
+        or math.prod(found.array.shape) != 1
+    ):
+        raise TypeError(
+            f"tensor_scale must be a number, or one float32 in a {data.library.name} array"
+        )
     require_same_device("tensor_scale", found, data)
     return found.array.reshape(())
 
 
-def _fill(scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme, tensor_scale: Array | None) -> ScaledArray:
+def _fill(
+    scaled: ScaledArray, data: Array, scale: Array, scheme: Scheme, tensor_scale: Array | None
+) -> ScaledArray:
     object.__setattr__(scaled, "tensor_scale", tensor_scale)
     object.__setattr__(scaled, "data", data)
     object.__setattr__(scaled, "scale", scale)

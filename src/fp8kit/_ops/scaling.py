@@ -8,10 +8,10 @@ from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand
 from fp8kit._ops.arguments import (
     broadcasts,
+    data_storage,
     random_source,
     require_result,
     require_same_device,
-    data_storage,
 )
 from fp8kit._ops.array_types import ArrayLike, Held, Kind
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
@@ -82,7 +82,9 @@ def quantize(
             rounded = backend.round_scales(
                 _given_scale(scale, known, shape, source), known, shape, source
             )
-        return backend.quantize(source, known, rule, random, storage, rounded, whole, weights).arrays
+        return backend.quantize(
+            source, known, rule, random, storage, rounded, whole, weights
+        ).arrays
 
     arrays = source.library.differentiable("quantize", "undefined", compute, x, scale, tensor_scale)
     return ScaledArray._unchecked(arrays[0], arrays[1], known, *arrays[2:])
@@ -96,7 +98,9 @@ def _importance(given: Any, x: Operand, scheme: Scheme, finds_scales: bool) -> O
     weights = None if given is None else adopt(given)
     for each in filter(None, (x, weights)):
         if (device := each.library.device(each.array)) != "cpu":
-            raise ValueError(f"scale_rule='search' runs on eager arrays on the CPU; got a {device} one")
+            raise ValueError(
+                f"scale_rule='search' runs on eager arrays on the CPU; got a {device} one"
+            )
     if weights and not broadcasts(found := tuple(weights.array.shape), tuple(x.array.shape)):
         raise ValueError(f"importance has shape {found}, which does not broadcast to x's")
     return weights
@@ -131,7 +135,9 @@ def dequantize(
     """
     parts, result = parts_of(scaled), float_of("dtype", dtype)
     backend = backend_for(parts.data)
-    require_result(parts.data, result, out, None if out is None else adopt(parts.scale), shape=parts.shape)
+    require_result(
+        parts.data, result, out, None if out is None else adopt(parts.scale), shape=parts.shape
+    )
     return parts.data.library.differentiable(
         "dequantize", "undefined", lambda: backend.dequantize(parts, result, out), *parts.arrays
     )

@@ -68,7 +68,9 @@ def stored_shape(scheme: Scheme, shape: Shape) -> Shape:
 
 def _axis_within(scheme: Scheme, shape: Shape) -> int:
     if (axis := len(shape) + packed_axis(scheme)) < 0:
-        raise ValueError(f"shape {tuple(shape)} lacks the axis along which {scheme.block} is packed")
+        raise ValueError(
+            f"shape {tuple(shape)} lacks the axis along which {scheme.block} is packed"
+        )
     return axis
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import ROUNDINGS, Rounding
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit._spec.scheme import Scheme, SchemeLike, scheme_from_key, scheme_of
+from fp8kit._spec.scheme import Scheme, SchemeLike, scale_type, scheme_from_key, scheme_of
 
 Preset = Literal["current", "delayed", "rowwise", "blockwise", "mxfp8"]
 
@@ -134,6 +134,12 @@ def _require_usable(role: str, scheme: Scheme, history: int) -> None:
         raise ValueError(
             f"delayed scaling keeps one scale for a tensor, and the {role} has {scheme!r}: "
             "use Scheme.of('tensor'), or history=0"
+        )
+    if scheme.scale_rule == "search":
+        raise ValueError(f"a search is too slow for every step: give the {role} another scale_rule")
+    if history and scale_type(scheme).is_narrow:
+        raise ValueError(
+            f"delayed scaling needs wider scales than the {role}'s {scheme.scale_format}"
         )
     if not scheme.format.signed:
         warnings.warn(

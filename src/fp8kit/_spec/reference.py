@@ -161,7 +161,7 @@ def block_scale(
     tensor_scale: float = 1.0,
     importance: Sequence[float] | None = None,
 ) -> float:
-    """The scale of one block, whose elements are in C order and padded with zeros if it is partial."""
+    """The scale of one block. Its elements are in C order, with zeros where it is partial."""
     values = [to_float(value) for value in block]
     plain = _plain_scale(values, scheme, tensor_scale)
     if scheme.scale_rule != "search" or math.isnan(plain):
@@ -184,9 +184,11 @@ def _candidates(plain: float, scale_format: str) -> list[float]:
     return [round_scale(to_float(plain * (1 + step / 32)), scale_format) for step in range(32)]
 
 
-def _squared_error(values: list[float], weights: list[float], scale: float, format: Format) -> float:
+def _squared_error(
+    values: list[float], weights: list[float], scale: float, format: Format
+) -> float:
     def single(value: Number) -> float:
-        return math.inf if abs(value) >= 2**128 - 2**103 else to_float(value)
+        return math.inf if max(value, -value) >= 2**128 - 2**103 else to_float(value)
 
     total = 0.0
     for start in range(0, len(values), 128):
@@ -195,7 +197,9 @@ def _squared_error(values: list[float], weights: list[float], scale: float, form
             quotient = single(abs(Fraction(value)) / Fraction(scale))
             nearest = float(format.values[encode(quotient, format, overflow="saturate")])
             term = single(single(single(quotient - nearest) ** 2) * weight)
-            run = single(Fraction(run) + Fraction(term)) if math.isfinite(run + term) else run + term
+            run = (
+                single(Fraction(run) + Fraction(term)) if math.isfinite(run + term) else run + term
+            )
         total += run
     return total * (scale * scale)
 
@@ -208,7 +212,9 @@ def _plain_scale(values: list[float], scheme: Scheme, tensor_scale: float) -> fl
         return 1.0
     if scheme.scale_format == "e4m3fn":
         wanted = to_float(amax / Fraction(multiplier(scheme.format.max, tensor_scale)))
-        return _in_e4m3(wanted, "toward_positive" if scheme.scale_rule == "ceil" else "nearest_even")
+        return _in_e4m3(
+            wanted, "toward_positive" if scheme.scale_rule == "ceil" else "nearest_even"
+        )
     if scheme.scale_format != "e8m0fnu":
         return round_scale(max(to_float(amax / limit), 2.0**-126), scheme.scale_format)
     if scheme.scale_rule != "floor":

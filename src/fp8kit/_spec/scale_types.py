@@ -36,7 +36,9 @@ SCALE_TYPES = {
         ScaleType("float32", "float32"),
         ScaleType("bfloat16", "bfloat16"),
         ScaleType("float16", "float16"),
-        ScaleType("e8m0fnu", Format.of("e8m0fnu"), powers_of_two=True, rules=("ceil", "floor", "search")),
+        ScaleType(
+            "e8m0fnu", Format.of("e8m0fnu"), powers_of_two=True, rules=("ceil", "floor", "search")
+        ),
         ScaleType("e4m3fn", Format.of("e4m3fn"), rules=("ceil", "nearest", "search")),
     )
 }

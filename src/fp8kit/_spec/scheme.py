@@ -90,18 +90,22 @@ class Scheme:
                 f"scale_rule={scale_rule!r} is for {others} scales; {stored.name} ones round up"
             )
         if tensor_scale and not stored.is_narrow:
-            raise ValueError(f"tensor_scale=True is for e4m3fn scales: {stored.name} ones need none")
+            raise ValueError(
+                f"tensor_scale=True is for e4m3fn scales: {stored.name} ones need none"
+            )
         known = Format.of(format)
         _require_suitable(known, block, scale_rule, tensor_scale, packed)
         values = known, block, stored.name, scale_rule, tensor_scale, packed
-        for field, value in zip(("format", "block", "scale_format", "scale_rule", *_FLAGS), values, strict=True):
+        for field, value in zip(
+            ("format", "block", "scale_format", "scale_rule", *_FLAGS), values, strict=True
+        ):
             object.__setattr__(self, field, value)
 
     @staticmethod
     def of(name: Preset, *, format: FormatLike | None = None) -> Scheme:
-        """A preset: `"tensor"`, `"channel"`, `"tile"`, `"block"`, `"mxfp8"`, `"nvfp4"` or `"mxfp4"`.
+        """A preset: `"tensor"`, `"channel"`, `"tile"`, `"block"` or `"mxfp8"`, in e4m3fn.
 
-        The format is e4m3fn, or e2m1fn for the last two, unless another is given.
+        `"nvfp4"` and `"mxfp4"` are in e2m1fn. Each takes another `format` too.
 
         >>> Scheme.of("tile", format="e5m2")
         Scheme('float8_e5m2', (1, 128))
@@ -144,7 +148,14 @@ class Scheme:
     def _meaning(self) -> tuple[object, ...]:
         """Leading 1s in a block change nothing."""
         block = self.block and tuple(itertools.dropwhile(lambda size: size == 1, self.block))
-        return self.format, block, self.scale_format, self.scale_rule, self.tensor_scale, self.packed
+        return (
+            self.format,
+            block,
+            self.scale_format,
+            self.scale_rule,
+            self.tensor_scale,
+            self.packed,
+        )
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -169,11 +180,14 @@ def _require_suitable(format: Format, block: Shape | None, rule: str, *flags: ob
     if not flags[1]:
         return
     if format.bits > 4:
-        raise ValueError(f"packed=True needs a format of at most 4 bits; {format} has {format.bits}")
+        raise ValueError(
+            f"packed=True needs a format of at most 4 bits; {format} has {format.bits}"
+        )
     sizes = [size for size in block or () if size != 1]
     if len(sizes) != 1 or (sizes[0] > 0 and sizes[0] % 2):
         raise ValueError(
-            f"packed=True needs blocks of an even length along one axis, such as (1, 32); got {block}"
+            "packed=True needs blocks of an even length along one axis, "
+            f"such as (1, 32); got {block}"
         )
 
 
@@ -214,7 +228,9 @@ def tensor_divisor(scheme: Scheme) -> float:
     A search leaves room above the largest block's scale, since that may be better off larger.
     """
     top = Format.of(scale_type(scheme).element).max
-    return scheme.format.max * (2.0 ** math.floor(math.log2(top)) if scheme.scale_rule == "search" else top)
+    return scheme.format.max * (
+        2.0 ** math.floor(math.log2(top)) if scheme.scale_rule == "search" else top
+    )
 
 
 @cached

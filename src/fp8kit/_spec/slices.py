@@ -14,14 +14,23 @@ def split(index: Any, shape: Shape, scheme: Scheme) -> tuple[Any, Any, Scheme]:
     of_data: list[int | slice] = []
     of_scale: list[int | slice] = []
     kept = []
-    axes = zip(_one_for_each_axis(index, len(shape)), shape, geometry.block_at_rank(scheme, len(shape)), strict=True)
+    axes = zip(
+        _one_for_each_axis(index, len(shape)),
+        shape,
+        geometry.block_at_rank(scheme, len(shape)),
+        strict=True,
+    )
     for axis, (part, length, size) in enumerate(axes):
         is_packed, is_whole = axis == packed_axis, size == -1 or (size >= length and size > 1)
         if not isinstance(part, slice):
             if not -length <= part < length:
-                raise IndexError(f"index {part} is out of range for axis {axis}, of length {length}")
+                raise IndexError(
+                    f"index {part} is out of range for axis {axis}, of length {length}"
+                )
             if is_packed or not (size == 1 or is_whole):
-                raise IndexError(f"index {part} cuts a block of axis {axis}: use a slice of whole blocks")
+                raise IndexError(
+                    f"index {part} cuts a block of axis {axis}: use a slice of whole blocks"
+                )
             of_data.append(part)
             of_scale.append(0 if is_whole else part)
             continue
@@ -54,5 +63,7 @@ def _one_for_each_axis(index: Any, rank: int) -> list[int | slice]:
     for part in parts:
         is_integer = hasattr(part, "__index__") and not getattr(part, "ndim", 0)
         if isinstance(part, bool) or not (is_integer or isinstance(part, slice)):
-            raise IndexError(f"a ScaledArray takes integers, slices and ...; got {type(part).__name__}")
+            raise IndexError(
+                f"a ScaledArray takes integers, slices and ...; got {type(part).__name__}"
+            )
     return [part if isinstance(part, slice) else operator.index(part) for part in parts]

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit.checkpoint._checks import headers, values
+from fp8kit.checkpoint._checks import fp4_values, headers, values
 from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
@@ -80,13 +80,14 @@ def check(
     if misfit:
         findings += _misfit_doubts(misfit, parsed.source, loaders, findings)
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
+    findings += fp4_values.scan(parsed) if LOADERS["vllm"] in loaders else ()
     parsed.source.require_unchanged()
     verdicts = {known.name: _verdict(known.name, findings) for known in loaders}
     if set(verdicts.values()) != {"fails"}:
         findings = [headers.as_warning(f) if f.loader else f for f in findings]
 
     sizes: Counter[str] = Counter()
-    for name, tensor in parsed.source.tensors.items():
+    for name, tensor in parsed.stored.items():
         sizes[str(parsed.declaration.formats.get(name, tensor.element))] += tensor.nbytes
     schemes = Counter(map(_scheme_name, parsed.layers.values()))
     return Report(

@@ -12,10 +12,12 @@ import numpy as np
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
-from fp8kit._spec.scheme import Scheme, scale_type
+from fp8kit._spec.scheme import Scheme, scale_type, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks.headers import refusable
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.cache_scales import key_and_value_scales
+from fp8kit.checkpoint._dialects.declaration import BLOCK, FP4_KINDS
+from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
@@ -24,7 +26,10 @@ from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.selection import skip_list
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, refusal
+from fp8kit.checkpoint._writing.assignment import AssignedLayer
 from fp8kit.checkpoint._writing.plan import Plan, assemble, out_path
+from fp8kit.checkpoint._writing.producer import Produce, Producer
+from fp8kit.checkpoint._writing.recode import FP8_BLOCKS, Copy, Expand
 from fp8kit.checkpoint._writing.run import Progress, run
 from fp8kit.checkpoint._writing.steps import Step
 
@@ -47,9 +52,10 @@ def convert(
 ) -> Summary:
     """Write an FP8 checkpoint in another dialect, with the same codes and the same scale values.
 
-    Scales are renamed and reshaped, and widened where the dialect wants float32. If the dialect
-    cannot hold the values, or the result would load wrongly, `CheckpointError` is raised; `force`
-    overrides the second only. The other arguments are as for `quantize`.
+    Scales are renamed and reshaped, and widened where the dialect wants float32. MXFP4 becomes FP8
+    blocks in the fp8 dialect, for cards without FP4. If the dialect cannot hold the values, or the
+    result would load wrongly, `CheckpointError` is raised; `force` overrides the second only. The
+    other arguments are as for `quantize`.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -78,8 +84,12 @@ def convert(
 def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
     source, plain = parsed.source, dict(parsed.plain)
     layers = {
-        name: layer._replace(activations=writer.activations(layer.activations))
+        name: layer._replace(activations=writer.activations(layer.activations, layer.kind))
         for name, layer in parsed.layers.items()
+    }
+    expanded = {name: x for name, x in layers.items() if _expands(x, writer)}
+    layers |= {
+        name: x._replace(scheme=FP8_BLOCKS, activations="dynamic") for name, x in expanded.items()
     }
     for tensor in parsed.unscaled:
         if structure.role_of(tensor, source) == "linear":
@@ -99,6 +109,15 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
     def steps_for(name: str) -> list[Step]:
         if name in cache:
             return cache[name]
+        if name in expanded:
+            return _produced(layers[name], Scheme(block=BLOCK), Expand(expanded[name]), writer)
+        if name in layers and layers[name].kind in FP4_KINDS:
+            return _produced(
+                layers[name],
+                unpacked_scheme(scheme_of(layers[name].kind)),
+                Copy(layers[name]),
+                writer,
+            )
         if name in layers:
             return _layer_steps(layers[name], writer)
         tensor = plain[name]
@@ -114,6 +133,9 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
     )
     if quantization:
         quantization |= _extra_config(parsed, writer)
+    config = quantization and source.config_with(quantization)
+    if config and expanded:
+        config.pop(EXPERT_DTYPE, None)
     return assemble(
         source,
         out,
@@ -124,10 +146,24 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
             for n, t in source.tensors.items()
             if n in layers or n in plain or n in cache
         ),
-        quantization and source.config_with(quantization),
+        config,
         layers,
         {},
     )
+
+
+def _expands(layer: Layer, writer: Writer) -> bool:
+    """Whether MXFP4 goes into a dialect that has only FP8 blocks to hold it."""
+    return layer.kind == "mxfp4" and layer.kind not in writer.kinds and "block" in writer.kinds
+
+
+def _produced(layer: Layer, scheme: Scheme, producer: Producer, writer: Writer) -> list[Step]:
+    parts = writer.parts(layer.weight, scheme, layer.activations)
+    assigned = AssignedLayer(layer.weight, scheme, (), layer.weight.module, parts)
+    return [
+        Produce(layer.weight, parts.codes, assigned, producer),
+        *(Step(m, m) for m in parts.markers),
+    ]
 
 
 def _cache_steps(parsed: ParsedCheckpoint, writer: Writer) -> dict[str, list[Step]]:
@@ -160,7 +196,16 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
     weight, kind, block = layer.weight, layer.kind, layer.scheme.block
     if weight.module == weight.name or not (writer.one_file or len(weight.shape) == 2):
         return f"the {writer.name} dialect scales only matrices named *.weight: {_REQUANTIZE}"
-    if layer.scheme.format.name not in writer.formats:
+    if kind in FP4_KINDS and kind in writer.kinds:
+        if misfit := writer.misfit(weight, layer.scheme):
+            return f"in the {writer.name} dialect, {misfit}: {_REQUANTIZE}"
+        if layer.fp8_inputs and layer.activations != "none":
+            return (
+                f"fp8kit writes no FP4 weights with FP8 activations in {writer.name}: {_REQUANTIZE}"
+            )
+    elif scale_type(layer.scheme).is_narrow and kind not in FP4_KINDS:
+        return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
+    elif layer.scheme.format.name not in writer.formats and kind not in FP4_KINDS:
         return f"the {writer.name} dialect has no {layer.scheme.format}: {_REQUANTIZE}"
     if kind == "block" and not (block and len(block) == 2 and min(block) > 0):
         return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
@@ -208,11 +253,23 @@ def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
         remedy = "Leave the cache unquantized, or serve the source"
         yield Finding("cache-scale-dropped", scale.name, cause, remedy, "warning")
     for name, layer in parsed.layers.items():
+        if layer.tensor_scale and layer.divides != writer.packed.divides:
+            exact = layer.multiplier(layer.tensor_scale)
+            stored = float(np.float32(exact if layer.divides else 1 / exact))
+            if change := abs((stored / exact if layer.divides else stored * exact) - 1):
+                cause = (
+                    f"{writer.name} stores the reciprocal of this tensor scale, which rounds "
+                    f"it by {change:.0e} of its size"
+                )
+                remedy = "Nothing needs doing: that is far below the rounding of bfloat16"
+                yield Finding(
+                    "tensor-scale-rounded", layer.tensor_scale.name, cause, remedy, "warning"
+                )
         if layer.activations == "none" and not writer.weights_only:
             cause = f"{writer.name} cannot say weights-only, so GPUs will quantize activations too"
             remedy = f"Use `dialect={writers(one_file=False)[0].name!r}` to prevent that"
             yield Finding("activations-changed", name, cause, remedy, "warning")
-        elif (declared := writer.activations(layer.activations)) != layer.activations:
+        elif (declared := writer.activations(layer.activations, layer.kind)) != layer.activations:
             now = "stay unquantized" if declared == "none" else f"are {declared}"
             cause = f"its activations were {layer.activations}, and in the result they {now}"
             remedy = "Nothing needs doing, though the model may run more slowly"

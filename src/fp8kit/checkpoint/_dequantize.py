@@ -6,7 +6,8 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
 from fp8kit.checkpoint._checks import values
-from fp8kit.checkpoint._dialects.parse import parse
+from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
+from fp8kit.checkpoint._dialects.parse import Layer, parse
 from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, load, planned
 from fp8kit.checkpoint._model.experts import stacks_to_restore
 from fp8kit.checkpoint._results import CheckpointError, Summary
@@ -49,6 +50,7 @@ def dequantize(
     target = out_path(out)
     model = load(Location(source, revision, subfolder, file))
     parsed = parse(model).require_values()
+    model = parsed.source
     changed = [*parsed.layers, *(tensor.name for tensor in parsed.unscaled)]
     if not changed:
         raise CheckpointError(f"there is nothing to dequantize: {model.path} has no FP8 tensor")
@@ -57,13 +59,16 @@ def dequantize(
     def step_for(tensor: FileTensor) -> Step:
         result = planned(tensor.name, wide, tensor.shape)
         if layer := parsed.layers.get(tensor.name):
-            return Dequantize(layer.weight, result, layer.scale, layer.scheme)
+            if layer.transposed:
+                return _transposing(layer, result)
+            return Dequantize(layer.weight, result, layer.scale, layer.scheme, layer.factor)
         tensor = parsed.plain[tensor.name]
         narrow = wide == "float32" and tensor.element in ("bfloat16", "float16")
         return Step(tensor, result if narrow or isinstance(tensor.element, Format) else tensor)
 
     config = None if model.config is None else model.plain_config
     if config is not None and not model.in_mistrals_form:
+        config.pop(EXPERT_DTYPE, None)
         config.setdefault("torch_dtype" if "torch_dtype" in config else "dtype", wide)
         for place in (config, config.get("text_config")):
             if isinstance(place, dict):
@@ -88,3 +93,13 @@ def dequantize(
     return run(
         plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
     )
+
+
+def _transposing(layer: Layer, result: FileTensor) -> Step:
+    """For a stack whose matrices the plain model holds as [in, out]."""
+    count, rows, columns = result.shape
+    parts: list[list[Step]] = [
+        [Dequantize(layer.weight.matrix(n), result.matrix(n), layer.scale.matrix(n), layer.scheme)]
+        for n in range(count)
+    ]
+    return Restack(layer.weight, result._replace(shape=(count, columns, rows)), parts)

@@ -62,7 +62,9 @@ class _Tensors(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
         if isinstance(entry, Layer):
-            return ScaledArray(self._array(entry.weight), self._array(entry.scale), entry.scheme)
+            data = entry.packed_codes() if entry.scheme.packed else self._array(entry.weight)
+            whole = np.array(entry.factor, np.float32) if entry.tensor_scale else None
+            return ScaledArray(data, self._array(entry.scale), entry.scheme, tensor_scale=whole)
         assert isinstance(entry, FileTensor)
         return self._array(entry)
 

@@ -1,14 +1,17 @@
 """`quantize`: a model to an FP8 checkpoint."""
 
 from collections.abc import Sequence
+from typing import get_args
 
+from fp8kit._spec.options import require_choice
+from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import Location, PathLike
 from fp8kit.checkpoint._results import (
     Summary,
 )
-from fp8kit.checkpoint._writing.nearest import RoundToNearest
+from fp8kit.checkpoint._writing.nearest import RoundToNearest, Scales, chosen_scheme
 from fp8kit.checkpoint._writing.quantization import quantize_with
 from fp8kit.checkpoint._writing.run import Progress
 
@@ -21,6 +24,7 @@ def quantize(
     dialect: Dialect | None = None,
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
+    scales: Scales | None = None,
     weights_only: bool = False,
     rehearse: bool = False,
     revision: str | None = None,
@@ -32,7 +36,7 @@ def quantize(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
-    """Write a model with the weights of its Linear layers in e4m3fn, in bounded memory.
+    """Write a model with the weights of its Linear layers in FP8 or FP4, in bounded memory.
 
     Embeddings, routers, output heads, towers and projectors are kept as they are. A result that
     would load wrongly is refused with `CheckpointError` before anything is written, and so is a run
@@ -43,11 +47,14 @@ def quantize(
         source: A folder, a safetensors file or a name on the Hub. It is never changed.
         out: A folder, or for ComfyUI a `.safetensors` file.
         scheme: By default `"channel"`; `"block"` for the fp8 dialect and `"tensor"` for ComfyUI.
+            The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`.
         dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. If the
             default would not load and another dialect would, that is used, with a warning.
         skip: Further modules to keep: globs that match whole parts of a name, or `re:` and a
             regular expression. Layers that loaders fuse with them are kept too.
         include: Patterns, as for `skip`, for matrices to quantize that would be kept by default.
+        scales: `"max"` takes each from its block's largest magnitude, and `"search"` takes the one
+            with the least error, which is slower. By default, FP4 is searched and FP8 is not.
         weights_only: Tell loaders not to quantize activations.
         rehearse: Run the installed transformers on the result's headers before anything is written.
             This is done unasked for an architecture that fp8kit does not know.
@@ -66,8 +73,11 @@ def quantize(
     ...     quantize(f"{folder}/a.safetensors", f"{folder}/b.safetensors").changed
     ('fc.weight',)
     """
+    require_choice("scales", scales, (*get_args(Scales), None))
+    if scales == "search" and scheme == "tensor":
+        chosen_scheme(scheme_of(scheme), scales)  # raises, before anything is fetched
     return quantize_with(
-        RoundToNearest(),
+        RoundToNearest(scales),
         Location(source, revision, subfolder, file),
         out,
         scheme=scheme,

@@ -34,7 +34,8 @@ def evaluate(
     scheme: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="S", help="tensor, channel, block or mxfp8. Repeatable; by default all."
+            metavar="S",
+            help="tensor, channel, block, mxfp8, nvfp4 or mxfp4. Repeatable; by default all FP8.",
         ),
     ] = None,
     format: Annotated[

@@ -7,6 +7,7 @@ import typer
 from fp8kit import checkpoint
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
+from fp8kit.checkpoint._writing.nearest import Scales
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary
@@ -33,6 +34,10 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Quantize these, though kept by default. Repeatable."),
     ] = None,
+    scales: Annotated[
+        Scales | None,
+        typer.Option(help="From each block's max, or the least error. By default search for FP4."),
+    ] = None,
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Tell loaders not to quantize activations.")
     ] = False,
@@ -45,7 +50,7 @@ def quantize(
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Turn a model into an FP8 checkpoint. Run it again to resume."""
+    """Turn a model into an FP8 or FP4 checkpoint. Run it again to resume."""
     summary = checkpoint.quantize(
         source,
         out,
@@ -53,6 +58,7 @@ def quantize(
         dialect=dialect,
         skip=skip or (),
         include=include or (),
+        scales=scales,
         weights_only=weights_only,
         rehearse=rehearse,
         revision=revision,

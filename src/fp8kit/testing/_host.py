@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._ops.casts import decode
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scale_type
@@ -38,8 +39,11 @@ def to_host(x: Any) -> HostArray:
 
 
 def parts_to_host(x: ScaledArray) -> tuple[HostArray, HostArray]:
-    """The elements and the scales, with the scheme's types even where they are held as codes."""
+    """The elements and the scales, in the types of the plain scheme, even if held as codes."""
+    parts = parts_of(x)
+    data, scale, scheme, _ = backend_for(parts.data).plain(parts)
+    assert scheme is not None
     return (
-        HostArray(to_host(x.data).words, x.scheme.format),
-        HostArray(to_host(x.scale).words, scale_type(x.scheme).element),
+        HostArray(to_host(data.array).words, scheme.format),
+        HostArray(to_host(scale).words, scale_type(scheme).element),
     )

@@ -6,6 +6,7 @@ from typing import get_args
 
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
+from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._files import Location, PathLike, expanded
 from fp8kit.checkpoint._writing.assignment import SchemeName
 from fp8kit.torch._evaluation.results import Evaluation
@@ -36,8 +37,8 @@ def evaluate(
     Args:
         model: An unquantized model's folder, or its name on the Hub.
         text: A UTF-8 file. By default, the model samples its own text from a fixed seed.
-        schemes: Those of `checkpoint.quantize` to compare. By default, all four.
-        formats: Each is tried in each scheme. By default e4m3fn, the only one that loaders take.
+        schemes: Those of `checkpoint.quantize` to compare. By default, the four of FP8.
+        formats: Each is tried in each scheme. By default its own, the only one that loaders take.
         weights_only: Leave activations unquantized.
         against: An FP8 checkpoint of the model, to measure instead of any scheme.
         max_kl: Find a short list of layers to keep, with which the KL is at most this.
@@ -75,7 +76,8 @@ def evaluate(
     except ModuleNotFoundError as error:
         error.add_note("evaluate needs transformers: install fp8kit with the extra [models].")
         raise
-    pairs = [(k, f) for k in kinds or get_args(SchemeName) for f in known or [Format.of("e4m3fn")]]
+    kinds = kinds or ["tensor", "channel", "block", "mxfp8"]
+    pairs = [(kind, format) for kind in kinds for format in known or [Scheme.of(kind).format]]
     report = progress or (lambda *_: None)
     return run(
         Location(model, revision, subfolder, file),

@@ -19,7 +19,15 @@ from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.reference import to_float
-from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type, tensor_divisor, unpacked_scheme
+from fp8kit._spec.scheme import (
+    Scheme,
+    Shape,
+    is_plain,
+    plain_scheme,
+    scale_type,
+    tensor_divisor,
+    unpacked_scheme,
+)
 
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
@@ -96,7 +104,9 @@ class Native:
             codes = packing.unpack(library.host(data), geometry.packed_axis(x.scheme), np.stack)
             data = _filled(x.data, codes.shape, "uint8", codes)
         if kind.is_narrow:
-            factor = np.full((1,) * len(scale.shape), factor_of(x.tensor_scale, library), np.float32)
+            factor = np.full(
+                (1,) * len(scale.shape), factor_of(x.tensor_scale, library), np.float32
+            )
             scheme, source = Scheme(kind.element), Operand(scale, kind.element, library)
             cast = plain_cast(scheme.format)
             scale = _run("dequantize", source, cast, "float32", None, NO_RANDOM, scheme, factor)
@@ -113,7 +123,9 @@ class Native:
         source, scales = library.host(array), plain_words(library.host(x.scale))
         if x.scheme.packed:
             source = np.ascontiguousarray(source)
-        made, target = allocate(library, x.shape, result) if out is None else (out, library.host(out))
+        made, target = (
+            allocate(library, x.shape, result) if out is None else (out, library.host(out))
+        )
         given = "dequantize", source, format, plain_cast(x.scheme.format), target, result
         convert(*given, NO_RANDOM, x.scheme, scales, factor=factor_of(x.tensor_scale, library))
         return library.publish(made, array) if out is None else out
@@ -165,7 +177,12 @@ def _streamer_for(a: Parts, b: Parts) -> product.Streamer | None:
     if not (b.scheme and b.scheme.packed and len(b.shape) == 2) or 0 in b.shape:
         return None
     data, format, library = b.data
-    weight = Parts(Operand(data.T, format, library), b.scale.T, geometry.permuted(b.scheme, (1, 0)), b.tensor_scale)
+    weight = Parts(
+        Operand(data.T, format, library),
+        b.scale.T,
+        geometry.permuted(b.scheme, (1, 0)),
+        b.tensor_scale,
+    )
     streamer = product.Streamer.of(weight)
     return streamer if streamer and streamer.takes(a.shape) else None
 
@@ -181,7 +198,9 @@ def _tensor_scale(x: Operand, scheme: Scheme, cast: Cast) -> float:
     # As bits and fractions, so that a thread that flushes subnormals gets the same.
     bits = amax.view(np.uint32)
     top = int(bits.max(initial=0, where=bits < 0x7F800000))
-    value = Fraction(top if top < 1 << 23 else (top & 0x7FFFFF | 1 << 23) << (top >> 23) - 1, 1 << 149)
+    value = Fraction(
+        top if top < 1 << 23 else (top & 0x7FFFFF | 1 << 23) << (top >> 23) - 1, 1 << 149
+    )
     return max(to_float(value / Fraction(tensor_divisor(scheme))), 2.0**-126) if top else 1.0
 
 

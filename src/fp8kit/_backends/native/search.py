@@ -47,7 +47,9 @@ def search(
         weights = _in_rows(np.broadcast_to(weights, shape), block)
     packed = settings.pack("search", cast, element, True, "uint8", scheme, factor=factor)
     arrays = rows, _NO_TARGET, scales, (1, rows.shape[1]), weights
-    _core.run(runtime.isa, runtime.threads, packed, *arrays, 0, 0 if weights is None else weights.size)
+    _core.run(
+        runtime.isa, runtime.threads, packed, *arrays, 0, 0 if weights is None else weights.size
+    )
 
 
 def _in_rows(x: npt.NDArray[Any], block: Shape) -> npt.NDArray[Any]:

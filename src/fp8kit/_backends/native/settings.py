@@ -32,7 +32,9 @@ def _struct(name: str, **fields: Any) -> Any:
     return STRUCTS.setdefault(name, type(name, (Structure,), layout))(**fields)
 
 
-_VERBS = _enum("Verb", "encode round decode quantize quantize_scaled dequantize round_scales measure search")
+_VERBS = _enum(
+    "Verb", "encode round decode quantize quantize_scaled dequantize round_scales measure search"
+)
 _TYPES = _enum("Type", " ".join(["code", *FLOATS, "boolean", *INTEGERS]))
 _NANS = _enum("Nan", "none ieee all_ones negative_zero")
 _ROUNDINGS = _enum(
@@ -120,9 +122,17 @@ def _format(element: Element) -> Any:
 def _scale_type(scheme: Scheme | None, default: Element = "float32", factor: float = 1.0) -> Any:
     """The type of the scheme's scales or, without a scheme, of scales held in `default`."""
     kind = scale_type(scheme) if scheme else STORED_AS[str(default)]
-    assert kind.element in FLOATS or kind.powers_of_two or _has_normal_one(kind.element), f"no kernel takes {kind.name} scales"
+    assert kind.element in FLOATS or kind.powers_of_two or _has_normal_one(kind.element), (
+        f"no kernel takes {kind.name} scales"
+    )
     element, powers_of_two = _type(kind.element), c_bool(kind.powers_of_two)
-    return _struct("ScaleType", element=element, powers_of_two=powers_of_two, format=_format(kind.element), factor=c_float(factor))
+    return _struct(
+        "ScaleType",
+        element=element,
+        powers_of_two=powers_of_two,
+        format=_format(kind.element),
+        factor=c_float(factor),
+    )
 
 
 def _has_normal_one(element: Element) -> bool:

@@ -60,18 +60,24 @@ class Portable:
         tensor_scale: Array | None = None,
         importance: Operand | None = None,
     ) -> Parts:
-        if scheme.scale_rule == "search" and scale is None:  # the verb has seen that x is on the CPU
+        if (
+            scheme.scale_rule == "search" and scale is None
+        ):  # the verb has seen that x is on the CPU
             return NATIVE.quantize(x, scheme, cast, random, result, scale, tensor_scale, importance)
         words = _float32_words(x)
         value = numbers.unpack(words, FLOAT32)
         if scale is None:
             amax = scaling.block_maxima(words & 0x7FFFFFFF, scheme)
             if scheme.tensor_scale and tensor_scale is None:
-                tensor_scale = _stored(scaling.choose_tensor_scale(amax, scheme), "float32", x, None, ())
+                tensor_scale = _stored(
+                    scaling.choose_tensor_scale(amax, scheme), "float32", x, None, ()
+                )
             chosen = scaling.choose(amax, scheme, _number(tensor_scale, x))
             shape = geometry.scale_shape(scheme, tuple(x.array.shape))
             scale = _stored(chosen, scale_type(scheme).element, x, None, shape)
-        divisor = scaling.spread(_multipliers(scale, scheme, tensor_scale, x), scheme, tuple(x.array.shape))
+        divisor = scaling.spread(
+            _multipliers(scale, scheme, tensor_scale, x), scheme, tuple(x.array.shape)
+        )
         if scale_type(scheme).powers_of_two:
             quotient = value._replace(exponent=value.exponent - divisor.exponent)
         else:

@@ -64,7 +64,9 @@ def choose_tensor_scale(amax: Array, scheme: Scheme) -> Array:
     finite = xp.reshape(select(amax > FLOAT32.max_code, 0, amax), (-1,))
     zero = xp.zeros((1,), dtype=xp.int32, device=device(amax))
     top = xp.max(xp.concat([finite, zero]), keepdims=True)
-    divisor = numbers.unpack(zero + int.from_bytes(struct.pack(">f", tensor_divisor(scheme))), FLOAT32)
+    divisor = numbers.unpack(
+        zero + int.from_bytes(struct.pack(">f", tensor_divisor(scheme))), FLOAT32
+    )
     scale = numbers.pack(numbers.divide(numbers.unpack(top, FLOAT32), divisor), FLOAT32)
     return select(top == 0, ONE, clip(scale, SMALLEST_NORMAL, FLOAT32.max_code))
 

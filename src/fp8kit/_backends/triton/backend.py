@@ -52,7 +52,9 @@ class Triton:
         if scales.library is TORCH and scales.array.device == like.array.device:
             if scale_type(scheme).is_narrow:
                 values = self._floats(Parts(scales), like).expand(shape)
-                return tensor_scales.stored(self, values, (values > 0) & values.isfinite(), scheme, False)
+                return tensor_scales.stored(
+                    self, values, (values > 0) & values.isfinite(), scheme, False
+                )
             _make_scales(scales._replace(array=scales.array.expand(shape)), rounded, scheme, True)
             return rounded
         # Host values are checked and rounded on the host. Filling with a lone one avoids a copy.
@@ -74,7 +76,9 @@ class Triton:
         tensor_scale: Array | None = None,
         importance: Operand | None = None,
     ) -> Parts:
-        if scheme.scale_rule == "search" and scale is None:  # the verb has seen that x is on the CPU
+        if (
+            scheme.scale_rule == "search" and scale is None
+        ):  # the verb has seen that x is on the CPU
             return NATIVE.quantize(x, scheme, cast, random, result, scale, tensor_scale, importance)
         if is_plain(scheme):
             return self._quantize_plain(x, scheme, cast, random, result, scale)
@@ -105,7 +109,13 @@ class Triton:
         return Parts(x.data._replace(array=data), scale, plain_scheme(x.scheme))
 
     def _quantize_plain(
-        self, x: Operand, scheme: Scheme, cast: Cast, random: Random, result: Element, scale: Array | None
+        self,
+        x: Operand,
+        scheme: Scheme,
+        cast: Cast,
+        random: Random,
+        result: Element,
+        scale: Array | None,
     ) -> Parts:
         x = x._replace(array=_source(x))
         out, shape = _result(x, result, None), tuple(x.array.shape)

@@ -44,7 +44,9 @@ def stored(backend: Backend, x: Tensor, valid: Tensor, scheme: Scheme, nearest: 
     return codes
 
 
-def multiplied(backend: Backend, scale: Tensor, scheme: Scheme, tensor_scale: Tensor | None) -> Tensor:
+def multiplied(
+    backend: Backend, scale: Tensor, scheme: Scheme, tensor_scale: Tensor | None
+) -> Tensor:
     """The float32 that each block's elements are multiplied by."""
     format = Format.of(scale_type(scheme).element)
     values: Tensor = backend.decode(Operand(scale, format, TORCH), format, "float32", None)

@@ -22,7 +22,9 @@ from fp8kit.checkpoint._results import (
 
 def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Scales that are not positive and finite."""
-    scales = [s for layer in parsed.layers.values() for s in (layer.scale, layer.input_scale) if s]
+    layers = parsed.layers.values()
+    scales = [s for x in layers for s in (x.scale, x.tensor_scale, x.input_scale) if s]
+    may_be_zero = {x.scale.name for x in layers if x.tensor_scale}  # as for NVFP4's zero blocks
     for scale in filter(_holds_floats, scales + parsed.cache_scales):
         counts = np.zeros(3, np.int64)
         for span in spans(scale.size):
@@ -35,7 +37,7 @@ def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
             ("negative-scale", "negative"),
         )
         for (code, what), count in zip(kinds, counts, strict=True):
-            if count:
+            if count and not (code == "zero-scale" and scale.name in may_be_zero):
                 yield Finding(
                     code,
                     scale.name,
@@ -46,7 +48,7 @@ def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
 
 def scan_weights(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Weights with NaN or Inf. Inf is allowed in tensors such as masks, which are no weights."""
-    weights = [layer.weight for layer in parsed.layers.values()]
+    weights = [layer.weight for layer in parsed.layers.values() if layer.scheme.format.nan]
     for tensor in filter(_holds_floats, [*weights, *parsed.plain.values()]):
         for span in spans(tensor.size):
             top = numbers.largest(tensor.read(*span), tensor.element)
@@ -62,8 +64,10 @@ def scan_weights(parsed: ParsedCheckpoint) -> Iterator[Finding]:
 def require_finite_scales(parsed: ParsedCheckpoint) -> list[Finding]:
     """Raise if a scale has lost its weights' values. What else is odd is returned as warnings."""
     findings = list(scan_scales(parsed))
-    own = {layer.scale.name for layer in parsed.layers.values()}
-    if lost := [f for f in findings if f.code == "nonfinite-scale" and f.tensor in own]:
+    own = {(layer.scale.name, "nonfinite-scale") for layer in parsed.layers.values()}
+    wholes = (layer.tensor_scale for layer in parsed.layers.values() if layer.tensor_scale)
+    own |= {(whole.name, code) for whole in wholes for code in ("nonfinite-scale", "zero-scale")}
+    if lost := [f for f in findings if (f.tensor, f.code) in own]:
         raise CheckpointError("\n  ".join([f"{parsed.source.path} is damaged:", *describe(lost)]))
     if not parsed.declaration.is_known:
         cause = f"the method {parsed.dialect} is unknown, so its scales were taken to multiply"

@@ -6,9 +6,12 @@ from typing import Any
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import (
+    NV,
     Activations,
     Declaration,
     LayerScaling,
+    PackedForm,
+    kind_of,
     object_in,
 )
 from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
@@ -23,6 +26,11 @@ METADATA_KEY = "_quantization_metadata"
 _MARKER = ".comfy_quant"
 _LARGEST_MARKER = 1 << 16
 _WEIGHTS_ONLY = "full_precision_matrix_mult"
+_NVFP4 = "nvfp4"
+# ModelOpt's names, with neither of its layouts.
+_PACKED = PackedForm(
+    ".weight", ".weight_scale", ".weight_scale_2", ".input_scale", high_first=True, swizzled=True
+)
 
 
 def read(source: Source) -> Declaration | None:
@@ -53,11 +61,22 @@ def read(source: Source) -> Declaration | None:
         if module not in layers:
             return None
         activations: Activations = "static" if _has_input_scale(source, module) else "unscaled"
-        return LayerScaling(None, "none" if layers[module].get(_WEIGHTS_ONLY) else activations)
+        activations = "none" if layers[module].get(_WEIGHTS_ONLY) else activations
+        if layers[module].get("format") == _NVFP4:  # its input's scale is measured if it is absent
+            return LayerScaling(
+                NV, "dynamic" if activations == "unscaled" else activations, "nvfp4"
+            )
+        return LayerScaling(None, activations)
 
     names = frozenset(markers | {marker.name for marker in old})
     return Declaration(
-        "comfyui", scaling_of, scale_names, loaders=LOADERS, markers=names, allows_unscaled=True
+        "comfyui",
+        scaling_of,
+        scale_names,
+        loaders=LOADERS,
+        markers=names,
+        allows_unscaled=True,
+        packed_forms=(_PACKED,),
     )
 
 
@@ -68,8 +87,8 @@ def _require_readable(layers: dict[str, dict[str, Any]]) -> None:
         if not isinstance(name, str):
             raise CheckpointError(f"ComfyUI's marker for {module} must name a format: {name!r}")
     for module, name in formats.items():
-        if name not in WRITER.formats:
-            known = " and ".join(WRITER.formats)
+        if name not in (*WRITER.formats, _NVFP4):
+            known = f"{', '.join(WRITER.formats)} and {_NVFP4}"
             error = UnknownMethodError(
                 f"{module} is in ComfyUI's format {name!r}; fp8kit reads its {known}"
             )
@@ -89,7 +108,9 @@ class _ComfyUi(Writer):
     """The new form, with marker tensors: unlike metadata, they survive a change of prefix."""
 
     name = "comfyui"
-    kinds = ("tensor",)
+    kinds = ("tensor", "nvfp4")
+    packed = _PACKED
+    packed_rows = 16
     formats = ("float8_e4m3fn", "float8_e5m2")
     one_file = True
     fuses = False
@@ -98,13 +119,16 @@ class _ComfyUi(Writer):
         model = model_of(source, weight.name)
         return f"ComfyUI ignores a {model.name}'s scales" if model.scales == "ignored" else None
 
-    def activations(self, wanted: Activations) -> Activations:
+    def activations(self, wanted: Activations, kind: str) -> Activations:
         """ComfyUI measures no scale as it runs, so a layer without one keeps its input wide."""
         return "static" if wanted == "static" else "none"
 
     def parts(self, weight: FileTensor, scheme: Scheme, activations: Activations) -> LayerParts:
-        options = {_WEIGHTS_ONLY: True} if self.activations(activations) == "none" else {}
-        text = json.dumps({"format": scheme.format.name, **options}).encode()
+        kind = kind_of(scheme)
+        options = {_WEIGHTS_ONLY: True} if self.activations(activations, kind) == "none" else {}
+        text = json.dumps(
+            {"format": _NVFP4 if kind == "nvfp4" else scheme.format.name, **options}
+        ).encode()
         marker = planned(weight.module + _MARKER, "uint8", (len(text),), text)
         return super().parts(weight, scheme, activations)._replace(markers=(marker,))
 

@@ -9,9 +9,13 @@ from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
+    MX,
+    NV,
     Activations,
     Declaration,
     LayerScaling,
+    PackedForm,
+    SchemeName,
     any_of,
     as_pattern,
     block_of,
@@ -25,6 +29,18 @@ from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import UnknownMethodError
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_FP4 = _FP8 | {"num_bits": 4}
+_FP4_SETTINGS: dict[SchemeName, dict[str, Any]] = {
+    "nvfp4": {
+        "strategy": "tensor_group",
+        "group_size": NV[1],
+        "scale_dtype": "torch.float8_e4m3fn",
+    },
+    "mxfp4": {"strategy": "group", "group_size": MX[1], "scale_dtype": "torch.uint8"},
+}
+_PACKED = PackedForm(
+    ".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale", divides=True
+)
 
 
 def read(source: Source) -> Declaration | None:
@@ -57,6 +73,7 @@ def read(source: Source) -> Declaration | None:
         by_exception=True,
         by_class=True,
         targets=tuple(classes),
+        packed_forms=(_PACKED,),
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
     )
@@ -69,11 +86,20 @@ def _matcher(entries: list[str]) -> Callable[[str], bool]:
 
 def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
     weights, inputs = object_in(group, "weights"), object_in(group, "input_activations")
-    if any(weights.get(key, key == "symmetric") != value for key, value in _FP8.items()):
-        found = {key: weights.get(key) for key in _FP8}
-        raise UnknownMethodError(f"config group {name} has {found}, and FP8 is {_FP8}")
-    activations: Activations = "dynamic" if inputs.get("dynamic") else "static"
+    # "local" is NVFP4's: block scales are found at run time, under a static tensor scale.
+    activations: Activations = (
+        "static" if inputs.get("dynamic") in (None, False, "local") else "dynamic"
+    )
     activations = activations if inputs else "none"
+    found = {key: weights.get(key, key == "symmetric") for key in _FP8}
+    for kind, settings in _FP4_SETTINGS.items() if found == _FP4 else ():
+        if all(weights.get(key) == settings[key] for key in ("strategy", "group_size")):
+            block, fp8_inputs = (1, settings["group_size"]), inputs.get("num_bits") == 8
+            return LayerScaling(block, activations, kind, fp8_inputs)
+    if found != _FP8:
+        raise UnknownMethodError(
+            f"config group {name} has {found}, which is not FP8, NVFP4 or MXFP4"
+        )
     match weights.get("strategy") or "tensor":
         case "tensor":
             return LayerScaling(None, activations)
@@ -89,8 +115,15 @@ def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
 
 class _CompressedTensors(Writer):
     name = "compressed-tensors"
-    kinds = ("channel", "tensor", "block", "mxfp8")
+    kinds = ("channel", "tensor", "block", "mxfp8", "nvfp4", "mxfp4")
     scalar_shape = (1,)
+    packed = _PACKED
+
+    def activations(self, wanted: Activations, kind: str) -> Activations:
+        """Its loaders measure no tensor scale as they run."""
+        return (
+            "none" if kind == "nvfp4" and wanted != "static" else super().activations(wanted, kind)
+        )
 
     def scale_type(self, model: Element) -> Element:
         return model  # loaders round scales to it, so they are made exact in it
@@ -123,10 +156,20 @@ class _CompressedTensors(Writer):
             "none": None,
         }
         format = "mxfp8-quantized" if kind == "mxfp8" else "float-quantized"
+        weights = {**_FP8, "dynamic": False, **weights}
+        if kind in _FP4_SETTINGS:
+            weights, format = (
+                {**_FP4, "dynamic": False, **_FP4_SETTINGS[kind]},
+                f"{kind}-pack-quantized",
+            )
+            input_settings |= {
+                "dynamic": weights | {"dynamic": True},
+                "static": weights | {"dynamic": "local"},
+            }
         group = {
             "targets": ["Linear"],
             "format": format,
-            "weights": {**_FP8, "dynamic": False, **weights},
+            "weights": weights,
             "input_activations": input_settings[activations],
         }
         return {

@@ -11,24 +11,60 @@ from fp8kit.checkpoint._results import CheckpointError
 
 # "unscaled" is a cast at scale 1, which ComfyUI's files can imply. It is read and never written.
 Activations = Literal["dynamic", "static", "unscaled", "none"]
-SchemeName = Literal["tensor", "channel", "block", "mxfp8"]
+SchemeName = Literal["tensor", "channel", "block", "mxfp8", "nvfp4", "mxfp4"]
+FP4_KINDS = ("nvfp4", "mxfp4")
 
 CHANNEL = (1, -1)
 BLOCK = (128, 128)
 MX = (1, 32)
+NV = (1, 16)
 
 
 class LayerScaling(NamedTuple):
-    """Which of a layer's weights share a scale, and how its input is to be quantized."""
+    """Which of a layer's weights share a scale, and how its input is to be quantized.
+
+    Attributes:
+        packed: The preset of its weights, if they are FP4.
+        fp8_inputs: Whether such a layer quantizes its input to FP8, and not to FP4.
+    """
 
     block: Shape | None
     activations: Activations
+    packed: SchemeName | None = None
+    fp8_inputs: bool = False
+
+
+class PackedForm(NamedTuple):
+    """How a dialect stores an FP4 weight. Each name is what follows the module's.
+
+    Attributes:
+        weight: What the plain model calls it.
+        divides: Whether the tensor scale and the input scale are stored as their reciprocals.
+        high_first: Whether the even element is in the high half of a byte.
+        swizzled: Whether the scales are in the order that Blackwell's tensor cores read.
+        byte_axes: How many of the stored codes' axes lie along K.
+        transposed: Whether the plain model holds the transpose of each matrix.
+    """
+
+    codes: str
+    scale: str
+    tensor_scale: str = ""
+    input_scale: str = ""
+    weight: str = ".weight"
+    divides: bool = False
+    high_first: bool = False
+    swizzled: bool = False
+    byte_axes: int = 1
+    transposed: bool = False
 
 
 def kind_of(scheme: Scheme) -> SchemeName:
     """The family that loaders put a scheme in. Groups of 32 are MXFP8 only with MX's scales."""
+    is_fp4 = scheme.format == Format.of("e2m1fn")
     if scheme.block == MX and scale_type(scheme).powers_of_two:
-        return "mxfp8"
+        return "mxfp4" if is_fp4 else "mxfp8"
+    if scheme.block == NV and scheme.tensor_scale and is_fp4:
+        return "nvfp4"
     return "tensor" if scheme.block is None else "channel" if scheme.block == CHANNEL else "block"
 
 
@@ -56,7 +92,9 @@ class Declaration:
         extras: Fields of the config that loaders may read, and that `Writer.config` does not write.
         markers: Tensors that hold the declaration.
         schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
+        tensor_scales: The names of those tensors' tensor scales.
         formats: What tensors stored as bytes hold.
+        packed_forms: The ways in which it stores FP4 weights.
     """
 
     dialect: str
@@ -79,7 +117,9 @@ class Declaration:
     extras: Mapping[str, Any] = field(default_factory=dict)
     markers: frozenset[str] = frozenset()
     schemes: Mapping[str, tuple[Scheme, str]] | None = None
+    tensor_scales: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     formats: Mapping[str, Format] = field(default_factory=dict)
+    packed_forms: tuple[PackedForm, ...] = ()
 
 
 UNDECLARED = Declaration("none", loaders=(), reshapes_scales=True)

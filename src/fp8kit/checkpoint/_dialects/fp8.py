@@ -13,6 +13,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     Activations,
     Declaration,
     LayerScaling,
+    PackedForm,
     any_of,
     as_pattern,
     block_of,
@@ -24,6 +25,7 @@ from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import READ_UNSCALED
 
+EXPERT_DTYPE = "expert_dtype"
 _WRITTEN = (
     *("quant_method", "fmt", "activation_scheme", "weight_block_size"),
     *("modules_to_not_convert", "ignored_layers"),
@@ -56,6 +58,8 @@ def read(source: Source) -> Declaration | None:
 
     @functools.cache
     def scaling_of(module: str) -> LayerScaling | None:
+        if _is_fp4(source, module):
+            return LayerScaling(MX, "dynamic", "mxfp4", fp8_inputs=True)
         head = not loose and module.endswith("lm_head") and not _is_fp8(source, module)
         return None if head or skips(module) else scaling
 
@@ -66,6 +70,7 @@ def read(source: Source) -> Declaration | None:
         by_exception=True,
         skip_list=frozenset(second or first),
         renames_skip_list=True,
+        packed_forms=(PackedForm(".weight", ".scale"),),
         targets=("Embedding",) if settings.get("modules_to_convert") else (),
         extras={key: value for key, value in settings.items() if value and key not in _WRITTEN},
     )
@@ -87,6 +92,13 @@ def _beginnings(module: str) -> Iterator[str]:
     """A name's first parts, with and without the dot that follows them."""
     for dot in re.finditer(r"\.", module):
         yield from (module[: dot.start()], module[: dot.end()])
+
+
+def _is_fp4(source: Source, module: str) -> bool:
+    """DeepSeek-V4's experts are MXFP4 among FP8 layers, and only the model's own config says so."""
+    weight = source.tensors.get(f"{module}.weight")
+    is_bytes = weight is not None and weight.element in ("int8", "uint8", "F4")
+    return is_bytes and source.setting(EXPERT_DTYPE) == "fp4"
 
 
 def _is_fp8(source: Source, module: str) -> bool:

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 forms, alone or mixed."""
+"""NVIDIA ModelOpt's FP8 and FP4 forms, alone or mixed."""
 
 import fnmatch
 import re
@@ -9,8 +9,10 @@ from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     CHANNEL,
     MX,
+    NV,
     Declaration,
     LayerScaling,
+    PackedForm,
     any_of,
     block_of,
     names_in,
@@ -25,7 +27,11 @@ _ALGORITHMS = {
     "FP8_PB_WO": LayerScaling(BLOCK, "none"),
     "FP8_BLOCK_SCALES": LayerScaling(BLOCK, "dynamic"),
     "MXFP8": LayerScaling(MX, "dynamic"),
+    "NVFP4": LayerScaling(NV, "static", "nvfp4"),
+    "W4A16_NVFP4": LayerScaling(NV, "none", "nvfp4"),
+    "MXFP4": LayerScaling(MX, "dynamic", "mxfp4"),
 }
+_PACKED = PackedForm(".weight", ".weight_scale", ".weight_scale_2", ".input_scale")
 
 
 def read(source: Source) -> Declaration | None:
@@ -63,6 +69,7 @@ def read(source: Source) -> Declaration | None:
         by_exception=not is_mixed,
         skip_parts=tuple(patterns),
         reshapes_scales=True,
+        packed_forms=(_PACKED,),
         extras=fields_without_scales(source, settings),
     )
 
@@ -75,7 +82,7 @@ def _scaling(settings: dict[str, Any]) -> LayerScaling:
     algorithm = str(settings.get("quant_algo"))
     if (scaling := _ALGORITHMS.get(algorithm.upper())) is None:
         raise UnknownMethodError(
-            f"ModelOpt's quant_algo {algorithm} is not one of its FP8 forms: "
+            f"ModelOpt's quant_algo {algorithm} is not one that fp8kit reads: "
             + ", ".join(_ALGORITHMS)
         )
     if scaling.block == BLOCK and (side := settings.get("group_size")):

@@ -6,25 +6,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, is_plain
 from fp8kit.checkpoint._dialects.declaration import Declaration
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._files.folders import parse_object
 from fp8kit.checkpoint._results import CheckpointError
 
 METADATA_KEY = "fp8kit"
-_VERSION = 1
+_VERSION = 2  # which has FP4's packing and scales. A file that needs none of that stays at 1.
 
 
-def write(formats: Mapping[str, Format], schemes: Mapping[str, tuple[Scheme, str]]) -> str:
-    """The metadata for tensors that hold a format, some of them with a scheme and a scale."""
+def write(
+    formats: Mapping[str, Format],
+    schemes: Mapping[str, tuple[Scheme, str]],
+    tensor_scales: Mapping[str, str],
+) -> str:
+    """The metadata for tensors that hold a format, some of them with a scheme and scales."""
+    version = 1
     tensors: dict[str, dict[str, Any]] = {
         name: {"format": dataclasses.asdict(format)} for name, format in formats.items()
     }
     for name, (scheme, scale) in schemes.items():
         options = {key: getattr(scheme, key) for key in ("block", "scale_format", "scale_rule")}
         tensors[name] |= {"scheme": options, "scale": scale}
-    return json.dumps({"version": _VERSION, "tensors": tensors})
+        if not is_plain(scheme) or scheme.scale_rule == "search":
+            options |= {"tensor_scale": scheme.tensor_scale, "packed": scheme.packed}
+            tensors[name]["tensor_scale"], version = tensor_scales.get(name), _VERSION
+    return json.dumps({"version": version, "tensors": tensors})
 
 
 def read(source: Source) -> Declaration | None:
@@ -32,13 +40,13 @@ def read(source: Source) -> Declaration | None:
     described = {
         p: found[METADATA_KEY] for p, found in source.shards.items() if METADATA_KEY in found
     }
-    formats, schemes = {}, {}
+    formats, schemes, tensor_scales = {}, {}, {}
     for path, text in described.items():
         stored = parse_object(text, f"the fp8kit metadata of {path}")
-        if stored.get("version") != _VERSION:
+        if stored.get("version") not in (1, _VERSION):
             raise CheckpointError(
                 f"{path} has version {stored.get('version')!r} of fp8kit's metadata, and this "
-                f"fp8kit reads version {_VERSION}: upgrade fp8kit"
+                f"fp8kit reads up to version {_VERSION}: upgrade fp8kit"
             )
         try:
             for name, entry in stored["tensors"].items():
@@ -47,8 +55,13 @@ def read(source: Source) -> Declaration | None:
                     raise ValueError(f"{name} does not hold {format}")
                 if "scheme" in entry:
                     schemes[name] = Scheme(format, **entry["scheme"]), str(entry["scale"])
+                    tensor_scales[name] = str(entry.get("tensor_scale") or "")
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"the fp8kit metadata of {path} is damaged: {error!r}") from None
     return (
-        Declaration("fp8kit", loaders=(), schemes=schemes, formats=formats) if described else None
+        Declaration(
+            "fp8kit", loaders=(), schemes=schemes, formats=formats, tensor_scales=tensor_scales
+        )
+        if described
+        else None
     )

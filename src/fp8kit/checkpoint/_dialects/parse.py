@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
@@ -14,16 +13,15 @@ from fp8kit._spec.scheme import Scheme, scale_type
 from fp8kit.checkpoint._dialects import cache_scales, comfyui
 from fp8kit.checkpoint._dialects.declaration import (
     UNDECLARED,
-    Activations,
     Declaration,
     LayerScaling,
-    SchemeName,
-    kind_of,
 )
+from fp8kit.checkpoint._dialects.layer import Layer as Layer
+from fp8kit.checkpoint._dialects.packed import packed_layers
 from fp8kit.checkpoint._dialects.registry import declaration_of
 from fp8kit.checkpoint._dialects.scale_shapes import fit
 from fp8kit.checkpoint._dialects.strays import strays
-from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._files import FileTensor, Source, views
 from fp8kit.checkpoint._results import (
     QUANTIZE_AGAIN,
     UNVERIFIED,
@@ -48,26 +46,13 @@ _STACK_SCALES = {"_scale": _SCALES[0], "_weight_scale": _SCALES[0], "_scale_inv"
 _SHARD = re.compile(r"(.*)\.shard_\d+")  # of an embedding, whose one scale sits on the parent
 
 
-class Layer(NamedTuple):
-    """A scaled tensor. `scale_name` is what the scale is called after the module's name."""
-
-    weight: FileTensor
-    scale: FileTensor
-    scheme: Scheme
-    activations: Activations
-    scale_name: str
-    input_scale: FileTensor | None = None
-
-    @property
-    def kind(self) -> SchemeName:
-        return kind_of(self.scheme)
-
-
 @dataclass
 class ParsedCheckpoint:
     """A checkpoint's tensors, sorted by what they are.
 
     Attributes:
+        source: The checkpoint, with each packed weight seen under its plain name and shape.
+        stored: Its tensors as they are in the files.
         layers: The scaled tensors.
         plain: Tensors that stand for themselves, unscaled FP8 included.
         cache_scales: Scales for the attention cache.
@@ -77,6 +62,7 @@ class ParsedCheckpoint:
 
     source: Source
     declaration: Declaration
+    stored: Mapping[str, FileTensor]
     layers: dict[str, Layer] = field(default_factory=dict)
     plain: dict[str, FileTensor] = field(default_factory=dict)
     cache_scales: list[FileTensor] = field(default_factory=list)
@@ -120,11 +106,12 @@ class ParsedCheckpoint:
 def parse(source: Source) -> ParsedCheckpoint:
     """Sort a checkpoint's tensors into scaled layers, plain tensors and faults."""
     declaration = declaration_of(source)
-    parsed = ParsedCheckpoint(source, declaration)
+    parsed = ParsedCheckpoint(source, declaration, source.tensors)
     rest = {name: t for name, t in source.tensors.items() if name not in declaration.markers}
     if declaration.schemes is not None:
         _read_described(parsed, declaration.schemes, rest)
         return parsed
+    _read_packed(parsed, rest)
     weights = [tensor for tensor in rest.values() if _is_fp8_weight(tensor)]
     for weight in weights:
         if weight.name in rest:
@@ -149,6 +136,29 @@ def parse(source: Source) -> ParsedCheckpoint:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         parsed.faults += [_missing(tensor) for tensor in bare]
     return parsed
+
+
+def _read_packed(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> None:
+    seen = {}
+    for found, names in list(packed_layers(rest, parsed.declaration)):
+        for name in names:
+            del rest[name]
+        if isinstance(found, Finding):
+            parsed.faults.append(found)
+        elif found.weight.name in rest:
+            cause = f"it is also stored packed, as {names[0]}"
+            parsed.faults.append(
+                Finding("ambiguous-scale", found.weight.name, cause, "Remove the one that is stale")
+            )
+        else:
+            parsed.layers[found.weight.name], seen[names[0]] = found, found.weight
+    _see_as(parsed, seen)
+
+
+def _see_as(parsed: ParsedCheckpoint, seen: Mapping[str, FileTensor]) -> None:
+    if seen:
+        tensors = (seen.get(name, tensor) for name, tensor in parsed.source.tensors.items())
+        parsed.source = dataclasses.replace(parsed.source, tensors={t.name: t for t in tensors})
 
 
 def _is_fp8_weight(tensor: FileTensor) -> bool:
@@ -176,11 +186,16 @@ def _take_attention_scales(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]
 def _read_described(
     parsed: ParsedCheckpoint, schemes: Mapping[str, tuple[Scheme, str]], rest: dict[str, FileTensor]
 ) -> None:
-    declaration = parsed.declaration
+    declaration, seen = parsed.declaration, {}
     rest |= {name: rest[name]._replace(element=f) for name, f in declaration.formats.items()}
     for name, (scheme, scale_name) in schemes.items():
         weight, scale = rest.pop(name, None), rest.pop(scale_name, None)
-        if weight is None or scale is None:
+        whole = rest.pop(declaration.tensor_scales.get(name, ""), None)
+        if weight and weight.shape and scheme.packed and geometry.packed_axis(scheme) == -1:
+            shape = geometry.element_shape(scheme, weight.shape)
+            weight = seen[name] = views.unpacked(weight, name, scheme.format, shape)
+        has_whole = whole is not None and (whole.element, whole.size) == ("float32", 1)
+        if weight is None or scale is None or scheme.tensor_scale != has_whole:
             parsed.faults.append(_missing(parsed.source.tensors[name]))
         elif (scale.shape, scale.element) != (
             geometry.scale_shape(scheme, weight.shape),
@@ -188,7 +203,8 @@ def _read_described(
         ):
             parsed.faults.append(_misshapen(weight, scale, scheme))
         else:
-            parsed.layers[name] = Layer(weight, scale, scheme, "none", "scale")
+            parsed.layers[name] = Layer(weight, scale, scheme, "none", "scale", tensor_scale=whole)
+    _see_as(parsed, seen)
     for name, layer in parsed.layers.items():
         for end in _INPUT_SCALES:
             found = rest.get(f"{layer.weight.module}.{end}")
@@ -206,6 +222,11 @@ def _read_described(
 def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, FileTensor]) -> None:
     declaration, module = parsed.declaration, weight.module
     scaling = declaration.scaling_of(module)
+    if scaling and scaling.packed:
+        cause = f"it is FP8, and the config says that it is {scaling.packed}"
+        parsed.faults.append(
+            Finding("unsupported-format", weight.name, cause, "Correct the quantization config")
+        )
     if module == weight.name:
         joint, names = "_", {module + end: kind for end, kind in _STACK_SCALES.items()}
     else:
@@ -228,7 +249,7 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
         return
 
     scale = scales[0]._replace(element=E8M0) if scales[0].element == "uint8" else scales[0]
-    if str(scale.element) not in STORED_AS:
+    if str(scale.element) not in STORED_AS or STORED_AS[str(scale.element)].is_narrow:
         cause = f"a scale cannot be {scale.element}"
         parsed.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
         return
@@ -242,7 +263,7 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
     scheme = Scheme(weight.element, found.block, scale_format=STORED_AS[str(scale.element)].name)
     activations = scaling.activations if scaling else "static" if inputs else "dynamic"
     parsed.layers[weight.name] = Layer(
-        weight, found.scale, scheme, activations, names[scale.name], *inputs[:1]
+        weight, found.scale, scheme, activations, names[scale.name], next(iter(inputs), None)
     )
     if found.departure == "reshaped" and scaling:
         finding = _misshapen(weight, scale, Scheme(weight.element, scaling.block))

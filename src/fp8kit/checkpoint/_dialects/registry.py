@@ -9,6 +9,7 @@ from fp8kit.checkpoint._dialects import (
     compressed_tensors,
     fbgemm,
     fp8,
+    gpt_oss,
     mistral,
     modelopt,
     own,
@@ -22,7 +23,7 @@ from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 # Each module has `read(source)`, which returns None unless it recognises the checkpoint, and may
 # have a `WRITER` and a `METADATA_KEY`. They are asked in this order, and the first writer that
 # suits a folder or a file is the default for it.
-_DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral)
+_DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral, gpt_oss)
 
 Dialect = Literal["compressed-tensors", "fp8", "comfyui"]
 

@@ -37,7 +37,7 @@ def strays(
         own = plain.get(f"{module}.weight")
         is_packed = any(f"{module}.{each}" in plain for each in _PACKED)
         if is_packed or (own and own.element in ("int8", "uint8", "int32", "F4")):
-            cause = "it belongs to a weight that is quantized, and not to FP8"
+            cause = "it belongs to a weight that is quantized, in a way that fp8kit does not read"
             remedy = "Dequantize that with the tool that wrote it"
             yield Finding(UNVERIFIED, name, cause, remedy, "warning")
             continue

@@ -6,8 +6,14 @@ from typing import Any, NamedTuple
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
-from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
-from fp8kit.checkpoint._files import FileTensor, Source, planned
+from fp8kit.checkpoint._dialects.declaration import (
+    FP4_KINDS,
+    Activations,
+    PackedForm,
+    SchemeName,
+    kind_of,
+)
+from fp8kit.checkpoint._files import FileTensor, Source, planned, views
 
 
 class LayerParts(NamedTuple):
@@ -17,6 +23,7 @@ class LayerParts(NamedTuple):
     scale: FileTensor
     extra_scales: dict[str, FileTensor]  # by role; "input" is that of static activations
     markers: tuple[FileTensor, ...] = ()
+    packed: PackedForm | None = None  # the layout of FP4, whose tensor scale has the role "tensor"
 
     @property
     def tensors(self) -> tuple[FileTensor, ...]:
@@ -38,13 +45,15 @@ class Writer:
     scale_name = "weight_scale"
     input_scale_name = "input_scale"
     scalar_shape: Shape = ()
+    packed: PackedForm  # if it has a kind of FP4
+    packed_rows = 1  # what the rows of such a weight must be a multiple of
 
     def keeps(self, source: Source, weight: FileTensor) -> str | None:
         """Why this dialect's loaders need a Linear's weight left wide, if they do."""
         return None
 
-    def activations(self, wanted: Activations) -> Activations:
-        """What it declares when it is asked for these."""
+    def activations(self, wanted: Activations, kind: str) -> Activations:
+        """What it declares when it is asked for these, under a kind of scheme."""
         return "dynamic" if wanted == "unscaled" else wanted
 
     def scale_type(self, model: Element) -> Element:
@@ -53,6 +62,8 @@ class Writer:
 
     def parts(self, weight: FileTensor, scheme: Scheme, activations: Activations) -> LayerParts:
         """How a weight is stored under a scheme."""
+        if kind_of(scheme) in FP4_KINDS:
+            return self._packed_parts(weight, scheme, activations)
         module, stored = weight.module, scale_type(scheme)
         shape = geometry.scale_shape(scheme, weight.shape) if scheme.block else self.scalar_shape
         element = "uint8" if stored.powers_of_two else stored.element
@@ -61,6 +72,35 @@ class Writer:
             planned(weight.name, scheme.format, weight.shape),
             planned(f"{module}.{self.scale_name}", element, shape),
             {"input": inputs} if activations == "static" else {},
+        )
+
+    def misfit(self, weight: FileTensor, scheme: Scheme) -> str | None:
+        """Why a matrix of this shape cannot be stored in FP4, if that is what the scheme is."""
+        if kind_of(scheme) not in FP4_KINDS:
+            return None
+        rows, columns = self.packed_rows, geometry.block_at_rank(scheme, 2)[1]
+        fits = len(weight.shape) == 2 and not (weight.shape[0] % rows or weight.shape[1] % columns)
+        return None if fits else f"FP4 needs a matrix of whole blocks of {rows}x{columns}"
+
+    def _packed_parts(
+        self, weight: FileTensor, scheme: Scheme, activations: Activations
+    ) -> LayerParts:
+        module, form, stored = weight.module, self.packed, scale_type(scheme)
+        (rows, columns), grid = weight.shape, geometry.scale_shape(scheme, weight.shape)
+        names = {"tensor": form.tensor_scale} if scheme.tensor_scale else {}
+        names |= {"input": form.input_scale} if activations == "static" else {}
+        return LayerParts(
+            planned(module + form.codes, "uint8", (rows, columns // 2)),
+            planned(
+                module + form.scale,
+                "uint8" if stored.powers_of_two else stored.element,
+                views.swizzled_shape(*grid) if form.swizzled else grid,
+            ),
+            {
+                role: planned(module + end, "float32", self.scalar_shape)
+                for role, end in names.items()
+            },
+            packed=form,
         )
 
     def cache_scale(self, name: str, scale: FileTensor) -> FileTensor | None:

@@ -13,7 +13,7 @@ from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, unpacked_scheme
 from fp8kit.checkpoint._files.safetensors import RawArray
 from fp8kit.checkpoint._files.scratch import scratch
 
@@ -22,19 +22,35 @@ _SLICE = 1 << 20
 
 
 def quantize(
-    words: RawArray, element: Element, scheme: Scheme, scale: RawArray | None = None
+    words: RawArray,
+    element: Element,
+    scheme: Scheme,
+    scale: RawArray | None = None,
+    factor: float = 1.0,
 ) -> tuple[RawArray, RawArray]:
-    """The codes and scales of a matrix. `scale` is used in place of those that it would get."""
+    """The codes and scales of a matrix. `scale` is used in place of those that it would get.
+
+    Here and below, codes are a byte each, and `factor` is the tensor scale.
+    """
     cast = make_cast(scheme.format, "nearest_even", "propagate")
     source = Operand(words, element, RAW_WORDS)
-    return NATIVE.quantize(source, scheme, cast, Random(), scheme.format, scale).arrays
+    made = NATIVE.quantize(
+        source, scheme, cast, Random(), scheme.format, scale, np.array(factor, np.float32)
+    )
+    return made.data.array, made.scale
 
 
-def dequantize(codes: RawArray, scale: RawArray, scheme: Scheme, result: str) -> RawArray:
+def dequantize(
+    codes: RawArray, scale: RawArray, scheme: Scheme, result: str, factor: float = 1.0
+) -> RawArray:
     """Each code times its scale, as `result`, in scratch memory."""
     source = Operand(codes, scheme.format, RAW_WORDS)
     products = scratch("products", codes.shape, result)
-    NATIVE.dequantize(Parts(source, scale, scheme), result, products)
+    NATIVE.dequantize(
+        Parts(source, scale, unpacked_scheme(scheme), np.array(factor, np.float32)),
+        result,
+        products,
+    )
     return products
 
 
@@ -73,7 +89,12 @@ def largest(words: RawArray, element: Element) -> float:
 
 
 def squared_error(
-    words: RawArray, element: Element, codes: RawArray, scale: RawArray, scheme: Scheme
+    words: RawArray,
+    element: Element,
+    codes: RawArray,
+    scale: RawArray,
+    scheme: Scheme,
+    factor: float = 1.0,
 ) -> tuple[float, float]:
     """The sums of squares of the error and of the original, for a matrix in blocks."""
     height = geometry.block_shape(scheme, words.shape)[0]
@@ -86,7 +107,9 @@ def squared_error(
             rows = slice(row, row + step)
             scales = scale[row // height : -(-(row + step) // height)]
             original = floats(words[rows], element).reshape(-1)
-            difference = dequantize(codes[rows], scales, scheme, "float32").view(np.float32).ravel()
+            difference = (
+                dequantize(codes[rows], scales, scheme, "float32", factor).view(np.float32).ravel()
+            )
             difference -= original
             error += _squares(difference)
             norm += _squares(original)

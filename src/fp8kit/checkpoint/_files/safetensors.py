@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -40,6 +40,15 @@ ELEMENTS: dict[str, Element] = {
 TAGS = {element: tag for tag, element in ELEMENTS.items()}
 
 
+class View(Protocol):
+    """A matrix of bytes that is stored in some other layout."""
+
+    @property
+    def width(self) -> int: ...
+
+    def rows(self, first: int, count: int) -> RawArray: ...
+
+
 class FileTensor(NamedTuple):
     """A tensor in a file, or one that is planned.
 
@@ -48,6 +57,7 @@ class FileTensor(NamedTuple):
         content: The bytes of a small planned tensor.
         rows: If it is a matrix of rows picked from the stored tensor, their numbers.
         transpose_of: If it is the transpose of some columns of a stored matrix, that one's width.
+        view: If it is stored in another layout, what reads it. `offset` then counts in the view.
     """
 
     name: str
@@ -59,6 +69,7 @@ class FileTensor(NamedTuple):
     content: bytes | None = None
     rows: tuple[int, ...] | None = None
     transpose_of: int | None = None
+    view: View | None = None
 
     @property
     def size(self) -> int:
@@ -110,6 +121,11 @@ class FileTensor(NamedTuple):
             span = np.empty((np.ptp(picked) + 1, width), np.uint8)
             self._replace(rows=None).read_into(span, int(picked.min()) * width)
             rest[:] = span[picked - picked.min()].reshape(-1)[start % width :][: rest.size]
+            return
+        if self.view is not None and rest.size:
+            first, skipped = divmod(self.offset + start, self.view.width)
+            rows = self.view.rows(first, -(-(skipped + rest.size) // self.view.width))
+            rest[:] = rows.reshape(-1)[skipped:][: rest.size]
             return
         if self.transpose_of is None:
             self._read_runs([(rest, self.offset + start)])

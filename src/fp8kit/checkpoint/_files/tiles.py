@@ -67,7 +67,7 @@ def tiles(shape: Shape, scheme: Scheme) -> Iterator[WeightTile]:
         shape, block = (math.prod(shape[:-1]), shape[-1]), (1, block[-1])
     *counts, scale_height, scale_width = (-(-n // b) for n, b in zip(shape, block, strict=True))
     height, width = shape[-2:]
-    in_matrix = dataclasses.replace(scheme, block=block[-2:])
+    in_matrix = dataclasses.replace(scheme, block=block[-2:], packed=False)
     most_rows = max(min(block[-2], 128), USUAL // width)
     most_columns = min(USUAL, LARGEST // most_rows)
     for number, index in enumerate(itertools.product(*map(range, shape[:-2]))):

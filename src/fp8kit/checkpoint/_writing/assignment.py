@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import as_keywords
-from fp8kit._spec.scheme import Scheme, scale_type, scheme_of
+from fp8kit._spec.scheme import Scheme, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks.headers import review_result
 from fp8kit.checkpoint._dialects.declaration import Activations
 from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
@@ -58,6 +58,8 @@ class Choice(NamedTuple):
             return (
                 f"the {self.dialect} dialect has no {self.scheme} scheme: use {kinds}, or {usual}"
             )
+        if self.activations == "static" and self.scheme in ("block", "mxfp8", "mxfp4"):
+            return f"the {self.scheme} scheme has no static input scales: use `scheme='channel'`"
         if self.activations == "none" and not writer.weights_only:
             return f"the {self.dialect} dialect cannot say `weights_only`: use {usual}"
         return None
@@ -68,6 +70,7 @@ class AssignedLayer(NamedTuple):
 
     Attributes:
         weight: The original.
+        scheme: What a producer makes of it, with a byte for each code. The writer packs them.
         peers: The weights, this one included, that a per-tensor scale must cover.
         unit: A name shared by all layers that must be quantized together or not at all.
         parts: The tensors that replace it.
@@ -141,24 +144,31 @@ def load_original(location: PathLike | Location, remedy: str, rehearse: bool = F
 
 def folder_choices(scheme: str, activations: Activations) -> list[Choice]:
     """A scheme in each dialect that can put it in a model's folder, the usual dialect first."""
-    choices = (Choice(scheme, writer.name, activations) for writer in writers(one_file=False))
+    choices = (
+        Choice(scheme, w.name, w.activations(activations, scheme)) for w in writers(one_file=False)
+    )
     return [choice for choice in choices if not choice.obstacle()]
 
 
 def assign(source: Source, choice: Choice, wishes: Wishes = Wishes()) -> Assignment:  # noqa: B008 (it is immutable)
     """Decide what becomes of each tensor. Only headers are read."""
     source = unstack(source, choice.dialect)
-    chosen, skipped = select(source, wishes, WRITERS[choice.dialect].keeps)
+    writer, preset = WRITERS[choice.dialect], unpacked_scheme(scheme_of(choice.scheme))
+    chosen, skipped = select(
+        source, wishes, lambda s, w: writer.keeps(s, w) or writer.misfit(w, preset)
+    )
+    for weight in chosen.values():  # `include` overrides the other reasons
+        if misfit := writer.misfit(weight, preset):
+            raise CheckpointError(f"{weight.name} has the shape {list(weight.shape)}, and {misfit}")
     if not chosen:
         reasons = ", ".join(dict.fromkeys(skipped.values()))
         why = f"every matrix is skipped ({reasons})" if skipped else "no 2-D tensor is a *.weight"
         raise CheckpointError(f"there is nothing to quantize in {source.path}: {why}")
-    writer, preset = WRITERS[choice.dialect], scheme_of(choice.scheme)
     declared = source.setting("dtype", "torch_dtype")
 
     def assigned(weight: FileTensor) -> AssignedLayer:
         scheme, module = preset, weight.module
-        if not scale_type(preset).powers_of_two:
+        if preset.scale_format == "float32":
             own = "float32" if weight.element == "float64" else weight.element
             model_type = declared if declared in ("bfloat16", "float16") else own
             scheme = Scheme(FORMAT, preset.block, scale_format=writer.scale_type(model_type))

@@ -1,54 +1,81 @@
-"""The plain producer: each scale from its block's largest magnitude, each code the nearest."""
+"""The plain producer: scales from the weights alone, and each code the nearest."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import numpy as np
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.messages import as_keywords
-from fp8kit.checkpoint._dialects.declaration import CHANNEL
+from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint._dialects.declaration import CHANNEL, FP4_KINDS, kind_of
 from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
 from fp8kit.checkpoint._files.tiles import WeightTile, spans, tiles
+from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
-from fp8kit.checkpoint._writing.producer import Produced
+from fp8kit.checkpoint._writing.producer import Produced, tensor_scale_for
 from fp8kit.checkpoint._writing.steps import BadValuesError
+
+Scales = Literal["max", "search"]
+
+
+def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
+    """A layer's scheme, with the rule by which its scales are found. FP4's are searched for."""
+    if scales == "max" or not (scales or kind_of(scheme) in FP4_KINDS):
+        return scheme
+    if scheme.block is None:
+        raise CheckpointError("one scale for a whole tensor gains nothing from `scales='search'`")
+    return dataclasses.replace(scheme, scale_rule="search")
 
 
 class RoundToNearest:
     """Works tile by tile, so its memory does not depend on the size of a layer."""
 
-    name = "nearest"
-
-    def __init__(self) -> None:
+    def __init__(self, scales: Scales | None = None) -> None:
+        self.name, self._scales = f"nearest, {scales}" if scales else "nearest", scales
         self._maxima: dict[str, float] = {}  # of the weights scanned so far for a shared scale
 
     def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
-        weight, scheme, scale = layer.weight, layer.scheme, None
+        weight, scheme, scale, factor = (
+            layer.weight,
+            chosen_scheme(layer.scheme, self._scales),
+            None,
+            1.0,
+        )
         if scheme.block is None:
-            for peer in layer.peers:
-                if peer.name not in self._maxima:
-                    self._maxima[peer.name] = _largest(peer, 0, peer.size)
-            scale = _scale_for(layer, max(self._maxima[peer.name] for peer in layer.peers))
+            scale = _scale_for(layer, self._shared_maximum(layer))
+        elif scheme.tensor_scale:
+            factor = tensor_scale_for(scheme, self._shared_maximum(layer))
         for tile in tiles(weight.shape, scheme):
             rows, columns, width = tile.data
             long_row = scheme.block == CHANNEL and len(columns) < width
             if long_row and columns.start == 0:  # it is longer than any tile, so it is read twice
                 scale = _scale_for(layer, _largest(weight, rows.start * width, width))
-            yield functools.partial(_quantize, layer, tile, scale)
+            yield functools.partial(_quantize, layer, tile, scale, factor)
+
+    def _shared_maximum(self, layer: AssignedLayer) -> float:
+        for peer in layer.peers:
+            if peer.name not in self._maxima:
+                self._maxima[peer.name] = _largest(peer, 0, peer.size)
+        return max(self._maxima[peer.name] for peer in layer.peers)
 
 
-def _quantize(layer: AssignedLayer, tile: WeightTile, given: RawArray | None) -> Produced:
+def _quantize(
+    layer: AssignedLayer, tile: WeightTile, given: RawArray | None, factor: float
+) -> Produced:
     original, element = tile.data.read(layer.weight, "data"), layer.weight.element
-    codes, scale = numbers.quantize(original, element, tile.scheme, given)
-    squares = numbers.squared_error(original, element, codes, scale, tile.scheme)
+    codes, scale = numbers.quantize(original, element, tile.scheme, given, factor)
+    squares = numbers.squared_error(original, element, codes, scale, tile.scheme, factor)
     if not math.isfinite(squares[0]):
         raise _not_finite(layer.weight)
     rows, columns, width = tile.data  # under one scale, the whole weight is seen as one row
     corner = divmod(rows.start * width + columns.start, layer.weight.shape[1])
+    whole = np.float32(factor) if layer.scheme.tensor_scale else None
     return Produced(
-        ScaledArray._unchecked(codes, scale, scheme=layer.scheme), corner, squares=squares
+        ScaledArray._unchecked(codes, scale, layer.scheme, whole), corner, squares=squares
     )
 
 

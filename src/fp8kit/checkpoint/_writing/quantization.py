@@ -6,7 +6,7 @@ from typing import get_args
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._checks.headers import refusable
-from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, SchemeName
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._files import Location, PathLike, Source
 from fp8kit.checkpoint._results import (
@@ -54,7 +54,8 @@ def quantize_with(
     writer = WRITERS[dialect] if dialect else writers(one_file=is_one_file(target))[0]
     kind = writer.kinds[0] if scheme is None else scheme
     require_choice("scheme", kind, get_args(SchemeName))
-    choice = Choice(kind, writer.name, activations)
+    declared = writer.activations(activations, kind) if kind in FP4_KINDS else activations
+    choice = Choice(kind, writer.name, declared)
     if obstacle := choice.obstacle():
         raise CheckpointError(obstacle)
     wishes = Wishes(
@@ -82,6 +83,13 @@ def quantize_with(
         working = " or ".join(clean)
         raise refusal(faults, f"Use {working}" if working else "No scheme or dialect avoids this")
     findings += assignment.wide_share()
+    if declared != activations:
+        cause = (
+            f"{kind} activations need a scale that only calibration can find, so only the "
+            "weights are quantized"
+        )
+        remedy = "That is fine for memory. For 4-bit products as well, calibrate with `static=True`"
+        findings.append(Finding("weights-only", model.config_name, cause, remedy, "warning"))
     return run(
         plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8kit._version import __version__
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._files import Source, companions, folders
 from fp8kit.checkpoint._files.source import unquantized
 from fp8kit.checkpoint._results import Finding
@@ -74,10 +75,12 @@ def _card(path: Path, source: Source, settings: dict[str, Any]) -> bytes | Path:
     front += "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
 
     done = {
-        "quantize": "quantized to FP8 (e4m3fn), with {scheme} scales, in the {dialect} dialect",
-        "convert": "converted to the {dialect} dialect, with the same FP8 values",
-        "dequantize": "dequantized from FP8 to {dtype}",
-    }[settings["command"]].format(**settings)
+        "quantize": "quantized to {format}, with {scheme} scales, in the {dialect} dialect",
+        "convert": "converted to the {dialect} dialect, with the same values",
+        "dequantize": "dequantized to {dtype}",
+    }[settings["command"]].format(
+        **settings, format="FP4 (e2m1fn)" if settings.get("scheme") in FP4_KINDS else "FP8 (e4m3fn)"
+    )
     origin = f"`{source.hub_name}`" if source.hub_name else "the model described below"
     note = (
         f"> This is {origin}, {done}, by fp8kit {__version__}.\n"

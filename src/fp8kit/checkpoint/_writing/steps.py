@@ -75,13 +75,18 @@ class Dequantize(Step):
 
     scale: FileTensor
     scheme: Scheme
+    factor: float = 1.0  # the tensor scale
 
     def jobs(self, sink: Sink) -> Iterator[Job]:
         def work(tile: WeightTile) -> int:
             codes, scale = tile.data.read(self.source, "data"), tile.scale.read(self.scale, "scale")
             if self.result.element == "float16":
-                self._require_range(numbers.dequantize(codes, scale, tile.scheme, "float32"))
-            values = numbers.dequantize(codes, scale, tile.scheme, str(self.result.element))
+                self._require_range(
+                    numbers.dequantize(codes, scale, tile.scheme, "float32", self.factor)
+                )
+            values = numbers.dequantize(
+                codes, scale, tile.scheme, str(self.result.element), self.factor
+            )
             sink.write_window(self.result, tile.data, values)
             return codes.nbytes
 

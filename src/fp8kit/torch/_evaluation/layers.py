@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
+from fp8kit._spec.scheme import unpacked_scheme
 from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN, LayerCost, TensorCost
 from fp8kit.torch._evaluation.text import Progress, Text
 from fp8kit.torch._evaluation.variants import Original, Rule
@@ -32,7 +33,10 @@ class _Tally:
             return
         top = torch.full(x.shape, scaled.scheme.format._max_code, dtype=torch.uint8)
         size = x.abs()
-        fraction = size / dequantize(ScaledArray(top, scaled.scale, scaled.scheme))
+        scheme = unpacked_scheme(scaled.scheme)
+        fraction = size / dequantize(
+            ScaledArray(top, scaled.scale, scheme, tensor_scale=scaled.tensor_scale)
+        )
         # A bin takes its upper edge, with two ulps to spare, since a scale is rounded too.
         exponents = (
             (fraction.view(torch.int32) - 3 >> 23).sub_(127 + LOWEST_BIN).clamp_(0, BINS - 1)

@@ -11,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import and_more, as_flags, quoted
+from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._files import Location, PathLike, Source, expanded, load
 from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
@@ -21,7 +22,7 @@ from fp8kit.torch._evaluation.variants import Original, Variant
 from fp8kit.torch._loading.build import build
 
 # Among ties, the first of these is recommended: more loaders and cards run it.
-PREFERRED = ("channel", "block", "tensor", "mxfp8")
+PREFERRED = ("channel", "block", "tensor", "mxfp8", "nvfp4", "mxfp4")
 
 
 @torch.inference_mode(False)
@@ -136,7 +137,11 @@ def _is_causal(model: Any) -> bool:
 
 
 def _label(scheme: str, format: Format) -> str:
-    return scheme if format == FORMAT else f"{scheme}/{format.name.removeprefix('float8_')}"
+    return (
+        scheme
+        if format == scheme_of(scheme).format
+        else f"{scheme}/{format.name.removeprefix('float8_')}"
+    )
 
 
 def _choose(

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._writing.assignment import (
-    FORMAT,
     AssignedLayer,
     Choice,
     Wishes,
     assign,
     folder_choices,
 )
+from fp8kit.checkpoint._writing.nearest import chosen_scheme
+from fp8kit.checkpoint._writing.producer import tensor_scale_for
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.linear import FrozenLinear
 
@@ -74,10 +76,11 @@ def planned(
     for name in layers:
         if name not in original.layers:
             raise ValueError(f"cannot quantize {name}: {obstacle or 'it is no linear layer'}")
+    weights_only = assignment.choice.activations == "none"
     rules = {name: _rule(original, layer, format, weights_only) for name, layer in layers.items()}
 
-    if format != FORMAT:
-        obstacle = f"loaders take only {FORMAT}"
+    if format != (usual := scheme_of(scheme).format):
+        obstacle = f"loaders take only {usual}"
 
     def logits(ids: Tensor) -> Tensor:
         with _following(original, rules):
@@ -129,12 +132,21 @@ def _rule(original: Original, layer: AssignedLayer, format: Format, weights_only
     def weight(module: str) -> Tensor:
         return original.layers[module].weight.detach()
 
-    scheme, scale = dataclasses.replace(layer.scheme, format=format), None
-    if scheme.block is None:  # layers that loaders fuse share one scale
+    usual = dataclasses.replace(layer.scheme, format=format)
+    scheme = chosen_scheme(usual, None)
+    shared: dict[str, Any] = {}
+    if scheme.block is None or scheme.tensor_scale:  # layers that loaders fuse share one scale
         amax = max(weight(peer.module).abs().max() for peer in layer.peers)
-        scale = quantize(amax, scheme).scale.float()
-    weights = functools.partial(quantize, weight(layer.weight.module), scheme, scale=scale)
-    return Rule(weights, None if weights_only else Activations.beside(scheme))
+        if scheme.tensor_scale:
+            shared = {"tensor_scale": tensor_scale_for(scheme, float(amax))}
+        else:
+            shared = {"scale": quantize(amax, scheme).scale.float()}
+    weights: Callable[[], ScaledArray] = functools.partial(
+        quantize, weight(layer.weight.module), scheme, **shared
+    )
+    if scheme.scale_rule == "search":  # too slow to repeat for every window of text
+        weights = functools.cache(weights)
+    return Rule(weights, None if weights_only else Activations.beside(usual))
 
 
 @contextlib.contextmanager

@@ -11,14 +11,13 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, describe
 from fp8kit._backends.libraries.torch import TORCH, words_of
 from fp8kit._backends.libraries.torch_internals import ConvertingModule, buffers_of, parameters_of
-from fp8kit._backends.native.matrices import Matrices
 from fp8kit._backends.native.product import Streamer
 from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._bridges.verbs import dequantize, matmul
-from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, is_plain
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
@@ -45,9 +44,11 @@ class FrozenLinear(ConvertingModule):
         self.out_features, self.in_features = scaled.shape
         self.scheme, self.activations = scaled.scheme, activations
         self._dtypes = scaled.data.dtype, scaled.scale.dtype
-        self._prepared: tuple[tuple[int, int], Streamer] | None = None
+        self._prepared: tuple[tuple[int, ...], Streamer | None] | None = None
         self.register_buffer("codes", words_of(scaled.data).contiguous())
         self.register_buffer("scales", words_of(scaled.scale).contiguous())
+        if scaled.tensor_scale is not None:
+            self.register_buffer("tensor_scale", words_of(scaled.tensor_scale))
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
         self.register_parameter("bias", bias)
 
@@ -55,20 +56,28 @@ class FrozenLinear(ConvertingModule):
     def scaled(self) -> ScaledArray:
         """The weight, (out, in)."""
         data, scale = self.codes.view(self._dtypes[0]), self.scales.view(self._dtypes[1])
-        return ScaledArray._unchecked(data, scale, scheme=self.scheme)
+        whole = (
+            self.get_buffer("tensor_scale").view(torch.float32)
+            if self.scheme.tensor_scale
+            else None
+        )
+        return ScaledArray._unchecked(data, scale, self.scheme, whole)
 
     @property
     def weight(self) -> Tensor:
         """The dequantized weight, for models that read it instead of calling the layer."""
         dtype, device = self._like.dtype, self.codes.device
-        meta = torch.empty(self.codes.shape, dtype=dtype, device="meta")
+        meta = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
         return LazyWeight(meta, device, lambda: dequantize(self.scaled, dtype=dtype), self._rescale)
 
     def _rescale(self, factor: float) -> None:
         """Multiply the weight by way of its scales, which are widened to hold the product."""
-        if factor != 1:
+        if (whole := self.scaled.tensor_scale) is not None:
+            self.register_buffer("tensor_scale", words_of(whole * factor))
+            self._prepared = None
+        elif factor != 1:
             self.scales = words_of(self.scaled.scale.float() * factor)
-            self.scheme = Scheme(self.scheme.format, self.scheme.block)
+            self.scheme = Scheme(self.scheme.format, self.scheme.block, packed=self.scheme.packed)
             self._dtypes, self._prepared = (self._dtypes[0], torch.float32), None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -102,7 +111,9 @@ class FrozenLinear(ConvertingModule):
         """Skip `matmul`'s checks where they would pass: they take longer than a token's kernel."""
         buffers = buffers_of(self)
         codes, scales, inputs = buffers["codes"], buffers["scales"], adopt(x)
-        fits = x.device == codes.device and x.shape[-1:] == codes.shape[1:]
+        fits = (
+            x.device == codes.device and x.shape[-1:] == codes.shape[1:] and is_plain(self.scheme)
+        )
         if not (fits and inputs.element in FLOATS and (bias is None or bias.device == x.device)):
             return self._in_general(x, bias)
         data, scheme = Operand(codes.T, self.scheme.format, TORCH), _transposed(self.scheme)
@@ -118,10 +129,11 @@ class FrozenLinear(ConvertingModule):
         codes, scales = buffers["codes"], buffers["scales"]
         if codes is None or scales is None or not codes.is_cpu:
             return None
-        addresses = codes.data_ptr(), scales.data_ptr()
+        addresses: tuple[int, ...] = codes.data_ptr(), scales.data_ptr()
+        if (whole := buffers.get("tensor_scale")) is not None:  # which is prepared by value
+            addresses += (int(whole),)
         if self._prepared is None or self._prepared[0] != addresses:
-            parts = Parts(Operand(codes, self.scheme.format, TORCH), scales, self.scheme)
-            self._prepared = addresses, Streamer(Matrices.of(parts, 2))
+            self._prepared = addresses, Streamer.of(parts_of(self.scaled))
         return self._prepared[1]
 
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
@@ -129,7 +141,7 @@ class FrozenLinear(ConvertingModule):
         self._prepared = None
         if tensor.is_floating_point():
             return convert(tensor)
-        probe = convert(tensor[:0].clone())
+        probe = convert(tensor.new_empty(0))
         return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
     def __getstate__(self) -> dict[str, Any]:

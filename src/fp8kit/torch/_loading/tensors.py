@@ -32,7 +32,9 @@ class Tensors:
         """An FP8 tensor. One that has no scale gets 1."""
         weight = self.stored[name]
         if layer := self._layers.get(name):
-            return ScaledArray(_read(weight), _read(layer.scale), layer.scheme)
+            data = torch.from_numpy(layer.packed_codes()) if layer.scheme.packed else _read(weight)
+            whole = torch.tensor(layer.factor, dtype=torch.float32) if layer.tensor_scale else None
+            return ScaledArray(data, _read(layer.scale), layer.scheme, tensor_scale=whole)
         one = torch.ones((1,) * len(weight.shape), dtype=torch.float32)
         return ScaledArray(_read(weight), one, Scheme(weight.element, None))
 
@@ -40,7 +42,7 @@ class Tensors:
         """Narrowing is left to transformers, which keeps some tensors in float32."""
         if self.is_fp8(name):
             values: Tensor = dequantize(self.scaled(name), dtype=dtype)
-            return values
+            return values.mT if name in self._layers and self._layers[name].transposed else values
         values = _read(self.stored[name])
         return values.float() if dtype == torch.float32 and values.is_floating_point() else values
 
@@ -49,17 +51,22 @@ class Tensors:
         layer = self._layers.get(name)
         if layer is None or layer.activations == "none":
             return None
+        weights = (
+            Scheme.of("mxfp8" if layer.kind == "mxfp4" else "channel")
+            if layer.fp8_inputs
+            else layer.scheme
+        )
         if layer.activations == "dynamic":
-            return Activations.beside(layer.scheme)
+            return Activations.beside(weights)
         if layer.activations == "unscaled":
             return Activations.beside(layer.scheme, 1.0)
         scale = _read(layer.input_scale).float() if layer.input_scale else torch.empty(0)
-        if not (scale.numel() and scale.isfinite().all() and scale.min() > 0):
+        if not (layer.input_scale and scale.numel() and scale.isfinite().all() and scale.min() > 0):
             raise CheckpointError(
                 f"{name} is declared with static activations, and has no positive, finite input "
                 "scale: leave its activations unquantized"
             )
-        return Activations.beside(layer.scheme, float(scale.max()))
+        return Activations.beside(weights, layer.multiplier(layer.input_scale))
 
 
 def _read(stored: FileTensor) -> Tensor:

@@ -14,7 +14,7 @@ from fp8kit._spec import geometry
 from fp8kit._spec.cast import Cast, make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.recipe import recipe_from_key
-from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type, unpacked_scheme
 
 INPUT, WEIGHT, GRADIENT = range(3)
 
@@ -25,10 +25,12 @@ class Quantizer(NamedTuple):
     Attributes:
         by_rows: The scheme for a product that sums over the matrix's last axis.
         by_columns: The same with its block transposed, for one that sums over the first.
+        chosen: The recipe's scheme, by which the values are found. They are held in its plain form.
     """
 
     by_rows: Scheme
     by_columns: Scheme
+    chosen: Scheme
     cast: Cast
     storage: Element
     dtypes: tuple[torch.dtype, torch.dtype]  # of the data and of the scales
@@ -65,14 +67,17 @@ class Quantizer(NamedTuple):
         """Quantize a matrix into room from `allocate`."""
         backend = backend_for(x)
         random = NO_RANDOM if seed is None else Random(TORCH.held_seed(seed, x.array))
-        if backend.quantize_both(x, self.cast, random, target):
+        if self.chosen == self.by_rows and backend.quantize_both(x, self.cast, random, target):
             return
         scale = target.delay and self._delayed_scale(backend, x.array, target.delay)
-        for way in filter(None, (target.rows, target.columns)):
-            assert way.scheme is not None
-            made = backend.quantize(x, way.scheme, self.cast, random, self.storage, scale)
-            for room, array in zip(way.arrays, made.arrays, strict=True):
-                words_of(room).copy_(words_of(array))
+        for way, axes in (target.rows, (0, 1)), (target.columns, (1, 0)):
+            if way is not None:
+                scheme = geometry.permuted(self.chosen, axes)
+                made = backend.plain(
+                    backend.quantize(x, scheme, self.cast, random, self.storage, scale)
+                )
+                for room, array in zip(way.arrays, made.arrays, strict=True):
+                    words_of(room).copy_(words_of(array))
 
     def _delayed_scale(self, backend: Backend, x: Tensor, delay: Delay) -> Tensor:
         """Inf or NaN in x must give a NaN scale, since the format may have neither."""
@@ -90,11 +95,12 @@ def quantizers(recipe: str) -> tuple[Quantizer, ...]:
     known = recipe_from_key(recipe)
     return tuple(
         Quantizer(
-            scheme,
-            geometry.permuted(scheme, (1, 0)),
+            held := scheme if is_plain(scheme) else plain_scheme(scheme),
+            geometry.permuted(held, (1, 0)),
+            unpacked_scheme(scheme),
             make_cast(scheme.format, rounding, "propagate"),
             storage := storage_of(scheme.format, TORCH),
-            (dtype_for(storage), dtype_for(scale_type(scheme).element)),
+            (dtype_for(storage), dtype_for(scale_type(held).element)),
         )
         for scheme, rounding in zip(known._schemes, known._roundings, strict=True)
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._results import UNVERIFIED, Finding
 
@@ -11,6 +12,13 @@ from fp8kit.checkpoint._results import UNVERIFIED, Finding
 Problem: TypeAlias = tuple[str, str, str]
 
 KINDS = ("tensor", "channel", "block", "mxfp8")
+# What vLLM and SGLang have of FP4, by their sources.
+SERVED_FP4 = {
+    ("compressed-tensors", "nvfp4"): ("weight_scale",),
+    ("compressed-tensors", "mxfp4"): ("weight_scale",),
+    ("modelopt", "nvfp4"): ("weight_scale",),
+    ("fp8", "mxfp4"): ("scale",),
+}
 INVERSE_NAMES = ("weight_scale_inv", "scale", "qscale_weight")
 USE_CHANNEL = "Use channel scales, or leave the layer unquantized"
 USE_CONVERT = "Run `fp8kit convert --dialect compressed-tensors`"
@@ -59,6 +67,6 @@ class Loader:
             if layer.scale_name in parsed.declaration.scale_names:
                 cause = f"looks for the scale as {names[0]}, and it is stored as {layer.scale_name}"
                 yield "scale-name", cause, self.otherwise
-        elif layer.scheme.format.name not in self.formats:
+        elif layer.scheme.format.name not in self.formats and kind not in FP4_KINDS:
             cause = f"has no {layer.scheme.format} weights in this dialect"
             yield "unsupported-format", cause, "Dequantize the checkpoint, and quantize it again"

@@ -34,10 +34,10 @@ class _Outcome(NamedTuple):
 def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
     """What goes wrong on loading. The unquantized model shows how much is the quantization's."""
     source = parsed.source
-    outcomes = {"": _load(source, source.tensors, source.config or {})}
+    outcomes = {"": _load(source, parsed.stored, source.config or {})}
     if source.quantization.get("quant_method") in _HAS_A_GPU_PATH:
         with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
-            outcomes["on a GPU "] = _load(source, source.tensors, source.config or {})
+            outcomes["on a GPU "] = _load(source, parsed.stored, source.config or {})
     if not any(map(any, outcomes.values())):
         return
     weights = {

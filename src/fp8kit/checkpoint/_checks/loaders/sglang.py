@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from fp8kit.checkpoint._checks.loaders import serving
-from fp8kit.checkpoint._checks.loaders.loader import INVERSE_NAMES, KINDS, Loader, Problem
+from fp8kit.checkpoint._checks.loaders.loader import (
+    INVERSE_NAMES,
+    KINDS,
+    SERVED_FP4,
+    Loader,
+    Problem,
+)
 from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._model import structure
@@ -107,5 +113,6 @@ LOADER: Loader = Loader(
         ("fp8", "tensor"): ("weight_scale", *INVERSE_NAMES),
         ("fp8", "block"): INVERSE_NAMES,
         ("mxfp8", "mxfp8"): INVERSE_NAMES,
+        **SERVED_FP4,
     },
 )

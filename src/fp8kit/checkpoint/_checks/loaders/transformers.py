@@ -12,6 +12,7 @@ from fp8kit.checkpoint._checks.loaders.loader import (
     Loader,
     Problem,
 )
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._files import FileTensor
@@ -25,7 +26,7 @@ from fp8kit.checkpoint._results import Finding, faults_in
 _GUESSES_BLOCKS = {("fp8", "block")}  # from the shapes of the weight and its scale
 _NEEDS_WHOLE_INPUT_BLOCKS = {("compressed-tensors", "block")}
 _RAISES_ON_EXPERTS = {("compressed-tensors", "block"), ("compressed-tensors", "mxfp8")}
-_BFLOAT16_ONLY = {("compressed-tensors", "mxfp8")}
+_BFLOAT16_ONLY = {("compressed-tensors", kind) for kind in ("mxfp8", *FP4_KINDS)}
 _ROUNDS_SCALES = {("compressed-tensors", kind) for kind in KINDS}  # to the model's type
 
 
@@ -260,6 +261,11 @@ def _scheme_findings(parsed: ParsedCheckpoint) -> Iterator[Finding]:
             remedy = "Load the model in float32 for the exact values"
             yield LOADER.warning(layer.scale.name, "rounded-scale", cause, remedy)
     forms = {(parsed.dialect, layer.kind) for layer in parsed.layers.values()}
+    if ("fp8", "mxfp4") in forms:
+        cause = "transformers was not run on FP4 experts in the fp8 dialect"
+        yield LOADER.doubt(
+            "config.json", cause, "Compare its outputs with those of `fp8kit dequantize`'s result"
+        )
     if model in ("float16", "float32") and forms & _BFLOAT16_ONLY:
         cause = f"turns these weights into bfloat16, and then raises in a {model} model"
         remedy = "Load it in bfloat16, or with CompressedTensorsConfig(dequantize=True)"
@@ -274,6 +280,9 @@ def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]
     if form in _RAISES_ON_EXPERTS and structure.experts_of(layer.weight.module):
         cause = f"raises on experts with {layer.kind} scales in {parsed.dialect}"
         yield "unsupported-experts", cause, "Use the fp8 dialect"
+    if layer.tensor_scale and structure.experts_of(layer.weight.module):
+        cause = "drops the tensor scales of experts as it stacks them, and returns garbage"
+        yield "unsupported-experts", cause, "Use mxfp4, or another loader such as vLLM"
     if not block or len(shape) != 2:
         return
     if form in _GUESSES_BLOCKS:
@@ -293,7 +302,8 @@ LOADER: Loader = Loader(
     "5.27.1 with compressed-tensors 0.21.0, run on a CPU",
     _review,
     {
-        **{("compressed-tensors", kind): ("weight_scale",) for kind in KINDS},
+        **{("compressed-tensors", kind): ("weight_scale",) for kind in KINDS + FP4_KINDS},
+        ("fp8", "mxfp4"): ("scale",),
         **{("fp8", kind): INVERSE_NAMES for kind in ("tensor", "block", "mxfp8")},
         ("mxfp8", "mxfp8"): INVERSE_NAMES,
     },

@@ -49,12 +49,15 @@ def unusual(parsed: ParsedCheckpoint) -> Iterator[str]:
     for group in groups:
         weights, inputs = group["weights"], group.get("input_activations") or {}
         is_mx = weights.get("group_size") == 32 and "uint8" in str(weights.get("scale_dtype"))
-        if group.get("format") not in (_MX_FORMATS if is_mx else _FORMATS):
+        known: tuple[str | None, ...] = _MX_FORMATS if is_mx else _FORMATS
+        if is_fp4 := weights.get("num_bits") == 4:
+            known = (None, "mxfp4-pack-quantized" if is_mx else "nvfp4-pack-quantized")
+        if group.get("format") not in known:
             yield f"the format {group['format']!r}"
         yield from (f"the field {key!r}" for key in sorted({*weights, *inputs} - _FIELDS))
         if weights.get("dynamic"):
             yield "dynamic weights"
-        if inputs.get("strategy") not in _INPUT_STRATEGIES:
+        if inputs.get("strategy") not in _INPUT_STRATEGIES + ("tensor_group",) * is_fp4:
             yield f"the strategy {inputs['strategy']!r} for activations"
     has_cache_scales = any(name.endswith(".k_scale") for name in parsed.source.tensors)
     if settings.get("kv_cache_scheme") and not has_cache_scales:

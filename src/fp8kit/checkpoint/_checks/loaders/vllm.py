@@ -6,6 +6,7 @@ from fp8kit.checkpoint._checks.loaders import serving, vllm_skips
 from fp8kit.checkpoint._checks.loaders.loader import (
     INVERSE_NAMES,
     KINDS,
+    SERVED_FP4,
     USE_CONVERT,
     Loader,
     Problem,
@@ -78,6 +79,9 @@ def _surveyed(parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts) -> Iter
     if not (known := facts.known_as(pattern)):
         cause = f"the {facts.architecture} that vllm's loading code was run on has no such layer"
         yield LOADER.doubt(name, cause, _TRY)
+        return
+    if layer.scheme.packed:
+        yield LOADER.doubt(name, f"vllm's loading code was not run on {layer.kind}", _TRY)
         return
     inputs = str(layer.activations)
     if layer.activations == "static":
@@ -153,5 +157,6 @@ LOADER: Loader = Loader(
         ("fp8", "tensor"): ("weight_scale", *INVERSE_NAMES),
         ("fp8", "block"): INVERSE_NAMES,
         ("mxfp8", "mxfp8"): ("weight_scale", *INVERSE_NAMES),
+        **SERVED_FP4,
     },
 )
