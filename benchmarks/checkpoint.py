@@ -16,8 +16,10 @@ import tempfile
 from pathlib import Path
 
 import fp8kit
+import fp8kit.checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEER_SCHEMES = {"channel": "FP8_DYNAMIC", "nvfp4": "NVFP4A16"}
 FP8KIT = [sys.executable, "-m", "fp8kit"]
 
 ONESHOT = """
@@ -26,7 +28,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
-recipe = QuantizationModifier(targets="Linear", scheme="FP8_DYNAMIC", ignore=["lm_head"])
+recipe = QuantizationModifier(targets="Linear", scheme=sys.argv[3], ignore=["lm_head"])
 oneshot(model=model, recipe=recipe)
 model.save_pretrained(sys.argv[2])
 AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
@@ -34,7 +36,7 @@ AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
 MODEL_FREE = """
 import sys
 from llmcompressor import model_free_ptq
-model_free_ptq(sys.argv[1], sys.argv[2], "FP8_DYNAMIC", ignore=["lm_head", "re:.*embed_tokens"])
+model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[3], ignore=["lm_head", "re:.*embed_tokens"])
 """
 # A child's peak memory starts at its parent's, so commands are started from a small process.
 LAUNCHER = """
@@ -72,27 +74,26 @@ def race(commands, out, repeats, after=lambda name: None):
 
 def weight_errors(source, out):
     """The relative RMS error of all quantized weights together, and of the worst."""
-    from safetensors.torch import load_file
-
-    before, after = (load_file(folder / "model.safetensors") for folder in (source, out))
-    squares = []
-    for name, weight in before.items():
-        if f"{name}_scale" in after:
-            error = after[name].double() * after[f"{name}_scale"].double() - weight.double()
-            squares.append((error.square().sum().item(), weight.double().square().sum().item()))
+    before, squares = fp8kit.checkpoint.open(source), []
+    for name, stored in fp8kit.checkpoint.open(out).items():
+        if isinstance(stored, fp8kit.ScaledArray):
+            weight = before[name].astype(float)
+            squares.append((((fp8kit.dequantize(stored) - weight) ** 2).sum(), (weight**2).sum()))
     errors, norms = zip(*squares, strict=True)
     return (sum(errors) / sum(norms)) ** 0.5, max(e / n for e, n in squares) ** 0.5
 
 
 def model(arguments, scratch):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.json", "merges.txt"]
-    source, out = Path(snapshot_download(MODEL, allow_patterns=files)), scratch / "out"
+    source, out, theirs = scratch / "source", scratch / "out", PEER_SCHEMES[arguments.scheme]
+    source.mkdir()
+    for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
+        (source / name).symlink_to(hf_hub_download(MODEL, name))
     commands = {
-        "fp8kit": [*FP8KIT, "quantize", source, out],
-        "llm-compressor oneshot": [arguments.python, "-c", ONESHOT, source, out],
-        "llm-compressor model_free_ptq": [arguments.python, "-c", MODEL_FREE, source, out],
+        "fp8kit": [*FP8KIT, "quantize", source, out, "--scheme", arguments.scheme],
+        "llm-compressor oneshot": [arguments.python, "-c", ONESHOT, source, out, theirs],
+        "llm-compressor model_free_ptq": [arguments.python, "-c", MODEL_FREE, source, out, theirs],
     }
     errors = {}
 
@@ -169,7 +170,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scratch", help="a folder on the disk to measure")
     jobs = parser.add_subparsers(required=True)
-    one = jobs.add_parser("model", help=f"{MODEL}, beside llm-compressor's FP8_DYNAMIC")
+    one = jobs.add_parser("model", help=f"{MODEL}, beside llm-compressor")
+    one.add_argument("--scheme", choices=PEER_SCHEMES, default="channel")
     one.add_argument("python", help="an interpreter that has llm-compressor")
     one.set_defaults(job=model)
     big = jobs.add_parser("shard", help="one large shard, beside copying and syncing it")

@@ -1,0 +1,60 @@
+"""NVFP4 and MXFP4 on one thread, beside their peers: `python benchmarks/fp4.py`.
+
+Every call allocates its result. Figures are billions of elements, or of multiply-adds, a second.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
+
+import fp8kit as fp8
+
+from rows import Row
+
+
+def quantizing(x: np.ndarray) -> Iterator[Row]:
+    tensor = torch.from_numpy(x)
+    peers = {
+        "mxfp4": lambda: to_mx(tensor, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL),
+        "nvfp4": lambda: nvfp4_quantize(tensor, 16, per_tensor_amax_to_scale(tensor.abs().max())),
+    }
+    for scheme, of_cast in (("mxfp4", 0.6), ("nvfp4", 0.4)):
+        contenders = {
+            "fp8kit": lambda scheme=scheme: fp8.quantize(x, scheme),
+            "torchao": peers[scheme],
+            "our cast": lambda: fp8.cast(x, "e4m3fn"),
+        }
+        yield Row(
+            f"{scheme} quantize", x.size, contenders, {("torchao",): 10, ("our cast",): of_cast}
+        )
+    searched = dataclasses.replace(fp8.Scheme.of("nvfp4"), scale_rule="search")
+    contenders = {
+        "fp8kit": lambda: fp8.quantize(x, searched),
+        "no search": lambda: fp8.quantize(x, "nvfp4"),
+    }
+    yield Row("nvfp4 with a search", x.size, contenders, {("no search",): 0.15})
+
+
+def one_row(w: np.ndarray, scheme: str) -> Row:
+    x, codes = w[:1].copy(), fp8.quantize(w, scheme).T
+    x_tensor, w_tensor = torch.from_numpy(x), torch.from_numpy(w)
+    contenders = {
+        "fp8kit": lambda: fp8.matmul(x, codes),
+        "NumPy": lambda: x @ w.T,
+        "torch": lambda: x_tensor @ w_tensor.T,
+    }
+    return Row(f"1 x 8192², {scheme}", w.size, contenders, {("NumPy", "torch"): 4})
+
+
+if __name__ == "__main__":
+    fp8.show_config()
+    print("\n| Work | fp8kit | Peers | Ratio |\n|---|---|---|---|")
+    weight = np.random.default_rng(0).standard_normal((8192, 8192), np.float32)
+    for row in (*quantizing(weight[:4096]), one_row(weight, "nvfp4"), one_row(weight, "mxfp4")):
+        row.measure()
+        print(row.markdown(), flush=True)
