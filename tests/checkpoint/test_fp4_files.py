@@ -301,3 +301,12 @@ def test_evaluate_measures_what_is_written(scheme, tmp_path):
     written = fp8.torch.evaluate(llama(), against=tmp_path / "out", tokens=64).schemes["checkpoint"]
     assert planned.kl == pytest.approx(written.kl, rel=1e-3)
     assert not planned.obstacle
+
+
+def test_convert_warns_of_tensor_scales_that_vllm_would_fuse(tmp_path):
+    folder = edited(sample("llmcompressor-nvfp4a16"), tmp_path / "model", halve_the_tensor_scale)
+    for dialect, out in (("compressed-tensors", "out"), ("comfyui", "out.safetensors")):
+        codes = {
+            w.code for w in checkpoint.convert(folder, tmp_path / out, dialect=dialect).warnings
+        }
+        assert ("unshared-tensor-scale" in codes) == (dialect != "comfyui")

@@ -13,7 +13,8 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Scheme, scale_type, scheme_of, unpacked_scheme
-from fp8kit.checkpoint._checks.headers import refusable
+from fp8kit.checkpoint._checks import fp4_values
+from fp8kit.checkpoint._checks.headers import as_warning, refusable
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.cache_scales import key_and_value_scales
 from fp8kit.checkpoint._dialects.declaration import BLOCK, FP4_KINDS
@@ -70,6 +71,8 @@ def convert(
     consult_transformers(parsed.source)
     plan = _make_plan(parsed, target, WRITERS[dialect])
     findings = [*require_finite_scales(parsed), *_losses(parsed, WRITERS[dialect]), *plan.review()]
+    if WRITERS[dialect].fuses:  # a plan has no values, so the source's stand in
+        findings += map(as_warning, fp4_values.scan(parsed))
     if not force and (faults := refusable(findings)):
         working = " or ".join(f"`dialect={name!r}`" for name in _alternatives(parsed, target))
         advice = (
