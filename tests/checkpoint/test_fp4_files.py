@@ -310,3 +310,29 @@ def test_convert_warns_of_tensor_scales_that_vllm_would_fuse(tmp_path):
             w.code for w in checkpoint.convert(folder, tmp_path / out, dialect=dialect).warnings
         }
         assert ("unshared-tensor-scale" in codes) == (dialect != "comfyui")
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "value", "dialect"),
+    [
+        ("modelopt-nvfp4", "input_scale", 0, "compressed-tensors"),
+        ("modelopt-nvfp4", "weight_scale_2", 1e-40, "compressed-tensors"),
+        ("llmcompressor-nvfp4", "input_global_scale", 0, "comfyui"),
+    ],
+)
+def test_convert_refuses_a_scale_that_it_cannot_invert(name, scale, value, dialect, tmp_path):
+    folder = edited(sample(name), tmp_path / "model", lambda t: t[f"{K}.{scale}"].fill_(value))
+    out = tmp_path / ("out.safetensors" if dialect == "comfyui" else "out")
+    with pytest.raises(CheckpointError, match=f"{scale} has no reciprocal"):
+        checkpoint.convert(folder, out, dialect=dialect)
+
+
+def test_a_divisor_that_overflows_is_damage(tmp_path):
+    folder = edited(
+        sample("llmcompressor-nvfp4a16"),
+        tmp_path / "model",
+        lambda t: t[f"{K}.weight_global_scale"].fill_(1e-40),
+    )
+    assert "nonfinite-scale" in {f.code for f in checkpoint.check(folder).findings}
+    with pytest.raises(CheckpointError, match="dividing by it gives Inf"):
+        checkpoint.dequantize(folder, tmp_path / "out")

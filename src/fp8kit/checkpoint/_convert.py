@@ -26,7 +26,14 @@ from fp8kit.checkpoint._files import Location, PathLike, load, planned
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.selection import skip_list
-from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, refusal
+from fp8kit.checkpoint._results import (
+    QUANTIZE_AGAIN,
+    CheckpointError,
+    Finding,
+    Summary,
+    faults_in,
+    refusal,
+)
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
 from fp8kit.checkpoint._writing.plan import Plan, assemble, out_path
 from fp8kit.checkpoint._writing.producer import Produce, Producer
@@ -223,6 +230,11 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
         return f"it is scaled differently from {first.weight.name}: {_REQUANTIZE}"
     if layer.activations == "static" and (layer.input_scale is None or layer.input_scale.size != 1):
         return f"its activations are static, and it lacks the one input scale: {_REQUANTIZE}"
+    if kind == "nvfp4" and layer.divides != writer.packed.divides:
+        inputs = layer.input_scale if layer.activations == "static" else None
+        for scale in filter(None, (layer.tensor_scale, inputs)):
+            if not 2.0**-128 < abs(layer.multiplier(scale)) < 2.0**128:
+                return f"{scale.name} has no reciprocal in float32. {QUANTIZE_AGAIN}"
     return None
 
 

@@ -44,6 +44,11 @@ def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
                     f"{count} of its {scale.size} values are {what}",
                     QUANTIZE_AGAIN,
                 )
+    for layer in layers:
+        divisor = layer.tensor_scale if layer.divides else None
+        if divisor and math.isinf(layer.factor) and math.isfinite(layer.multiplier(divisor)):
+            cause = "it is so small that dividing by it gives Inf"
+            yield Finding("nonfinite-scale", divisor.name, cause, QUANTIZE_AGAIN)
 
 
 def scan_weights(parsed: ParsedCheckpoint) -> Iterator[Finding]:
