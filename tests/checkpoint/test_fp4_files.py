@@ -336,3 +336,8 @@ def test_a_divisor_that_overflows_is_damage(tmp_path):
     assert "nonfinite-scale" in {f.code for f in checkpoint.check(folder).findings}
     with pytest.raises(CheckpointError, match="dividing by it gives Inf"):
         checkpoint.dequantize(folder, tmp_path / "out")
+
+
+def test_a_refusal_of_mxfp4_names_both_ways_out(tmp_path):
+    with pytest.raises(CheckpointError, match="'compressed-tensors'` or `dialect='fp8'"):
+        checkpoint.convert(sample("modelopt-mxfp4"), tmp_path / "a.safetensors", dialect="comfyui")

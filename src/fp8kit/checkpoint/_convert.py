@@ -220,7 +220,8 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
     if kind == "block" and not (block and len(block) == 2 and min(block) > 0):
         return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
     if kind not in writer.kinds:
-        others = " or ".join(f"`dialect={n!r}`" for n, w in WRITERS.items() if kind in w.kinds)
+        able = (n for n, w in WRITERS.items() if kind in w.kinds or _expands(layer, w))
+        others = " or ".join(f"`dialect={name!r}`" for name in able)
         return (
             f"the {writer.name} dialect has no {kind} scales, so the values would change: "
             f"use {others}, or else {_REQUANTIZE}"
