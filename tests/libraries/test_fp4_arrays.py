@@ -64,3 +64,9 @@ def test_an_audit_takes_packed_operands():
     product = fp8.dequantize(a) @ fp8.dequantize(b)
     assert fp8.testing.audit_matmul(a, b, product).ok
     assert not fp8.testing.audit_matmul(a, b, product * 1.01).ok
+
+
+@pytest.mark.parametrize("wrap", [bool, np.array, torch.tensor, jnp.asarray])
+def test_a_boolean_is_no_row_number(wrap):
+    with pytest.raises(IndexError, match="takes integers, slices"):
+        fp8.quantize(normal(4, 32), "nvfp4")[wrap(True)]

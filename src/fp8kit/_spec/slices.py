@@ -62,7 +62,8 @@ def _one_for_each_axis(index: Any, rank: int) -> list[int | slice]:
     parts[gap : gap + 1] = [slice(None)] * (rank - len(parts) + len(gaps))
     for part in parts:
         is_integer = hasattr(part, "__index__") and not getattr(part, "ndim", 0)
-        if isinstance(part, bool) or not (is_integer or isinstance(part, slice)):
+        is_mask = isinstance(part, bool) or "bool" in str(getattr(part, "dtype", ""))
+        if is_mask or not (is_integer or isinstance(part, slice)):
             raise IndexError(
                 f"a ScaledArray takes integers, slices and ...; got {type(part).__name__}"
             )
