@@ -70,3 +70,12 @@ def test_an_audit_takes_packed_operands():
 def test_a_boolean_is_no_row_number(wrap):
     with pytest.raises(IndexError, match="takes integers, slices"):
         fp8.quantize(normal(4, 32), "nvfp4")[wrap(True)]
+
+
+def test_a_stack_of_tensor_scales_names_the_way_out():
+    x = np.random.default_rng(0).standard_normal((2, 4, 32), np.float32)
+    stack = jax.vmap(lambda x: fp8.quantize(x, "nvfp4"))(x)
+    with pytest.raises(ValueError, match=r"use it under jax\.vmap"):
+        fp8.dequantize(stack)
+    expected = fp8.dequantize(fp8.quantize(x[1], "nvfp4"))
+    np.testing.assert_array_equal(jax.vmap(fp8.dequantize)(stack)[1], expected)

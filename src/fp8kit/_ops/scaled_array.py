@@ -186,10 +186,13 @@ def require_scaled(x: object) -> None:
         )
     if (structure := getattr(x, "_structure", None)) is None:
         return
+    if x.tensor_scale is not None and x.tensor_scale.shape:
+        raise ValueError(
+            f"a ScaledArray has one tensor scale, and this stack has {x.tensor_scale.shape}: "
+            "use it under jax.vmap or jax.lax.scan, which take one at a time"
+        )
     try:
         _require_fit(x.data, x.scale, x.scheme)
-        if x.tensor_scale is not None and x.tensor_scale.shape:
-            raise ValueError(f"there is one tensor scale, and it has shape {x.tensor_scale.shape}")
         pairs = zip(
             geometry.partial_blocks(x.scheme, x.shape), structure.partial_blocks, strict=False
         )
