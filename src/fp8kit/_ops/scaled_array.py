@@ -62,10 +62,8 @@ class ScaledArray(Generic[Held]):
             libraries = f"{elements.library.name} and {scales.library.name}"
             raise TypeError(f"data and scale must belong to one array library; got {libraries}")
         require_same_device("scale", scales, elements)
-        shape, found = (
-            geometry.element_shape(scheme, elements.array.shape),
-            tuple(scales.array.shape),
-        )
+        shape = geometry.element_shape(scheme, elements.array.shape)
+        found = tuple(scales.array.shape)
         if found == () and set(geometry.scale_shape(scheme, shape)) == {1}:
             scales = scales._replace(array=scales.array.reshape((1,) * len(shape)))
         _require_fit(elements.array, scales.array, scheme)

@@ -210,9 +210,7 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
         if misfit := writer.misfit(weight, layer.scheme):
             return f"in the {writer.name} dialect, {misfit}: {_REQUANTIZE}"
         if layer.fp8_inputs and layer.activations != "none":
-            return (
-                f"fp8kit writes no FP4 weights with FP8 activations in {writer.name}: {_REQUANTIZE}"
-            )
+            return f"fp8kit writes no FP4 with FP8 activations in {writer.name}: {_REQUANTIZE}"
     elif scale_type(layer.scheme).is_narrow and kind not in FP4_KINDS:
         return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
     elif layer.scheme.format.name not in writer.formats and kind not in FP4_KINDS:

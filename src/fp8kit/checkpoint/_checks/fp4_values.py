@@ -22,9 +22,7 @@ def scan(parsed: ParsedCheckpoint) -> Iterator[Finding]:
         module = layer.weight.module
         first = next(each for each in fused_group(parsed.source, module) if each in factors)
         if factors[first] != factors[module] and math.isfinite(factors[first] + factors[module]):
-            cause = (
-                f"fuses it with {first} under one tensor scale, and theirs differ, so one is wrong"
-            )
+            cause = f"fuses it with {first} under one tensor scale; theirs differ, so one is wrong"
             yield LOADER.fault(name, "unshared-tensor-scale", cause, QUANTIZE_AGAIN)
         scales = numbers.floats(layer.scale.read(), layer.scale.element)
         if not 0 < (top := float(scales.max())) < math.inf:
@@ -32,8 +30,5 @@ def scan(parsed: ParsedCheckpoint) -> Iterator[Finding]:
         # The Marlin kernel first shifts the scales up by a power of two, except in float16.
         shift = 1 if is_half else 2 ** math.floor(math.log2(448 / top))
         if count := np.count_nonzero((scales > 0) & (scales * shift < 2**-6)):
-            cause = (
-                f"turns {count} of these scales into zero on cards without "
-                "FP4, as they are too small"
-            )
+            cause = f"zeroes {count} of these scales on cards without FP4, as they are too small"
             yield LOADER.warning(layer.scale.name, "vanishing-scale", cause, QUANTIZE_AGAIN)

@@ -52,8 +52,6 @@ class Layer(NamedTuple):
 
     def packed_codes(self) -> RawArray:
         """The data of its `ScaledArray`, if the scheme is packed."""
-        codes, axis = (
-            self.weight.read().reshape(self.weight.shape),
-            geometry.packed_axis(self.scheme),
-        )
+        codes = self.weight.read().reshape(self.weight.shape)
+        axis = geometry.packed_axis(self.scheme)
         return np.ascontiguousarray(views.pack(codes.swapaxes(axis, -1)).swapaxes(axis, -1))

@@ -55,18 +55,13 @@ def _layer(
     if tensor_scale and not (
         scheme.tensor_scale and tensor_scale.size == 1 and tensor_scale.element in FLOATS
     ):
-        cause = (
-            f"{scaling.packed} has no tensor scale of {tensor_scale.element} "
-            f"{list(tensor_scale.shape)}"
-        )
+        found = f"{tensor_scale.element} {list(tensor_scale.shape)}"
+        cause = f"{scaling.packed} has no tensor scale of {found}"
         return Finding("misshapen-scale", tensor_scale.name, cause, QUANTIZE_AGAIN)
     outer = codes.shape[: -form.byte_axes]
     shape = (*outer, 2 * codes.nbytes // max(math.prod(outer), 1))
     if not (seen := _seen(scale._replace(element=element), scheme, shape, form)):
-        cause = (
-            f"its shape is {list(scale.shape)}, which does not fit {scaling.packed} of "
-            f"{list(shape)}"
-        )
+        cause = f"its shape {list(scale.shape)} does not fit {scaling.packed} of {list(shape)}"
         return Finding("misshapen-scale", scale.name, cause, QUANTIZE_AGAIN)
     return Layer(
         views.unpacked(codes, module + form.weight, scheme.format, shape, form.high_first),

@@ -65,9 +65,9 @@ class Expand:
         codes, scales = numbers.quantize(values, "float32", FP8_BLOCKS)
         if not np.array_equal(numbers.dequantize(codes, scales, FP8_BLOCKS, "float32"), values):
             raise BadValuesError(
-                f"{weight.name} has a block of {BLOCK[0]}x{BLOCK[1]} whose scales lie too "
-                "far apart for "
-                "FP8 to hold its values: use `fp8kit dequantize` and then `fp8kit quantize`"
+                f"{weight.name} has a block of {BLOCK[0]}x{BLOCK[1]} whose scales lie too far "
+                "apart for FP8 to hold its values: "
+                "use `fp8kit dequantize` and then `fp8kit quantize`"
             )
         wide = numbers.widen(scales, scale.element).copy()
         return Produced(ScaledArray._unchecked(codes, wide, scheme), (rows.start, 0))
