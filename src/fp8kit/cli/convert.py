@@ -23,7 +23,7 @@ def convert(
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Write an FP8 checkpoint in another dialect, with the same values."""
+    """Write an FP8 or FP4 checkpoint in another dialect, with the same values."""
     summary = checkpoint.convert(
         source,
         out,

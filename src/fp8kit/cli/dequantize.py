@@ -24,7 +24,7 @@ def dequantize(
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Turn an FP8 checkpoint of any dialect into a plain one."""
+    """Turn an FP8 or FP4 checkpoint of any dialect into a plain one."""
     summary = checkpoint.dequantize(
         source,
         out,
