@@ -11,7 +11,7 @@ from fp8kit import checkpoint
 from fp8kit.checkpoint._dialects import compressed_tensors, registry
 from fp8kit.checkpoint._writing.assignment import load_original
 from fp8kit.checkpoint._writing.producer import Produced
-from fp8kit.checkpoint._writing.quantization import quantize_with
+from fp8kit.checkpoint._writing.quantization import prepare
 
 from support import models
 from support.checkpoints import (
@@ -38,7 +38,7 @@ class Truncate:
 
 
 def write(source, out, producer, scheme="channel"):
-    return quantize_with(producer, source, out, scheme=scheme, activations="static")
+    return prepare(source, out, scheme=scheme, activations="static").write(producer)
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel"])
@@ -102,10 +102,10 @@ def test_tiles_must_make_up_the_layer(tmp_path, scheme, producer, fault):
     source, out = write_llama(tmp_path / "source", layers=1), tmp_path / "out"
     if fault:
         with pytest.raises(RuntimeError, match=fault):
-            quantize_with(producer, source, out, scheme=scheme)
+            prepare(source, out, scheme=scheme).write(producer)
         assert not (out / "model.safetensors").exists()
     else:
-        quantize_with(producer, source, out, scheme=scheme)
+        prepare(source, out, scheme=scheme).write(producer)
         whole = checkpoint.quantize(source, tmp_path / "whole", scheme=scheme).out
         assert files_in(out) == files_in(whole)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from typer.testing import CliRunner
@@ -20,24 +19,11 @@ from fp8kit.torch import evaluate
 
 from support import models
 from support.checkpoints import command, config_of, dequantized
+from support.language_models import save
 from support.needs import ROOT, shared
 
 TEXT = ROOT / "LICENSE"
 SHORT = {"text": TEXT, "tokens": 300, "window": 128}
-
-
-def save(folder, config):
-    """Random, with layers of unequal weight, and a tokenizer of bytes."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():
-        weight.data *= 1 if "norm" in name else 2 ** (1 + torch.randn(()) * 0.6)
-    model.bfloat16().save_pretrained(folder)
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -284,10 +270,18 @@ def test_bad_models(llama, tmp_path):
             evaluate(model, **options)
 
 
+def test_the_floor_is_the_model_in_bfloat16(llama):
+    found = evaluate(llama, **SHORT, schemes="channel")
+    original, narrow = (models.load(llama, dtype=t) for t in (torch.float32, torch.bfloat16))
+    assert found.floor.kl == pytest.approx(divergences(narrow, original, llama).mean(), rel=0.2)
+    assert f"{1 - found.floor.top1_agreement:.1%} from merely running in bfloat16" in found.meaning
+
+
 @pytest.mark.slow
 def test_smollm2_against_plain_torch(tmp_path):
-    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        folder = Path(huggingface_hub.hf_hub_download(name, file)).parent
     text = {"text": shared("opticks.txt"), "tokens": 2048, "window": 512}
     found = evaluate(name, **text, schemes=["channel", "mxfp8"])
     for scheme in found.schemes:

@@ -16,7 +16,6 @@ from fp8kit._spec.scheme import Scheme, scale_type, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks import fp4_values
 from fp8kit.checkpoint._checks.headers import as_warning, refusable
 from fp8kit.checkpoint._checks.values import require_finite_scales
-from fp8kit.checkpoint._dialects.cache_scales import key_and_value_scales
 from fp8kit.checkpoint._dialects.declaration import BLOCK, FP4_KINDS
 from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
@@ -178,7 +177,7 @@ def _produced(layer: Layer, scheme: Scheme, producer: Producer, writer: Writer) 
 
 def _cache_steps(parsed: ParsedCheckpoint, writer: Writer) -> dict[str, list[Step]]:
     """By the source's names. A config declares them for all layers, so all go along or none."""
-    scales, steps = key_and_value_scales(parsed.cache_scales), defaultdict(list)
+    scales, steps = parsed.keys_and_values, defaultdict(list)
     keys = (name for name in parsed.source.tensors if name.endswith(".k_proj.weight"))
     attentions = (key.removesuffix(".k_proj.weight") for key in keys if not structure.tower_of(key))
     if not all(f"{module}.{x}_scale" in scales for module in attentions for x in "kv"):

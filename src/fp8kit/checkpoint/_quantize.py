@@ -12,7 +12,7 @@ from fp8kit.checkpoint._results import (
     Summary,
 )
 from fp8kit.checkpoint._writing.nearest import RoundToNearest, Scales, chosen_scheme
-from fp8kit.checkpoint._writing.quantization import quantize_with
+from fp8kit.checkpoint._writing.quantization import prepare
 from fp8kit.checkpoint._writing.run import Progress
 
 
@@ -76,8 +76,7 @@ def quantize(
     require_choice("scales", scales, (*get_args(Scales), None))
     if scales == "search" and scheme == "tensor":
         chosen_scheme(scheme_of(scheme), scales)  # raises, before anything is fetched
-    return quantize_with(
-        RoundToNearest(scales),
+    prepared = prepare(
         Location(source, revision, subfolder, file),
         out,
         scheme=scheme,
@@ -86,8 +85,11 @@ def quantize(
         include=include,
         activations="none" if weights_only else "dynamic",
         rehearse=rehearse,
-        dry_run=dry_run,
         force=force,
+    )
+    return prepared.write(
+        RoundToNearest(scales),
+        dry_run=dry_run,
         overwrite=overwrite,
         scheduler=scheduler,
         progress=progress,

@@ -122,6 +122,7 @@ def _print(found: Evaluation) -> None:
     rows: list[tuple[str, ...]] = [
         ("Scheme", "KL", "Perplexity", "Top-1", "Size", "Ties with"),
         ("original", "", f"{found.perplexity:.3f}", "", size(found.size), ""),
+        *([_scheme_row("bfloat16", found.floor)] if found.floor else []),
         *(_scheme_row(name, cost) for name, cost in found.schemes.items()),
     ]
     if found.with_skip:
@@ -138,7 +139,7 @@ def _print(found: Evaluation) -> None:
         if layer.activations:
             table.append(("", "activations", *_cells(layer.activations)))
     print_table(table)
-    print(f"\n{plain(found.advice)}")
+    print(f"\n{plain(found.advice)}\n{plain(found.meaning)}")
     if found.command:
         print(f"\n{plain(found.command)}")
 

@@ -1,6 +1,11 @@
 """`fp8kit quantize`."""
 
-from typing import Annotated
+import contextlib
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -41,6 +46,20 @@ def quantize(
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Tell loaders not to quantize activations.")
     ] = False,
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Run the model, to round with less error.")
+    ] = False,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Calibrate on this UTF-8 text, not on sampled text."),
+    ] = None,
+    static: Annotated[
+        bool, typer.Option("--static", help="Calibrate, and store a scale for each input.")
+    ] = False,
+    kv_cache: Annotated[
+        bool, typer.Option("--kv-cache", help="Calibrate, and store scales for keys and values.")
+    ] = False,
+    device: Annotated[str | None, typer.Option(help="Where to calibrate, such as cuda.")] = None,
     rehearse: options.Rehearse = False,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
@@ -51,23 +70,47 @@ def quantize(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Turn a model into an FP8 or FP4 checkpoint. Run it again to resume."""
-    summary = checkpoint.quantize(
-        source,
-        out,
-        scheme=scheme,
-        dialect=dialect,
-        skip=skip or (),
-        include=include or (),
-        scales=scales,
-        weights_only=weights_only,
-        rehearse=rehearse,
-        revision=revision,
-        subfolder=subfolder,
-        file=file,
-        dry_run=dry_run,
-        force=force,
-        overwrite=overwrite,
-        scheduler=scheduler,
-        progress=Progress(),
-    )
-    print_summary(summary, "Quantized", dry_run)
+    settings: dict[str, Any] = {
+        "scheme": scheme,
+        "dialect": dialect,
+        "skip": skip or (),
+        "include": include or (),
+        "scales": scales,
+        "weights_only": weights_only,
+        "rehearse": rehearse,
+        "revision": revision,
+        "subfolder": subfolder,
+        "file": file,
+        "dry_run": dry_run,
+        "force": force,
+        "overwrite": overwrite,
+        "scheduler": scheduler,
+    }
+    if calibrate or text or static or kv_cache:
+        _calibrate(
+            source, out, text=text, static=static, kv_cache=kv_cache, device=device, **settings
+        )
+    elif device:
+        raise ValueError("--device is for --calibrate: plain quantizing needs no GPU")
+    else:
+        summary = checkpoint.quantize(source, out, **settings, progress=Progress())
+        print_summary(summary, "Quantized", dry_run)
+
+
+def _calibrate(source: str, out: str | Path, **settings: Any) -> None:
+    for package in ("torch", "transformers"):
+        if not importlib.util.find_spec(package):
+            raise OSError(f"--calibrate needs {package}: install fp8kit with the extra [models]")
+    import fp8kit.torch
+
+    bars = functools.cache(Progress)
+    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints
+        found = fp8kit.torch.calibrate(
+            source, out, **settings, progress=lambda stage, done, total: bars(stage)(done, total)
+        )
+    print_summary(found, "Quantized", settings["dry_run"])
+    if found.divergence is not None:
+        print(
+            f"{found.measure} on {found.held_out:,} held-out tokens: {found.divergence:.3g}, "
+            f"where plain rounding gives {found.plain_divergence:.3g}"
+        )

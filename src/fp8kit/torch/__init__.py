@@ -7,6 +7,8 @@ except ModuleNotFoundError as _error:
     raise
 
 from fp8kit._spec.recipe import Recipe
+from fp8kit.torch._calibrate import calibrate
+from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._evaluate import evaluate
 from fp8kit.torch._evaluation.results import Evaluation, LayerCost, SchemeCost, TensorCost
 from fp8kit.torch._loading.load import load
@@ -16,12 +18,14 @@ from fp8kit.torch._training.state import load_scaling_state, scaling_state
 from fp8kit.torch._training.thunder import thunder_executor
 
 __all__ = [
+    "Calibration",
     "Evaluation",
     "LayerCost",
     "Linear",
     "Recipe",
     "SchemeCost",
     "TensorCost",
+    "calibrate",
     "convert",
     "evaluate",
     "load",

@@ -70,6 +70,11 @@ class ParsedCheckpoint:
     oddities: list[Finding] = field(default_factory=list)
 
     @property
+    def keys_and_values(self) -> dict[str, FileTensor]:
+        """The scales of cached keys and values, by names such as `attn.k_scale`."""
+        return cache_scales.key_and_value_scales(self.cache_scales)
+
+    @property
     def unscaled(self) -> list[FileTensor]:
         """FP8 tensors whose scale is 1."""
         return [tensor for tensor in self.plain.values() if isinstance(tensor.element, Format)]

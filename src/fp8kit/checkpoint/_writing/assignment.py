@@ -1,8 +1,8 @@
 """Which scheme does each layer get? `quantize` writes the answer, and `evaluate` simulates it."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
 from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import LayerParts
-from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load, numbers
+from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load, numbers, planned
 from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.experts import unstack
@@ -111,6 +111,23 @@ class Assignment:
         """What `check` would find in the result."""
         return review_result(self.source, self.tensors, self.config)
 
+    def with_cache_scales(self, scales: Mapping[str, float]) -> "Assignment":
+        """The same with scales for cached keys and values, by names such as `attn.k_scale`."""
+        writer, added = WRITERS[self.choice.dialect], {}
+        last = list(self.source.shards)[-1]
+        for name, value in scales.items():
+            if not (stored := writer.cache_scale(name, planned(name, "float32", ()))):
+                raise CheckpointError(f"the {writer.name} dialect has no scales for `kv_cache`")
+            added[name] = stored._replace(path=last, content=np.float32(value).tobytes())
+        schemes = [layer.scheme for layer in self.layers.values()]
+        declared = replace(self.source, config=self.config).quantization
+        extra = writer.extra_config(schemes, list(added.values()), {})
+        return replace(
+            self,
+            source=replace(self.source, tensors=self.source.tensors | added),
+            config=self.source.config_with(declared | extra),
+        )
+
     def wide_share(self) -> list[Finding]:
         """A warning if so much stays wide that the result is larger than one would expect."""
         reasons: Counter[str] = Counter()
@@ -133,9 +150,11 @@ class Assignment:
         return [Finding("mostly-wide", largest, cause, remedy, "warning")]
 
 
-def load_original(location: PathLike | Location, remedy: str, rehearse: bool = False) -> Source:
+def load_original(
+    location: PathLike | Location | Source, remedy: str, rehearse: bool = False
+) -> Source:
     """A model that is not quantized yet, with one matrix for each expert."""
-    model = load(location)
+    model = location if isinstance(location, Source) else load(location)
     if (parsed := parse(model)).is_quantized:
         raise CheckpointError(f"{model.path} is already quantized ({parsed.dialect}): {remedy}")
     consult_transformers(model, rehearse)

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import quantize
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import CHANNEL, FP4_KINDS, kind_of
@@ -27,8 +28,23 @@ def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
     if scales == "max" or not (scales or kind_of(scheme) in FP4_KINDS):
         return scheme
     if scheme.block is None:
-        raise CheckpointError("one scale for a whole tensor gains nothing from `scales='search'`")
+        raise CheckpointError("one scale for a whole tensor gains nothing from a search: drop `scales`")
     return dataclasses.replace(scheme, scale_rule="search")
+
+
+def shared_scales(
+    layer: AssignedLayer, scheme: Scheme, largest: Callable[[str], float]
+) -> dict[str, Any]:
+    """The keywords of `quantize` for a scale that a layer shares with those that are fused to it.
+
+    `largest` gives the largest magnitude of a weight, by the name of its module.
+    """
+    if scheme.block is not None and not scheme.tensor_scale:
+        return {}
+    amax = max(largest(peer.module) for peer in layer.peers)
+    if scheme.tensor_scale:
+        return {"tensor_scale": tensor_scale_for(scheme, amax)}
+    return {"scale": float(quantize(np.float32(amax), scheme).scale)}
 
 
 class RoundToNearest:
@@ -39,12 +55,8 @@ class RoundToNearest:
         self._maxima: dict[str, float] = {}  # of the weights scanned so far for a shared scale
 
     def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
-        weight, scheme, scale, factor = (
-            layer.weight,
-            chosen_scheme(layer.scheme, self._scales),
-            None,
-            1.0,
-        )
+        weight, scheme = layer.weight, chosen_scheme(layer.scheme, self._scales)
+        scale, factor = None, 1.0
         if scheme.block is None:
             scale = _scale_for(layer, self._shared_maximum(layer))
         elif scheme.tensor_scale:
@@ -70,7 +82,7 @@ def _quantize(
     codes, scale = numbers.quantize(original, element, tile.scheme, given, factor)
     squares = numbers.squared_error(original, element, codes, scale, tile.scheme, factor)
     if not math.isfinite(squares[0]):
-        raise _not_finite(layer.weight)
+        raise not_finite(layer.weight)
     rows, columns, width = tile.data  # under one scale, the whole weight is seen as one row
     corner = divmod(rows.start * width + columns.start, layer.weight.shape[1])
     whole = np.float32(factor) if layer.scheme.tensor_scale else None
@@ -86,11 +98,12 @@ def _scale_for(layer: AssignedLayer, amax: float) -> RawArray:
 def _largest(tensor: FileTensor, start: int, count: int) -> float:
     found = [numbers.largest(tensor.read(*span), tensor.element) for span in spans(count, start)]
     if not all(map(math.isfinite, found)):
-        raise _not_finite(tensor)
+        raise not_finite(tensor)
     return max(found)
 
 
-def _not_finite(tensor: FileTensor) -> BadValuesError:
+def not_finite(tensor: FileTensor) -> BadValuesError:
+    """The error for a weight that holds NaN or Inf."""
     return BadValuesError(
         f"{tensor.name} holds NaN or Inf, which no scale can represent: "
         f"repair the model, or keep the layer as it is with {as_keywords({'skip': tensor.module})}"

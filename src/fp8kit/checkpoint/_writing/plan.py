@@ -53,6 +53,15 @@ def is_one_file(out: Path) -> bool:
     return out.suffix == ".safetensors"
 
 
+def require_fit(writer: Writer, out: Path) -> None:
+    """Raise if a dialect needs a folder and `out` names a file."""
+    if is_one_file(out) and not writer.one_file:
+        raise CheckpointError(
+            f"a {writer.name} checkpoint is a folder with a config.json, and {out.name} names a "
+            f"file: name a folder, or use `dialect={writers(one_file=True)[0].name!r}`"
+        )
+
+
 def plan_quantization(assignment: Assignment, producer: Producer, out: Path) -> Plan:
     """The plan that writes what `producer` makes of each assigned layer, and copies the rest."""
 
@@ -92,11 +101,8 @@ def assemble(
 ) -> Plan:
     """Put each list of steps in the shard that its tensor came from, and add the small files."""
     dialect, alone = (writer.name, writer.one_file) if writer else ("none", is_one_file(out))
-    if is_one_file(out) and not alone:
-        raise CheckpointError(
-            f"a {dialect} checkpoint is a folder with a config.json, and {out.name} names a file: "
-            f"name a folder, or use `dialect={writers(one_file=True)[0].name!r}`"
-        )
+    if writer:
+        require_fit(writer, out)
     names = {path: path.name for path in source.shards}
     if is_one_file(out):
         names = dict.fromkeys(names, out.name)

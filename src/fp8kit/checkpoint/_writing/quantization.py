@@ -1,13 +1,16 @@
 """A whole quantization with any producer: options, the choice of dialect, refusals, the run."""
 
 from collections.abc import Iterator, Sequence
-from typing import get_args
+from pathlib import Path
+from typing import NamedTuple, get_args
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._checks.headers import refusable
-from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, SchemeName
-from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
+from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
+from fp8kit.checkpoint._dialects.registry import WRITERS, writers
+from fp8kit.checkpoint._dialects.registry import Dialect as Dialect
 from fp8kit.checkpoint._files import Location, PathLike, Source
 from fp8kit.checkpoint._results import (
     UNVERIFIED,
@@ -25,14 +28,40 @@ from fp8kit.checkpoint._writing.assignment import (
     folder_choices,
     load_original,
 )
-from fp8kit.checkpoint._writing.plan import is_one_file, out_path, plan_quantization
+from fp8kit.checkpoint._writing.plan import is_one_file, out_path, plan_quantization, require_fit
 from fp8kit.checkpoint._writing.producer import Producer
 from fp8kit.checkpoint._writing.run import Progress, run
 
 
-def quantize_with(
-    producer: Producer,
-    source: PathLike | Location,
+class Prepared(NamedTuple):
+    """A quantization that has passed its checks, and lacks only a producer."""
+
+    assignment: Assignment
+    findings: list[Finding]
+    out: Path
+
+    def write(
+        self,
+        producer: Producer,
+        *,
+        dry_run: bool = False,
+        overwrite: bool = False,
+        scheduler: str | None = None,
+        progress: Progress | None = None,
+    ) -> Summary:
+        """Under static activations, the producer gives the input scales too."""
+        return run(
+            plan_quantization(self.assignment, producer, self.out),
+            self.findings,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
+        )
+
+
+def prepare(
+    source: PathLike | Location | Source,
     out: PathLike,
     *,
     scheme: SchemeName | None = None,
@@ -41,13 +70,9 @@ def quantize_with(
     include: str | Sequence[str] = (),
     activations: Activations = "dynamic",
     rehearse: bool = False,
-    dry_run: bool = False,
     force: bool = False,
-    overwrite: bool = False,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
-) -> Summary:
-    """As `checkpoint.quantize`. Under static activations, the producer gives the input scales."""
+) -> Prepared:
+    """Settle what `checkpoint.quantize` would write with these options, or refuse it."""
     target = out_path(out)
     if dialect is not None:
         require_choice("dialect", dialect, get_args(Dialect))
@@ -73,7 +98,7 @@ def quantize_with(
             chosen = Finding("dialect-chosen", faults[0].tensor, cause, remedy, "warning")
             assignment, findings = other, [chosen, *found]
             break
-    plan = plan_quantization(assignment, producer, target)
+    require_fit(WRITERS[assignment.choice.dialect], target)
     if not force and (faults := refusable(findings)):
         clean = (
             as_keywords(other.choice.options)
@@ -88,11 +113,11 @@ def quantize_with(
             f"{kind} activations need a scale that only calibration can find, so only the "
             "weights are quantized"
         )
-        remedy = "That is fine for memory. For 4-bit products as well, calibrate with `static=True`"
+        remedy = (
+            "That is fine for memory. For 4-bit products as well, run `fp8kit quantize --calibrate`"
+        )
         findings.append(Finding("weights-only", model.config_name, cause, remedy, "warning"))
-    return run(
-        plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
-    )
+    return Prepared(assignment, findings, target)
 
 
 def _other_dialects(usual: Choice, scheme: str | None) -> list[Choice]:

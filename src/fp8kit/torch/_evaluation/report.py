@@ -63,7 +63,8 @@ def _summary(evaluation: Evaluation) -> str:
     return f"""<h1>What FP8 costs {escape(evaluation.model)}</h1>
 <p class="note">Measured on {evaluation.tokens:,} tokens of {source}, in windows of up to
 {evaluation.window:,}.{caveat}</p>
-<div class="advice"><p>{escape(evaluation.advice)}</p>{command}</div>"""
+<div class="advice"><p>{escape(evaluation.advice)}</p>
+<p>{escape(evaluation.meaning)}</p>{command}</div>"""
 
 
 def _schemes(evaluation: Evaluation) -> str:
@@ -76,6 +77,8 @@ def _schemes(evaluation: Evaluation) -> str:
         label = f"<b>{escape(evaluation.scheme)}</b> with {len(evaluation.skip)} skipped"
         costs.insert(0, (label, evaluation.with_skip, True))
         skipped = f'<p class="note">Skipped: {", ".join(map(code, evaluation.skip))}</p>'
+    if evaluation.floor:
+        costs.insert(0, ("original in bfloat16", evaluation.floor, False))
     ends = (end for _, cost, _ in costs for end in (cost.kl, cost.kl + cost.kl_error))
     top = max(filter(math.isfinite, ends), default=0.0)
 
@@ -105,7 +108,8 @@ def _schemes(evaluation: Evaluation) -> str:
     table = _table(f'<tr>{head}<th class="words">Ties with</th></tr>', rows)
     return f"""<h2>Schemes</h2>
 <p class="note">Mean KL divergence from the original, with its standard error: lower is better.
-Top-1 is how often both models choose the same next token.</p>
+Top-1 is how often both models choose the same next token. The original runs in float32; its row in
+bfloat16 shows the change that most users already accept.</p>
 {table}{skipped}"""
 
 

@@ -88,6 +88,8 @@ class Evaluation:
         with_skip: What was measured with them kept, or None.
         command: The `fp8kit quantize` command to run, or None.
         advice: The reason for that command, or for there being none.
+        floor: What running the original in bfloat16 costs, which most users already accept.
+        meaning: A sentence on what the figures of `scheme` amount to.
     """
 
     __module__ = "fp8kit.torch"
@@ -110,3 +112,5 @@ class Evaluation:
     with_skip: SchemeCost | None
     command: str | None
     advice: str
+    floor: SchemeCost | None = None
+    meaning: str = ""

@@ -12,14 +12,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import and_more, as_flags, quoted
 from fp8kit._spec.scheme import scheme_of
-from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._files import Location, PathLike, Source, expanded, load
 from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
 from fp8kit.torch._evaluation import divergence, layers, search, variants
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
 from fp8kit.torch._evaluation.text import Progress, read, sample
 from fp8kit.torch._evaluation.variants import Original, Variant
-from fp8kit.torch._loading.build import build
+from fp8kit.torch._loading.build import build, explained
 
 # Among ties, the first of these is recommended: more loaders and cards run it.
 PREFERRED = ("channel", "block", "tensor", "mxfp8", "nvfp4", "mxfp4")
@@ -59,6 +58,10 @@ def run(
         }
     text = text or sample(original.model, tokens or 0, window, progress)
     perplexity, costs = divergence.measure(original, found, text, "Comparing", progress)
+    floor = {"bfloat16": variants.in_bfloat16(source)}
+    (cost_of_floor,) = divergence.measure(original, floor, text, "Running bfloat16", progress)[
+        1
+    ].values()
     chosen, advice = _choose(costs, found, max_kl or math.inf)
     variant = found[chosen]
     if against is not None and (far := variants.far_from(original, variant.rules)):
@@ -108,21 +111,16 @@ def run(
         with_skip=with_skip,
         command=_command(location, variant.choice, skip) if writable and variant.choice else None,
         advice=advice,
+        floor=cost_of_floor,
+        meaning=_meaning(chosen, with_skip or costs[chosen], cost_of_floor),
     )
 
 
 def _language_model(source: Source, activations: bool) -> tuple[Any, dict[str, Any]]:
-    try:
+    with explained(source):
         model, found = build(source, torch.float32, activations)
         is_known = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         is_causal = is_known and (activations or _is_causal(model))  # a batch may share a scale
-    except (CheckpointError, MemoryError):
-        raise
-    except Exception as error:  # a model's code may raise anything at a setting that makes no sense
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        raise CheckpointError(
-            f"transformers cannot run {source.path} as its config.json describes it: {reason}"
-        ) from error
     source.require_unchanged()
     if not is_causal:
         raise ValueError(f"{source.path} is a {type(model).__name__}, not a causal language model")
@@ -163,6 +161,17 @@ def _choose(
         lowest = f"ties with {' and '.join(others)} for the lowest KL{among}"
         return chosen, f"{chosen} {lowest}, and is the most widely supported of them."
     return chosen, f"{chosen} has the lowest KL{among}."
+
+
+def _meaning(name: str, cost: SchemeCost, floor: SchemeCost) -> str:
+    if not math.isfinite(cost.kl):
+        return f"Under {name}, the model gives NaN or Inf."
+    subject = "With this checkpoint" if name == "checkpoint" else f"Under {name}"
+    ratio = f", and its KL is {cost.kl / floor.kl:.3g} times bfloat16's" if floor.kl > 0 else ""
+    return (
+        f"{subject}, the model's first choice of token changes at {1 - cost.top1_agreement:.1%} of "
+        f"positions, against {1 - floor.top1_agreement:.1%} from merely running in bfloat16{ratio}."
+    )
 
 
 def _command(location: Location, choice: Choice, skip: Sequence[str]) -> str:

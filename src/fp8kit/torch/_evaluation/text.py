@@ -14,7 +14,6 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 
 _PIECE = 1 << 16  # characters that are tokenized at once
 _SAMPLED_LENGTH = 128  # many short samples take less time than a few long ones
-_MOST_SAMPLED_AT_ONCE = 32
 
 
 class Text(NamedTuple):
@@ -37,8 +36,9 @@ def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: in
     """A UTF-8 file, which is read again for each pass and never held whole."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        firsts = tokenizer.bos_token_id, tokenizer.cls_token_id
         # Many models expect each context to begin with the token that their tokenizer puts first.
-        start = [t for t in tokenizer("a").input_ids[:1] if t == tokenizer.bos_token_id]
+        start = [t for t in tokenizer("a").input_ids[:1] if t in firsts]
     except Exception as error:  # the tokenizers library raises the bare class
         reason = " ".join(str(error).split())[:200]
         message = f"a text needs the tokenizer of {folder}, which cannot be read: {reason}"
@@ -73,7 +73,9 @@ def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: in
     return Text(batches, tokens, window, most is not None and found > most)
 
 
-def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
+def sample(
+    model: Any, tokens: int, window: int, progress: Progress, seed: int = 0, at_once: int = 32
+) -> Text:
     """Sample text from the model's own distribution, with a fixed seed."""
     length, config = min(_SAMPLED_LENGTH, window, tokens), model.generation_config
     known = (config.bos_token_id, config.eos_token_id, 0)
@@ -81,7 +83,7 @@ def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
     start = start[0] if isinstance(start, list) else start
     if type(start) is not int or not 0 <= start < len(model.get_input_embeddings().weight):
         raise ValueError(f"the model's config gives the token id {start!r}, which it does not have")
-    starts = torch.full((-(-tokens // length), 1), start).split(_MOST_SAMPLED_AT_ONCE)
+    starts = torch.full((-(-tokens // length), 1), start).to(model.device).split(at_once)
     steps, total = itertools.count(1), len(starts) * (length - 1)
 
     def report(ids: Tensor, scores: Tensor) -> Tensor:
@@ -92,12 +94,15 @@ def sample(model: Any, tokens: int, window: int, progress: Progress) -> Text:
     model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
         do_sample=True, top_k=0, max_new_tokens=length - 1, pad_token_id=start
     )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with torch.random.fork_rng(devices=[] if model.device.type == "cpu" else [model.device]):
+        if model.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.cuda.default_generators[model.device.index].manual_seed(seed)
         rows = [
             model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[report])
             for ids in starts
         ]
-    sampled, (whole, rest) = torch.cat(rows), divmod(tokens, length)
+    sampled, (whole, rest) = torch.cat(rows).cpu(), divmod(tokens, length)
     batches = [*sampled[:whole].split(window // length), *[sampled[whole:, :rest]] * bool(rest)]
     return Text(lambda: iter(batches), tokens, length)

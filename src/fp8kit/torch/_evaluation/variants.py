@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from fp8kit._ops.scaled_array import ScaledArray
@@ -21,9 +22,10 @@ from fp8kit.checkpoint._writing.assignment import (
     assign,
     folder_choices,
 )
-from fp8kit.checkpoint._writing.nearest import chosen_scheme
-from fp8kit.checkpoint._writing.producer import tensor_scale_for
+from fp8kit.checkpoint._writing.nearest import chosen_scheme, shared_scales
 from fp8kit.torch._activations import Activations
+from fp8kit.torch._loading.build import build, explained
+from fp8kit.torch._loading.file_linear import linear
 from fp8kit.torch._loading.linear import FrozenLinear
 
 
@@ -32,7 +34,7 @@ class Original(NamedTuple):
 
     source: Source
     model: Any
-    layers: Mapping[str, nn.Linear]
+    layers: Mapping[str, Any]
 
     def logits(self, ids: Tensor) -> Tensor:
         logits: Tensor = self.model(input_ids=ids, use_cache=False).logits
@@ -116,6 +118,16 @@ def stored(original: Original, source: Source, model: Any, layers: Mapping[str, 
     return Variant(Original(source, model, layers).logits, rules, size)
 
 
+def in_bfloat16(source: Source) -> Variant:
+    """The original in bfloat16. Linear layers sum in float32, as bfloat16's own kernels do."""
+    with explained(source):
+        model, layers = build(source, torch.bfloat16, on_disk=True)
+    for layer in (module for module in model.modules() if type(module) is nn.Linear):
+        vars(layer)["forward"] = functools.partial(linear, weight=layer.weight, bias=layer.bias)
+    size = 2 * sum(tensor.size for tensor in source.tensors.values())
+    return Variant(Original(source, model, layers).logits, {}, size)
+
+
 def far_from(original: Original, rules: Mapping[str, Rule]) -> list[str]:
     """The layers whose weights differ from the original's by more than rounding explains."""
 
@@ -130,17 +142,11 @@ def far_from(original: Original, rules: Mapping[str, Rule]) -> list[str]:
 
 def _rule(original: Original, layer: AssignedLayer, format: Format, weights_only: bool) -> Rule:
     def weight(module: str) -> Tensor:
-        return original.layers[module].weight.detach()
+        return cast(Tensor, original.layers[module].weight.detach())
 
     usual = dataclasses.replace(layer.scheme, format=format)
     scheme = chosen_scheme(usual, None)
-    shared: dict[str, Any] = {}
-    if scheme.block is None or scheme.tensor_scale:  # layers that loaders fuse share one scale
-        amax = max(weight(peer.module).abs().max() for peer in layer.peers)
-        if scheme.tensor_scale:
-            shared = {"tensor_scale": tensor_scale_for(scheme, float(amax))}
-        else:
-            shared = {"scale": quantize(amax, scheme).scale.float()}
+    shared = shared_scales(layer, scheme, lambda name: float(weight(name).abs().max()))
     weights: Callable[[], ScaledArray] = functools.partial(
         quantize, weight(layer.weight.module), scheme, **shared
     )

@@ -1,7 +1,9 @@
 """Has transformers load a model around its linear weights, and then puts those in."""
 
+import contextlib
 import copy
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +14,9 @@ from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model.survey import model_class, model_config
+from fp8kit.torch._loading import cache
 from fp8kit.torch._loading.experts import Experts, stored_apart, take_apart
+from fp8kit.torch._loading.file_linear import FileLinear
 from fp8kit.torch._loading.linear import FrozenLinear
 from fp8kit.torch._loading.places import Places, find_places
 from fp8kit.torch._loading.tensors import Tensors
@@ -25,8 +29,13 @@ def build(
     dtype: torch.dtype,
     activations: bool = False,
     device: torch.device | None = None,
+    *,
+    on_disk: bool = False,
 ) -> tuple[PreTrainedModel, dict[str, nn.Module]]:
-    """The model, and its linear layers by their names in the checkpoint once it is unstacked."""
+    """The model, and its linear layers by their names in the checkpoint once it is unstacked.
+
+    With `on_disk`, those are `FileLinear`s, except where they are tied to another tensor.
+    """
     kind, config = model_class(source), model_config(source.plain_config)
     tensors = Tensors(source)
     with torch.device("meta"):
@@ -45,7 +54,8 @@ def build(
         for mine, other in (pair, pair[::-1])
         if other not in tensors.stored
     }
-    fp8 = {p: name for p, name in places.linears.items() if tensors.is_fp8(name) and p not in tied}
+    untied = {path: name for path, name in places.linears.items() if path not in tied}
+    replaced = {path: name for path, name in untied.items() if on_disk or tensors.is_fp8(name)}
     experts = [name for stack in places.stacks.values() for e in stack.values() for name in e]
     inside = tuple(f"{path}." for path in apart)
     loose = {path: name for path, name in places.linears.items() if path.startswith(inside)}
@@ -54,11 +64,11 @@ def build(
 
     state = {
         name: _stand_in(tensors.stored[name].shape, dtype)
-        for p, name in fp8.items()
+        for p, name in replaced.items()
         if p not in loose
     }
     state |= {name: _stand_in(shape, dtype) for name, shape in stacks.items()}
-    rest = tensors.stored.keys() - {*fp8.values(), *experts, *loose.values()}
+    rest = tensors.stored.keys() - {*replaced.values(), *experts, *loose.values()}
     state |= {name: tensors.dense(name, dtype) for name in rest}
     loaded: Any = kind.from_pretrained(
         None,
@@ -78,7 +88,10 @@ def build(
 
     def layer(name: str, bias: nn.Parameter | None = None) -> nn.Module:
         made: nn.Module
-        if tensors.is_fp8(name):
+        if on_disk:
+            read = functools.partial(tensors.dense, name, torch.float32)
+            made = FileLinear(read, tensors.stored[name].shape, bias, dtype)
+        elif tensors.is_fp8(name):
             inputs = tensors.activations(name) if activations else None
             made = FrozenLinear(tensors.scaled(name), bias, inputs, dtype).to(device)
         else:
@@ -89,7 +102,7 @@ def build(
 
     take_apart(model, apart)
     for path, name in places.linears.items():
-        if path in fp8 or path in loose:
+        if path in replaced or path in loose:
             model.set_submodule(path, layer(name, model.get_submodule(path).bias))
         else:
             layers[tensors.stored[name].module] = model.get_submodule(path)
@@ -100,13 +113,29 @@ def build(
         members = [first[number] + last[number] for number in range(len(last))]
         each = [{name.split(".")[-2]: layer(name) for name in names} for names in members]
         model.set_submodule(path, Experts(stacked, each))
-    if fp8 or experts or loose:
+    if replaced or experts or loose:
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.save_pretrained = _refuse_saving  # type: ignore[method-assign]
+    if activations and tensors.cache_scales:
+        cache.round_as_stored(cache.attention_modules(model, layers), tensors.cache_scales)
     model.name_or_path = model.config.name_or_path = str(source.folder)
     order = {path: at for at, path in enumerate(model.modules())}
     return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+
+
+@contextlib.contextmanager
+def explained(source: Source) -> Iterator[None]:
+    """Name the model in an error of its code, which may raise anything at a senseless setting."""
+    try:
+        yield
+    except (CheckpointError, MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise CheckpointError(
+            f"transformers cannot run {source.path} as its config.json describes it: {reason}"
+        ) from error
 
 
 def _generation_config(source: Source) -> GenerationConfig:

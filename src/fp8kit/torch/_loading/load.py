@@ -10,6 +10,7 @@ from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
 from fp8kit.checkpoint._files import Location, ModelDtype, PathLike
 from fp8kit.checkpoint._files import load as load_source
+from fp8kit.torch._requirements import require_transformers, usable_device
 
 
 def load(
@@ -31,7 +32,8 @@ def load(
     Args:
         path: A folder or a name on the Hub, in any dialect that `fp8kit.checkpoint.open` reads.
         dtype: That of the activations and the other tensors: float32, bfloat16 or float16.
-        activations: Whether to quantize each layer's input as the checkpoint declares.
+        activations: Whether to quantize each layer's input, and the attention cache, as the
+            checkpoint declares.
         device: Where the model goes, by default the CPU. FP8 layers go there one at a time.
         revision, subfolder, file: Pick a part of it, as for `checkpoint.quantize`.
 
@@ -48,16 +50,8 @@ def load(
     require_choice("dtype", wide, get_args(ModelDtype))
     if not isinstance(activations, bool):
         raise TypeError(f"activations must be True or False; got {activations!r}")
-    place = None if device is None else torch.device(device)
-    try:
-        torch.empty(0, device=place)
-    except (AssertionError, RuntimeError) as error:  # before any download
-        raise ValueError(f"device {str(place)!r} cannot be used: {error}") from error
-    try:
-        import transformers  # noqa: F401
-    except ModuleNotFoundError as error:
-        message = "fp8kit.torch.load needs transformers: install fp8kit with the extra [models]"
-        raise ModuleNotFoundError(message, name=error.name) from error
+    place = usable_device(device)  # before any download
+    require_transformers("load")
     from fp8kit.torch._loading.build import build
 
     source = load_source(Location(path, revision, subfolder, file))

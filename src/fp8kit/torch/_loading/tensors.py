@@ -22,8 +22,13 @@ class Tensors:
 
     def __init__(self, source: Source) -> None:
         parsed = open_for_running(source)
-        self._layers = parsed.layers
+        self._layers, self._cache_scales = parsed.layers, parsed.keys_and_values
         self.stored = parsed.plain | {name: each.weight for name, each in self._layers.items()}
+
+    @property
+    def cache_scales(self) -> dict[str, Tensor]:
+        """Those of cached keys and values, by names such as `attn.k_scale`."""
+        return {name: _read(scale).float() for name, scale in self._cache_scales.items()}
 
     def is_fp8(self, name: str) -> bool:
         return isinstance(self.stored[name].element, Format)

@@ -1,0 +1,89 @@
+"""`calibrate`: a checkpoint whose codes and scales are chosen by running the model."""
+
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+import torch
+
+from fp8kit._spec.options import require_choice
+from fp8kit._spec.scheme import scheme_of
+from fp8kit.checkpoint._files import Location, PathLike, expanded
+from fp8kit.checkpoint._writing.nearest import Scales, chosen_scheme
+from fp8kit.checkpoint._writing.quantization import Dialect, SchemeName, prepare
+from fp8kit.torch._calibration.results import Calibration
+from fp8kit.torch._requirements import require_transformers, usable_device
+
+
+def calibrate(
+    source: PathLike,
+    out: PathLike,
+    *,
+    text: PathLike | None = None,
+    static: bool = False,
+    kv_cache: bool = False,
+    device: torch.device | str | int | None = None,
+    scheme: SchemeName | None = None,
+    dialect: Dialect | None = None,
+    skip: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    scales: Scales | None = None,
+    weights_only: bool = False,
+    rehearse: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    file: str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    overwrite: bool = False,
+    scheduler: str | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Calibration:
+    """As `checkpoint.quantize`, with less error in the same bytes. It needs the extra `models`.
+
+    Each layer is rounded so as to keep its outputs on some text, and not its weights. An
+    interrupted run resumes when it is called again. See `docs/calibration.md`.
+
+    Args:
+        source: A transformers model that reads text, as a folder or a name on the Hub.
+        out: A folder.
+        text: A UTF-8 file. By default, a causal language model samples its own from a fixed seed.
+        static: Store a scale for each layer's input. NVFP4 has them unless it is `weights_only`.
+        kv_cache: Store scales for the keys and values that attention caches.
+        device: Where the model runs: the CPU, which is the default, or a CUDA device.
+        scales: By default `"search"`, wherever a weight has more than one scale.
+        progress: Called with a stage's name, the work that it has done, and its total.
+
+    The other arguments are those of `checkpoint.quantize`.
+
+    >>> calibrate("any", "where", static=True, weights_only=True)
+    Traceback (most recent call last):
+    ValueError: `static` gives scales to the activations, which `weights_only` leaves wide
+    """
+    if static and weights_only:
+        raise ValueError(
+            "`static` gives scales to the activations, which `weights_only` leaves wide"
+        )
+    require_choice("scales", scales, (*get_args(Scales), None))
+    if scales == "search" and scheme == "tensor":
+        chosen_scheme(scheme_of(scheme), scales)  # raises, before anything is fetched
+    if text is not None and not expanded(text).is_file():
+        raise FileNotFoundError(f"{text} is not a file: the text is read twice, so it must be one")
+    place = usable_device(device) or torch.device("cpu")
+    require_choice("the type of `device`", place.type, ("cpu", "cuda"))
+    require_transformers("calibrate")
+    from fp8kit.torch._calibration.run import Options, run
+
+    is_static = static or scheme == "nvfp4"
+    prepared = prepare(
+        Location(source, revision, subfolder, file),
+        out,
+        scheme=scheme,
+        dialect=dialect,
+        skip=skip,
+        include=include,
+        activations="none" if weights_only else "static" if is_static else "dynamic",
+        rehearse=rehearse,
+        force=force,
+    )
+    options = Options(None if text is None else expanded(text), scales, bool(kv_cache), place)
+    return run(prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None))

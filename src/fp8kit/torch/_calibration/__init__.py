@@ -1,0 +1,1 @@
+"""Chooses codes and scales from a model's activations. Only `results` needs no transformers."""

@@ -1,0 +1,123 @@
+"""`calibrate`, once its arguments are known to be good and transformers is there."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fp8kit._version import __version__
+from fp8kit.checkpoint import CheckpointError, Finding
+from fp8kit.checkpoint._writing.nearest import Scales
+from fp8kit.checkpoint._writing.quantization import Prepared
+from fp8kit.torch._activations import Activations
+from fp8kit.torch._calibration import tokens
+from fp8kit.torch._calibration.model import Model
+from fp8kit.torch._calibration.results import Calibration
+from fp8kit.torch._calibration.scoring import score
+from fp8kit.torch._calibration.static_scales import CacheWatch, input_scales
+from fp8kit.torch._calibration.store import Calibrated, Store
+from fp8kit.torch._calibration.sweep import Sweep
+from fp8kit.torch._evaluation.text import Progress
+
+
+class Options(NamedTuple):
+    """Those that `checkpoint.quantize` lacks, or that mean more here."""
+
+    text: Path | None
+    scales: Scales | None
+    kv_cache: bool
+    device: torch.device
+
+
+@torch.no_grad()
+def run(
+    prepared: Prepared,
+    options: Options,
+    dry_run: bool,
+    overwrite: bool,
+    scheduler: str | None,
+    progress: Progress,
+) -> Calibration:
+    """Calibrate into a store, measure the gain, and have the writer copy from the store."""
+    assignment, key = prepared.assignment, _key(prepared, options)
+    model, store, name = (
+        Model(assignment, options.device),
+        Store(prepared.out, key),
+        f"calibrated {key}",
+    )
+    if options.text is None and not model.is_decoder:
+        raise CheckpointError(
+            f"a {type(model.module).__name__} cannot sample text of its own: give it `text`"
+        )
+    watch = CacheWatch(model) if options.kv_cache else None
+
+    def with_cache(scales: dict[str, float]) -> Prepared:
+        return prepared._replace(assignment=assignment.with_cache_scales(scales))
+
+    # Whatever the writer would refuse, it refuses before the long part.
+    trial = with_cache(dict.fromkeys(watch.names, 1.0)) if watch else prepared
+    planned = trial.write(Calibrated(name, store), dry_run=True, overwrite=overwrite)
+    text = None if options.text is None else tokens.from_file(model, options.text)
+    if dry_run:
+        return Calibration(**vars(planned))
+
+    store.open()
+    try:
+        if not (text or store.get("")):
+            store.put("", tuple(tokens.sampled(model, progress)))
+        text = text or tokens.Tokens(*store.get(""))
+        sweep = Sweep(model, store, options.scales, progress)
+        sweep.run(text.fitted)
+        is_static = assignment.choice.activations == "static"
+        inputs = input_scales(model, sweep.input_maxima) if is_static else {}
+        final = with_cache(watch.scales()) if watch else prepared
+        activations = {
+            module: Activations.beside(layer.scheme, inputs.get(module))
+            for module, layer in model.assigned.items()
+            if assignment.choice.activations != "none"
+        }
+        variants = (lambda module: store.get(module)["weight"]), sweep.plain
+        measure, (ours, plain) = score(model, text.held_out, variants, activations, progress)
+        summary = final.write(
+            Calibrated(name, store, inputs),
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=lambda done, total: progress("Writing", done, total),
+        )
+    except CheckpointError:  # a run that is resumed would meet it again
+        store.remove()
+        raise
+    store.remove()
+
+    warnings = [*summary.warnings, *map(_fallback, sweep.fallbacks.items())]
+    if not ours < plain:
+        cause = f"calibration gave {ours:.3g}, and plain rounding {plain:.3g}, on held-out tokens"
+        remedy = "Give more text, or quantize without calibration"
+        warnings.append(Finding("no-gain", model.source.config_name, cause, remedy, "warning"))
+    return Calibration(
+        **vars(summary) | {"warnings": tuple(warnings)},
+        measure=measure,
+        divergence=ours,
+        plain_divergence=plain,
+        tokens=sum(batch.numel() for batch in text.fitted),
+        held_out=sum(batch.numel() for batch in text.held_out),
+        fallbacks=sweep.fallbacks,
+    )
+
+
+def _fallback(entry: tuple[str, str]) -> Finding:
+    cause = f"{entry[1]}, so it is rounded from its weights alone"
+    remedy = "Its error is that of an uncalibrated layer"
+    return Finding("not-calibrated", entry[0], cause, remedy, "warning")
+
+
+def _key(prepared: Prepared, options: Options) -> str:
+    """A digest of all that a run's codes and scales depend on."""
+    assignment, text = prepared.assignment, None
+    if options.text:
+        with options.text.open("rb") as file:
+            text = hashlib.file_digest(file, "sha256").hexdigest()
+    files = [(str(path.resolve()), stamp) for path, stamp in assignment.source.stamps.items()]
+    facts = __version__, files, assignment.choice, list(assignment.layers), text, options[1:]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

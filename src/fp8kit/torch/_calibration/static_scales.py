@@ -1,0 +1,77 @@
+"""Scales that are fixed from the largest magnitudes seen: of inputs, keys and values."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fp8kit._ops.scaling import quantize
+from fp8kit._spec.messages import and_more, as_keywords
+from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.checkpoint._writing.producer import tensor_scale_for
+from fp8kit.torch._calibration.model import EXPERT_NUMBER, Model
+from fp8kit.torch._loading import cache
+
+# Loaders round these scales to the model's type, so they are rounded up to bfloat16 beforehand.
+_FP8 = Scheme("e4m3fn", scale_format="bfloat16")
+
+
+def input_scales(model: Model, maxima: Mapping[str, float]) -> dict[str, float]:
+    """A scale for each layer's input. The experts of a layer share one, as they do in servers."""
+    shared: dict[str, float] = {}
+    for name, amax in maxima.items():
+        _require_finite(f"the input of {name}", amax)
+        group = EXPERT_NUMBER.sub("*", name)
+        shared[group] = max(amax, shared.get(group, 0))
+    groups = {name: EXPERT_NUMBER.sub("*", name) for name in model.assigned}
+    if unseen := [name for name, group in groups.items() if group not in shared]:
+        raise CheckpointError(
+            f"the model never calls {and_more(unseen)} on text, so no "
+            "static scale can be found for "
+            f"its input: keep it wide with {as_keywords({'skip': unseen[0]})}, or use "
+            f"{as_keywords({'weights_only': True})}"
+        )
+    return {name: _scale(model.assigned[name].scheme, shared[g]) for name, g in groups.items()}
+
+
+class CacheWatch:
+    """Notes the largest keys and values of each attention module, from now on."""
+
+    def __init__(self, model: Model) -> None:
+        modules = cache.attention_modules(model.module, model.linears)
+        if not (modules and model.is_decoder):
+            raise CheckpointError(
+                "`kv_cache` is for a causal language model with an attention cache; "
+                f"got a {type(model.module).__name__}"
+            )
+        self.names = [f"{name}.{part}_scale" for name in modules for part in "kv"]
+        self._maxima: dict[str, Tensor] = {}
+        for name, module in modules.items():
+            cache.intercept(module, functools.partial(self._note, name))
+
+    def scales(self) -> dict[str, float]:
+        if unseen := [name for name in self.names if name not in self._maxima]:
+            raise CheckpointError(f"nothing was cached for {and_more(unseen)}: drop `kv_cache`")
+        for name, amax in self._maxima.items():
+            _require_finite(f"what {name} scales", float(amax))
+        return {name: _scale(_FP8, float(self._maxima[name])) for name in self.names}
+
+    def _note(self, module: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        for name, x in ((f"{module}.k_scale", keys), (f"{module}.v_scale", values)):
+            amax = x.abs().max()
+            self._maxima[name] = torch.maximum(amax, self._maxima.get(name, amax))
+        return keys, values
+
+
+def _scale(scheme: Scheme, amax: float) -> float:
+    if scheme.tensor_scale:
+        return tensor_scale_for(scheme, amax)
+    return float(quantize(torch.tensor(amax), _FP8).scale)
+
+
+def _require_finite(what: str, amax: float) -> None:
+    if not math.isfinite(amax):
+        raise CheckpointError(f"{what} reaches NaN or Inf on this text, so it has no static scale")

@@ -1,0 +1,198 @@
+"""Tiny models, judged by what transformers computes from the checkpoints that are written."""
+
+import functools
+import threading
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from transformers.models.llama import modeling_llama
+from typer.testing import CliRunner
+
+import fp8kit as fp8
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.cli import _app
+from fp8kit.torch import calibrate, load
+from fp8kit.torch._calibration import rounding, statistics, tokens
+
+from support import models
+from support.checkpoints import config_of, files_in, tensors_in
+from support.language_models import save
+from support.needs import ROOT
+from support.training import normal
+
+SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 64}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("llama"), transformers.LlamaConfig(**SIZES))
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    """Eighteen windows of 64 bytes, of which the fifth and the fourteenth are held out."""
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(" ".join((ROOT / "LICENSE").read_text().split())[: 18 * 64])
+    return path
+
+
+def windows(folder, text, held_out):
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text.read_text()).input_ids
+    return torch.tensor(ids).view(18, 64)[(torch.arange(18) % 9 == 4) == held_out]
+
+
+@torch.no_grad()
+def kl(source, model, ids):
+    original = models.load(source, dtype=torch.float32)
+    p, q = (each(ids).logits.double().log_softmax(-1) for each in (original, model))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("scheme", ["channel", "tensor", "mxfp8", "nvfp4", "mxfp4"])
+def test_the_same_layout_with_less_error(llama, text, tmp_path, scheme):
+    ours, plain = tmp_path / "ours", tmp_path / "plain"
+    found = calibrate(llama, ours, text=text, scheme=scheme, weights_only=True)
+    fp8.checkpoint.quantize(llama, plain, scheme=scheme, weights_only=True, scales="max")
+    a, b = ({n: (t.dtype, t.shape) for n, t in tensors_in(x).items()} for x in (ours, plain))
+    assert a == b
+    assert config_of(ours) == config_of(plain)
+    assert sorted(p.name for p in ours.iterdir()) == sorted(p.name for p in plain.iterdir())
+    measured = [kl(llama, load(x), windows(llama, text, True)) for x in (ours, plain)]
+    assert [found.divergence, found.plain_divergence] == pytest.approx(measured, rel=0.02)
+    assert measured[0] < 0.7 * measured[1]
+    assert (found.tokens, found.held_out, found.fallbacks) == (1024, 128, {})
+
+
+@pytest.mark.parametrize("scheme", ["channel", "nvfp4"])
+def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch, scheme):
+    found = calibrate(llama, tmp_path, text=text, scheme=scheme, static=True, kv_cache=True)
+    original, maxima, keys = models.load(llama, dtype=torch.float32), {}, []
+    for name, layer in original.model.named_modules(prefix="model"):
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(
+                lambda _, x, y, name=name: maxima.update({name: (x[0].abs().max(), y.abs().max())})
+            )
+    rotate = modeling_llama.apply_rotary_pos_emb
+    with monkeypatch.context() as patch, torch.no_grad():
+        note = lambda *given: keys.append(pair := rotate(*given)) or pair  # noqa: E731
+        patch.setattr(modeling_llama, "apply_rotary_pos_emb", note)
+        original(windows(llama, text, False))
+    stored = tensors_in(tmp_path)
+    for name, (amax, _) in maxima.items():
+        if scheme == "nvfp4":
+            assert amax <= 2688 / stored[f"{name}.input_global_scale"] < 2.5 * amax
+        else:
+            assert amax <= 448 * stored[f"{name}.input_scale"] < 1.1 * amax
+    for n, (_, key) in enumerate(keys):
+        attention = f"model.layers.{n}.self_attn"
+        for part, amax in ("k", key.abs().max()), ("v", maxima[f"{attention}.v_proj"][1]):
+            assert amax <= 448 * stored[f"{attention}.{part}_scale"] < 1.2 * amax
+    assert fp8.checkpoint.check(tmp_path, loader="transformers").ok
+    assert models.logits(models.load(tmp_path, dtype=torch.bfloat16)).isfinite().all()
+    assert found.divergence < found.plain_divergence
+
+
+def test_load_rounds_the_cache_by_its_scales(llama, text, tmp_path):
+    calibrate(llama, tmp_path, text=text, weights_only=True, kv_cache=True)
+    scale = tensors_in(tmp_path)["model.layers.0.self_attn.k_scale"]
+    with torch.no_grad():
+        wide, narrow = (
+            load(tmp_path, activations=flag)(models.TOKENS).past_key_values.layers[0].keys
+            for flag in (False, True)
+        )
+    assert torch.equal(narrow, (wide / scale).to(torch.float8_e4m3fn).float() * scale)
+
+
+def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokens, "_TOKENS", 256)
+    calibrate(llama, tmp_path / "whole", static=True)
+    threads, stages = threading.active_count(), set()
+
+    def interrupt(stage, done, total):
+        if (stage, done) == ("Calibrating", 9):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(llama, tmp_path / "cut", static=True, progress=interrupt)
+    assert threading.active_count() == threads
+    solved, solve = [], rounding._with_feedback
+    monkeypatch.setattr(rounding, "_with_feedback", lambda *x: solved.append(1) or solve(*x))
+    calibrate(llama, tmp_path / "cut", static=True, progress=lambda stage, *_: stages.add(stage))
+    assert files_in(tmp_path / "cut") == files_in(tmp_path / "whole")
+    assert (len(solved), stages) == (14 - 9, {"Calibrating", "Measuring", "Writing"})
+
+
+def test_experts_with_few_tokens_fall_back(text, tmp_path):
+    sizes = SIZES | {"num_key_value_heads": 2, "moe_intermediate_size": 32, "num_experts": 16}
+    source = save(tmp_path / "moe", transformers.Qwen3MoeConfig(**sizes, num_experts_per_tok=2))
+    found = calibrate(source, tmp_path / "out", text=text, static=True)
+    experts = [name for name in found.changed if ".experts." in name]
+    assert set() < found.fallbacks.keys() < set(experts)
+    assert {f.tensor for f in found.warnings if f.code == "not-calibrated"} == {*found.fallbacks}
+    measured = kl(source, load(tmp_path / "out", activations=True), windows(source, text, True))
+    assert found.divergence == pytest.approx(measured, rel=0.1)
+
+
+def test_an_encoder_needs_text(text, tmp_path):
+    source = save(tmp_path / "bert", transformers.BertConfig(**SIZES), transformers.AutoModel)
+    with pytest.raises(CheckpointError, match="cannot sample text of its own"):
+        calibrate(source, tmp_path / "out")
+    with pytest.raises(CheckpointError, match="is for a causal language model"):
+        calibrate(source, tmp_path / "out", text=text, kv_cache=True)
+    assert not (tmp_path / "out").exists()
+    found = calibrate(source, tmp_path / "out", text=text, weights_only=True)
+    assert found.measure == "Squared error"
+    assert found.divergence < found.plain_divergence
+
+
+def test_refusals_come_before_the_work(llama, text, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    refuse = functools.partial(calibrate, llama, progress=lambda *_: pytest.fail("it has begun"))
+    with pytest.raises(CheckpointError, match="already holds other files"):
+        refuse(tmp_path)
+    with pytest.raises(ValueError, match="has 4 tokens"):
+        refuse(tmp_path / "out", text=tmp_path / "notes.txt")
+    with pytest.raises(CheckpointError, match="has no static input scales"):
+        refuse(tmp_path / "out", scheme="mxfp4", static=True)
+    assert refuse(tmp_path / "out", dry_run=True).divergence is None
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
+    source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
+    weights = tensors_in(llama)
+    weights["model.layers.1.mlp.up_proj.weight"][0, 0] = torch.nan
+    save_file(weights, source / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"up_proj\.weight holds NaN"):
+        calibrate(source, tmp_path / "out", text=text)
+    assert not (tmp_path / "out").exists()
+
+
+def test_feedback_equals_the_textbook_update():
+    """GPTQ as it is published, with an inverse that is updated after every column."""
+    x, weight = normal(2000, 80) @ normal(80, 80, seed=1), normal(24, 80, seed=2)
+    found = statistics.gather([x], None)
+    scaled = rounding.round_weight(weight, fp8.Scheme.of("channel"), {}, found)
+    gram = (x.T @ x).double().numpy()
+    squares = gram.diagonal()
+    gram += np.diag(squares * statistics._SHRINKAGE + squares.mean() * statistics._DAMPING)
+    w, inverse, scale = weight.double().numpy(), np.linalg.inv(gram), scaled.scale[:, 0].numpy()
+    for j in np.argsort(-gram.diagonal()):
+        rounded = fp8.round(w[:, j] / scale, "e4m3fn", overflow="saturate") * scale
+        w -= np.outer(w[:, j] - rounded, inverse[j] / inverse[j, j])
+        inverse -= np.outer(inverse[:, j], inverse[j] / inverse[j, j])
+    assert np.isclose(fp8.dequantize(scaled).numpy(), w, rtol=1e-4).mean() > 0.99
+
+
+@pytest.mark.parametrize(("value", "why"), [(0, "singular"), (torch.inf, "not finite")])
+def test_unusable_statistics(value, why):
+    assert why in statistics.gather([torch.full((100, 8), float(value))], None)
+
+
+def test_the_command(llama, text, tmp_path):
+    result = CliRunner().invoke(_app, ["quantize", str(llama), str(tmp_path), "--text", str(text)])
+    assert "KL on 128 held-out tokens" in result.stdout, result.output
