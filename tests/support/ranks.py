@@ -8,12 +8,25 @@ import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8kit.torch import scaling_state
 
 from support.training import PRESETS, batch, mlp, step
 
 STEPS = 3
+GATHERABLE = ("current", "delayed", "blockwise")
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the bytes that this rank gives to FSDP's gathers."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if "allgather_base" in str(op):
+            self.bytes += arguments[1].nbytes
+        return op(*arguments, **options or {})
 
 
 def sharded(model):
@@ -43,6 +56,14 @@ def main(rank, folder):
     for recipe in PRESETS:
         results["ddp", recipe] = train(DistributedDataParallel(mlp(recipe)), rank)
         results["fsdp", recipe] = train(sharded(mlp(recipe)), rank)
+    for recipe in GATHERABLE:
+        model = mlp(recipe, gather="fp8")
+        with Traffic() as traffic:
+            results["codes", recipe] = train(sharded(model), rank) | {"gathered": traffic.bytes}
+        assert all(type(x.to_local()) is torch.Tensor for x in model.state_dict().values())
+    with Traffic() as traffic:
+        train(sharded(mlp("current")), rank)
+    results["gathered wide"] = traffic.bytes
     alone = [distributed.new_group([each]) for each in range(2)][rank]
     results["alone"] = train(mlp("delayed", group=alone), rank)
     torch.save(results, folder / f"{rank}.pt")

@@ -1,3 +1,4 @@
+import copy
 import io
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fp8kit.torch import Linear, Recipe, load_scaling_state, scaling_state
+from fp8kit.torch import Linear, Recipe, convert, load_scaling_state, scaling_state
 
 from support.training import PRESETS, STOCHASTIC, assert_same, batch, mlp, step
 
@@ -145,3 +146,35 @@ def test_a_state_that_does_not_fit_changes_nothing(state, cause):
     with pytest.raises(ValueError, match=cause):
         load_scaling_state(model, state)
     assert filled(model) == {0}
+
+
+def test_evaluation_never_clips_by_an_old_history():
+    model, current = mlp("delayed"), mlp("current")
+    step(model, batch(0))
+    for each in (model, current):
+        each[0].weight.data *= 3
+        each[2].weight.data *= 3
+    assert_same(step(model.eval(), 10 * batch(0)), step(current, 10 * batch(0)))
+
+
+def test_a_persistent_history_resumes_exactly():
+    model, resumed = (mlp("delayed", persistent=True) for _ in range(2))
+    step(model, batch(2))
+    resumed = copy.deepcopy(resumed)
+    resumed.load_state_dict(model.state_dict())
+    assert_same(step(resumed, batch(0)), step(model, batch(0)))
+    resumed.load_state_dict(mlp().state_dict())
+    assert_same(step(resumed, batch(0)), step(mlp("delayed"), batch(0)))
+
+
+def test_frozen_fp8_weights_and_inference_mode():
+    models = [mlp(), mlp()]
+    with torch.inference_mode():
+        for model, recipe in zip(models, ("delayed", "current"), strict=True):
+            convert(model, recipe)(batch(0))
+    found = []
+    for model in models:
+        model[0].weight = torch.nn.Parameter(model[0].weight.to(torch.float8_e4m3fn), False)
+        with torch.autocast("cpu"):
+            found.append([step(model, batch(0))[:2] for _ in range(2)])
+    assert_same(*found)

@@ -1,5 +1,6 @@
 """Two gloo ranks on loopback, against one process that plays both."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import torch
 from fp8kit.torch import load_scaling_state, scaling_state
 
 from support.needs import ROOT
-from support.ranks import STEPS
+from support.ranks import GATHERABLE, STEPS
+from support.split_ranks import tokens, wide_mlp
 from support.training import PRESETS, assert_same, batch, mlp, step
 
 
@@ -26,13 +28,30 @@ def expected(recipe):
     return [(a + b) / 2 for a, b in zip(*found, strict=True)], state
 
 
-def test_ddp_and_fsdp2(tmp_path):
+def run_ranks(module, count, folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     options = {"cwd": ROOT / "tests", "env": os.environ | {"GLOO_SOCKET_IFNAME": loopback}}
-    commands = ([sys.executable, "-m", "support.ranks", str(rank), tmp_path] for rank in range(2))
+    commands = ([sys.executable, "-m", module, str(rank), folder] for rank in range(count))
     processes = [subprocess.Popen(command, **options) for command in commands]
-    assert [process.wait() for process in processes] == [0, 0]
-    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    assert [process.wait() for process in processes] == [0] * count
+    return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
+
+
+def test_tensor_parallelism_alone_and_under_fsdp2(tmp_path):
+    for results in run_ranks("support.split_ranks", 4, tmp_path):
+        for (recipe, _), found in results.items():
+            model = wide_mlp(recipe)
+            wanted = [step(model, tokens()) for _ in range(2)][-1]
+            for ours, theirs in zip(found, wanted, strict=True):
+                # Only `current` and `rowwise` have other scales on a shard than on the whole.
+                limit = 0.12 if recipe in ("current", "rowwise") else 0.01
+                assert (ours - theirs).norm() <= limit * theirs.norm(), recipe
+        for recipe in GATHERABLE:
+            assert_same(results[recipe, "fp8"], results[recipe, "wide"])
+
+
+def test_ddp_and_fsdp2(tmp_path):
+    ranks = run_ranks("support.ranks", 2, tmp_path)
 
     for recipe in PRESETS:
         gradients, state = expected(recipe)
@@ -43,6 +62,11 @@ def test_ddp_and_fsdp2(tmp_path):
             # No whole copy of a sharded weight waits for the backward pass.
             assert (136, 40) in results["ddp", recipe]["fp8 shapes"]
             assert results["fsdp", recipe]["fp8 shapes"] == [(69, 40), (69, 136)]
+
+    for results, recipe in itertools.product(ranks, GATHERABLE):
+        for part in ("gradients", "state"):
+            assert_same(results["codes", recipe][part], results["fsdp", recipe][part])
+        assert 0 < results["codes", recipe]["gathered"] < 0.27 * results["gathered wide"]
 
     with pytest.raises(AssertionError):
         assert_same(*(results["alone"]["state"] for results in ranks))

@@ -252,8 +252,6 @@ def test_what_cannot_work_is_refused(llama, tmp_path):
     for write_to in (weight.zero_, weight.data.zero_, weight[0].zero_, weight.T.zero_):
         with pytest.raises(TypeError, match="cannot be changed"):
             write_to()
-    with pytest.raises(RuntimeError, match="no gradient"):
-        model(models.TOKENS).logits.sum().backward()
 
 
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"

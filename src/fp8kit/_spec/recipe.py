@@ -34,7 +34,7 @@ class Recipe:
     axis that is summed over.
 
     Args:
-        input: A `Scheme`, or a scheme preset's name.
+        input: A `Scheme`, a scheme preset's name, or None to leave this tensor unquantized.
         weight: The same.
         gradient: The same.
         input_rounding: As for `cast`.
@@ -49,39 +49,42 @@ class Recipe:
 
     __module__ = "fp8kit.torch"
 
-    input: Scheme
-    weight: Scheme
-    gradient: Scheme
+    input: Scheme | None
+    weight: Scheme | None
+    gradient: Scheme | None
     input_rounding: Rounding
     weight_rounding: Rounding
     gradient_rounding: Rounding
     history: int
 
     if TYPE_CHECKING:  # hidden at run time, so that the dataclass does not make them fields
-        _schemes: tuple[Scheme, ...]
+        _schemes: tuple[Scheme | None, ...]
         _roundings: tuple[Rounding, ...]
         _key: str  # for `recipe_from_key`; exported programs hold these
 
     def __init__(
         self,
-        input: SchemeLike,
-        weight: SchemeLike,
-        gradient: SchemeLike,
+        input: SchemeLike | None,
+        weight: SchemeLike | None,
+        gradient: SchemeLike | None,
         *,
         input_rounding: Rounding = "nearest_even",
         weight_rounding: Rounding = "nearest_even",
         gradient_rounding: Rounding = "nearest_even",
         history: int = 0,
     ) -> None:
-        schemes = tuple(map(scheme_of, (input, weight, gradient)))
+        schemes = tuple(None if x is None else scheme_of(x) for x in (input, weight, gradient))
+        if not any(schemes):
+            raise ValueError("a recipe must quantize at least one of its three tensors")
         roundings = input_rounding, weight_rounding, gradient_rounding
         if (history := require_integer("history", history)) < 0:
             raise ValueError(f"history must not be negative; got {history}")
         for role, scheme, rounding in zip(ROLES, schemes, roundings, strict=True):
             require_choice(f"{role}_rounding", rounding, ROUNDINGS)
-            _require_usable(role, scheme, history)
+            if scheme:
+                _require_usable(role, scheme, history)
             vars(self).update({role: scheme, f"{role}_rounding": rounding})
-        key = json.dumps([[scheme._key for scheme in schemes], roundings, history])
+        key = json.dumps([[scheme and scheme._key for scheme in schemes], roundings, history])
         vars(self).update(history=history, _schemes=schemes, _roundings=roundings, _key=key)
 
     @staticmethod
@@ -119,7 +122,7 @@ def recipe_from_key(key: str) -> Recipe:
     """The inverse of `Recipe._key`."""
     schemes, roundings, history = json.loads(key)
     options = {f"{role}_rounding": each for role, each in zip(ROLES, roundings, strict=True)}
-    return Recipe(*map(scheme_from_key, schemes), **options, history=history)
+    return Recipe(*(key and scheme_from_key(key) for key in schemes), **options, history=history)
 
 
 def is_stochastic(key: str, role: int) -> bool:

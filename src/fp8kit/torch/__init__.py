@@ -11,25 +11,33 @@ from fp8kit.torch._calibrate import calibrate
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._evaluate import evaluate
 from fp8kit.torch._evaluation.results import Evaluation, LayerCost, SchemeCost, TensorCost
+from fp8kit.torch._export import export
 from fp8kit.torch._loading.load import load
 from fp8kit.torch._training.convert import convert
 from fp8kit.torch._training.linear import Linear
+from fp8kit.torch._training.matmul import matmul
 from fp8kit.torch._training.state import load_scaling_state, scaling_state
 from fp8kit.torch._training.thunder import thunder_executor
+from fp8kit.torch._training.watch import OperandStats, Watch, watch
 
 __all__ = [
     "Calibration",
     "Evaluation",
     "LayerCost",
     "Linear",
+    "OperandStats",
     "Recipe",
     "SchemeCost",
     "TensorCost",
+    "Watch",
     "calibrate",
     "convert",
     "evaluate",
+    "export",
     "load",
     "load_scaling_state",
+    "matmul",
     "scaling_state",
     "thunder_executor",
+    "watch",
 ]

@@ -115,6 +115,18 @@ class Native:
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
         return False
 
+    def quantize_into(
+        self, x: Operand, cast: Cast, random: Random, room: Parts, scale: Array | None
+    ) -> None:
+        """`quantize` for a plain scheme and an x that is not empty, into C-ordered arrays."""
+        host, verb = x.library.host, "quantize"
+        codes, scales = host(room.data.array), host(room.scale)
+        if scale is not None:
+            scales[...], verb = host(scale), "quantize_scaled"
+        convert(
+            verb, host(x.array), x.element, cast, codes, cast.format, random, room.scheme, scales
+        )
+
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         assert x.scheme is not None
         if x.scheme.packed and geometry.packed_axis(x.scheme) != -1:

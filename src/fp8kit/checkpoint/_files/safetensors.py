@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -58,6 +58,7 @@ class FileTensor(NamedTuple):
         rows: If it is a matrix of rows picked from the stored tensor, their numbers.
         transpose_of: If it is the transpose of some columns of a stored matrix, that one's width.
         view: If it is stored in another layout, what reads it. `offset` then counts in the view.
+        memory: If it is in no file, what gives its bytes from one position up to another.
     """
 
     name: str
@@ -70,6 +71,7 @@ class FileTensor(NamedTuple):
     rows: tuple[int, ...] | None = None
     transpose_of: int | None = None
     view: View | None = None
+    memory: Callable[[int, int], RawArray] | None = None
 
     @property
     def size(self) -> int:
@@ -139,6 +141,10 @@ class FileTensor(NamedTuple):
 
     def _read_runs(self, runs: Iterable[tuple[RawArray, int]]) -> None:
         """Fill each array of bytes from its position in the file."""
+        if self.memory:
+            for rest, position in runs:
+                rest[:] = self.memory(position, position + rest.size)
+            return
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             for rest, position in runs:

@@ -16,10 +16,14 @@ _UNSCALABLE = ("embedding", "norm", "router", "Conv1D", "not a Linear")
 
 
 class Wishes(NamedTuple):
-    """The user's patterns for modules to keep wide, and for ones to quantize against custom."""
+    """The user's patterns for modules to keep wide, and for ones to quantize against custom.
+
+    `untrained` names the tensors of a model from memory that were not trained in FP8.
+    """
 
     skip: Sequence[str] = ()
     include: Sequence[str] = ()
+    untrained: Sequence[str] = ()
 
 
 def select(
@@ -37,6 +41,7 @@ def select(
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
+    untrained = set(wishes.untrained)
     for name, tensor in matrices.items():
         role = structure.role_of(tensor, source)
         reason = keeps(source, tensor) if role == "linear" else role
@@ -46,6 +51,8 @@ def select(
                 continue
         elif pattern := skips(name):
             skipped[name] = f"--skip {pattern}"
+        elif name in untrained and name not in included:
+            skipped[name] = "not trained in FP8"
         elif tensor.element not in FLOATS or not tensor.size:
             skipped[name] = f"of type {tensor.element}" if tensor.size else "empty"
         else:

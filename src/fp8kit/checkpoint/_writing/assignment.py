@@ -111,6 +111,17 @@ class Assignment:
         """What `check` would find in the result."""
         return review_result(self.source, self.tensors, self.config)
 
+    def with_scheme(self, scheme: Scheme) -> "Assignment":
+        """The same with this scheme for every layer. It may differ in the type of its scales."""
+        writer, activations = WRITERS[self.choice.dialect], self.choice.activations
+        layers = {
+            name: layer._replace(
+                scheme=scheme, parts=writer.parts(layer.weight, scheme, activations)
+            )
+            for name, layer in self.layers.items()
+        }
+        return replace(self, layers=layers)
+
     def with_cache_scales(self, scales: Mapping[str, float]) -> "Assignment":
         """The same with scales for cached keys and values, by names such as `attn.k_scale`."""
         writer, added = WRITERS[self.choice.dialect], {}

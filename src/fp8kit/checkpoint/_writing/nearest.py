@@ -28,7 +28,9 @@ def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
     if scales == "max" or not (scales or kind_of(scheme) in FP4_KINDS):
         return scheme
     if scheme.block is None:
-        raise CheckpointError("one scale for a whole tensor gains nothing from a search: drop `scales`")
+        raise CheckpointError(
+            "one scale for a whole tensor gains nothing from a search: drop `scales`"
+        )
     return dataclasses.replace(scheme, scale_rule="search")
 
 

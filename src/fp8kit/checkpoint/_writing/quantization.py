@@ -68,6 +68,7 @@ def prepare(
     dialect: Dialect | None = None,
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
+    untrained: Sequence[str] = (),
     activations: Activations = "dynamic",
     rehearse: bool = False,
     force: bool = False,
@@ -84,7 +85,10 @@ def prepare(
     if obstacle := choice.obstacle():
         raise CheckpointError(obstacle)
     wishes = Wishes(
-        *(sorted({each} if isinstance(each, str) else set(each)) for each in (skip, include))
+        *(
+            sorted({each} if isinstance(each, str) else set(each))
+            for each in (skip, include, untrained)
+        )
     )
 
     remedy = "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"

@@ -25,12 +25,14 @@ from fp8kit.torch._threads import on_torch_threads
 _transposed = functools.lru_cache(maxsize=256)(lambda scheme: geometry.permuted(scheme, (1, 0)))
 
 
-class FrozenLinear(ConvertingModule):
-    """Its codes and scales are integer buffers, so that `.to` moves them but never casts them."""
+class FrozenLinear(ConvertingModule, nn.Linear):
+    """Its codes and scales are integer buffers, so that `.to` moves them but never casts them.
+
+    It is an `nn.Linear` so that libraries of adapters, such as peft, know what to wrap.
+    """
 
     codes: Tensor
     scales: Tensor
-    bias: nn.Parameter | None
     _like: Tensor  # empty, in the model's dtype
 
     def __init__(
@@ -40,7 +42,7 @@ class FrozenLinear(ConvertingModule):
         activations: Activations | None,
         dtype: torch.dtype,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # `nn.Linear` would allocate a wide weight
         self.out_features, self.in_features = scaled.shape
         self.scheme, self.activations = scaled.scheme, activations
         self._dtypes = scaled.data.dtype, scaled.scale.dtype
@@ -64,7 +66,7 @@ class FrozenLinear(ConvertingModule):
         return ScaledArray._unchecked(data, scale, self.scheme, whole)
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         """The dequantized weight, for models that read it instead of calling the layer."""
         dtype, device = self._like.dtype, self.codes.device
         meta = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
@@ -80,16 +82,23 @@ class FrozenLinear(ConvertingModule):
             self.scheme = Scheme(self.scheme.format, self.scheme.block, packed=self.scheme.packed)
             self._dtypes, self._prepared = (self._dtypes[0], torch.float32), None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
+        bias = parameters_of(self)["bias"]
+        is_tracked = input.requires_grad or (bias is not None and bias.requires_grad)
+        if is_tracked and torch.is_grad_enabled():
+            y: Tensor = _ThroughFrozen.apply(input, bias, self)  # type: ignore[no-untyped-call]
+            return y
+        return self._output(input, bias)
+
+    def _output(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
-            return self._in_general(x, self.bias)
-        return self._eagerly(x)
+            return self._in_general(x, bias)
+        return self._eagerly(x, bias)
 
     @on_torch_threads
-    def _eagerly(self, x: Tensor) -> Tensor:
+    def _eagerly(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Take the few-rows kernel directly where it fits, without `matmul`'s checks."""
-        bias, tracked = parameters_of(self)["bias"], x.requires_grad and torch.is_grad_enabled()
-        if tracked or self.activations or type(x) is not Tensor:
+        if self.activations or type(x) is not Tensor:
             return self._in_general(x, bias)
         if not x.is_cpu:
             return self._on_a_device(x, bias)
@@ -97,7 +106,7 @@ class FrozenLinear(ConvertingModule):
         if streamer is None or not streamer.takes(x.shape):
             return self._in_general(x, bias)
         wide = x.dtype is torch.float32
-        y = torch.from_numpy(streamer((x if wide else x.float()).numpy()))
+        y = torch.from_numpy(streamer((x if wide else x.float()).detach().numpy()))
         if bias is not None:
             y += bias
         return y if wide else y.to(x.dtype)
@@ -149,3 +158,25 @@ class FrozenLinear(ConvertingModule):
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, {self.scheme}"
+
+
+class _ThroughFrozen(torch.autograd.Function):
+    """Gradients of the input and the bias. It saves nothing, and ignores the input's rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: FrozenLinear) -> Tensor:
+        ctx.layer = layer
+        return layer._output(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a frozen FP8 layer has no second derivative: drop create_graph=True"
+            )
+        of_x = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_x = matmul(gradient, ctx.layer.scaled, dtype=gradient.dtype, accumulator="native")
+        if ctx.needs_input_grad[1]:
+            of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
+        return of_x, of_bias, None

@@ -23,7 +23,7 @@ def load(
     subfolder: str | None = None,
     file: str | None = None,
 ) -> Any:
-    """A transformers model for inference, whose linear weights stay in FP8. Needs `[models]`.
+    """A transformers model whose frozen linear weights stay in FP8. Needs `[models]`.
 
     A tensor that is missing, misshapen or has no place in the model raises `CheckpointError`, and
     so does a scale that is NaN or Inf. NaN in a weight spreads to the outputs, as in any model.

@@ -12,6 +12,10 @@ from fp8kit._backends.libraries.torch_internals import pytree
 
 # Views are lazy too, so that a write through one raises instead of changing a temporary copy.
 _VIEWS = ("alias", "detach", "numpy_T", "permute", "select", "slice", "t", "transpose", "view")
+_FROZEN = (
+    "the weight of a layer from fp8kit.torch.load cannot be changed. To merge an adapter, run "
+    "`fp8kit dequantize` on the checkpoint, load that with transformers, and merge into it"
+)
 
 
 class LazyWeight(Tensor):
@@ -39,6 +43,14 @@ class LazyWeight(Tensor):
         self._meta, self._compute, self._rescale = meta, compute, rescale
         return self
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise TypeError(_FROZEN)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({self._compute()})"
 
@@ -56,7 +68,7 @@ class LazyWeight(Tensor):
             return first
         targets = pytree.tree_leaves(options.get("out", first))
         if torch_internals.is_mutating(op) and any(isinstance(each, cls) for each in targets):
-            raise TypeError("the weight of a layer from fp8kit.torch.load cannot be changed")
+            raise TypeError(_FROZEN)
         arguments, options = pytree.tree_map_only(cls, lambda x: x._compute(), (arguments, options))
         return op(*arguments, **options)
 

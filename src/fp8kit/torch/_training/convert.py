@@ -1,17 +1,23 @@
 """`convert`: turns a model's linear layers into FP8 ones."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 from torch import distributed, nn
+from torch.nn.parameter import is_lazy
 
 from fp8kit._spec import patterns
 from fp8kit._spec.messages import and_more
+from fp8kit._spec.options import require_choice
 from fp8kit._spec.recipe import RecipeLike, recipe_of
+from fp8kit.torch._training import experts, gathering
 from fp8kit.torch._training.history import HistoryGroup
 from fp8kit.torch._training.linear import Linear
+from fp8kit.torch._training.state import set_persistent
 
+Gather = Literal["wide", "fp8"]
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -21,12 +27,15 @@ def convert(
     *,
     skip: str | Iterable[str] = (),
     group: "distributed.ProcessGroup | None" = None,
+    persistent: bool = False,
+    gather: Gather = "wide",
 ) -> _Model:
     """Make each `nn.Linear` an FP8 `Linear`, in place, and return the model.
 
     A layer stays the same object, so its parameters, ties, hooks and `state_dict` keys are kept.
     One that is FP8 already takes the new recipe, with an empty history.
-    A warning names those that cannot be converted.
+    The stacked experts of transformers are converted too. A warning names the layers that cannot
+    be, and another gives the share if much of the model stays wide.
 
     Args:
         model: Call this before `torch.compile`, DDP or `fully_shard`.
@@ -34,6 +43,8 @@ def convert(
         skip: Modules to leave as they are. A glob matches whole parts of a dotted name, as in
             `"lm_head"` and `"layers.*.mlp"`, and `re:` starts a regular expression.
         group: The ranks whose delayed amax values agree. By default, all of them.
+        persistent: Put delayed scaling's histories in `state_dict`, so that a run resumes exactly.
+        gather: With `"fp8"`, FSDP2 gathers a byte for each weight, with the same results.
 
     >>> convert(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)), "rowwise", skip="1")
     Sequential(
@@ -48,8 +59,12 @@ def convert(
     known, skipped = recipe_of(recipe), _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = {name: module for name, module in model.named_modules() if module not in skipped}
     layers = [module for module in modules.values() if _is_plain(module)]
+    stacks = [module for module in modules.values() if experts.is_convertible(module)]
+    require_choice("gather", gather, get_args(Gather))
+    if gather == "fp8":
+        gathering.require_gatherable(known)
     left = ", ".join(_left_out(modules))
-    if not layers:
+    if not (layers or stacks):
         reason = f"; these cannot be: {left}" if left else ""
         raise ValueError(f"the model has no nn.Linear left to convert{reason}")
     if left:
@@ -58,12 +73,20 @@ def convert(
             "you parametrize or shard a layer, and after a lazy one has run; or name them in skip",
             stacklevel=2,
         )
+    if share := _wide_share(modules, {*layers, *stacks}):
+        warnings.warn(share, stacklevel=2)
+    for stack in stacks:
+        experts.convert(stack, known)
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     histories = HistoryGroup(None if group is None else group.group_name)
     for layer in layers:
         if not isinstance(layer, Linear):
             layer.__class__ = Linear
         assert isinstance(layer, Linear)
         layer._set_recipe(known, histories)
+        set_persistent(layer, bool(persistent))
+        if uses[layer.weight] == 1:  # another module needs the values of a tied weight
+            gathering.set_gathering(layer, gather == "fp8")
     # In inference, these two would read their layers' weights and never call the layers.
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer):
@@ -90,6 +113,26 @@ def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
 def _is_plain(module: nn.Module) -> bool:
     return isinstance(module, Linear) or (
         type(module) is nn.Linear and "forward" not in vars(module)
+    )
+
+
+def _wide_share(modules: dict[str, nn.Module], converted: set[nn.Module]) -> str | None:
+    """A warning if over a quarter of the weights stay wide. Embeddings enter no product."""
+    sizes: Counter[str | None] = Counter()
+    for module in modules.values():
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            weights = (
+                p for p in module.parameters(recurse=False) if not is_lazy(p) and p.dim() > 1
+            )
+            kind = None if module in converted else type(module).__name__
+            sizes[kind] += sum(weight.numel() for weight in weights)
+    total, _ = sizes.total(), sizes.pop(None, 0)
+    if sizes.total() <= total / 4:
+        return None
+    kinds = ", ".join(f"{n / total:.0%} in {kind}" for kind, n in sizes.most_common(3) if n)
+    return (
+        f"{sizes.total() / total:.0%} of the model's weights stay wide ({kinds}). "
+        "If that is intended, name those modules in skip"
     )
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fp8kit._backends.libraries.torch import words_of
-from fp8kit._bridges.torch_ops import empty_scaled
 from fp8kit.torch._training import passes
 from fp8kit.torch._training.operands import INPUT, WEIGHT, quantizers
 from fp8kit.torch._training.ops import Op, empty_pair, flattened
@@ -51,11 +50,14 @@ def _(
     save_x: bool,
     save_weight: bool,
 ) -> tuple[Tensor, ...]:
-    keys = [quantizer.by_columns._key for quantizer in quantizers(recipe)]
+    def saved(matrix: Tensor, role: int) -> tuple[Tensor, ...]:
+        made = quantizers(recipe)[role].allocate(matrix, True)
+        return tuple(each.new_empty(each.shape) for each in made)
+
     return (
         x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype),
-        *(empty_scaled(flattened(x), keys[INPUT]) if save_x else empty_pair(x)),
-        *(empty_scaled(weight, keys[WEIGHT]) if save_weight else empty_pair(x)),
+        *(saved(flattened(x), INPUT) if save_x else empty_pair(x)),
+        *(saved(weight, WEIGHT) if save_weight else empty_pair(x)),
         x.new_empty(0) if peaks is None else x.new_empty(2, dtype=torch.float32),
     )
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
+from fp8kit.torch._training import tensor_parallel
 from fp8kit.torch._training.history import History, HistoryGroup
 from fp8kit.torch._training.product import scaled_product
 
@@ -23,6 +24,7 @@ class Linear(nn.Linear):
     """
 
     __module__ = "fp8kit.torch"
+    _persistent: bool | None = None  # None until `state_dict` has hooks for the history
 
     def __init__(
         self,
@@ -51,15 +53,18 @@ class Linear(nn.Linear):
             self._history.follow(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        return scaled_product(
-            input,
-            self.weight,
-            self.bias,
-            self._recipe,
-            self._history,
-            training=self.training,
-            sharded=torch_internals.is_sharded(self),
-        )
+        if tensor_parallel.is_distributed(weight := self.weight):
+            return tensor_parallel.linear(input, weight, self.bias, self._product)
+        return self._product(input, weight, self.bias)
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        options = {"training": self.training, "sharded": torch_internals.is_sharded(self)}
+        return scaled_product(x, weight, bias, self._recipe, self._history, **options)
+
+    @property
+    def amax_history(self) -> Tensor | None:
+        """What delayed scaling remembers, as in `scaling_state`."""
+        return self._history.amax if self._history else None
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._recipe._label()}"

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fp8kit._backends.choose import backend_for
+from fp8kit._backends.libraries import adopt
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
+from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import NO_RANDOM, Backend, BothWays, Delay, Operand, Parts, Random
 from fp8kit._ops.arguments import storage_of
 from fp8kit._spec import geometry
@@ -17,6 +19,7 @@ from fp8kit._spec.recipe import recipe_from_key
 from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type, unpacked_scheme
 
 INPUT, WEIGHT, GRADIENT = range(3)
+Ways = tuple[Parts | None, Parts | None]  # room by rows, and by columns
 
 
 class Quantizer(NamedTuple):
@@ -63,9 +66,9 @@ class Quantizer(NamedTuple):
             return x.new_empty((outer, (depth + 3) // 4 * 4), dtype=self.dtypes[1])[:, :depth]
         return x.new_empty(grid, dtype=self.dtypes[1])
 
-    def fill(self, x: Operand, seed: Tensor | None, target: BothWays) -> None:
+    def fill(self, x: Operand, seed: Tensor | None, ways: Ways, delay: Delay | None) -> None:
         """Quantize a matrix into room from `allocate`."""
-        backend = backend_for(x)
+        backend, target = backend_for(x), BothWays(self.by_rows, *ways, delay)
         random = NO_RANDOM if seed is None else Random(TORCH.held_seed(seed, x.array))
         if self.chosen == self.by_rows and backend.quantize_both(x, self.cast, random, target):
             return
@@ -73,6 +76,9 @@ class Quantizer(NamedTuple):
         for way, axes in (target.rows, (0, 1)), (target.columns, (1, 0)):
             if way is not None:
                 scheme = geometry.permuted(self.chosen, axes)
+                if backend is NATIVE and self.chosen == self.by_rows and x.array.numel():
+                    NATIVE.quantize_into(x, self.cast, random, way, scale)
+                    continue
                 made = backend.plain(
                     backend.quantize(x, scheme, self.cast, random, self.storage, scale)
                 )
@@ -81,7 +87,7 @@ class Quantizer(NamedTuple):
 
     def _delayed_scale(self, backend: Backend, x: Tensor, delay: Delay) -> Tensor:
         """Inf or NaN in x must give a NaN scale, since the format may have neither."""
-        amax = delay.amax.copy_(x.detach().abs().amax() if x.numel() else x.new_zeros(()))
+        amax = delay.amax.copy_(amax_of(x))
         basis = Operand((delay.peak.where(delay.peak > 0, amax) + amax * 0)[None], "float32", TORCH)
         scale: Tensor = backend.quantize(
             basis, self.by_rows, self.cast, NO_RANDOM, self.storage, None
@@ -89,8 +95,36 @@ class Quantizer(NamedTuple):
         return scale
 
 
+class Unquantized:
+    """The `Quantizer` for None in a recipe. It copies, since an op cannot return its input."""
+
+    def is_shared(self, x: Tensor) -> bool:
+        return True
+
+    def parts(self, data: Tensor, scale: Tensor, by_columns: bool) -> Parts:
+        return Parts(adopt(data))
+
+    def allocate(self, x: Tensor, by_columns: bool) -> tuple[Tensor, Tensor]:
+        return x.new_empty(x.shape), x.new_empty(0, 0)
+
+    def fill(self, x: Operand, seed: Tensor | None, ways: Ways, delay: Delay | None) -> None:
+        for way in filter(None, ways):
+            way.data.array.copy_(x.array.detach())
+        if delay:
+            delay.amax.zero_()
+
+
+def amax_of(x: Tensor) -> Tensor:
+    """The largest magnitude as a float32 number, which is 0 if x is empty."""
+    if not x.numel():
+        return x.new_zeros((), dtype=torch.float32)
+    # torch has no arithmetic on FP8, and a frozen weight may be that.
+    low, high = (x.detach().float() if x.element_size() == 1 else x.detach()).aminmax()
+    return torch.maximum(-low, high).float()
+
+
 @functools.lru_cache(maxsize=256)
-def quantizers(recipe: str) -> tuple[Quantizer, ...]:
+def quantizers(recipe: str) -> tuple[Quantizer | Unquantized, ...]:
     """Those of the input, the weight and the gradient, for a recipe's key."""
     known = recipe_from_key(recipe)
     return tuple(
@@ -102,5 +136,7 @@ def quantizers(recipe: str) -> tuple[Quantizer, ...]:
             storage := storage_of(scheme.format, TORCH),
             (dtype_for(storage), dtype_for(scale_type(held).element)),
         )
+        if scheme
+        else Unquantized()
         for scheme, rounding in zip(known._schemes, known._roundings, strict=True)
     )

@@ -14,10 +14,17 @@ from torch import Tensor
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, torch_internals
-from fp8kit._backends.protocol import BothWays, Delay, Parts
+from fp8kit._backends.protocol import Delay, Parts
 from fp8kit.torch._threads import on_torch_threads
 from fp8kit.torch._training import history
-from fp8kit.torch._training.operands import GRADIENT, INPUT, WEIGHT, Quantizer, quantizers
+from fp8kit.torch._training.operands import (
+    GRADIENT,
+    INPUT,
+    WEIGHT,
+    Quantizer,
+    Unquantized,
+    quantizers,
+)
 
 # Each product's two roles, and for each whether the sum runs over its first axis.
 OUTPUT, OF_INPUT, OF_WEIGHT = range(3)
@@ -78,7 +85,7 @@ def quantize_operand(
         delay = Delay(peak, history.is_filled(handle, peaks, role), amax)
     ways = rows and quantizer.parts(*rows, False), columns and quantizer.parts(*columns, True)
     seed = None if seeds is None else seeds[role]
-    quantizer.fill(matrix, seed, BothWays(quantizer.by_rows, *ways, delay))
+    quantizer.fill(matrix, seed, ways, delay)
     if handle is not None and role == INPUT:
         history.join_outer_pass(handle)
     elif handle is not None and role == GRADIENT:
@@ -96,7 +103,11 @@ def _(
 
 
 def _room(
-    x: Tensor, quantizer: Quantizer, by_rows: bool, by_columns: bool, peaks: Tensor | None
+    x: Tensor,
+    quantizer: Quantizer | Unquantized,
+    by_rows: bool,
+    by_columns: bool,
+    peaks: Tensor | None,
 ) -> tuple[tuple[Tensor, Tensor] | None, tuple[Tensor, Tensor] | None, Tensor]:
     by_columns = by_columns and not (by_rows and quantizer.is_shared(x))
     return (
@@ -142,7 +153,11 @@ def _(a: Tensor, *others: Any) -> Tensor:
 
 
 def _factor(
-    quantizer: Quantizer, data: Tensor, scale: Tensor, by_columns: bool, transposed: bool
+    quantizer: Quantizer | Unquantized,
+    data: Tensor,
+    scale: Tensor,
+    by_columns: bool,
+    transposed: bool,
 ) -> Parts:
     if transposed:
         return quantizer.parts(data.T, scale.T, not by_columns)

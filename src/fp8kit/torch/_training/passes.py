@@ -71,7 +71,7 @@ def backward_pass(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, the weight and the bias. The last is at least float32.
 
-    Each of the first two is given if the other operand was saved. A weight without scales has yet
+    Each of the first two is given if the other operand was saved. One without scales has yet
     to be quantized.
     """
     x, x_scale, weight, weight_scale, seeds, peaks, handle, *amax = saved
@@ -89,6 +89,8 @@ def backward_pass(
         )
         of_x = ops.multiply_operands(*factors, None, recipe, ops.OF_INPUT, shape, x_dtype)
     if x is not None:
+        if x_scale is None:
+            x, x_scale = _quantize(x, recipe, INPUT, False, True, state).columns
         factors, shape = (*gradients.columns, x, x_scale), (gradient.shape[-1], x.shape[1])
         of_weight = ops.multiply_operands(
             *factors, None, recipe, ops.OF_WEIGHT, shape, weight_dtype

@@ -9,6 +9,7 @@ from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit.torch._training import exported
 from fp8kit.torch._training.history import History, refuse_capture
+from fp8kit.torch._training.operands import amax_of
 from fp8kit.torch._training.passes import State, backward_pass, forward_pass
 
 
@@ -35,28 +36,38 @@ def scaled_product(
         raise RuntimeError(f"the input must have shape (..., {weight.shape[-1]}); got {found}")
     if x.device != weight.device:
         raise RuntimeError(f"the input is on {x.device} and the weight on {weight.device}")
-    seeds = peaks = handle = None
-    # The backward pass's seed is drawn here too, where checkpointing restores the generator.
-    if "stochastic" in recipe._roundings:
-        seeds = torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
+    seeds, peaks, handle = draw_seeds(recipe, x), None, None
     if history is not None:
         if x.is_cuda and not torch.compiler.is_compiling():
             refuse_capture(x)
             history.follow(x)
-        peaks, handle = history.peaks, history.handle if training else None
+        peaks, handle = (
+            (history.peaks, history.handle) if training else (covering(history, x, weight), None)
+        )
     return with_autograd(x, weight, bias, (seeds, peaks, handle), recipe._key, sharded)
+
+
+def draw_seeds(recipe: Recipe, x: Tensor) -> Tensor | None:
+    """A seed for each role. The gradient's is drawn now too, so that checkpointing repeats it."""
+    if "stochastic" not in recipe._roundings:
+        return None
+    return torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
+
+
+def covering(history: History, x: Tensor, weight: Tensor) -> Tensor:
+    """The peaks for evaluation. It never corrects a history, so one must not clip anything."""
+    if x.is_meta:
+        return history.peaks
+    amax = torch.stack([amax_of(x), amax_of(weight)]).nan_to_num(0, 0)
+    peaks = history.peaks[:2].to(x.device)
+    return torch.cat([torch.maximum(peaks, amax), amax.new_zeros(1)])  # 0 asks for its own amax
 
 
 def with_autograd(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: State, recipe: str, sharded: bool
 ) -> Tensor:
     """The two passes, joined by torch's autograd. Thunder's executor replaces this function."""
-    if torch_internals.in_func_transform():
-        raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
-    device, autocast = x.device.type, None
-    if device != "meta" and torch.is_autocast_enabled(device):
-        autocast = torch.get_autocast_dtype(device)
-    dtype = output_dtype(x.dtype, weight.dtype, autocast)
+    dtype = result_dtype(x, weight)
     if torch.compiler.is_exporting():
         whole: Tensor = exported.linear(x, weight, bias, recipe, *state, dtype, False, False)[0]
         return whole
@@ -67,6 +78,16 @@ def with_autograd(
     settings = recipe, dtype, *wanted, sharded
     output: Tensor = _Product.apply(x, weight, bias, *state, settings)  # type: ignore[no-untyped-call]
     return output
+
+
+def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """`output_dtype` under the present autocast. It raises where no product can run."""
+    if torch_internals.in_func_transform():
+        raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
+    device, autocast = x.device.type, None
+    if device != "meta" and torch.is_autocast_enabled(device):
+        autocast = torch.get_autocast_dtype(device)
+    return output_dtype(x.dtype, weight.dtype, autocast)
 
 
 def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Saves and restores what delayed scaling has learnt, which `state_dict` leaves out."""
+"""Saves and restores what delayed scaling has learnt, in `state_dict` or beside it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,9 @@ from fp8kit.torch._training.history import History
 from fp8kit.torch._training.linear import Linear
 
 _VERSION = 1
+_KEY = (
+    "amax_history"  # in `state_dict`. Distributed checkpoints look for an attribute of this name.
+)
 
 
 def scaling_state(model: nn.Module) -> dict[str, Any]:
@@ -49,14 +52,42 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         if names:
             raise ValueError(f"{problem} {and_more([*map(repr, sorted(names))])}")
     for name, history in histories.items():
-        values, shape = amax[name], tuple(history.amax.shape)
-        if not isinstance(values, torch.Tensor) or values.shape != shape:
-            found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values)
-            raise ValueError(f"the history of {name!r} must be a {shape} tensor; got {found}")
-        if not (values.float().isfinite() & (values >= 0)).all():
-            raise ValueError(f"the history of {name!r} holds a negative value, Inf or NaN")
+        _require_history(name, amax[name], history)
     for name, history in histories.items():
         history.restore(amax[name], history.amax.device)
+
+
+def set_persistent(layer: Linear, persistent: bool) -> None:
+    """Choose whether a layer's `state_dict` holds its history."""
+    if layer._persistent is None and persistent:
+        layer.register_state_dict_post_hook(_save_history)
+        layer.register_load_state_dict_pre_hook(_load_history)
+    if layer._persistent is not None or persistent:
+        layer._persistent = persistent
+
+
+# Pickled models name these two hooks.
+def _save_history(layer: Linear, state: dict[str, Any], prefix: str, _: object) -> None:
+    if layer._persistent and layer._history:
+        state[prefix + _KEY] = layer._history.amax.clone()
+
+
+def _load_history(layer: Linear, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Weights that come without a history empty the old one, which would not fit them."""
+    history, key = layer._history, prefix + _KEY
+    if layer._persistent and history and (key in state or f"{prefix}weight" in state):
+        values = state.pop(key, torch.zeros_like(history.amax))
+        _require_history(prefix[:-1], values, history)
+        history.restore(values, history.amax.device)
+
+
+def _require_history(name: str, values: object, history: History) -> None:
+    shape = tuple(history.amax.shape)
+    if not isinstance(values, torch.Tensor) or values.shape != shape:
+        found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values)
+        raise ValueError(f"the history of {name!r} must be a {shape} tensor; got {found}")
+    if not (values.float().isfinite() & (values >= 0)).all():
+        raise ValueError(f"the history of {name!r} holds a negative value, Inf or NaN")
 
 
 def _histories(module: nn.Module) -> dict[str, History]:

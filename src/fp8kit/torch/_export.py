@@ -1,0 +1,178 @@
+"""`export`: a model that was trained in FP8, as a checkpoint with its layers' own codes."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from torch import nn
+
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import dequantize, quantize
+from fp8kit._spec.messages import and_more
+from fp8kit._spec.recipe import Recipe
+from fp8kit._spec.scheme import Scheme, unpacked_scheme
+from fp8kit.checkpoint import CheckpointError, Finding, Summary
+from fp8kit.checkpoint._files import PathLike
+from fp8kit.checkpoint._writing.assignment import AssignedLayer
+from fp8kit.checkpoint._writing.nearest import not_finite
+from fp8kit.checkpoint._writing.producer import Produced
+from fp8kit.checkpoint._writing.quantization import Dialect, Prepared, SchemeName, prepare
+from fp8kit.torch._memory_source import memory_source
+from fp8kit.torch._training import experts
+from fp8kit.torch._training.linear import Linear
+from fp8kit.torch._training.operands import WEIGHT
+
+_SURVIVING = "Train with 'blockwise' or 'mxfp8', whose codes and scales loaders keep"
+
+
+def export(
+    model: nn.Module,
+    out: PathLike,
+    *,
+    dialect: Dialect | None = None,
+    skip: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    weights_only: bool = False,
+    rehearse: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Summary:
+    """Write a converted model with the very codes and scales that its layers use in evaluation.
+
+    Layers that were not converted stay wide. So do those that `checkpoint.quantize` would keep,
+    such as the output head, and a warning names them. The options are that function's. A tokenizer
+    is no part of a model, so save it to `out` afterwards.
+
+    >>> export(nn.Linear(2, 2), "unused")
+    Traceback (most recent call last):
+    ValueError: the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files
+    """
+    recipe, peaks = _trained(model)
+    assert recipe.weight is not None
+    kind = _kind(recipe.weight)
+    with tempfile.TemporaryDirectory() as folder:
+        source, places = memory_source(model, Path(folder))
+        trained = {name: peaks[place] for name, place in places.items() if place in peaks}
+        prepared = prepare(
+            source,
+            out,
+            scheme=kind,
+            dialect=dialect or _usual_dialect(kind, Path(out), weights_only or not recipe.input),
+            skip=skip,
+            include=include,
+            untrained=sorted(places.keys() - trained.keys()),
+            activations="none" if weights_only or not recipe.input else "dynamic",
+            rehearse=rehearse,
+            force=force,
+        )
+        assignment = prepared.assignment.with_scheme(unpacked_scheme(recipe.weight))
+        producer = _OwnCodes(recipe.weight_rounding, trained)
+        findings = [*dict.fromkeys([*prepared.findings, *assignment.review()])]
+        findings += _fused_layers(assignment.layers, force)
+        if left := sorted(trained.keys() & assignment.skipped.keys()):
+            cause = f"it was trained in FP8, and is stored wide ({assignment.skipped[left[0]]})"
+            remedy = "Name it in `convert`'s skip, so that training sees what is served"
+            findings += [Finding("stored-wide", name, cause, remedy, "warning") for name in left]
+        findings = [
+            dataclasses.replace(f, remedy=f"{f.remedy}. {_SURVIVING}")
+            if f.code == "rounded-scale"
+            else f
+            for f in findings
+        ]
+        summary = Prepared(assignment, findings, prepared.out).write(
+            producer, dry_run=dry_run, overwrite=overwrite, progress=progress
+        )
+    return dataclasses.replace(summary, source_bytes=sum(t.nbytes for t in source.tensors.values()))
+
+
+def _trained(model: nn.Module) -> tuple[Recipe, dict[str, float]]:
+    """The recipe, and each FP8 weight's delayed amax or 0, by its name in `state_dict`."""
+    recipes, peaks = [], {}
+    for name, module in model.named_modules():
+        prefix = f"{name}." if name else ""
+        if isinstance(module, Linear) and module.recipe.weight:
+            recipes.append(module.recipe)
+            peaks[f"{prefix}weight"] = (
+                float(module._history.peaks[WEIGHT]) if module._history else 0.0
+            )
+        elif (recipe := experts.recipe_in(module)) and recipe.weight:
+            recipes.append(recipe)
+            peaks |= {prefix + stack: 0.0 for stack, p in module.named_parameters() if p.dim() == 3}
+    if not recipes:
+        raise ValueError(
+            "the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files"
+        )
+    if len({(each.weight, each.weight_rounding, each.input is None) for each in recipes}) > 1:
+        raise ValueError("a checkpoint declares one scheme, and the layers' recipes differ")
+    if recipes[0].weight_rounding == "stochastic":
+        raise ValueError("weights that round stochastically have no codes of their own to export")
+    return recipes[0], peaks
+
+
+def _kind(scheme: Scheme) -> SchemeName:
+    kinds: tuple[SchemeName, ...] = get_args(SchemeName)
+    for kind in kinds:
+        if unpacked_scheme(Scheme.of(kind)) == unpacked_scheme(scheme):
+            return kind
+    raise CheckpointError(f"loaders take the weights of {', '.join(kinds)}; got {scheme!r}")
+
+
+def _usual_dialect(kind: str, out: Path, weights_only: bool) -> Dialect | None:
+    """The fp8 dialect keeps float32 scales whatever the model's type."""
+    fits = kind in ("tensor", "block") and not (weights_only or out.suffix == ".safetensors")
+    return "fp8" if fits else None
+
+
+def _fused_layers(layers: Mapping[str, AssignedLayer], force: bool) -> list[Finding]:
+    """Training gives each layer its own scale, and servers want one for the layers they join."""
+    fused = [
+        name
+        for name, layer in layers.items()
+        if layer.scheme.block is None or layer.scheme.tensor_scale
+        if len(layer.peers) > 1 and not _is_one_expert(layer)
+    ]
+    if fused and layers[fused[0]].scheme.tensor_scale and not force:
+        raise CheckpointError(
+            f"vLLM needs one tensor scale for layers that it fuses, and {and_more(fused)} has its "
+            "own: train with 'mxfp4' weights, or pass `force=True` for transformers alone"
+        )
+    cause = "vLLM and SGLang fuse it with other layers, and then change its values to fit one scale"
+    return [Finding("rounded-again", name, cause, _SURVIVING, "warning") for name in fused]
+
+
+def _is_one_expert(layer: AssignedLayer) -> bool:
+    """An expert's gate and up matrices are stored apart, and were trained as one."""
+    return ".experts." in layer.weight.name
+
+
+class _OwnCodes(NamedTuple):
+    """Quantizes as the layers do. `peaks` has each weight's delayed amax, or 0."""
+
+    rounding: Any
+    peaks: Mapping[str, float]
+    name: str = "trained"
+
+    def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
+        yield lambda: self._quantize(layer)
+
+    def _quantize(self, layer: AssignedLayer) -> Produced:
+        weight, scheme, shared = layer.read(), layer.scheme, {}
+        if not np.isfinite(weight).all():
+            raise not_finite(layer.weight)
+        if scheme.block is None or scheme.tensor_scale:
+            together = layer.peers if _is_one_expert(layer) else (layer.weight,)
+            amax = max(np.abs(layer._replace(weight=each).read()).max() for each in together)
+            top = quantize(np.float32([max(amax, self.peaks.get(layer.weight.name, 0))]), scheme)
+            shared = (
+                {"tensor_scale": top.tensor_scale} if scheme.tensor_scale else {"scale": top.scale}
+            )
+        scaled: ScaledArray = quantize(weight, scheme, rounding=self.rounding, **shared)
+        error, norm = (
+            float(np.square(x, dtype=float).sum()) for x in (dequantize(scaled) - weight, weight)
+        )
+        return Produced(scaled, squares=(error, norm))

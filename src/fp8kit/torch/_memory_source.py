@@ -1,0 +1,75 @@
+"""A model in memory, seen as the checkpoint that saving it would give."""
+
+import copy
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8kit._backends.libraries import adopt
+from fp8kit.checkpoint import save
+from fp8kit.checkpoint._files import FileTensor, RawArray, Source, load
+from fp8kit.checkpoint._model.experts import unstack
+from fp8kit.torch._training import tensor_parallel
+
+
+def memory_source(model: Any, folder: Path) -> tuple[Source, dict[str, str]]:
+    """The source, and for each of its tensors the name in `state_dict` of the one it comes from.
+
+    `folder` receives the model's configuration, beside a file of weights that is empty.
+    """
+    state = model.state_dict()
+    state = {name: x for name, x in state.items() if not name.endswith(".amax_history")}
+    if any(tensor_parallel.is_distributed(x) or x.is_meta for x in state.values()):
+        raise TypeError("the model's weights are not all here: load a full state_dict into a copy")
+    if any(hasattr(module, "peft_config") for module in model.modules()):
+        raise TypeError("the model has adapters: merge them first, or save them with peft")
+    places = {name: name for name in state}
+    if hasattr(model, "save_pretrained") and hasattr(model, "all_tied_weights_keys"):
+        state, places = _as_transformers_saves(model, state, folder)
+    save(file := folder / "model.safetensors", {})
+    tensors = {
+        name: FileTensor(
+            name,
+            adopt(x).element,
+            tuple(x.shape),
+            x.nbytes,
+            file,
+            memory=functools.partial(_bytes, x),
+        )
+        for name, each in state.items()
+        for x in [each.contiguous()]
+    }
+    source = dataclasses.replace(load(folder), tensors=tensors)
+    origins = {tensor.memory: places[name] for name, tensor in tensors.items()}
+    forms = source, unstack(source), unstack(source, "any")  # the writer may split more stacks
+    return source, {name: origins[t.memory] for form in forms for name, t in form.tensors.items()}
+
+
+def _as_transformers_saves(
+    model: Any, state: dict[str, Tensor], folder: Path
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    state = remove_tied_weights_from_state_dict(state, model)
+    stored = revert_weight_conversion(model, state)
+    # A matrix that is only renamed keeps its memory. Stacks are split, so each is traced by itself.
+    by_memory = {(x.data_ptr(), x.shape): name for name, x in state.items()}
+    places = {name: by_memory.get((x.data_ptr(), x.shape), "") for name, x in stored.items()}
+    for name, stack in state.items():
+        if stack.dim() == 3 and ".experts." in name:
+            places |= dict.fromkeys(revert_weight_conversion(model, {name: stack.to("meta")}), name)
+    return stored, places
+
+
+def _bytes(x: Tensor, start: int, end: int) -> RawArray:
+    return x.reshape(-1).view(torch.uint8)[start:end].cpu().numpy()

@@ -1,0 +1,81 @@
+"""The stacked experts of transformers, trained through the grouped product.
+
+Pickled models name `forward`, so this module must stay.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8kit._spec.recipe import Recipe
+from fp8kit.torch._training import tensor_parallel
+from fp8kit.torch._training.matmul import matmul
+
+# Sees a stack's name, its input and weights as `matmul` takes them, the offsets and the output.
+Observer = Callable[[str, Tensor, Tensor, Tensor, Tensor], None]
+
+
+def is_convertible(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts, and keeps its weights in stacks."""
+    return (
+        hasattr(module, "_apply_gate")
+        and hasattr(module, "is_transposed")
+        and isinstance(getattr(module, "down_proj", None), nn.Parameter)
+        and ("forward" not in vars(module) or recipe_in(module) is not None)
+    )
+
+
+def convert(module: nn.Module, recipe: Recipe) -> None:
+    """An expert's tokens change at every step, so its scales are never delayed."""
+    vars(module)["forward"] = functools.partial(
+        forward, module, dataclasses.replace(recipe, history=0)
+    )
+
+
+def recipe_in(module: nn.Module) -> Recipe | None:
+    """The recipe of a module of experts, if it has been converted."""
+    own = vars(module).get("forward")
+    return own.args[1] if isinstance(own, functools.partial) and own.func is forward else None
+
+
+def forward(
+    module: Any,
+    recipe: Recipe,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    observer: Observer | None = None,
+) -> Tensor:
+    """What the module's own `forward` computes, with each expert's products in FP8."""
+    if tensor_parallel.is_distributed(module.down_proj) or getattr(
+        module, "_is_expert_parallel", False
+    ):
+        raise TypeError(
+            "FP8 experts cannot be split among ranks, except by FSDP2: name them in skip"
+        )
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    numbers = torch.arange(module.down_proj.shape[0], device=chosen.device)
+    offsets = torch.searchsorted(chosen, numbers, right=True)
+
+    def project(name: str, x: Tensor) -> Tensor:
+        stack = getattr(module, name)
+        weights = stack if module.is_transposed else stack.mT
+        y = matmul(x, weights, recipe, offsets=offsets)
+        if observer:
+            observer(name, x, weights, offsets, y)
+        return y + getattr(module, f"{name}_bias")[chosen].to(y.dtype) if module.has_bias else y
+
+    x = hidden_states[order // top_k_index.shape[-1]]
+    if module.has_gate:
+        y = project("down_proj", module._apply_gate(project("gate_up_proj", x)))
+    else:
+        y = project("down_proj", module.act_fn(project("up_proj", x)))
+    if getattr(module, "has_post_expert_norm", False):
+        y = module._apply_post_expert_norm(y, chosen)
+    by_token = y[order.argsort()].unflatten(0, top_k_index.shape)
+    return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)

@@ -1,0 +1,169 @@
+"""Has FSDP2 gather a weight as codes. Pickled models name `Gathered`, so this module must stay.
+
+The ranks agree on each block's largest magnitude, and each quantizes its own rows. After the
+gather the weight is widened again, with each block's largest element restored. The layer then
+quantizes it as usual, and finds the same scales and codes as it would in the original.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributed, nn
+
+from fp8kit._backends.libraries import torch_internals
+from fp8kit._backends.libraries.torch_internals import pytree
+from fp8kit._ops.casts import decode, encode
+from fp8kit._ops.scaling import quantize
+from fp8kit._spec import geometry
+from fp8kit._spec.recipe import Recipe
+from fp8kit._spec.scheme import Scheme, is_plain
+from fp8kit.torch._training import tensor_parallel
+from fp8kit.torch._training.operands import WEIGHT
+
+# The ops by which torch copies, moves and shards a parameter. Their results stay `Gathered`.
+_KEPT = {"_pin_memory", "_to_copy", "alias", "as_strided", "clone", "detach", "empty_like"}
+_KEPT |= {"new_empty", "new_zeros", "slice", "split", "view"}
+
+
+def require_gatherable(recipe: Recipe) -> None:
+    """Raise unless one copy of a weight's codes serves both of its products."""
+    scheme = recipe.weight
+    is_square = scheme and is_plain(scheme) and scheme == geometry.permuted(scheme, (1, 0))
+    if not (is_square and recipe.weight_rounding in ("nearest_even", "nearest_away")):
+        raise ValueError(
+            "gather='fp8' needs weights that are rounded to nearest, with one scale or in square "
+            "blocks, as in 'current', 'delayed' and 'blockwise'. Others would be gathered twice"
+        )
+
+
+def set_gathering(layer: nn.Linear, as_codes: bool) -> None:
+    """Mark a layer's weight, or unmark it. The parameter stays the same object."""
+    weight = layer.weight
+    if as_codes == isinstance(weight, Gathered):
+        return
+    if tensor_parallel.is_distributed(weight):
+        raise ValueError("gather='fp8' must be chosen before the model is sharded")
+    inner = weight.inner if isinstance(weight, Gathered) else Gathered(weight.detach())
+    torch.utils.swap_tensors(weight, nn.Parameter(inner, weight.requires_grad))
+    if as_codes:
+        layer.register_state_dict_post_hook(_save_plain)
+
+
+def _save_plain(layer: nn.Linear, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Keep `state_dict` free of the wrapper, with the same memory."""
+    weight = state[key := f"{prefix}weight"]
+    if isinstance(weight, Gathered):
+        state[key] = weight.inner
+    elif tensor_parallel.is_distributed(weight) and isinstance(
+        local := weight.to_local(), Gathered
+    ):
+        layout = {"shape": weight.shape, "stride": weight.stride()}
+        state[key] = weight.from_local(local.inner, weight.device_mesh, weight.placements, **layout)
+
+
+class Gathered(Tensor):
+    """A wide weight like any other, with the two methods that FSDP2 looks for."""
+
+    inner: Tensor
+    __torch_function__ = torch_internals.no_torch_function
+
+    def __new__(cls, inner: Tensor) -> Self:
+        place = {"dtype": inner.dtype, "device": inner.device}
+        self = torch_internals.tensor_without_storage(
+            cls, inner.shape, inner.stride(), inner.storage_offset(), **place
+        )
+        self.inner = inner
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Gathered({self.inner})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], *_: object) -> "Gathered":
+        return Gathered(parts["inner"])
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: object, arguments: Any = (), options: Any = None
+    ) -> Any:
+        plain, settings = pytree.tree_map_only(cls, lambda x: x.inner, (arguments, options or {}))
+        result = op(*plain, **settings)
+        return (
+            pytree.tree_map_only(Tensor, cls, result)
+            if op.overloadpacket.__name__ in _KEPT
+            else result
+        )
+
+    @torch.no_grad()
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: Sequence[int], strides: object, layer: Any, policy: Any
+    ) -> tuple[tuple[Tensor], Any]:
+        """This rank's codes, padded to an even share of the rows, and all blocks' scales."""
+        if self.shape[1] != shape[1]:
+            raise ValueError("gather='fp8' needs weights that are sharded by rows")
+        scheme, share = layer.recipe.weight, -(-shape[0] // mesh.size())
+        first = mesh.get_local_rank() * share
+        count = max(0, min(share, shape[0] - first))
+        x = self.inner[:count].to(policy.param_dtype or self.dtype).float()
+        block = geometry.block_shape(scheme, tuple(shape))
+        amax = _block_maxima(x, first, shape[0], block)
+        distributed.all_reduce(amax, distributed.ReduceOp.MAX, mesh.get_group())
+        basis = amax
+        if layer._history:
+            peak = layer._history.peaks[WEIGHT].to(x.device)
+            basis = peak.where(peak > 0, amax) + amax * 0 if layer.training else peak.maximum(amax)
+        each = Scheme(
+            scheme.format, (1, 1), scale_format=scheme.scale_format, scale_rule=scheme.scale_rule
+        )
+        scale = quantize(basis, each).scale.float()
+        quotients = (x / _expanded(scale, first, x.shape, block)).nan_to_num(0)
+        codes = x.new_zeros(share, shape[1], dtype=torch.uint8)
+        codes[:count] = encode(
+            quotients, scheme.format, rounding=layer.recipe.weight_rounding, overflow="saturate"
+        )
+        return (codes,), (scheme.format, shape, block, scale, amax)
+
+    @torch.no_grad()
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], facts: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        """The whole weight, wide again."""
+        format, shape, block, scale, amax = facts
+        elements = decode(gathered[0][: shape[0]], format)
+        largest = _block_maxima(elements, 0, shape[0], block)
+        scale, amax, largest = (_expanded(x, 0, shape, block) for x in (scale, amax, largest))
+        weight = torch.where(elements.abs() == largest, amax.copysign(elements), elements * scale)
+        if out is None:
+            return (weight := weight.to(dtype)), (weight,)
+        # Autograd has saved `out`, and must not see it change.
+        return (out.to_local() if tensor_parallel.is_distributed(out) else out).data.copy_(weight)
+
+
+def _block_maxima(rows: Tensor, first: int, height: int, block: Sequence[int]) -> Tensor:
+    """The amax that a run of a matrix's rows gives each of its blocks. NaN counts as Inf."""
+    sizes = nn.functional.pad(rows.abs(), (0, -rows.shape[1] % block[1]))
+    along = (
+        sizes.unflatten(1, (sizes.shape[1] // block[1], block[1]))
+        .amax(2)
+        .nan_to_num(math.inf, math.inf)
+    )
+    bands = _bands(first, len(rows), block[0], rows)[:, None].expand_as(along)
+    return along.new_zeros(-(-height // block[0]), along.shape[1]).scatter_reduce(
+        0, bands, along, "amax"
+    )
+
+
+def _expanded(grid: Tensor, first: int, shape: Sequence[int], block: Sequence[int]) -> Tensor:
+    """A value for each block, spread so as to broadcast over a run of rows."""
+    if grid.numel() == 1:
+        return grid
+    return grid[_bands(first, shape[0], block[0], grid)][:, _bands(0, shape[1], block[1], grid)]
+
+
+def _bands(first: int, count: int, size: int, like: Tensor) -> Tensor:
+    return torch.arange(first, first + count, device=like.device) // size

@@ -1,0 +1,50 @@
+"""One of four ranks that split layers: `python -m support.split_ranks RANK FOLDER`."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
+
+from fp8kit.torch import convert
+
+from support.ranks import GATHERABLE
+from support.training import PRESETS, normal, step
+
+
+def wide_mlp(recipe, **options):
+    """Half of its hidden layer is whole blocks."""
+    torch.manual_seed(0)
+    return convert(
+        nn.Sequential(nn.Linear(42, 256), nn.Tanh(), nn.Linear(256, 42)), recipe, **options
+    )
+
+
+def tokens():
+    return normal(2, 20, 42)
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    store, patience = f"file://{folder}/store", timedelta(seconds=120)
+    distributed.init_process_group("gloo", store, patience, world_size=4, rank=rank)
+    mesh = distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    plan, results = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}, {}
+    for recipe in PRESETS:
+        for gather in (None, "wide", *["fp8"] * (recipe in GATHERABLE)):
+            model = wide_mlp(recipe, gather=gather or "wide")
+            parallel.parallelize_module(model, mesh["tensor"], plan)
+            if gather:
+                fully_shard(model, mesh=mesh["data"])
+            found = [step(model, tokens()) for _ in range(2)][-1]
+            whole = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in found)
+            results[recipe, gather] = [x + 0 for x in whole]  # waits for each collective
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

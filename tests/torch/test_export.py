@@ -1,0 +1,70 @@
+"""What `export` writes, against the weights that the trained layers multiply by."""
+
+import pytest
+import torch
+import transformers
+
+import fp8kit as fp8
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.torch import Recipe, convert, export, load
+
+from support import models
+from support.training import PRESETS
+
+SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def trained(recipe, config=None, skip="lm_head"):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config or transformers.LlamaConfig(**SIZES)
+    )
+    convert(model, recipe, skip=skip, persistent=True)
+    model(models.TOKENS, labels=models.TOKENS).loss.backward()
+    for parameter in model.parameters():
+        parameter.data *= 0.9  # so that a history differs from the weights at hand
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_checkpoint_computes_what_was_trained(name, tmp_path):
+    model = trained(Recipe.of(name, input=None), skip=["lm_head", "o_proj"])
+    summary = export(model, tmp_path)
+    assert summary.skipped["model.layers.0.self_attn.o_proj.weight"] == "not trained in FP8"
+    stored, identity = fp8.checkpoint.open(tmp_path), torch.eye(128)
+    for layer in ("self_attn.q_proj", "self_attn.k_proj", "mlp.up_proj"):
+        used = model.get_submodule(f"model.layers.0.{layer}")(identity).T
+        assert (
+            fp8.dequantize(stored[f"model.layers.0.{layer}.weight"]) == used.detach().numpy()
+        ).all()
+    torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(model))
+    report = fp8.checkpoint.check(tmp_path, loader="transformers", rehearse=True)
+    faults = {finding.code for finding in report.findings if finding.severity == "fault"}
+    assert faults == ({"needs-bfloat16"} if name == "mxfp8" else set())
+    assert any(f.code == "rounded-again" for f in summary.warnings) == (
+        name in ("current", "delayed")
+    )
+
+
+@pytest.mark.parametrize("name", ["current", "blockwise"])
+def test_experts(name, tmp_path):
+    config = transformers.Qwen3MoeConfig(
+        **SIZES, moe_intermediate_size=128, num_experts=4, num_experts_per_tok=2
+    )
+    model = trained(name, config)
+    assert sum(".experts." in weight for weight in export(model, tmp_path).changed) == 12
+    convert(model, Recipe.of(name, input=None), skip="lm_head")
+    torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(model))
+
+
+def test_what_loaders_would_change_is_said(tmp_path):
+    summary = export(trained("rowwise", skip=()).bfloat16(), tmp_path / "a")
+    remedies = {finding.code: finding.remedy for finding in summary.warnings}
+    assert "'blockwise'" in remedies["rounded-scale"]
+    assert "stored-wide" in remedies
+    assert export(trained("blockwise").bfloat16(), tmp_path / "b").dialect == "fp8"
+    with pytest.raises(CheckpointError, match="one tensor scale"):
+        export(trained(Recipe(None, "nvfp4", None)), tmp_path / "c")
+    with pytest.raises(CheckpointError, match="loaders take the weights of"):
+        export(trained(Recipe("tile", "tile", "tile")), tmp_path / "c")

@@ -1,0 +1,54 @@
+"""peft's adapters on a quantized base, against the same on the dequantized model."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import fp8kit as fp8
+from fp8kit.torch import load
+
+from support import models
+from support.language_models import save
+
+SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+
+
+def bases(folder, scheme):
+    config = transformers.LlamaConfig(**SIZES, num_hidden_layers=2, attention_bias=True)
+    fp8.checkpoint.quantize(save(folder / "source", config), folder / "narrow", scheme=scheme)
+    fp8.checkpoint.dequantize(folder / "narrow", folder / "wide", dtype="float32")
+    return load(folder / "narrow"), models.load(folder / "wide", dtype=torch.float32)
+
+
+def adapted(model, **options):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+def gradients(model, run=None):
+    model.zero_grad()
+    (model if run is None else run)(models.TOKENS, labels=models.TOKENS).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize("scheme", ["channel", "nvfp4"])
+def test_gradients_equal_the_dequantized_models(tmp_path, scheme):
+    ours, theirs = (adapted(model, bias="all") for model in bases(tmp_path, scheme))
+    torch.testing.assert_close(gradients(ours), wanted := gradients(theirs), rtol=1e-3, atol=1e-5)
+    compiled = torch.compile(ours, backend="aot_eager")
+    torch.testing.assert_close(gradients(ours, compiled), wanted, rtol=1e-3, atol=1e-5)
+    ours.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(load(tmp_path / "narrow"), tmp_path / "adapter")
+    assert torch.equal(models.logits(again), models.logits(ours))
+
+
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
+def test_merging_raises_and_changes_nothing(tmp_path, options, safe):
+    model = adapted(bases(tmp_path, "channel")[0], **options)
+    before = models.logits(model)
+    with pytest.raises(TypeError, match="To merge an adapter"):
+        model.merge_and_unload(safe_merge=safe)
+    assert torch.equal(models.logits(model), before)
