@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -10,6 +11,13 @@ from support.needs import tool
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+with contextlib.suppress(ModuleNotFoundError):  # the core's tests need no torch
+    import torch
+
+    # Triton reads this as it is imported, which collecting any test of transformers may cause.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",

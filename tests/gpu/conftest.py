@@ -1,13 +1,9 @@
 """These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import os
 import warnings
 
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 
 
 @pytest.fixture

@@ -16,11 +16,12 @@ from support.training import PRESETS, normal, step
 
 
 def wide_mlp(recipe, **options):
-    """Half of its hidden layer is whole blocks."""
+    """Half of its hidden layer is whole blocks. One step on the whole fills any history."""
     torch.manual_seed(0)
-    return convert(
-        nn.Sequential(nn.Linear(42, 256), nn.Tanh(), nn.Linear(256, 42)), recipe, **options
-    )
+    model = nn.Sequential(nn.Linear(42, 256), nn.Tanh(), nn.Linear(256, 42))
+    step(convert(model, recipe, **options), tokens())
+    model.zero_grad()
+    return model
 
 
 def tokens():
