@@ -190,7 +190,7 @@ def test_a_conversion_that_would_misload_is_refused(tmp_path):
         ({"weight_block_size": [0, 128]}, "block size is not valid"),
         ({"modules_to_not_convert": "lm_head"}, "must be a list of names"),
         ({"modules_to_not_convert": ["("]}, "invalid pattern"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4 is not one of its FP8 forms"),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ is not one that"),
         ({"quant_method": CT, "transform_config": {"R1": {}}}, "rotated"),
         (
             {"quant_method": CT, "config_groups": {"g": {"weights": {"num_bits": 4}}}},

@@ -101,7 +101,7 @@ def test_the_metadata_carries_a_version(tmp_path):
     with safe_open(path, "pt") as file:
         stored = json.loads(file.metadata()["fp8kit"])
     assert stored["version"] == 1
-    for change, cause in (({"version": 2}, "upgrade fp8kit"), ({"tensors": {"w": 1}}, "damaged")):
+    for change, cause in (({"version": 3}, "upgrade fp8kit"), ({"tensors": {"w": 1}}, "damaged")):
         other = tmp_path / "b.safetensors"
         save_file(load_file(path), other, {"fp8kit": json.dumps(stored | change)})
         with pytest.raises(checkpoint.CheckpointError, match=cause):
