@@ -29,7 +29,7 @@ def vectors(
     make_cast(format, rounding, overflow)
     stochastic = rounding == "stochastic"
     if seed is not None and not stochastic:
-        raise ValueError(f"seed needs rounding='stochastic'; rounding is {rounding!r}")
+        raise ValueError(f"`seed` needs `rounding='stochastic'`; got {rounding!r}")
     seed = require_word("seed", 0 if seed is None else seed)
 
     x = hard_inputs(format, source)

@@ -47,9 +47,9 @@ def evaluate(
         revision, subfolder, file: Pick a part of `model`, as for `checkpoint.quantize`.
         progress: Called with a stage's name, the work that it has done, and its total.
 
-    >>> evaluate("any", schemes="tile")
+    >>> evaluate("any", schemes="tile")  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    ValueError: scheme must be one of 'tensor', 'channel', 'block', 'mxfp8'; got 'tile'
+    ValueError: scheme must be one of 'tensor', 'channel', ..., 'mxfp4'; got 'tile'
     """
     kinds = [schemes] if isinstance(schemes, str) else list(schemes)
     known = list(map(Format.of, formats if isinstance(formats, list | tuple) else [formats]))  # type: ignore[arg-type]

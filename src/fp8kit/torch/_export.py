@@ -161,13 +161,14 @@ class _OwnCodes(NamedTuple):
         yield lambda: self._quantize(layer)
 
     def _quantize(self, layer: AssignedLayer) -> Produced:
-        weight, scheme, shared = layer.read(), layer.scheme, {}
+        weight, scheme = layer.read(), layer.scheme
+        shared: dict[str, Any] = {}
         if not np.isfinite(weight).all():
             raise not_finite(layer.weight)
         if scheme.block is None or scheme.tensor_scale:
             together = layer.peers if _is_one_expert(layer) else (layer.weight,)
             amax = max(np.abs(layer._replace(weight=each).read()).max() for each in together)
-            top = quantize(np.float32([max(amax, self.peaks.get(layer.weight.name, 0))]), scheme)
+            top = quantize(np.array([max(amax, self.peaks.get(layer.weight.name, 0))]), scheme)
             shared = (
                 {"tensor_scale": top.tensor_scale} if scheme.tensor_scale else {"scale": top.scale}
             )

@@ -27,6 +27,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from fp8kit._backends.libraries.torch_internals import buffers_of, parameters_of
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model.layout import Kind, template
 from fp8kit.checkpoint._results import CheckpointError
@@ -127,7 +128,7 @@ def common_renames() -> list[list[Any]]:
 def _modules(model: PreTrainedModel) -> dict[str, Kind]:
     found: dict[str, Kind] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for name, value in [*module._parameters.items(), *module._buffers.items()]:
+        for name, value in [*parameters_of(module).items(), *buffers_of(module).items()]:
             if value is not None and name == "weight" and value.ndim == 2:
                 kind = _kind(module)
                 found[template(path)] = kind if found.get(template(path), kind) == kind else "mixed"
@@ -184,7 +185,7 @@ def _dtype_clash(model: PreTrainedModel) -> str | None:
     """Why a 16-bit model would meet a float32 tensor under compressed-tensors, if it would."""
     if any(re.search(p, "weight_scale") for p in model._keep_in_fp32_modules_strict or ()):
         return "keeps the scales in float32, and so the weights that it makes with them"
-    for kind in {type(module) for module in model.modules() if module._buffers}:
+    for kind in {type(module) for module in model.modules() if buffers_of(module)}:
         if re.search(r"self\.(\w+) = self\.\1\.to\((?!\w*\.?device\))", _source_of(kind.forward)):
             return "does not let the model change the type of its own buffers"
     return None

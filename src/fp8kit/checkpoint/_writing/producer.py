@@ -40,7 +40,9 @@ class Produced(NamedTuple):
 class Producer(Protocol):
     """A way to choose codes and scales. It must pickle, and give the same bytes on every run."""
 
-    name: str  # with any settings: a run resumes only under the same name
+    @property
+    def name(self) -> str:
+        """With any settings: a run resumes only under the same name."""
 
     def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
         """Calls whose results cover the layer. A few run at once, so their size bounds memory."""

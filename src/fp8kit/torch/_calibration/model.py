@@ -32,6 +32,8 @@ class Model:
         linears: All of the model's linear layers.
     """
 
+    module: Any  # of transformers
+
     def __init__(self, assignment: Assignment, device: torch.device) -> None:
         self.source, self.device = assignment.source, device
         self.assigned = {layer.weight.module: layer for layer in assignment.layers.values()}

@@ -1,5 +1,6 @@
 """`calibrate`, once its arguments are known to be good and transformers is there."""
 
+import dataclasses
 import hashlib
 from pathlib import Path
 from typing import NamedTuple
@@ -96,7 +97,7 @@ def run(
         remedy = "Give more text, or quantize without calibration"
         warnings.append(Finding("no-gain", model.source.config_name, cause, remedy, "warning"))
     return Calibration(
-        **vars(summary) | {"warnings": tuple(warnings)},
+        **vars(dataclasses.replace(summary, warnings=tuple(warnings))),
         measure=measure,
         divergence=ours,
         plain_divergence=plain,

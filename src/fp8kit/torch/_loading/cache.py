@@ -5,7 +5,8 @@ Pickled models name these classes, so this module must stay.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
@@ -52,7 +53,8 @@ def _argument(module: nn.Module) -> str | None:
     return next((a for a in _ARGUMENTS if a in inspect.signature(module.forward).parameters), None)
 
 
-class _Round(NamedTuple):
+@dataclass
+class _Round:
     of_keys: Tensor | None
     of_values: Tensor | None
 
@@ -67,7 +69,8 @@ def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
     return rounded
 
 
-class _Hook(NamedTuple):
+@dataclass
+class _Hook:
     argument: str
     change: Change
 

@@ -77,7 +77,7 @@ def convert(
         warnings.warn(share, stacklevel=2)
     for stack in stacks:
         experts.convert(stack, known)
-    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    uses: Counter[object] = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     histories = HistoryGroup(None if group is None else group.group_name)
     for layer in layers:
         if not isinstance(layer, Linear):

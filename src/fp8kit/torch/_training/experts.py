@@ -77,5 +77,5 @@ def forward(
         y = project("down_proj", module.act_fn(project("up_proj", x)))
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, chosen)
-    by_token = y[order.argsort()].unflatten(0, top_k_index.shape)
+    by_token: Tensor = y[order.argsort()].unflatten(0, top_k_index.shape)
     return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)

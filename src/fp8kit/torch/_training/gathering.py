@@ -45,8 +45,8 @@ def set_gathering(layer: nn.Linear, as_codes: bool) -> None:
         return
     if tensor_parallel.is_distributed(weight):
         raise ValueError("gather='fp8' must be chosen before the model is sharded")
-    inner = weight.inner if isinstance(weight, Gathered) else Gathered(weight.detach())
-    torch.utils.swap_tensors(weight, nn.Parameter(inner, weight.requires_grad))
+    plain = weight.plain if isinstance(weight, Gathered) else Gathered(weight.detach())
+    torch.utils.swap_tensors(weight, nn.Parameter(plain, weight.requires_grad))
     if as_codes:
         layer.register_state_dict_post_hook(_save_plain)
 
@@ -55,44 +55,44 @@ def _save_plain(layer: nn.Linear, state: dict[str, Any], prefix: str, _: object)
     """Keep `state_dict` free of the wrapper, with the same memory."""
     weight = state[key := f"{prefix}weight"]
     if isinstance(weight, Gathered):
-        state[key] = weight.inner
+        state[key] = weight.plain
     elif tensor_parallel.is_distributed(weight) and isinstance(
         local := weight.to_local(), Gathered
     ):
         layout = {"shape": weight.shape, "stride": weight.stride()}
-        state[key] = weight.from_local(local.inner, weight.device_mesh, weight.placements, **layout)
+        state[key] = weight.from_local(local.plain, weight.device_mesh, weight.placements, **layout)
 
 
 class Gathered(Tensor):
     """A wide weight like any other, with the two methods that FSDP2 looks for."""
 
-    inner: Tensor
+    plain: Tensor
     __torch_function__ = torch_internals.no_torch_function
 
-    def __new__(cls, inner: Tensor) -> Self:
-        place = {"dtype": inner.dtype, "device": inner.device}
+    def __new__(cls, plain: Tensor) -> Self:
+        place: dict[str, Any] = {"dtype": plain.dtype, "device": plain.device}
         self = torch_internals.tensor_without_storage(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), **place
+            cls, plain.shape, plain.stride(), plain.storage_offset(), **place
         )
-        self.inner = inner
+        self.plain = plain
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Gathered({self.inner})"
+        return f"Gathered({self.plain})"
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["plain"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], *_: object) -> "Gathered":
-        return Gathered(parts["inner"])
+        return Gathered(parts["plain"])
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: object, arguments: Any = (), options: Any = None
     ) -> Any:
-        plain, settings = pytree.tree_map_only(cls, lambda x: x.inner, (arguments, options or {}))
-        result = op(*plain, **settings)
+        given, settings = pytree.tree_map_only(cls, lambda x: x.plain, (arguments, options or {}))
+        result = op(*given, **settings)
         return (
             pytree.tree_map_only(Tensor, cls, result)
             if op.overloadpacket.__name__ in _KEPT
@@ -109,7 +109,7 @@ class Gathered(Tensor):
         scheme, share = layer.recipe.weight, -(-shape[0] // mesh.size())
         first = mesh.get_local_rank() * share
         count = max(0, min(share, shape[0] - first))
-        x = self.inner[:count].to(policy.param_dtype or self.dtype).float()
+        x = self.plain[:count].to(policy.param_dtype or self.dtype).float()
         block = geometry.block_shape(scheme, tuple(shape))
         amax = _block_maxima(x, first, shape[0], block)
         distributed.all_reduce(amax, distributed.ReduceOp.MAX, mesh.get_group())
@@ -147,15 +147,10 @@ class Gathered(Tensor):
 def _block_maxima(rows: Tensor, first: int, height: int, block: Sequence[int]) -> Tensor:
     """The amax that a run of a matrix's rows gives each of its blocks. NaN counts as Inf."""
     sizes = nn.functional.pad(rows.abs(), (0, -rows.shape[1] % block[1]))
-    along = (
-        sizes.unflatten(1, (sizes.shape[1] // block[1], block[1]))
-        .amax(2)
-        .nan_to_num(math.inf, math.inf)
-    )
+    along = sizes.unflatten(1, (sizes.shape[1] // block[1], block[1])).amax(2)
     bands = _bands(first, len(rows), block[0], rows)[:, None].expand_as(along)
-    return along.new_zeros(-(-height // block[0]), along.shape[1]).scatter_reduce(
-        0, bands, along, "amax"
-    )
+    grid: Tensor = along.new_zeros(-(-height // block[0]), along.shape[1])
+    return grid.scatter_reduce(0, bands, along.nan_to_num(math.inf, math.inf), "amax")
 
 
 def _expanded(grid: Tensor, first: int, shape: Sequence[int], block: Sequence[int]) -> Tensor:

@@ -118,9 +118,10 @@ def grouped_gradients(
         found = passes.backward_pass(
             gradient[rows], (*saved, *state), recipe, x.dtype, weights.dtype, False
         )
-        for result, place, part in zip(results, (rows, number), found, strict=False):
-            if part is not None:
-                result[place] = part
+        if found[0] is not None:
+            results[0][rows] = found[0]
+        if found[1] is not None:
+            results[1][number] = found[1]
     return results
 
 

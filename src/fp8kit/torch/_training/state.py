@@ -57,7 +57,7 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
         history.restore(amax[name], history.amax.device)
 
 
-def set_persistent(layer: Linear, persistent: bool) -> None:
+def set_persistent(layer: Any, persistent: bool) -> None:
     """Choose whether a layer's `state_dict` holds its history."""
     if layer._persistent is None and persistent:
         layer.register_state_dict_post_hook(_save_history)

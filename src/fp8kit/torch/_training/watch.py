@@ -79,7 +79,7 @@ class Watch:
         ]
         return "\n".join([f"{'':{width}}    error  flushed  clipped      amax", *lines])
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _see_layer(self, name: str, layer: Linear, inputs: Any, options: Any, y: Tensor) -> None:
         x, peaks = inputs[0] if inputs else options["input"], [None] * len(ROLES)
         if layer._history:
@@ -90,7 +90,7 @@ class Watch:
         if y.requires_grad:
             y.register_hook(lambda gradient: note(GRADIENT, [gradient], peaks[GRADIENT]))
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _see_experts(
         self,
         name: str,
