@@ -9,11 +9,13 @@ from fp8kit._bridges.verbs import cast, decode, dequantize, encode, matmul, quan
 from fp8kit._ops.config import get_include, show_config
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.format import Format, formats
+from fp8kit._spec.recipe import Recipe
 from fp8kit._spec.scheme import Scheme
 from fp8kit._version import __version__
 
 __all__ = [
     "Format",
+    "Recipe",
     "ScaledArray",
     "Scheme",
     "__version__",
@@ -34,12 +36,13 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from fp8kit import checkpoint as checkpoint
     from fp8kit import compilers as compilers
+    from fp8kit import jax as jax
     from fp8kit import testing as testing
     from fp8kit import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
         """Subpackages load on first use, which keeps `import fp8kit` quick."""
-        if name in ("checkpoint", "compilers", "testing", "torch"):
+        if name in ("checkpoint", "compilers", "jax", "testing", "torch"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -38,6 +38,36 @@ bool works() {
 int main() { return !(works<fp8_e4m3_x>() && works<fp8_e5m2_x>() && works<fp8_e8m0_x>()); }
 """
 
+DEDUCED = """
+template <class Format, std::size_t N>
+int first_code(basic_fp8<Format, N> x) { return x.vals[0]; }
+
+int main() {
+  const float two[] = {1, 2};
+  fp8_e4m3_x listed(1.f, 2.f), array(two), packed(std::array{1.0, 2.0}, rounding::upward);
+  fp8_e5m2_x single(1.f, rounding::to_even, saturation::none), copied(single);
+  fp8_e8m0_x scale(4);
+  static_assert(std::is_same_v<decltype(listed), fp8_e4m3_x2> && sizeof(listed) == 2);
+  static_assert(std::is_same_v<decltype(copied), fp8_e5m2> && std::is_trivial_v<fp8_e5m2>);
+  static_assert(std::is_same_v<decltype(std::numeric_limits<fp8_e8m0>::max()), decltype(scale)>);
+  basic_fp8<fp8_format<5, 2>> general = single;
+  copied = general = 2;
+  return !(listed.vals[1] == 0x40 && array.vals[1] == 0x40 && packed.vals[1] == 0x40 &&
+           first_code(copied) == 0x40 && first_code(scale) == 129);
+}
+"""
+
+KERNELS = """
+__global__ void nearest(const float* x, const __half* h, fp8_e4m3* a, fp8_e5m2* b) {
+  *a = *x;
+  *b = fp8_e5m2(*h, rounding::to_even, saturation::none);
+}
+__global__ void others(const float* x, const double* d, fp8_e4m3* a, fp8_e5m2* b) {
+  *a = fp8_e4m3(*x, rounding::toward_zero);
+  *b = *d;
+}
+"""
+
 REFUSED = {
     "needs ExponentBits >= 1": Fields(0, 3, 1, "all_ones"),
     "at most 8 bits": Fields(5, 3, 15, "all_ones"),
@@ -76,6 +106,34 @@ def test_the_manuals_program_prints_what_it_says(compiler, tmp_path):
 @COMPILERS
 def test_sycls_spellings_work(compiler, tmp_path):
     run(compiler, PREAMBLE + SPELLINGS, tmp_path, "-std=c++20", "-Wpedantic", "-Wshadow")
+
+
+@COMPILERS
+def test_the_count_is_deduced_in_cpp17(compiler, tmp_path):
+    run(compiler, PREAMBLE + DEDUCED, tmp_path, "-Wpedantic", "-Wshadow")
+
+
+def test_each_mode_calls_the_right_spirv_builtin(tmp_path):
+    source = (ROOT / "tests/support/header/spirv_stand_ins.cpp").read_text()
+    for flags, called in (
+        (["-DFP8KIT_SPIRV_BUILTINS"], [1, 2, 3, 4, 5, 6, 7, 8]),
+        ([], [56, 56, 60, 60] * 2),
+    ):
+        printed = run("g++", source, tmp_path, "-D__SYCL_DEVICE_ONLY__", *flags)
+        # Then come `propagate`, another rounding, NaN and a float, which no builtin may take.
+        assert list(map(int, printed.split())) == [*called, 56, 56, 0xFF, 56]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+def test_cuda_converts_in_hardware_where_it_can(tmp_path, arch):
+    source, ptx = tmp_path / "kernel.cu", tmp_path / "kernel.ptx"
+    source.write_text(PREAMBLE + KERNELS)
+    options = ["-std=c++17", "-Werror=all-warnings", f"-I{fp8.get_include()}", f"-arch={arch}"]
+    subprocess.run([tool("nvcc"), *options, "-ptx", source, "-o", ptx], check=True)
+    kernels = ptx.read_text().split(".entry")[1:]
+    found = [sorted(set(re.findall(r"cvt\.rn\.satfinite\.(e\dm\d)", text))) for text in kernels]
+    assert found == [[] if arch == "sm_80" else ["e4m3", "e5m2"], []]
 
 
 @COMPILERS

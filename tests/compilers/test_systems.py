@@ -295,13 +295,18 @@ def test_what_a_system_lacks_is_refused(system, format, options, message):
         (("onnx", 18), ValueError, "versions 19 to 29; got 18"),
         (("onnx", "1.24"), ValueError, "versions 19 to 29"),
         (("torch", "2.2"), ValueError, "versions 2.11 to 2.14"),
-        (("torch", "3.0"), ValueError, "versions 2.11 to 2.14"),
         (("torch", 2.13), TypeError, "a string or an integer"),
     ],
 )
 def test_unknown_systems_and_versions(arguments, error, message):
     with pytest.raises(error, match=message):
         systems.get(*arguments)
+
+
+def test_a_newer_torch_gets_the_latest_rules():
+    with pytest.warns(UserWarning, match="known up to 2.14") as caught:
+        assert systems.get("torch", "3.0.1+cpu") == systems.get("torch")
+    assert caught[0].filename == __file__
 
 
 def test_systems_are_values():

@@ -28,6 +28,8 @@ _SIGNATURES = {
 _ACCUMULATING = np.add, np.subtract, np.multiply, np.divide, np.hypot, np.logaddexp, np.logaddexp2
 # NumPy's own rules would miss our loop for `x * mask`, and for `np.add(x, y, dtype=x.dtype)`.
 _PARTNERS = [type(np.dtype(code)) for code in "?efd"]
+# These change the sign bit alone, so a NaN keeps its payload.
+_SIGN_ONLY = np.negative, np.positive, np.absolute, np.fabs, np.copysign, np.conjugate
 _REORDERABLE = np.maximum, np.minimum, np.fmax, np.fmin
 
 
@@ -69,6 +71,9 @@ def table(ufunc: np.ufunc, format: Format) -> bytes | None:
     results[invalid] = np.nan  # whose sign would depend on the CPU
     entries = np.frombuffer(_numpy.entries(format.dtype, results.tobytes()), np.uint16)
     entries = entries.reshape(results.shape) | invalid * _INVALID
+    if ufunc in _SIGN_ONLY and format.signed and format.nan != "negative_zero":
+        sign, codes = 1 << format.bits - 1, np.arange(256).reshape(-1, *[1] * (ufunc.nin - 1))
+        entries = np.where(np.isnan(inputs[0]), entries & sign | codes & sign - 1, entries)
     flagged = entries & 0xFF | np.where(at_pole, _DIVIDED, _OVERFLOWED)
     return bytes(np.where(infinite, flagged, entries).astype(np.uint16))
 

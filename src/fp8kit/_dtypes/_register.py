@@ -42,6 +42,7 @@ def dtype_of(format: Format) -> np.dtype[Any]:
 def _register(format: Format) -> np.dtype[Any]:
     namespace = {"__slots__": (), "__module__": __package__, "_format": format}
     dtype = _describe(type(format.name, (Scalar,), namespace), format)
+    dtype.type.dtype = dtype  # as in ml_dtypes, where the class has it too
     holds_bool = {0, 1} <= set(format.values)
     for other in (*_OTHERS, *_made.values()):
         _numpy.add_cast(dtype, other, dtype, other in _WIDER)
@@ -87,7 +88,8 @@ def _add_finfo(dtype: np.dtype[Any], format: Format) -> None:
         minexp=format._min_exponent,
         maxexp=math.frexp(format.max)[1],
     )
-    np.finfo._finfo_cache[dtype] = info  # type: ignore[attr-defined]
+    for finfo in (np.finfo, ml_dtypes.finfo):  # the second is JAX's too
+        finfo._finfo_cache[dtype] = info  # type: ignore[attr-defined]
 
 
 _numpy.connect(_core.kernels(runtime.isa), _callbacks)

@@ -33,7 +33,8 @@ def matmul(
         a: A `ScaledArray`, an FP8 array, or a wider array, which is rounded to float32.
         b: The same, of a's array library.
         accumulator: `"float32"` is within the error bound of a float32 sum, on every device.
-            `"native"` takes a GPU's tensor cores where they fit, and is `"float32"` elsewhere.
+            `"native"` takes a GPU's tensor cores where they fit, and in a JAX trace it emits a
+            product of FP8 types. Elsewhere it is `"float32"`.
             `"hopper"` and `"ada"` give the bits of those cards on a CPU, for e4m3fn and e5m2.
         promote_every: How many products an emulated card sums before the sum is scaled and
             added to a float32 total. Scales that change along K need it.

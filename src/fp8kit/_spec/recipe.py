@@ -39,7 +39,8 @@ class Recipe:
         gradient: The same.
         input_rounding: As for `cast`.
         weight_rounding: The same.
-        gradient_rounding: The same. `"stochastic"` draws from torch's generator.
+        gradient_rounding: The same. `"stochastic"` draws from torch's generator, and in JAX is
+            seeded by the values.
         history: For delayed scaling, how many past amax values a scale is taken from. It needs
             schemes with one scale for the tensor. With 0, scales come from the tensor at hand.
 
@@ -47,7 +48,7 @@ class Recipe:
     True
     """
 
-    __module__ = "fp8kit.torch"
+    __module__ = "fp8kit"
 
     input: Scheme | None
     weight: Scheme | None

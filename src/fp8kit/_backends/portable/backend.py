@@ -125,19 +125,37 @@ class Portable:
         like, library = a.data, a.data.library
         if isinstance(summation, Emulation):
             return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
-        left, right = (
-            self.dequantize(x, "float32", None) if x.scheme else _floats(x.data, like)
-            for x in (a, b)
-        )
-        sums = library.dot(left, right)
+        sums = self._in_fp8(a, b) if summation == "native" and library.name == "JAX" else None
+        if sums is None:
+            left, right = (
+                self.dequantize(x, "float32", None) if x.scheme else _floats(x.data, like)
+                for x in (a, b)
+            )
+            sums = library.dot(left, right)
         for addend in filter(None, (initial, bias)):
             sums = sums + _floats(addend, like)
-        total = Operand(array_namespace(left).asarray(sums), "float32", library)
+        total = Operand(array_namespace(like.array).asarray(sums), "float32", library)
         return (
             total.array
             if result == "float32"
             else _stored(_packed(_read(total), result), result, total, None)
         )
+
+    def _in_fp8(self, a: Parts, b: Parts) -> Array | None:
+        """The sums by a product of FP8 types, if the operands allow one."""
+        from fp8kit._backends.portable import xla_product
+
+        if not (xla_product.is_fp8(a) and xla_product.is_fp8(b)):
+            return None
+        a, b = self.plain(a), self.plain(b)
+        if (step := xla_product.depth_of_step(a, b)) is None:
+            return None
+        a_scale, b_scale = (
+            x.scheme
+            and _floats(Operand(x.scale, scale_type(x.scheme).element, x.data.library), x.data)
+            for x in (a, b)
+        )
+        return xla_product.product(a, a_scale, b, b_scale, step)
 
 
 def _words(x: Operand) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -142,6 +143,8 @@ def names() -> tuple[str, ...]:
 def get(name: str, version: int | str | None = None) -> System:
     """A system by name. A version whose casts are not known raises `ValueError`.
 
+    A torch that is newer than any known gets the newest rules, with a warning.
+
     Args:
         name: One of `names()`.
         version: An ONNX opset, or a torch version such as `"2.12"` or `torch.__version__`. By
@@ -168,6 +171,12 @@ def _known_version(name: str, version: object) -> str | None:
     pattern = r"(\d{1,4})" if len(first) == 1 else r"(\d{1,4})\.(\d{1,4})(?:[.+a-z].*)?"
     match = re.fullmatch(pattern, str(version))
     parts = tuple(map(int, match.groups())) if match else ()
+    if name == "torch" and parts > last:
+        message = (
+            f"the casts of torch are known up to {_text(last)}, whose rules stand in for {version}"
+        )
+        warnings.warn(message, stacklevel=5)
+        return _text(last)
     if not first <= parts <= last:
         raise ValueError(
             f"the casts of {name} are known for versions {_text(first)} to {_text(last)}; "

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fp8_format.hpp"
+#include "hardware.hpp"
 #include "modes.hpp"
 #include "numbers.hpp"
 
@@ -99,7 +100,8 @@ class alignas(N == 2 ? 2 : 1) basic_fp8 {
     const detail::Cast cast = {format, draw.rounding, detail::Overflow(overflow),
                                format.max_code()};
     for (std::size_t at = 0; at < N; ++at)
-      vals[at] = detail::encode_number(numbers[at], cast, draw.bits(at));
+      if (!detail::encode_in_hardware<Format>(numbers[at], cast, vals[at]))
+        vals[at] = detail::encode_number(numbers[at], cast, draw.bits(at));
   }
 };
 

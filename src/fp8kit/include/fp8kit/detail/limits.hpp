@@ -39,28 +39,22 @@ constexpr int floor_log(double value, int base) {
   return exponent;
 }
 
-}  // namespace fp8kit::detail
+template <class T>
+class Limits {
+  using Fields = typename T::format_type;
 
-namespace std {
-
-template <class Format>
-class numeric_limits<fp8kit::basic_fp8<Format, 1>> {
-  using T = fp8kit::basic_fp8<Format, 1>;
-
-  FP8KIT_INLINE static constexpr fp8kit::detail::Format format() {
-    return fp8kit::detail::fields_of<Format>();
-  }
+  FP8KIT_INLINE static constexpr Format format() { return fields_of<Fields>(); }
   FP8KIT_INLINE static constexpr T power(int exponent) {
-    return T::from_codes(fp8kit::detail::power_code(format(), exponent));
+    return T::from_codes(power_code(format(), exponent));
   }
 
-  static constexpr fp8kit::detail::Format fields = fp8kit::detail::fields_of<Format>();
-  static constexpr double largest = fp8kit::detail::max_value(fields);
-  static constexpr bool to_nearest = T::default_rounding == fp8kit::rounding::to_even;
+  static constexpr Format fields = fields_of<Fields>();
+  static constexpr double largest = max_value(fields);
+  static constexpr bool to_nearest = T::default_rounding == rounding::to_even;
 
  public:
   static constexpr bool is_specialized = true;
-  static constexpr bool is_signed = Format::is_signed;
+  static constexpr bool is_signed = Fields::is_signed;
   static constexpr bool is_integer = false;
   static constexpr bool is_exact = false;
   static constexpr bool is_iec559 = false;
@@ -68,24 +62,23 @@ class numeric_limits<fp8kit::basic_fp8<Format, 1>> {
   static constexpr bool is_modulo = false;
   static constexpr bool traps = false;
   static constexpr bool tinyness_before = false;
-  static constexpr bool has_infinity = Format::infinity;
-  static constexpr bool has_quiet_NaN = Format::nan != fp8kit::nan_encoding::none;
+  static constexpr bool has_infinity = Fields::infinity;
+  static constexpr bool has_quiet_NaN = Fields::nan != nan_encoding::none;
   static constexpr bool has_signaling_NaN = false;
   static constexpr bool has_denorm_loss = false;
-  static constexpr float_denorm_style has_denorm =
-      Format::mantissa_bits > 0 ? denorm_present : denorm_absent;
-  static constexpr float_round_style round_style =
-      to_nearest ? round_to_nearest : round_toward_infinity;
+  static constexpr std::float_denorm_style has_denorm =
+      Fields::mantissa_bits > 0 ? std::denorm_present : std::denorm_absent;
+  static constexpr std::float_round_style round_style =
+      to_nearest ? std::round_to_nearest : std::round_toward_infinity;
 
   static constexpr int radix = 2;
-  static constexpr int digits = Format::mantissa_bits + 1;
-  static constexpr int digits10 = fp8kit::detail::floor_log(1 << (digits - 1), 10);
-  static constexpr int max_digits10 = fp8kit::detail::floor_log(1 << digits, 10) + 2;
+  static constexpr int digits = Fields::mantissa_bits + 1;
+  static constexpr int digits10 = floor_log(1 << (digits - 1), 10);
+  static constexpr int max_digits10 = floor_log(1 << digits, 10) + 2;
   static constexpr int min_exponent = fields.min_exponent() + 1;
-  static constexpr int min_exponent10 =
-      -fp8kit::detail::floor_log(fp8kit::detail::power_of_two(1 - min_exponent), 10);
-  static constexpr int max_exponent = fp8kit::detail::floor_log(largest, 2) + 1;
-  static constexpr int max_exponent10 = fp8kit::detail::floor_log(largest, 10);
+  static constexpr int min_exponent10 = -floor_log(power_of_two(1 - min_exponent), 10);
+  static constexpr int max_exponent = floor_log(largest, 2) + 1;
+  static constexpr int max_exponent10 = floor_log(largest, 10);
 
   FP8KIT_INLINE static constexpr T max() noexcept { return T::from_codes(format().max_code()); }
   FP8KIT_INLINE static constexpr T lowest() noexcept {
@@ -108,4 +101,8 @@ class numeric_limits<fp8kit::basic_fp8<Format, 1>> {
   FP8KIT_INLINE static constexpr T signaling_NaN() noexcept { return T::from_codes(0); }
 };
 
-}  // namespace std
+}  // namespace fp8kit::detail
+
+template <class Format>
+class std::numeric_limits<fp8kit::basic_fp8<Format, 1>>
+    : public fp8kit::detail::Limits<fp8kit::basic_fp8<Format, 1>> {};

@@ -61,15 +61,25 @@ FP8KIT_INLINE std::uint16_t narrow_bits(std::uint32_t bits) {
 }
 
 template <class Number>
+constexpr bool is_16_bits = is_float16<Number>::value || is_bfloat16<Number>::value;
+
+// A float or a 16-bit float, as the bits of a float32.
+template <class Number>
+FP8KIT_INLINE std::uint32_t float32_bits(const Number& value) {
+  if constexpr (is_float16<Number>::value) {
+    return widen_bits<Float16, Float32>(from_bytes<std::uint16_t>(value));
+  } else if constexpr (is_bfloat16<Number>::value) {
+    return std::uint32_t(from_bytes<std::uint16_t>(value)) << 16;
+  } else {
+    return from_bytes<std::uint32_t>(value);
+  }
+}
+
+template <class Number>
 FP8KIT_INLINE std::uint8_t encode_number(const Number& value, const Cast& cast,
                                          std::uint16_t random) {
-  if constexpr (is_float16<Number>::value) {
-    return encode_float32(widen_bits<Float16, Float32>(from_bytes<std::uint16_t>(value)), cast,
-                          random);
-  } else if constexpr (is_bfloat16<Number>::value) {
-    return encode_float32(std::uint32_t(from_bytes<std::uint16_t>(value)) << 16, cast, random);
-  } else if constexpr (std::is_same_v<Number, float>) {
-    return encode_float32(from_bytes<std::uint32_t>(value), cast, random);
+  if constexpr (is_16_bits<Number> || std::is_same_v<Number, float>) {
+    return encode_float32(float32_bits(value), cast, random);
   } else if constexpr (std::is_same_v<Number, double>) {
     return encode_float64(from_bytes<std::uint64_t>(value), cast, random);
   } else {

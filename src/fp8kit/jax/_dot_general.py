@@ -1,0 +1,91 @@
+"""`dot_general`: JAX's product, with FP8 operands in it and in both of its gradients."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8kit._ops.matmul import matmul
+from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
+from fp8kit.jax._operands import both_ways
+
+
+def dot_general(recipe: RecipeLike = "current") -> Callable[..., jax.Array]:
+    """A function like `jax.lax.dot_general`, for Flax's `Dense` and `DenseGeneral`.
+
+    Its first operand is the recipe's input, and its second the weight. Each is seen as a matrix
+    for each index of the batch axes, and quantized along the contracted axes. Sums are float32,
+    whatever `precision` is.
+
+    Args:
+        recipe: A `Recipe` without a history, or `"current"`, `"rowwise"`, `"blockwise"` or
+            `"mxfp8"`.
+
+    >>> dot_general("mxfp8")(jnp.array([1.0, 0.3]), jnp.ones(2), (((0,), (0,)), ((), ()))).item()
+    1.3125
+    """
+    known = recipe_of(recipe)
+    if known.history:
+        raise ValueError("dot_general keeps no history for delayed scaling: use 'current'")
+    return functools.partial(_dot_general, known)
+
+
+def _dot_general(
+    recipe: Recipe,
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+) -> jax.Array:
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    dtype = jnp.result_type(preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype))
+    if not all(jnp.issubdtype(each, jnp.floating) for each in (lhs.dtype, rhs.dtype, dtype)):
+        raise TypeError(
+            f"an FP8 product takes and gives floats; got {lhs.dtype}, {rhs.dtype} and {dtype}"
+        )
+    # JAX's own function checks the dimension numbers.
+    plain = functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers)
+    shape = jax.eval_shape(
+        plain, *(jax.ShapeDtypeStruct(x.shape, "float32") for x in (lhs, rhs))
+    ).shape
+    contracted, batch = dimension_numbers
+    x, weight = map(_as_matrices, (lhs, rhs), batch, contracted)
+    result = _product(recipe, x, weight).astype(dtype).reshape(shape)
+    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+def _as_matrices(x: jax.Array, batch: Sequence[int], contracted: Sequence[int]) -> jax.Array:
+    """x as (batch, free, contracted), in float32."""
+    free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
+    shape = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, contracted)]
+    return x.transpose([*batch, *free, *contracted]).reshape(shape).astype(jnp.float32)
+
+
+def _times_transpose(a: Any, b: Any) -> jax.Array:
+    product: jax.Array = matmul(a, b.mT, accumulator="native")
+    return product
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(recipe: Recipe, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _forward(recipe, x, weight)[0]
+
+
+def _forward(recipe: Recipe, x: jax.Array, weight: jax.Array) -> tuple[jax.Array, Any]:
+    inputs = both_ways(x, recipe.input, recipe.input_rounding)
+    weights = both_ways(weight, recipe.weight, recipe.weight_rounding)
+    return _times_transpose(inputs[0], weights[0]), (inputs[1], weights[1])
+
+
+def _backward(recipe: Recipe, saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    by_rows, by_columns = both_ways(gradient, recipe.gradient, recipe.gradient_rounding)
+    return _times_transpose(by_rows, saved[1]), _times_transpose(by_columns, saved[0])
+
+
+_product.defvjp(_forward, _backward)
