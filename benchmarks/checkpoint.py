@@ -83,13 +83,18 @@ def weight_errors(source, out):
     return (sum(errors) / sum(norms)) ** 0.5, max(e / n for e, n in squares) ** 0.5
 
 
-def model(arguments, scratch):
+def fetch_model(folder):
     from huggingface_hub import hf_hub_download
 
-    source, out, theirs = scratch / "source", scratch / "out", PEER_SCHEMES[arguments.scheme]
-    source.mkdir()
+    folder.mkdir()
     for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
-        (source / name).symlink_to(hf_hub_download(MODEL, name))
+        (folder / name).symlink_to(hf_hub_download(MODEL, name))
+    return folder
+
+
+def model(arguments, scratch):
+    source, out = fetch_model(scratch / "source"), scratch / "out"
+    theirs = PEER_SCHEMES[arguments.scheme]
     commands = {
         "fp8kit": [*FP8KIT, "quantize", source, out, "--scheme", arguments.scheme],
         "llm-compressor oneshot": [arguments.python, "-c", ONESHOT, source, out, theirs],

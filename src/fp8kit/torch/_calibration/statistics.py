@@ -1,6 +1,5 @@
 """What a layer's inputs say about how to round its weight."""
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,11 +8,11 @@ from torch import Tensor
 
 _FEWEST_TOKENS = 64
 # Correlations between inputs are shrunk by this, or else they fit the text at hand too closely.
-_SHRINKAGE = float(os.environ.get("SHRINK", 0.1))
+_SHRINKAGE = 0.1
 # This share of the mean square is added to each input's, so that a silent input still counts.
-_DAMPING = float(os.environ.get("DAMP", 0.01))
+_DAMPING = 0.01
 # How far a weight moves toward making up for the errors of earlier layers.
-_REFIT = float(os.environ.get("REFIT", 0.5))
+_REFIT = 0.5
 
 
 class Statistics(NamedTuple):
@@ -64,6 +63,6 @@ def gather(inputs: Sequence[Tensor], originals: Sequence[Tensor] | None) -> Stat
         refit = torch.cholesky_solve(drift[rising], lower)[rising.argsort()].T
         refit = refit if refit.isfinite().all() else None
     upper = lower.flip(0, 1)
-    importance = squares if os.environ.get("IMP") else lower.diagonal().square()[rising.argsort()]
+    importance = lower.diagonal().square()[rising.argsort()]
     feedback = (upper / upper.diagonal()).T.contiguous()
     return Statistics(rising.flip(0), feedback, importance / importance.max(), refit)
