@@ -162,6 +162,12 @@ def test_refusals_come_before_the_work(llama, text, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_divergence_counts_the_rounded_cache(llama, text, tmp_path):
+    found = calibrate(llama, tmp_path, text=text, kv_cache=True, skip="*self_attn*")
+    measured = kl(llama, load(tmp_path, activations=True), windows(llama, text, True))
+    assert found.divergence == pytest.approx(measured, rel=0.02)
+
+
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
     weights = tensors_in(llama)

@@ -16,7 +16,7 @@ class Calibration(Summary):
     Attributes:
         measure: How outputs were compared with the original model's: the mean KL divergence, or
             for a model that gives no distribution, the squared error over the outputs' squares.
-        divergence: That measure for the result, with the activations that it declares.
+        divergence: That measure for the result, with the activations and cache it declares.
         plain_divergence: The same for plain rounding, with each scale from a largest magnitude.
         tokens: How many tokens the codes and scales were chosen on.
         held_out: How many others they were measured on.

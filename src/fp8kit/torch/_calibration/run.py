@@ -1,6 +1,8 @@
 """`calibrate`, once its arguments are known to be good and transformers is there."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 from pathlib import Path
 from typing import NamedTuple
@@ -72,14 +74,18 @@ def run(
         sweep.run(text.fitted)
         is_static = assignment.choice.activations == "static"
         inputs = input_scales(model, sweep.input_maxima) if is_static else {}
-        final = with_cache(watch.scales()) if watch else prepared
+        cached = watch.scales() if watch else {}
+        final = with_cache(cached) if watch else prepared
+        narrow = functools.partial(watch.rounding, cached) if watch else contextlib.nullcontext
         activations = {
             module: Activations.beside(layer.scheme, inputs.get(module))
             for module, layer in model.assigned.items()
             if assignment.choice.activations != "none"
         }
         variants = (lambda module: store.get(module)["weight"]), sweep.plain
-        measure, (ours, plain) = score(model, text.held_out, variants, activations, progress)
+        measure, (ours, plain) = score(
+            model, text.held_out, variants, activations, narrow, progress
+        )
         summary = final.write(
             Calibrated(name, store, inputs),
             overwrite=overwrite,

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -20,16 +21,21 @@ def score(
     batches: Sequence[Tensor],
     variants: Sequence[Callable[[str], ScaledArray]],
     activations: Mapping[str, Activations],
+    narrow_cache: Callable[[], AbstractContextManager[None]],
     progress: Progress,
 ) -> tuple[Measure, list[float]]:
-    """The measure, and its value for each variant. A variant gives a weight by its name."""
+    """The measure, and its value for each variant. A variant gives a weight by its name.
+
+    The variants run inside `narrow_cache()`, and the original outside it.
+    """
     sums, total, is_logits = [0.0] * len(variants), 0.0, True
     for done, batch in enumerate(batches):
         progress("Measuring", done, len(batches))
         expected, is_logits = _outputs(model, batch, model.original, {})
         total += len(expected) if is_logits else float(expected.double().square().sum())
         for at, variant in enumerate(variants):
-            found = _outputs(model, batch, functools.partial(_values, variant), activations)[0]
+            with narrow_cache():
+                found = _outputs(model, batch, functools.partial(_values, variant), activations)[0]
             if is_logits:
                 terms = torch.where(expected > -math.inf, expected.exp() * (expected - found), 0)
             else:

@@ -1,8 +1,9 @@
 """Scales that are fixed from the largest magnitudes seen: of inputs, keys and values."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -49,6 +50,7 @@ class CacheWatch:
             )
         self.names = [f"{name}.{part}_scale" for name in modules for part in "kv"]
         self._maxima: dict[str, Tensor] = {}
+        self._rounding: dict[str, Tensor] = {}
         for name, module in modules.items():
             cache.intercept(module, functools.partial(self._note, name))
 
@@ -59,7 +61,19 @@ class CacheWatch:
             _require_finite(f"what {name} scales", float(amax))
         return {name: _scale(_FP8, float(self._maxima[name])) for name in self.names}
 
+    @contextlib.contextmanager
+    def rounding(self, scales: Mapping[str, float]) -> Iterator[None]:
+        """For the length of the block, keys and values are rounded by these scales."""
+        self._rounding = {name: torch.tensor(scale) for name, scale in scales.items()}
+        try:
+            yield
+        finally:
+            self._rounding = {}
+
     def _note(self, module: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self._rounding:
+            of_keys, of_values = (self._rounding[f"{module}.{part}_scale"] for part in "kv")
+            return cache.rounded(keys, of_keys), cache.rounded(values, of_values)
         for name, x in ((f"{module}.k_scale", keys), (f"{module}.v_scale", values)):
             amax = x.abs().max()
             self._maxima[name] = torch.maximum(amax, self._maxima.get(name, amax))

@@ -59,14 +59,15 @@ class _Round:
     of_values: Tensor | None
 
     def __call__(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return _rounded(keys, self.of_keys), _rounded(values, self.of_values)
+        return rounded(keys, self.of_keys), rounded(values, self.of_values)
 
 
-def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
+def rounded(x: Tensor, scale: Tensor | None) -> Tensor:
+    """Keys or values as an FP8 cache gives them back. Without a scale, they stay wide."""
     if scale is None:
         return x
-    rounded: Tensor = dequantize(quantize(x.detach(), _PER_HEAD, scale=scale), dtype=x.dtype)
-    return rounded
+    values: Tensor = dequantize(quantize(x.detach(), _PER_HEAD, scale=scale), dtype=x.dtype)
+    return values
 
 
 @dataclass
