@@ -168,6 +168,17 @@ def test_the_divergence_counts_the_rounded_cache(llama, text, tmp_path):
     assert found.divergence == pytest.approx(measured, rel=0.02)
 
 
+def test_cache_scales_that_transformers_cannot_load_are_refused(text, tmp_path):
+    sizes = {key: size for key, size in SIZES.items() if key != "intermediate_size"}
+    source = save(tmp_path / "opt", transformers.OPTConfig(**sizes, ffn_dim=96))
+    run = functools.partial(calibrate, source, tmp_path / "out", text=text, kv_cache=True)
+    with pytest.raises(CheckpointError, match="has no num_key_value_heads"):
+        run()
+    run(force=True)
+    with pytest.raises(ValueError, match="Cannot determine num_key_value_heads"):
+        models.load(tmp_path / "out")
+
+
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
     weights = tensors_in(llama)

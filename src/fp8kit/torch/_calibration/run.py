@@ -38,6 +38,7 @@ def run(
     prepared: Prepared,
     options: Options,
     dry_run: bool,
+    force: bool,
     overwrite: bool,
     scheduler: str | None,
     progress: Progress,
@@ -54,6 +55,8 @@ def run(
             f"a {type(model.module).__name__} cannot sample text of its own: give it `text`"
         )
     watch = CacheWatch(model) if options.kv_cache else None
+    if watch and not force:
+        watch.require_loadable(assignment.choice.dialect)
 
     def with_cache(scales: dict[str, float]) -> Prepared:
         return prepared._replace(assignment=assignment.with_cache_scales(scales))

@@ -18,6 +18,8 @@ from fp8kit.torch._loading import cache
 
 # Loaders round these scales to the model's type, so they are rounded up to bfloat16 beforehand.
 _FP8 = Scheme("e4m3fn", scale_format="bfloat16")
+# compressed-tensors gives cache scales to the attention modules that have one of these.
+_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
 
 def input_scales(model: Model, maxima: Mapping[str, float]) -> dict[str, float]:
@@ -49,10 +51,23 @@ class CacheWatch:
                 f"got a {type(model.module).__name__}"
             )
         self.names = [f"{name}.{part}_scale" for name in modules for part in "kv"]
+        self._config = model.module.config.get_text_config(decoder=True)
+        self._modules = modules
         self._maxima: dict[str, Tensor] = {}
         self._rounding: dict[str, Tensor] = {}
         for name, module in modules.items():
             cache.intercept(module, functools.partial(self._note, name))
+
+    def require_loadable(self, dialect: str) -> None:
+        """Refuse cache scales that would keep transformers from loading the result at all."""
+        is_hooked = any(hasattr(m, name) for m in self._modules.values() for name in _PROJECTIONS)
+        has_heads = hasattr(self._config, "num_key_value_heads")
+        if dialect == "compressed-tensors" and is_hooked and not has_heads:
+            raise CheckpointError(
+                f"transformers cannot load cache scales in the {dialect} dialect where config.json "
+                f"has no num_key_value_heads: use {as_keywords({'dialect': 'fp8'})}, drop "
+                f"`kv_cache`, or pass {as_keywords({'force': True})} to write it all the same"
+            )
 
     def scales(self) -> dict[str, float]:
         if unseen := [name for name in self.names if name not in self._maxima]:
