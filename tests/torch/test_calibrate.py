@@ -179,6 +179,21 @@ def test_cache_scales_that_transformers_cannot_load_are_refused(text, tmp_path):
         models.load(tmp_path / "out")
 
 
+def test_a_layer_with_no_input_is_refused_before_the_sweep(text, tmp_path):
+    sizes = SIZES | {"num_key_value_heads": 2, "num_experts": 1, "use_mamba_kernels": False}
+    config = transformers.JambaConfig(**sizes, mamba_dt_rank=16, mamba_d_state=4)
+    source = save(tmp_path / "jamba", config)
+    with pytest.raises(CheckpointError, match=r"skip='model\.layers\.\*\.mamba\.dt_proj'"):
+        calibrate(
+            source,
+            tmp_path / "out",
+            text=text,
+            static=True,
+            progress=lambda *_: pytest.fail("begun"),
+        )
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
     weights = tensors_in(llama)

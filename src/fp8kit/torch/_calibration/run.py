@@ -18,7 +18,7 @@ from fp8kit.torch._calibration import tokens
 from fp8kit.torch._calibration.model import Model
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._calibration.scoring import score
-from fp8kit.torch._calibration.static_scales import CacheWatch, input_scales
+from fp8kit.torch._calibration.static_scales import CacheWatch, input_scales, require_inputs
 from fp8kit.torch._calibration.store import Calibrated, Store
 from fp8kit.torch._calibration.sweep import Sweep
 from fp8kit.torch._evaluation.text import Progress
@@ -73,9 +73,10 @@ def run(
         if not (text or store.get("")):
             store.put("", tuple(tokens.sampled(model, progress)))
         text = text or tokens.Tokens(*store.get(""))
+        if is_static := assignment.choice.activations == "static":
+            require_inputs(model, text.fitted[0][:1])
         sweep = Sweep(model, store, options.scales, progress)
         sweep.run(text.fitted)
-        is_static = assignment.choice.activations == "static"
         inputs = input_scales(model, sweep.input_maxima) if is_static else {}
         cached = watch.scales() if watch else {}
         final = with_cache(cached) if watch else prepared

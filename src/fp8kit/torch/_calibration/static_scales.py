@@ -1,9 +1,11 @@
 """Scales that are fixed from the largest magnitudes seen: of inputs, keys and values."""
 
 import contextlib
+import fnmatch
 import functools
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._writing.producer import tensor_scale_for
 from fp8kit.torch._calibration.model import EXPERT_NUMBER, Model
 from fp8kit.torch._loading import cache
+from fp8kit.torch._loading.file_linear import FileLinear
 
 # Loaders round these scales to the model's type, so they are rounded up to bfloat16 beforehand.
 _FP8 = Scheme("e4m3fn", scale_format="bfloat16")
@@ -29,15 +32,36 @@ def input_scales(model: Model, maxima: Mapping[str, float]) -> dict[str, float]:
         _require_finite(f"the input of {name}", amax)
         group = EXPERT_NUMBER.sub("*", name)
         shared[group] = max(amax, shared.get(group, 0))
-    groups = {name: EXPERT_NUMBER.sub("*", name) for name in model.assigned}
-    if unseen := [name for name, group in groups.items() if group not in shared]:
+    _require_called(model, maxima)
+    return {
+        name: _scale(layer.scheme, shared[EXPERT_NUMBER.sub("*", name)])
+        for name, layer in model.assigned.items()
+    }
+
+
+def require_inputs(model: Model, ids: Tensor) -> None:
+    """Refuse, from one short pass, the layers that `input_scales` would refuse after the sweep."""
+    called = set()
+
+    def note(name: str, x: Tensor) -> Tensor:
+        called.add(name)
+        return FileLinear.forward(model.layers[name], x)
+
+    with model.calling(note):
+        model.run_without_output(ids)
+    _require_called(model, called)
+
+
+def _require_called(model: Model, called: Iterable[str]) -> None:
+    groups = {EXPERT_NUMBER.sub("*", name) for name in called}
+    if unseen := [name for name in model.assigned if EXPERT_NUMBER.sub("*", name) not in groups]:
+        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", unseen[0])
+        fits = all(name in unseen for name in fnmatch.filter(model.assigned, pattern))
+        skip = as_keywords({"skip": pattern if fits else unseen[0]})
         raise CheckpointError(
-            f"the model never calls {and_more(unseen)} on text, so no "
-            "static scale can be found for "
-            f"its input: keep it wide with {as_keywords({'skip': unseen[0]})}, or use "
-            f"{as_keywords({'weights_only': True})}"
+            f"the model never calls {and_more(unseen)} on text, so no static scale can be found "
+            f"for its input: keep it wide with {skip}, or use {as_keywords({'weights_only': True})}"
         )
-    return {name: _scale(model.assigned[name].scheme, shared[g]) for name, g in groups.items()}
 
 
 class CacheWatch:
