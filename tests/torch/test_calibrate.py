@@ -17,7 +17,7 @@ from fp8kit.cli import _app
 from fp8kit.torch import calibrate, load
 from fp8kit.torch._calibration import rounding, statistics, tokens
 
-from support import models
+from support import models, tiny
 from support.checkpoints import config_of, files_in, tensors_in
 from support.language_models import save
 from support.needs import ROOT
@@ -192,6 +192,12 @@ def test_a_layer_with_no_input_is_refused_before_the_sweep(text, tmp_path):
             progress=lambda *_: pytest.fail("begun"),
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_needs_images_too_is_refused(text, tmp_path):
+    tiny.build("CLIPModel").save_pretrained(tmp_path / "clip")
+    with pytest.raises(CheckpointError, match="on text alone, which a CLIPModel"):
+        calibrate(tmp_path / "clip", tmp_path / "out", text=text)
 
 
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):

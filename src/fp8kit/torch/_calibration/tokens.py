@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.checkpoint import CheckpointError
 from fp8kit.torch._calibration.model import Model
 from fp8kit.torch._evaluation.text import Progress, read, sample
 from fp8kit.torch._loading.build import build, explained
@@ -37,7 +38,13 @@ def sampled(model: Model, progress: Progress) -> Tokens:
 
 def from_file(model: Model, path: Path) -> Tokens:
     """Windows that are spread evenly over the start of a file."""
-    vocabulary = len(model.module.get_input_embeddings().weight)
+    try:
+        vocabulary = len(model.module.get_input_embeddings().weight)
+    except NotImplementedError:  # it has several towers, as CLIP has
+        raise CheckpointError(
+            f"calibration runs a model on text alone, which a {type(model.module).__name__} "
+            "does not take: quantize it without calibration"
+        ) from None
     folder = model.source.folder or model.source.path
     text = read(path, folder, vocabulary, _MOST_READ, _window(model))
     if text.tokens < _FEWEST:
