@@ -200,6 +200,11 @@ def test_a_model_that_needs_images_too_is_refused(text, tmp_path):
         calibrate(tmp_path / "clip", tmp_path / "out", text=text)
 
 
+def test_static_picks_a_scheme_that_the_fp8_dialect_has(llama, text, tmp_path):
+    calibrate(llama, tmp_path, text=text, dialect="fp8", static=True)
+    assert tensors_in(tmp_path)["model.layers.0.mlp.up_proj.activation_scale"] > 0
+
+
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
     weights = tensors_in(llama)

@@ -23,7 +23,10 @@ def quantize(
     out: options.Out,
     scheme: Annotated[
         SchemeName | None,
-        typer.Option(help="By default channel; block for --dialect fp8, and tensor for comfyui."),
+        typer.Option(
+            help="By default channel; block for --dialect fp8, or tensor if --static; "
+            "tensor for comfyui."
+        ),
     ] = None,
     dialect: Annotated[
         Dialect | None,

@@ -48,6 +48,7 @@ def calibrate(
         out: A folder.
         text: A UTF-8 file. By default, a causal language model samples its own from a fixed seed.
         static: Store a scale for each layer's input. NVFP4 has them unless it is `weights_only`.
+            In the fp8 dialect, it makes `"tensor"` the default scheme.
         kv_cache: Store scales for the keys and values that attention caches.
         device: Where the model runs: the CPU, which is the default, or a CUDA device.
         scales: By default `"search"`, wherever a weight has more than one scale.
@@ -63,6 +64,8 @@ def calibrate(
         raise ValueError(
             "`static` gives scales to the activations, which `weights_only` leaves wide"
         )
+    if static and dialect == "fp8" and scheme is None:
+        scheme = "tensor"  # the only one of that dialect with input scales
     require_choice("scales", scales, (*get_args(Scales), None))
     if scales == "search" and scheme == "tensor":
         chosen_scheme(scheme_of(scheme), scales)  # raises, before anything is fetched
