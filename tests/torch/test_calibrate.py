@@ -205,6 +205,15 @@ def test_static_picks_a_scheme_that_the_fp8_dialect_has(llama, text, tmp_path):
     assert tensors_in(tmp_path)["model.layers.0.mlp.up_proj.activation_scale"] > 0
 
 
+def test_the_work_outlives_a_refusal_to_write(llama, text, tmp_path, monkeypatch):
+    note = tmp_path / "notes.txt"
+    with pytest.raises(CheckpointError, match="already holds other files"):
+        calibrate(llama, tmp_path, text=text, progress=lambda *_: note.write_text("mine"))
+    note.unlink()
+    monkeypatch.setattr(rounding, "_with_feedback", lambda *_: pytest.fail("it began again"))
+    calibrate(llama, tmp_path, text=text)
+
+
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
     weights = tensors_in(llama)

@@ -90,15 +90,16 @@ def run(
         measure, (ours, plain) = score(
             model, text.held_out, variants, activations, narrow, progress
         )
-        summary = final.write(
-            Calibrated(name, store, inputs),
-            overwrite=overwrite,
-            scheduler=scheduler,
-            progress=lambda done, total: progress("Writing", done, total),
-        )
     except CheckpointError:  # a run that is resumed would meet it again
         store.remove()
         raise
+    # The work outlives a refusal here, as the user can clear the place and resume.
+    summary = final.write(
+        Calibrated(name, store, inputs),
+        overwrite=overwrite,
+        scheduler=scheduler,
+        progress=lambda done, total: progress("Writing", done, total),
+    )
     store.remove()
 
     warnings = [*summary.warnings, *map(_fallback, sweep.fallbacks.items())]
