@@ -214,6 +214,16 @@ def test_the_work_outlives_a_refusal_to_write(llama, text, tmp_path, monkeypatch
     calibrate(llama, tmp_path, text=text)
 
 
+def test_attention_may_ask_an_absent_cache_for_its_length(text, tmp_path):
+    config = transformers.MptConfig(
+        vocab_size=256, d_model=64, n_heads=2, n_layers=1, max_seq_len=64
+    )
+    source = save(tmp_path / "mpt", config)
+    found = calibrate(source, tmp_path / "out", text=text, kv_cache=True)
+    measured = kl(source, load(tmp_path / "out", activations=True), windows(source, text, True))
+    assert found.divergence == pytest.approx(measured, rel=0.02)
+
+
 def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     source = save(tmp_path / "source", transformers.LlamaConfig(**SIZES))
     weights = tensors_in(llama)

@@ -89,5 +89,8 @@ class _Cache:
         changed = self._change(keys, values)
         return changed if self._cache is None else self._cache.update(*changed, *others, **options)
 
+    def get_seq_length(self, *others: Any, **options: Any) -> Any:
+        return 0 if self._cache is None else self._cache.get_seq_length(*others, **options)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
