@@ -175,6 +175,10 @@ def test_cache_scales_that_transformers_cannot_load_are_refused(text, tmp_path):
     with pytest.raises(CheckpointError, match="has no num_key_value_heads"):
         run()
     run(force=True)
+    assert (
+        fp8.checkpoint.check(tmp_path / "out", loader="transformers").verdicts["transformers"]
+        != "loads"
+    )
     with pytest.raises(ValueError, match="Cannot determine num_key_value_heads"):
         models.load(tmp_path / "out")
 

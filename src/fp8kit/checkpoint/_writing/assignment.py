@@ -59,7 +59,8 @@ class Choice(NamedTuple):
                 f"the {self.dialect} dialect has no {self.scheme} scheme: use {kinds}, or {usual}"
             )
         if self.activations == "static" and self.scheme in ("block", "mxfp8", "mxfp4"):
-            return f"the {self.scheme} scheme has no static input scales: use `scheme='channel'`"
+            other = "channel" if "channel" in writer.kinds else "tensor"
+            return f"the {self.scheme} scheme has no static input scales: use `scheme={other!r}`"
         if self.activations == "none" and not writer.weights_only:
             return f"the {self.dialect} dialect cannot say `weights_only`: use {usual}"
         return None

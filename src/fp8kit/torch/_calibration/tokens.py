@@ -46,11 +46,7 @@ def from_file(model: Model, path: Path) -> Tokens:
             "does not take: quantize it without calibration"
         ) from None
     folder = model.source.folder or model.source.path
-    text = read(path, folder, vocabulary, _MOST_READ, _window(model))
-    if text.tokens < _FEWEST:
-        raise ValueError(
-            f"{path} has {text.tokens} tokens, and calibration needs {_FEWEST} or more"
-        )
+    text = read(path, folder, vocabulary, _MOST_READ, _window(model), _FEWEST)
     if text.tokens < _PARTS * text.window:
         text = read(path, folder, vocabulary, _MOST_READ, text.tokens // _PARTS)
     windows = [batch[0] for batch in text.batches() if batch.numel() == text.window]

@@ -32,7 +32,9 @@ class Text(NamedTuple):
             progress(stage, done := done + batch.numel(), self.tokens)
 
 
-def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: int) -> Text:
+def read(
+    path: Path, folder: Path, vocabulary: int, most: int | None, window: int, fewest: int = 2
+) -> Text:
     """A UTF-8 file, which is read again for each pass and never held whole."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -67,8 +69,10 @@ def read(path: Path, folder: Path, vocabulary: int, most: int | None, window: in
             yield torch.tensor([start + taken])
 
     found = sum(1 for _ in itertools.islice(ids(), most and most + 1))
-    if found < 2:
-        raise ValueError(f"{path} has {found} token{'s' * (found != 1)}, and at least 2 are needed")
+    if found < fewest:
+        raise ValueError(
+            f"{path} has {found} token{'s' * (found != 1)}, and at least {fewest} are needed"
+        )
     tokens = sum(batch.numel() for batch in batches())
     return Text(batches, tokens, window, most is not None and found > most)
 

@@ -62,6 +62,13 @@ def unusual(parsed: ParsedCheckpoint) -> Iterator[str]:
     has_cache_scales = any(name.endswith(".k_scale") for name in parsed.source.tensors)
     if settings.get("kv_cache_scheme") and not has_cache_scales:
         yield "a kv_cache_scheme without a k_scale"
+    has_keys = any(name.endswith(".k_proj.weight") for name in parsed.source.tensors)
+    if (
+        settings.get("kv_cache_scheme")
+        and has_keys
+        and not parsed.source.count("num_key_value_heads")
+    ):
+        yield "a kv_cache_scheme without num_key_value_heads"
 
 
 def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
