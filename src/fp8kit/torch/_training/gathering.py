@@ -25,6 +25,7 @@ from fp8kit.torch._training.operands import WEIGHT
 # The ops by which torch copies, moves and shards a parameter. Their results stay `Gathered`.
 _KEPT = {"_pin_memory", "_to_copy", "alias", "as_strided", "clone", "detach", "empty_like"}
 _KEPT |= {"new_empty", "new_zeros", "slice", "split", "view"}
+_OWN_ATTRIBUTES = {"plain", "_is_param"}  # others are the user's, and stay with the parameter
 
 
 def require_gatherable(recipe: Recipe) -> None:
@@ -46,7 +47,10 @@ def set_gathering(layer: nn.Linear, as_codes: bool) -> None:
     if tensor_parallel.is_distributed(weight):
         raise ValueError("gather='fp8' must be chosen before the model is sharded")
     plain = weight.plain if isinstance(weight, Gathered) else Gathered(weight.detach())
-    torch.utils.swap_tensors(weight, nn.Parameter(plain, weight.requires_grad))
+    new = nn.Parameter(plain, weight.requires_grad)
+    new.grad = weight.grad
+    vars(new).update({name: x for name, x in vars(weight).items() if name not in _OWN_ATTRIBUTES})
+    torch.utils.swap_tensors(weight, new)
     if as_codes:
         layer.register_state_dict_post_hook(_save_plain)
 
@@ -79,6 +83,30 @@ class Gathered(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Gathered({self.plain})"
+
+    # What follows bypasses `__torch_dispatch__`, and would reach a wrapper that has no memory.
+    @property
+    def data(self) -> Tensor:
+        return Gathered(self.plain.data)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        plain = (values.plain if isinstance(values, Gathered) else values).data
+        vars(Tensor.__base__)["data"].__set__(self, Gathered(plain))
+        self.plain = plain
+
+    def share_memory_(self) -> Self:
+        self.plain.share_memory_()  # type: ignore[no-untyped-call]
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.plain.is_shared())  # type: ignore[no-untyped-call]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.plain.detach().requires_grad_(self.requires_grad).numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.plain.tolist()
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["plain"], None
