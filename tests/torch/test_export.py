@@ -1,8 +1,12 @@
 """What `export` writes, against the weights that the trained layers multiply by."""
 
+import functools
+
 import pytest
 import torch
 import transformers
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fp8kit as fp8
 from fp8kit.checkpoint import CheckpointError
@@ -68,3 +72,37 @@ def test_what_loaders_would_change_is_said(tmp_path):
         export(trained(Recipe(None, "nvfp4", None)), tmp_path / "c")
     with pytest.raises(CheckpointError, match="loaders take the weights of"):
         export(trained(Recipe("tile", "tile", "tile")), tmp_path / "c")
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("how", ["compiled", "checkpointed"])
+def test_wrappers_leave_no_trace(how, inside, tmp_path):
+    model = trained("delayed")
+    export(model, tmp_path / "a")
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    wrap = compiled if how == "compiled" else checkpoint_wrapper
+    if inside:
+        model.model.layers[0] = wrap(model.model.layers[0])
+    export(model if inside else nn.DataParallel(wrap(model)), tmp_path / "b")
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
+
+
+def test_a_tied_head_that_was_trained_is_named(tmp_path):
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)
+    summary = export(trained("blockwise", config, skip=()), tmp_path)
+    (finding,) = (f for f in summary.warnings if f.code == "stored-wide")
+    assert "lm_head" in str(finding)
+
+
+def test_a_plain_module_whose_experts_are_layers(tmp_path):
+    expert = nn.ModuleDict({n: nn.Linear(128, 128, False) for n in ("gate_proj", "up_proj")})
+    model = nn.ModuleDict({"mlp": nn.ModuleDict({"experts": nn.ModuleList([expert])})})
+    expert.up_proj.weight.data *= 3
+    for recipe, out in ("blockwise", "a.safetensors"), (Recipe(None, "tensor", None), "folder"):
+        with pytest.raises(CheckpointError, match="ModuleDict is no model of transformers"):
+            export(convert(model, recipe), tmp_path / out)
+    export(model, file := tmp_path / "a.safetensors")
+    for leaf, layer in expert.items():
+        stored = fp8.dequantize(fp8.checkpoint.open(file)[f"mlp.experts.0.{leaf}.weight"])
+        assert (stored == layer(torch.eye(128)).T.detach().numpy()).all()

@@ -15,12 +15,13 @@ from fp8kit._spec.messages import and_more
 from fp8kit._spec.recipe import Recipe
 from fp8kit._spec.scheme import Scheme, unpacked_scheme
 from fp8kit.checkpoint import CheckpointError, Finding, Summary
+from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._files import PathLike
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
 from fp8kit.checkpoint._writing.nearest import not_finite
 from fp8kit.checkpoint._writing.producer import Produced
 from fp8kit.checkpoint._writing.quantization import Dialect, Prepared, SchemeName, prepare
-from fp8kit.torch._memory_source import memory_source
+from fp8kit.torch._memory_source import memory_source, plain_name, unwrapped
 from fp8kit.torch._training import experts
 from fp8kit.torch._training.linear import Linear
 from fp8kit.torch._training.operands import WEIGHT
@@ -52,11 +53,20 @@ def export(
     Traceback (most recent call last):
     ValueError: the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export takes a torch.nn.Module; got {type(model).__name__}")
+    model = unwrapped(model)
     recipe, peaks = _trained(model)
     assert recipe.weight is not None
     kind = _kind(recipe.weight)
     with tempfile.TemporaryDirectory() as folder:
         source, places = memory_source(model, Path(folder))
+        fits_one_file = Path(out).suffix == ".safetensors" and kind in WRITERS["comfyui"].kinds
+        if source.config is None and not fits_one_file:
+            raise CheckpointError(
+                f"a {type(model).__name__} is no model of transformers, and has no config.json. So "
+                "it needs one .safetensors file, which takes 'tensor' or 'nvfp4' weights"
+            )
         trained = {name: peaks[place] for name, place in places.items() if place in peaks}
         prepared = prepare(
             source,
@@ -71,13 +81,15 @@ def export(
             force=force,
         )
         assignment = prepared.assignment.with_scheme(unpacked_scheme(recipe.weight))
-        producer = _OwnCodes(recipe.weight_rounding, trained)
+        producer = _OwnCodes(recipe.weight_rounding, trained, places)
         findings = [*dict.fromkeys([*prepared.findings, *assignment.review()])]
-        findings += _fused_layers(assignment.layers, force)
-        if left := sorted(trained.keys() & assignment.skipped.keys()):
-            cause = f"it was trained in FP8, and is stored wide ({assignment.skipped[left[0]]})"
-            remedy = "Name it in `convert`'s skip, so that training sees what is served"
-            findings += [Finding("stored-wide", name, cause, remedy, "warning") for name in left]
+        findings += _fused_layers(assignment.layers, places, force)
+        wide = {name: why for name, why in assignment.skipped.items() if name in trained}
+        wide |= dict.fromkeys(peaks.keys() - places.values(), "it is saved under another name")
+        remedy = "Name it in `convert`'s skip, so that training sees what is served"
+        for name, why in sorted(wide.items()):
+            cause = f"it was trained in FP8, and is stored wide ({why})"
+            findings.append(Finding("stored-wide", name, cause, remedy, "warning"))
         findings = [
             dataclasses.replace(f, remedy=f"{f.remedy}. {_SURVIVING}")
             if f.code == "rounded-scale"
@@ -94,7 +106,7 @@ def _trained(model: nn.Module) -> tuple[Recipe, dict[str, float]]:
     """The recipe, and each FP8 weight's delayed amax or 0, by its name in `state_dict`."""
     recipes, peaks = [], {}
     for name, module in model.named_modules():
-        prefix = f"{name}." if name else ""
+        prefix = f"{plain_name(name)}.".lstrip(".")
         if isinstance(module, Linear) and module.recipe.weight:
             recipes.append(module.recipe)
             peaks[f"{prefix}weight"] = (
@@ -128,13 +140,15 @@ def _usual_dialect(kind: str, out: Path, weights_only: bool) -> Dialect | None:
     return "fp8" if fits else None
 
 
-def _fused_layers(layers: Mapping[str, AssignedLayer], force: bool) -> list[Finding]:
+def _fused_layers(
+    layers: Mapping[str, AssignedLayer], places: Mapping[str, str], force: bool
+) -> list[Finding]:
     """Training gives each layer its own scale, and servers want one for the layers they join."""
     fused = [
         name
         for name, layer in layers.items()
         if layer.scheme.block is None or layer.scheme.tensor_scale
-        if len(layer.peers) > 1 and not _is_one_expert(layer)
+        if len(layer.peers) > 1 and not _is_one_expert(layer, places)
     ]
     if fused and layers[fused[0]].scheme.tensor_scale and not force:
         raise CheckpointError(
@@ -145,9 +159,9 @@ def _fused_layers(layers: Mapping[str, AssignedLayer], force: bool) -> list[Find
     return [Finding("rounded-again", name, cause, _SURVIVING, "warning") for name in fused]
 
 
-def _is_one_expert(layer: AssignedLayer) -> bool:
+def _is_one_expert(layer: AssignedLayer, places: Mapping[str, str]) -> bool:
     """An expert's gate and up matrices are stored apart, and were trained as one."""
-    return ".experts." in layer.weight.name
+    return len({places[peer.name] for peer in layer.peers}) == 1
 
 
 class _OwnCodes(NamedTuple):
@@ -155,6 +169,7 @@ class _OwnCodes(NamedTuple):
 
     rounding: Any
     peaks: Mapping[str, float]
+    places: Mapping[str, str]
     name: str = "trained"
 
     def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
@@ -166,7 +181,7 @@ class _OwnCodes(NamedTuple):
         if not np.isfinite(weight).all():
             raise not_finite(layer.weight)
         if scheme.block is None or scheme.tensor_scale:
-            together = layer.peers if _is_one_expert(layer) else (layer.weight,)
+            together = layer.peers if _is_one_expert(layer, self.places) else (layer.weight,)
             amax = max(np.abs(layer._replace(weight=each).read()).max() for each in together)
             top = quantize(np.array([max(amax, self.peaks.get(layer.weight.name, 0))]), scheme)
             shared = (

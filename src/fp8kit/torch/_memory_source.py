@@ -7,13 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8kit._backends.libraries import adopt
+from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
 from fp8kit.checkpoint import save
 from fp8kit.checkpoint._files import FileTensor, RawArray, Source, load
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.torch._training import tensor_parallel
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model within the wrappers of `torch.compile`, DDP and activation checkpointing."""
+    is_parallel = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    for name, child in model.named_children():
+        if name in WRAPPER_NAMES or (is_parallel and name == "module"):
+            return unwrapped(child)
+    return model
+
+
+def plain_name(name: str) -> str:
+    """A dotted name as it was before parts of the model were compiled or checkpointed."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def memory_source(model: Any, folder: Path) -> tuple[Source, dict[str, str]]:
@@ -21,8 +36,11 @@ def memory_source(model: Any, folder: Path) -> tuple[Source, dict[str, str]]:
 
     `folder` receives the model's configuration, beside a file of weights that is empty.
     """
-    state = model.state_dict()
-    state = {name: x for name, x in state.items() if not name.endswith(".amax_history")}
+    state = {
+        plain_name(name): x
+        for name, x in model.state_dict().items()
+        if name.rpartition(".")[2] != "amax_history"
+    }
     if any(tensor_parallel.is_distributed(x) or x.is_meta for x in state.values()):
         raise TypeError("the model's weights are not all here: load a full state_dict into a copy")
     if any(hasattr(module, "peft_config") for module in model.modules()):
