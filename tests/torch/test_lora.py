@@ -1,5 +1,8 @@
 """peft's adapters on a quantized base, against the same on the dequantized model."""
 
+import copy
+import warnings
+
 import peft
 import pytest
 import torch
@@ -14,8 +17,8 @@ from support.language_models import save
 SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 
 
-def bases(folder, scheme):
-    config = transformers.LlamaConfig(**SIZES, num_hidden_layers=2, attention_bias=True)
+def bases(folder, scheme, config=None):
+    config = config or transformers.LlamaConfig(**SIZES, num_hidden_layers=2, attention_bias=True)
     fp8.checkpoint.quantize(save(folder / "source", config), folder / "narrow", scheme=scheme)
     fp8.checkpoint.dequantize(folder / "narrow", folder / "wide", dtype="float32")
     return load(folder / "narrow"), models.load(folder / "wide", dtype=torch.float32)
@@ -52,3 +55,29 @@ def test_merging_raises_and_changes_nothing(tmp_path, options, safe):
     with pytest.raises(TypeError, match="To merge an adapter"):
         model.merge_and_unload(safe_merge=safe)
     assert torch.equal(models.logits(model), before)
+
+
+@pytest.mark.parametrize("kind", ["Qwen3Moe", "Mixtral"])
+def test_adapters_of_experts_load_again(tmp_path, kind):
+    sizes = {"num_key_value_heads": 2, "num_local_experts": 3, "moe_intermediate_size": 96}
+    config = getattr(transformers, f"{kind}Config")(
+        **SIZES, **sizes, num_hidden_layers=1, num_experts_per_tok=2
+    )
+    ours, wide = bases(tmp_path, "channel", config)
+    (ours := adapted(ours)).save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(load(tmp_path / "narrow"), tmp_path / "adapter")
+    assert torch.equal(models.logits(again), models.logits(ours))
+    plain = peft.PeftModel.from_pretrained(copy.deepcopy(wide), tmp_path / "adapter")
+    torch.testing.assert_close(models.logits(plain), models.logits(ours), rtol=1e-3, atol=1e-4)
+    adapted(wide).save_pretrained(tmp_path / "stacked")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # peft's, that it finds no stacks
+        with pytest.raises(ValueError, match="is for stacked experts"):
+            peft.PeftModel.from_pretrained(load(tmp_path / "narrow"), tmp_path / "stacked")
+        targets = ["q_proj", "down_proj", "w2"]
+        one = peft.get_peft_model(
+            load(tmp_path / "narrow"), peft.LoraConfig(target_modules=targets)
+        )
+        one.save_pretrained(tmp_path / "one")
+        with pytest.raises(ValueError, match="only one adapter"):
+            one.load_adapter(tmp_path / "one", "second")
