@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8kit._spec.recipe import is_stochastic
 from fp8kit.torch._training import ops
-from fp8kit.torch._training.operands import GRADIENT, INPUT, WEIGHT
+from fp8kit.torch._training.operands import GRADIENT, INPUT, WEIGHT, amax_of
 
 # Seeds for stochastic rounding, and a history's peaks and handle.
 State = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -39,6 +39,13 @@ def _quantize(
     return _Quantized((data, scale), columns if by_columns else (None, None), amax)
 
 
+def _covering(peaks: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """The peaks for evaluation. It never corrects a history, so one must not clip anything."""
+    amax = torch.stack([amax_of(x), amax_of(weight)]).nan_to_num(0, 0)
+    own = amax.new_zeros(1)  # a peak of 0 has the gradient use its own amax
+    return torch.cat([torch.maximum(peaks[:2].to(x.device), amax), own])
+
+
 def forward_pass(
     x: Tensor,
     weight: Tensor,
@@ -51,6 +58,8 @@ def forward_pass(
     sharded: bool,
 ) -> tuple[Tensor, tuple[Any, ...]]:
     """The output, and the tensors that `backward_pass` needs."""
+    if state[1] is not None and state[2] is None:
+        state = state[0], _covering(state[1], x, weight), None
     inputs = _quantize(x, recipe, INPUT, True, needs_weight_grad, state)
     weights = _quantize(weight, recipe, WEIGHT, True, needs_x_grad and not sharded, state)
     shape = *x.shape[:-1], weight.shape[0]

@@ -9,7 +9,6 @@ from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit.torch._training import exported
 from fp8kit.torch._training.history import History, refuse_capture
-from fp8kit.torch._training.operands import amax_of
 from fp8kit.torch._training.passes import State, backward_pass, forward_pass
 
 
@@ -41,9 +40,7 @@ def scaled_product(
         if x.is_cuda and not torch.compiler.is_compiling():
             refuse_capture(x)
             history.follow(x)
-        peaks, handle = (
-            (history.peaks, history.handle) if training else (covering(history, x, weight), None)
-        )
+        peaks, handle = history.peaks, history.handle if training else None
     return with_autograd(x, weight, bias, (seeds, peaks, handle), recipe._key, sharded)
 
 
@@ -52,15 +49,6 @@ def draw_seeds(recipe: Recipe, x: Tensor) -> Tensor | None:
     if "stochastic" not in recipe._roundings:
         return None
     return torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
-
-
-def covering(history: History, x: Tensor, weight: Tensor) -> Tensor:
-    """The peaks for evaluation. It never corrects a history, so one must not clip anything."""
-    if x.is_meta:
-        return history.peaks
-    amax = torch.stack([amax_of(x), amax_of(weight)]).nan_to_num(0, 0)
-    peaks = history.peaks[:2].to(x.device)
-    return torch.cat([torch.maximum(peaks, amax), amax.new_zeros(1)])  # 0 asks for its own amax
 
 
 def with_autograd(
