@@ -141,6 +141,42 @@ def test_sharded_over_four_devices():
     subprocess.run([sys.executable, "-c", SHARDED], env=os.environ | devices, check=True)
 
 
+BY_HAND = """
+import jax, numpy as np, fp8kit.jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+x, w = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+def gradients(product, *operands):
+    return jax.jit(jax.grad(lambda x, w: (product(x, w) ** 2).sum(), (0, 1)))(*operands)
+def dot(x, w, **options):
+    return fp8kit.jax.dot_general("mxfp8")(x, w, (((1,), (0,)), ((), ())), **options)
+wanted = gradients(dot, x, w)
+mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,))
+def split(*specs):
+    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip((x, w), specs)]
+rows, depth = (P("data"), P()), (P(None, "data"), P("data"))
+found = [gradients(dot, *split(*rows))]
+with jax.set_mesh(mesh):
+    assert jax.jit(dot)(*split(*rows)).sharding.spec[0] == "data"
+    found.append(gradients(lambda x, w: dot(x, w, out_sharding=P()), *split(*depth)))
+    found.append(gradients(jax.shard_map(dot, in_specs=rows, out_specs=P("data")), *split(*rows)))
+for each in found:
+    np.testing.assert_allclose(each, wanted, atol=1e-2)
+"""
+
+
+def test_explicit_sharding_and_shard_map():
+    devices = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", BY_HAND], env=os.environ | devices, check=True)
+
+
+@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
+def test_large_and_small_scales_cancel(recipe):
+    product = jax.jit(lambda x, w: dot_general(recipe)(x, w, MATRICES))
+    for a, b in (1e37, 1e-30), (1e-30, 1e37), (1e-18, 1e-18):
+        found = product(np.full((2, 160), a, "f4"), np.full((160, 2), b, "f4"))
+        np.testing.assert_allclose(found, 160 * a * b, rtol=0.1)
+
+
 def test_a_flax_model_learns_as_in_float32():
     teacher, x = normal(32, 10), normal(4096, 32)
     labels = (np.tanh(x) @ teacher + 2 * normal(4096, 10)).argmax(1)

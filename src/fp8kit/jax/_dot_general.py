@@ -49,22 +49,44 @@ def _dot_general(
         raise TypeError(
             f"an FP8 product takes and gives floats; got {lhs.dtype}, {rhs.dtype} and {dtype}"
         )
-    # JAX's own function checks the dimension numbers.
-    plain = functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers)
-    shape = jax.eval_shape(
-        plain, *(jax.ShapeDtypeStruct(x.shape, "float32") for x in (lhs, rhs))
-    ).shape
+    # JAX's own function checks the dimension numbers, and says how the result is sharded.
+    plain = functools.partial(
+        jax.lax.dot_general, dimension_numbers=dimension_numbers, out_sharding=out_sharding
+    )
+    lhs, rhs = _varying_alike(lhs.astype(jnp.float32), rhs.astype(jnp.float32))
+    result = jax.make_jaxpr(plain)(lhs, rhs).out_avals[0]
     contracted, batch = dimension_numbers
-    x, weight = map(_as_matrices, (lhs, rhs), batch, contracted)
-    result = _product(recipe, x, weight).astype(dtype).reshape(shape)
-    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+    def product(*operands: jax.Array) -> jax.Array:
+        x, weight = map(_as_matrices, operands, batch, contracted)
+        return _product(recipe, x, weight).astype(dtype).reshape(result.shape)
+
+    if axes := result.sharding.mesh.explicit_axes:
+        # Blocks cut across shards, and gradients sum over them, so the compiler must lay them out.
+        product = jax.sharding.auto_axes(product, axes=axes, out_sharding=result.sharding)
+    return product(lhs, rhs)
+
+
+def _varying_alike(*operands: jax.Array) -> list[jax.Array]:
+    """Under `shard_map`, this makes JAX sum the gradient of an operand that devices share."""
+    varying = [_varying_axes(x) for x in operands]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    return [
+        jax.lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(operands, missing, strict=True)
+    ]
+
+
+def _varying_axes(x: jax.Array) -> frozenset[Any]:
+    kind = jax.typeof(x)
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
 
 
 def _as_matrices(x: jax.Array, batch: Sequence[int], contracted: Sequence[int]) -> jax.Array:
-    """x as (batch, free, contracted), in float32."""
+    """x as (batch, free, contracted)."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
     shape = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, contracted)]
-    return x.transpose([*batch, *free, *contracted]).reshape(shape).astype(jnp.float32)
+    return x.transpose([*batch, *free, *contracted]).reshape(shape)
 
 
 def _times_transpose(a: Any, b: Any) -> jax.Array:

@@ -29,7 +29,7 @@ def depth_of_step(a: Parts, b: Parts) -> int | None:
     blocks = [x.block[axis] for x, axis in pairs if x.scheme and x.scale.shape[axis] != 1]
     if not blocks:
         return depth
-    return math.gcd(*blocks) if math.gcd(*blocks) >= _SHORTEST_BLOCK else None
+    return math.gcd(*blocks) if depth and math.gcd(*blocks) >= _SHORTEST_BLOCK else None
 
 
 def product(a: Parts, a_scale: Array | None, b: Parts, b_scale: Array | None, step: int) -> Array:
@@ -44,7 +44,7 @@ def product(a: Parts, a_scale: Array | None, b: Parts, b_scale: Array | None, st
     def scaled_sums(x: Array, y: Array, x_scale: Array, y_scale: Array) -> Array:
         # With the default precision, XLA would ask cuBLAS never to promote its sums.
         sums = jax.lax.dot_general(x, y, axes, "highest", jnp.float32)
-        return sums * x_scale * y_scale.mT
+        return _scaled(sums, x_scale, y_scale.mT)
 
     if step == a.shape[-1]:
         total = scaled_sums(left, right, left_scale, right_scale)
@@ -52,9 +52,16 @@ def product(a: Parts, a_scale: Array | None, b: Parts, b_scale: Array | None, st
         count = -(-a.shape[-1] // step)
         scales = (_in_steps(x, count, 1, repeat=True) for x in (left_scale, right_scale))
         steps = _in_steps(left, count, step), _in_steps(right, count, step), *scales
-        zeros = jnp.zeros((*left.shape[:-1], right.shape[-2]), jnp.float32)
+        # The carry must be sharded as a step's sums are. Only the type of this product is used.
+        zeros = jnp.zeros_like(scaled_sums(*(x[0] for x in steps)))
         total = jax.lax.scan(lambda sums, x: (sums + scaled_sums(*x), None), zeros, steps)[0]
     return total.squeeze([-2] * (len(a.shape) == 1) + [-1] * (len(b.shape) == 1))
+
+
+def _scaled(sums: Array, first: Array, second: Array) -> Array:
+    """Sums times two scales, in an order that leaves float32's range only if the result does."""
+    cancel = (first > 1) != (second > 1)
+    return sums * jnp.where(cancel, first * second, first) * jnp.where(cancel, 1, second)
 
 
 def _as_rows(x: Parts, scale: Array | None, step: int, transposed: bool) -> tuple[Array, Array]:
