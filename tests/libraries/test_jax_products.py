@@ -154,11 +154,14 @@ mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,))
 def split(*specs):
     return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip((x, w), specs)]
 rows, depth = (P("data"), P()), (P(None, "data"), P("data"))
-found = [gradients(dot, *split(*rows))]
+found = [gradients(dot, split(*rows)[0], w)]
 with jax.set_mesh(mesh):
     assert jax.jit(dot)(*split(*rows)).sharding.spec[0] == "data"
     found.append(gradients(lambda x, w: dot(x, w, out_sharding=P()), *split(*depth)))
     found.append(gradients(jax.shard_map(dot, in_specs=rows, out_specs=P("data")), *split(*rows)))
+    batch = jax.device_put(np.stack([x, x]), P("data"))
+    per_example = jax.vmap(lambda x, w: gradients(dot, x, w), (0, None))(batch, w)
+    found.append(np.asarray(per_example)[:, 1])
 for each in found:
     np.testing.assert_allclose(each, wanted, atol=1e-2)
 """

@@ -64,7 +64,15 @@ def _dot_general(
     if axes := result.sharding.mesh.explicit_axes:
         # Blocks cut across shards, and gradients sum over them, so the compiler must lay them out.
         product = jax.sharding.auto_axes(product, axes=axes, out_sharding=result.sharding)
+        lhs, rhs = _on_mesh(lhs), _on_mesh(rhs)
     return product(lhs, rhs)
+
+
+def _on_mesh(x: jax.Array) -> jax.Array:
+    """Under `vmap`, JAX fails to transpose `auto_axes`, or `reshard`, of an array with no mesh."""
+    if not jax.typeof(x).sharding.mesh.empty or jax.sharding.get_abstract_mesh().empty:
+        return x
+    return x * jnp.ones((), x.dtype, out_sharding=jax.sharding.PartitionSpec())
 
 
 def _varying_alike(*operands: jax.Array) -> list[jax.Array]:
