@@ -89,7 +89,7 @@ def _add_finfo(dtype: np.dtype[Any], format: Format) -> None:
         maxexp=math.frexp(format.max)[1],
     )
     for finfo in (np.finfo, ml_dtypes.finfo):  # the second is JAX's too
-        finfo._finfo_cache[dtype] = info  # type: ignore[attr-defined]
+        finfo._finfo_cache[dtype] = info  # type: ignore[union-attr]
 
 
 _numpy.connect(_core.kernels(runtime.isa), _callbacks)

@@ -6,6 +6,7 @@ except ModuleNotFoundError as _error:
     _error.add_note("fp8kit.torch needs PyTorch: install fp8kit with the extra [torch].")
     raise
 
+from fp8kit._bridges import torch_ops as _torch_ops  # noqa: F401  # registers the verbs' ops
 from fp8kit._spec.recipe import Recipe
 from fp8kit.torch._calibrate import calibrate
 from fp8kit.torch._calibration.results import Calibration

@@ -26,7 +26,7 @@ def take_apart(model: PreTrainedModel, paths: Iterable[str]) -> None:
     Those that `Experts` will replace are readied for peft, whose adapters only the model knows.
     """
     if any(map(is_separable, model.modules())):
-        model.register_load_state_dict_pre_hook(_load_adapters)
+        model.register_load_state_dict_pre_hook(_load_adapters)  # type: ignore[no-untyped-call]
     patches: Any = _APART
     for path in paths:
         kind = patches[type(model.get_submodule(path)).__name__]["module_name"]
@@ -113,7 +113,7 @@ def _adapters_apart(
     for expert in range(len(experts)):
         bands = b[..., expert].split(widths)
         blocks = [band.split(ranks, 1)[number] for number, band in enumerate(bands)]
-        if not torch.equal(torch.block_diag(*blocks), b[..., expert]):  # type: ignore[no-untyped-call]
+        if not torch.equal(torch.block_diag(*blocks), b[..., expert]):
             return {}
         for name, down, up in zip(names, a[expert].split(ranks), blocks, strict=True):
             parts[f"{expert}.{name}.lora_A.{adapter}.weight"] = down

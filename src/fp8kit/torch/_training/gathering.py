@@ -96,11 +96,11 @@ class Gathered(Tensor):
         self.plain = plain
 
     def share_memory_(self) -> Self:
-        self.plain.share_memory_()  # type: ignore[no-untyped-call]
+        self.plain.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return bool(self.plain.is_shared())  # type: ignore[no-untyped-call]
+        return bool(self.plain.is_shared())
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.plain.detach().requires_grad_(self.requires_grad).numpy(force=force)
