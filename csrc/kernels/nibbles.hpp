@@ -23,23 +23,24 @@ inline void unpack(const char* __restrict bytes, Count count, char* __restrict c
 #ifdef FP8KIT_NIBBLE_LOOKUP
 // Looks up the two bytes of each code's bfloat16 value, 64 codes at a time. Each half of a vector
 // then holds values of one group of 16, so a group's sum is scaled once.
-inline float dot_nibbles(const NibbleRun& run) {
+template <int shift>
+float dot_nibbles_of(const NibbleRun& run) {
   const auto table = [](const std::uint8_t* entries) {
     return _mm256_broadcastsi128_si256(load<__m128i>(entries));
   };
   const __m256i high = table(run.table->high), low = table(run.table->low);
   const __m256i nibble = _mm256_set1_epi8(15), top = _mm256_set1_epi32(-0x10000);
-  const __m256i groups[2] = {_mm256_setr_epi32(0, 0, 0, 0, 2, 2, 2, 2),
-                             _mm256_setr_epi32(1, 1, 1, 1, 3, 3, 3, 3)};
   __m256 sums[2] = {};
-  for (Count at = 0; at < run.length; at += nibble_step) {
+  const std::uint8_t* codes = run.scales;
+  for (Count at = 0; at < run.length; at += nibble_step, codes += 4 >> shift) {
     prefetch<1>(run.bytes + at / 2, 1024);
     const __m256i bytes = load<__m256i>(run.bytes + at / 2);
     const __m256i even = bytes & nibble, odd = _mm256_srli_epi16(bytes, 4) & nibble;
     const __m256i halves[2][2] = {{_mm256_shuffle_epi8(low, even), _mm256_shuffle_epi8(high, even)},
                                   {_mm256_shuffle_epi8(low, odd), _mm256_shuffle_epi8(high, odd)}};
-    const __m128 four = load<__m128>(run.scales + at / nibble_group);
-    const __m256 scales = _mm256_set_m128(four, four);
+    const auto scale_of = [&](Count group) {
+      return _mm256_set1_ps(run.table->scales[codes[group >> shift]]);
+    };
 #pragma GCC unroll 2
     for (int side = 0; side < 2; ++side) {
       __m256 part = {};
@@ -52,11 +53,16 @@ inline float dot_nibbles(const NibbleRun& run) {
         part = parity ? _mm256_fmadd_ps(first, load<__m256>(x), part) : first * load<__m256>(x);
         part = _mm256_fmadd_ps(__m256(pairs & top), load<__m256>(x + 8), part);
       }
-      sums[side] = _mm256_fmadd_ps(part, _mm256_permutevar_ps(scales, groups[side]), sums[side]);
+      const __m256 scales = _mm256_blend_ps(scale_of(side), scale_of(side + 2), 0xf0);
+      sums[side] = _mm256_fmadd_ps(part, scales, sums[side]);
     }
   }
   const __m256 sum = sums[0] + sums[1];
   return ((sum[0] + sum[4]) + (sum[1] + sum[5])) + ((sum[2] + sum[6]) + (sum[3] + sum[7]));
+}
+
+inline float dot_nibbles(const NibbleRun& run) {
+  return run.shift ? dot_nibbles_of<1>(run) : dot_nibbles_of<0>(run);
 }
 #else
 constexpr float (*dot_nibbles)(const NibbleRun&) = nullptr;

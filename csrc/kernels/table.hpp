@@ -84,14 +84,16 @@ constexpr Count nibble_group = 16, nibble_step = 64;
 // The two bytes of each code's bfloat16 value.
 struct NibbleTable {
   std::uint8_t high[16], low[16];
+  float scales[256];  // by their codes
 };
 
 // A line of packed codes, whose length is a multiple of `nibble_step`.
 struct NibbleRun {
   const NibbleTable* table;
   const char* bytes;
-  const float* scales;  // one for each `nibble_group`
-  const float* x;       // see `reorder` in `product/nibble_rows.cpp`
+  const std::uint8_t* scales;  // codes, each for 2^shift times `nibble_group` elements
+  int shift;                   // 0 or 1
+  const float* x;              // see `reorder` in `product/nibble_rows.cpp`
   Count length;
 };
 

@@ -26,6 +26,15 @@ bool fill(NibbleTable& table, const Format& format) {
          format.bias >= -15;
 }
 
+// The value of each scale's code, or NaN for one so extreme that a sum could be lost before it.
+void fill_scales(NibbleTable& table, const ScaleType& type, const Kernels& kernels) {
+  char codes[256];
+  for (int code = 0; code < 256; ++code) codes[code] = char(code);
+  kernels.spread(codes, type, 0, 1, 256, table.scales);
+  for (float& scale : table.scales)
+    if (!kernels.are_moderate(&scale, 1)) scale = NAN;
+}
+
 // Puts a row in the order in which `dot_nibbles` meets the codes.
 void reorder(const char* row, Count length, float* to) {
   for (Count at = 0; at < length; ++at) {
@@ -39,11 +48,16 @@ void reorder(const char* row, Count length, float* to) {
 
 bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int threads) {
   const Factor& w = product.factors[1];
-  const Count depth = product.depth, groups = depth / nibble_group;
+  const ScaleType& scale_type = product.settings.scale_types[1];
+  const Count depth = product.depth;
+  const int shift = w.block[1] > nibble_group;
   NibbleTable table;
   if (!kernels.dot_nibbles || product.rows > most_rows || depth % nibble_step ||
-      w.block[1] % nibble_group || !fill(table, product.settings.formats[1]))
+      w.block[1] != nibble_group << shift || scale_type.element != Type::code ||
+      !fill(table, product.settings.formats[1]))
     return false;
+  const DefaultFloatingPoint environment;
+  fill_scales(table, scale_type, kernels);
   Scratch<float> rows, results;
   float* const x = rows.reserve(product.rows * depth);
   float* const sums = results.reserve(product.rows * product.columns);
@@ -52,23 +66,18 @@ bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int th
 
   const Count width = divide_up(least_task, depth);
   run_tasks(divide_up(product.columns, width), threads, [&](Count task) {
-    const DefaultFloatingPoint environment;
-    Scratch<float> scratch;
-    float* const scales = scratch.reserve(groups);
+    const DefaultFloatingPoint in_this_thread;
     for (Count line = task * width; line < std::min((task + 1) * width, product.columns); ++line) {
-      kernels.spread(w.scales + line / w.block[0] * w.scale_strides[0],
-                     product.settings.scale_types[1], 0, w.block[1] / nibble_group, groups, scales);
-      const bool moderate = kernels.are_moderate(scales, groups);
-      for (Count row = 0; row < product.rows; ++row) {
-        const NibbleRun run{&table, w.data + line * w.strides[0], scales, x + row * depth, depth};
-        sums[row * product.columns + line] = moderate ? kernels.dot_nibbles(run) : NAN;
-      }
+      const auto* const scales =
+          reinterpret_cast<const std::uint8_t*>(w.scales + line / w.block[0] * w.scale_strides[0]);
+      for (Count row = 0; row < product.rows; ++row)
+        sums[row * product.columns + line] = kernels.dot_nibbles(
+            {&table, w.data + line * w.strides[0], scales, shift, x + row * depth, depth});
     }
   });
   // This way gives NaN or Inf wherever it could be wrong.
   const Count size = product.rows * product.columns;
   if (!std::all_of(sums, sums + size, [](float sum) { return std::isfinite(sum); })) return false;
-  const DefaultFloatingPoint environment;
   for (Count at = 0; at < size; ++at) product.result[at] += sums[at];
   return true;
 }
