@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.torch._calibration.model import Model
-from fp8kit.torch._evaluation.text import Progress, read, sample
+from fp8kit.torch._evaluation.text import Progress, read, sample, tokenizer_in
 from fp8kit.torch._loading.build import build, explained
 
 _TOKENS, _HELD_OUT = 8192, 1024
@@ -33,7 +33,18 @@ def sampled(model: Model, progress: Progress) -> Tokens:
     with explained(model.source):
         whole = build(model.source, dtype, False, model.device)[0]
         text = sample(whole, _TOKENS + _HELD_OUT, _window(model), progress, _SEED, at_once=72)
-    return _split([row for batch in text.batches() for row in batch])
+    rows = [row for batch in text.batches() for row in batch]
+    if _starts_with_any_token(model):
+        # Models treat their first token specially, so the text must not always have the same one.
+        rows = [row[1:] if number % 4 else row[:-1] for number, row in enumerate(rows)]
+    return _split(rows)
+
+
+def _starts_with_any_token(model: Model) -> bool:
+    try:
+        return not tokenizer_in(model.source.folder or model.source.path)[1]
+    except ValueError:  # sampling needs no tokenizer
+        return False
 
 
 def from_file(model: Model, path: Path) -> Tokens:

@@ -32,10 +32,8 @@ class Text(NamedTuple):
             progress(stage, done := done + batch.numel(), self.tokens)
 
 
-def read(
-    path: Path, folder: Path, vocabulary: int, most: int | None, window: int, fewest: int = 2
-) -> Text:
-    """A UTF-8 file, which is read again for each pass and never held whole."""
+def tokenizer_in(folder: Path) -> tuple[Any, list[int]]:
+    """A model's tokenizer, and the token that it puts before every text, if any."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         firsts = tokenizer.bos_token_id, tokenizer.cls_token_id
@@ -47,6 +45,14 @@ def read(
         raise ValueError(message) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up
         raise ValueError(f"a text needs the tokenizer of {folder}, whose files are missing")
+    return tokenizer, start
+
+
+def read(
+    path: Path, folder: Path, vocabulary: int, most: int | None, window: int, fewest: int = 2
+) -> Text:
+    """A UTF-8 file, which is read again for each pass and never held whole."""
+    tokenizer, start = tokenizer_in(folder)
 
     def ids() -> Iterator[int]:
         with path.open(encoding="utf-8-sig") as file:
