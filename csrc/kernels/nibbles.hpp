@@ -23,7 +23,7 @@ inline void unpack(const char* __restrict bytes, Count count, char* __restrict c
 #ifdef FP8KIT_NIBBLE_LOOKUP
 // Looks up the two bytes of each code's bfloat16 value, 64 codes at a time. Each half of a vector
 // then holds values of one group of 16, so a group's sum is scaled once.
-template <int shift>
+template <int shift, bool wide>
 float dot_nibbles_of(const NibbleRun& run) {
   const auto table = [](const std::uint8_t* entries) {
     return _mm256_broadcastsi128_si256(load<__m128i>(entries));
@@ -32,14 +32,16 @@ float dot_nibbles_of(const NibbleRun& run) {
   const __m256i nibble = _mm256_set1_epi8(15), top = _mm256_set1_epi32(-0x10000);
   __m256 sums[2] = {};
   const std::uint8_t* codes = run.scales;
-  for (Count at = 0; at < run.length; at += nibble_step, codes += 4 >> shift) {
+  for (Count at = 0; at < run.length; at += nibble_step, codes += (wide ? 16 : 4) >> shift) {
     prefetch<1>(run.bytes + at / 2, 1024);
     const __m256i bytes = load<__m256i>(run.bytes + at / 2);
     const __m256i even = bytes & nibble, odd = _mm256_srli_epi16(bytes, 4) & nibble;
     const __m256i halves[2][2] = {{_mm256_shuffle_epi8(low, even), _mm256_shuffle_epi8(high, even)},
                                   {_mm256_shuffle_epi8(low, odd), _mm256_shuffle_epi8(high, odd)}};
     const auto scale_of = [&](Count group) {
-      return _mm256_set1_ps(run.table->scales[codes[group >> shift]]);
+      const Count block = group >> shift;
+      return _mm256_set1_ps(wide ? load<float>(codes + 4 * block)
+                                 : run.table->scales[codes[block]]);
     };
 #pragma GCC unroll 2
     for (int side = 0; side < 2; ++side) {
@@ -62,7 +64,8 @@ float dot_nibbles_of(const NibbleRun& run) {
 }
 
 inline float dot_nibbles(const NibbleRun& run) {
-  return run.shift ? dot_nibbles_of<1>(run) : dot_nibbles_of<0>(run);
+  if (run.wide) return run.shift ? dot_nibbles_of<1, true>(run) : dot_nibbles_of<0, true>(run);
+  return run.shift ? dot_nibbles_of<1, false>(run) : dot_nibbles_of<0, false>(run);
 }
 #else
 constexpr float (*dot_nibbles)(const NibbleRun&) = nullptr;

@@ -91,7 +91,8 @@ struct NibbleTable {
 struct NibbleRun {
   const NibbleTable* table;
   const char* bytes;
-  const std::uint8_t* scales;  // codes, each for 2^shift times `nibble_group` elements
+  const std::uint8_t* scales;  // each for 2^shift times `nibble_group` elements
+  bool wide;                   // whether the scales are float32, and not codes
   int shift;                   // 0 or 1
   const float* x;              // see `reorder` in `product/nibble_rows.cpp`
   Count length;

@@ -51,13 +51,14 @@ bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int th
   const ScaleType& scale_type = product.settings.scale_types[1];
   const Count depth = product.depth;
   const int shift = w.block[1] > nibble_group;
+  const bool wide = scale_type.element == Type::float32;
   NibbleTable table;
   if (!kernels.dot_nibbles || product.rows > most_rows || depth % nibble_step ||
-      w.block[1] != nibble_group << shift || scale_type.element != Type::code ||
+      w.block[1] != nibble_group << shift || !(wide || scale_type.element == Type::code) ||
       !fill(table, product.settings.formats[1]))
     return false;
   const DefaultFloatingPoint environment;
-  fill_scales(table, scale_type, kernels);
+  if (!wide) fill_scales(table, scale_type, kernels);
   Scratch<float> rows, results;
   float* const x = rows.reserve(product.rows * depth);
   float* const sums = results.reserve(product.rows * product.columns);
@@ -70,9 +71,13 @@ bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int th
     for (Count line = task * width; line < std::min((task + 1) * width, product.columns); ++line) {
       const auto* const scales =
           reinterpret_cast<const std::uint8_t*>(w.scales + line / w.block[0] * w.scale_strides[0]);
+      const bool moderate =
+          !wide || kernels.are_moderate(reinterpret_cast<const float*>(scales), depth / w.block[1]);
       for (Count row = 0; row < product.rows; ++row)
-        sums[row * product.columns + line] = kernels.dot_nibbles(
-            {&table, w.data + line * w.strides[0], scales, shift, x + row * depth, depth});
+        sums[row * product.columns + line] =
+            !moderate ? NAN
+                      : kernels.dot_nibbles({&table, w.data + line * w.strides[0], scales, wide,
+                                             shift, x + row * depth, depth});
     }
   });
   // This way gives NaN or Inf wherever it could be wrong.
