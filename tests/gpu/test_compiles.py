@@ -29,7 +29,7 @@ def assembly(target, *labels):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 def test_nvidia(target):
     ptx = assembly(target)
     for label, name in {"e4m3fn": "e4m3", "e5m2": "e5m2", "tile": "e4m3", "mxfp8": "e4m3"}.items():
@@ -76,6 +76,7 @@ def test_ada_and_blackwell_multiply_fp8_itself(target):
     assert shared_memory(ptx["tile by block"] + ptx["one token"]) <= 99 << 10
 
 
+@pytest.mark.slow
 def test_amd():
     for label, text in assembly("gfx942").items():
         assert "gfx942" in text
