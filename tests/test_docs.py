@@ -33,6 +33,7 @@ def test_docstrings(name):
 
 
 RESULTS = {"Evaluation", "LayerCost", "SchemeCost", "TensorCost"}
+RESULTS |= {"Calibration", "OperandStats", "Watch"}
 
 
 @pytest.mark.parametrize("name", sorted({*fp8.torch.__all__} - {"thunder_executor", *RESULTS}))

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import fp8kit as fp8
 from fp8kit._backends.libraries import adopt
-from fp8kit._backends.protocol import BothWays, Delay
+from fp8kit._backends.protocol import Delay
 from fp8kit._backends.triton import backend, cards, launch, sides, training, vendor
 from fp8kit._ops.scaled_array import parts_of
 from fp8kit.torch import Recipe
@@ -65,7 +65,7 @@ def both_ways(recipe, role=0, wanted=(False, True)):
         for way in (False, True)
     ]
     delay = Delay(torch.ones(1), True, torch.ones(1)) if recipe.history else None
-    quantizer.fill(adopt(X), torch.tensor(1), BothWays(quantizer.by_rows, *ways, delay))
+    quantizer.fill(adopt(X), torch.tensor(1), ways, delay)
 
 
 def compile_all(name, labels):

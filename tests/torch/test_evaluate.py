@@ -273,7 +273,9 @@ def test_bad_models(llama, tmp_path):
 def test_the_floor_is_the_model_in_bfloat16(llama):
     found = evaluate(llama, **SHORT, schemes="channel")
     original, narrow = (models.load(llama, dtype=t) for t in (torch.float32, torch.bfloat16))
-    assert found.floor.kl == pytest.approx(divergences(narrow, original, llama).mean(), rel=0.2)
+    assert found.floor.kl == pytest.approx(
+        divergences(narrow, original, llama).mean().item(), rel=0.2
+    )
     assert f"{1 - found.floor.top1_agreement:.1%} from merely running in bfloat16" in found.meaning
 
 

@@ -46,7 +46,7 @@ class Model:
             for name, layer in self.linears.items()
             if name in self.assigned and isinstance(layer, FileLinear)
         }
-        self._parameters = inspect.signature(self.module.forward).parameters
+        self._arguments = inspect.signature(self.module.forward).parameters
         if self.module.main_input_name != "input_ids":
             raise CheckpointError(
                 f"calibration runs a model on text, and a {type(self.module).__name__} reads "
@@ -70,7 +70,7 @@ class Model:
         """transformers' output for a batch of token ids. A decoder beside an encoder copies it."""
         ids = ids.to(self.device)
         options |= {"decoder_input_ids": ids} if self.module.config.is_encoder_decoder else {}
-        options |= {"use_cache": False} if "use_cache" in self._parameters else {}
+        options |= {"use_cache": False} if "use_cache" in self._arguments else {}
         with explained(self.source):
             return self.module(input_ids=ids, **options)
 
@@ -79,7 +79,7 @@ class Model:
         has_head = any(
             layer is self.module.get_output_embeddings() for layer in self.layers.values()
         )
-        spare = "logits_to_keep" in self._parameters and not has_head
+        spare = "logits_to_keep" in self._arguments and not has_head
         self.run(ids, **({"logits_to_keep": 1} if spare else {}))
 
     @contextlib.contextmanager

@@ -76,7 +76,7 @@ class CacheWatch:
             )
         self.names = [f"{name}.{part}_scale" for name in modules for part in "kv"]
         self._config = model.module.config.get_text_config(decoder=True)
-        self._modules = modules
+        self._attention = modules
         self._maxima: dict[str, Tensor] = {}
         self._rounding: dict[str, Tensor] = {}
         for name, module in modules.items():
@@ -84,7 +84,7 @@ class CacheWatch:
 
     def require_loadable(self, dialect: str) -> None:
         """Refuse cache scales that would keep transformers from loading the result at all."""
-        is_hooked = any(hasattr(m, name) for m in self._modules.values() for name in _PROJECTIONS)
+        is_hooked = any(hasattr(m, name) for m in self._attention.values() for name in _PROJECTIONS)
         has_heads = hasattr(self._config, "num_key_value_heads")
         if dialect == "compressed-tensors" and is_hooked and not has_heads:
             raise CheckpointError(

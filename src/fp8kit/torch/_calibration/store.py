@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fp8kit._backends.libraries.torch import words_of
+from fp8kit._bridges.torch_pickles import allow_now_or_later
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit.checkpoint._files.durable import write_bytes
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
@@ -43,7 +44,10 @@ class Store:
     def get(self, name: str) -> Any:
         """What was put under a name, or None."""
         path = self._path(name)
-        return torch.load(path, weights_only=True) if path.exists() else None
+        if not path.exists():
+            return None
+        allow_now_or_later()  # again, since other code may have cleared torch's list
+        return torch.load(path, weights_only=True)
 
     def put(self, name: str, content: Any) -> None:
         torch.save(content, buffer := io.BytesIO())
