@@ -1,17 +1,14 @@
 """`quantize`: a model to an FP8 checkpoint."""
 
 from collections.abc import Sequence
-from typing import get_args
 
-from fp8kit._spec.options import require_choice
-from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import Location, PathLike
 from fp8kit.checkpoint._results import (
     Summary,
 )
-from fp8kit.checkpoint._writing.nearest import RoundToNearest, Scales, chosen_scheme
+from fp8kit.checkpoint._writing.nearest import RoundToNearest, Scales, require_scales
 from fp8kit.checkpoint._writing.quantization import prepare
 from fp8kit.checkpoint._writing.run import Progress
 
@@ -73,9 +70,7 @@ def quantize(
     ...     quantize(f"{folder}/a.safetensors", f"{folder}/b.safetensors").changed
     ('fc.weight',)
     """
-    require_choice("scales", scales, (*get_args(Scales), None))
-    if scales == "search" and scheme == "tensor":
-        chosen_scheme(scheme_of(scheme), scales)  # raises, before anything is fetched
+    require_scales(scales, scheme)
     prepared = prepare(
         Location(source, revision, subfolder, file),
         out,

@@ -1,14 +1,12 @@
 """`calibrate`: a checkpoint whose codes and scales are chosen by running the model."""
 
 from collections.abc import Callable, Sequence
-from typing import get_args
 
 import torch
 
 from fp8kit._spec.options import require_choice
-from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._files import Location, PathLike, expanded
-from fp8kit.checkpoint._writing.nearest import Scales, chosen_scheme
+from fp8kit.checkpoint._writing.nearest import Scales, require_scales
 from fp8kit.checkpoint._writing.quantization import Dialect, SchemeName, prepare
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._requirements import require_transformers, usable_device
@@ -66,9 +64,7 @@ def calibrate(
         )
     if static and dialect == "fp8" and scheme is None:
         scheme = "tensor"  # the only one of that dialect with input scales
-    require_choice("scales", scales, (*get_args(Scales), None))
-    if scales == "search" and scheme == "tensor":
-        chosen_scheme(scheme_of(scheme), scales)  # raises, before anything is fetched
+    require_scales(scales, scheme)
     if text is not None and not expanded(text).is_file():
         raise FileNotFoundError(f"{text} is not a file: the text is read twice, so it must be one")
     place = usable_device(device) or torch.device("cpu")

@@ -19,6 +19,7 @@ from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._files import PathLike
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
 from fp8kit.checkpoint._writing.nearest import not_finite
+from fp8kit.checkpoint._writing.plan import is_one_file
 from fp8kit.checkpoint._writing.producer import Produced
 from fp8kit.checkpoint._writing.quantization import Dialect, Prepared, SchemeName, prepare
 from fp8kit.torch._memory_source import memory_source, plain_name, unwrapped
@@ -61,7 +62,7 @@ def export(
     kind = _kind(recipe.weight)
     with tempfile.TemporaryDirectory() as folder:
         source, places = memory_source(model, Path(folder))
-        fits_one_file = Path(out).suffix == ".safetensors" and kind in WRITERS["comfyui"].kinds
+        fits_one_file = is_one_file(Path(out)) and kind in WRITERS["comfyui"].kinds
         if source.config is None and not fits_one_file:
             raise CheckpointError(
                 f"a {type(model).__name__} is no model of transformers, and has no config.json. So "
@@ -136,7 +137,7 @@ def _kind(scheme: Scheme) -> SchemeName:
 
 def _usual_dialect(kind: str, out: Path, weights_only: bool) -> Dialect | None:
     """The fp8 dialect keeps float32 scales whatever the model's type."""
-    fits = kind in ("tensor", "block") and not (weights_only or out.suffix == ".safetensors")
+    fits = kind in ("tensor", "block") and not (weights_only or is_one_file(out))
     return "fp8" if fits else None
 
 

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import quantize
 from fp8kit._spec.messages import as_keywords
+from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import CHANNEL, FP4_KINDS, kind_of
 from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
@@ -32,6 +33,13 @@ def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
             "one scale for a whole tensor gains nothing from a search: drop `scales`"
         )
     return dataclasses.replace(scheme, scale_rule="search")
+
+
+def require_scales(scales: Scales | None, scheme: str | None) -> None:
+    """Raise for a bad choice of `scales`, before anything is fetched."""
+    require_choice("scales", scales, (*get_args(Scales), None))
+    if scheme == "tensor":
+        chosen_scheme(Scheme.of("tensor"), scales)
 
 
 def shared_scales(

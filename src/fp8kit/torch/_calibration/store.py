@@ -16,6 +16,7 @@ from fp8kit._bridges.torch_pickles import allow_now_or_later
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit.checkpoint._files.durable import write_bytes
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
+from fp8kit.checkpoint._writing.plan import is_one_file
 from fp8kit.checkpoint._writing.producer import Produced
 
 _FOLDER = ".fp8kit-calibration"
@@ -25,7 +26,7 @@ class Store:
     """A hidden folder at the result's place. `key` stands for all that its contents depend on."""
 
     def __init__(self, out: Path, key: str) -> None:
-        self._root = out.with_name(f".{out.name}{_FOLDER}") if _is_file(out) else out / _FOLDER
+        self._root = out.with_name(f".{out.name}{_FOLDER}") if is_one_file(out) else out / _FOLDER
         self._folder = self._root / key
 
     def open(self) -> None:
@@ -55,10 +56,6 @@ class Store:
 
     def _path(self, name: str) -> Path:
         return self._folder / hashlib.sha256(name.encode()).hexdigest()
-
-
-def _is_file(out: Path) -> bool:
-    return out.suffix == ".safetensors"
 
 
 @dataclass(frozen=True)
