@@ -4,7 +4,8 @@ project(fp8kit LANGUAGES CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule NumPy)
 add_subdirectory(csrc)
 
-python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI csrc/module.cpp)
+python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI
+  csrc/module/call.cpp csrc/module/conversions.cpp csrc/module/module.cpp csrc/module/products.cpp)
 target_link_libraries(_core PRIVATE fp8kit_core)
 target_compile_definitions(_core PRIVATE
   FP8KIT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

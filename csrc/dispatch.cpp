@@ -21,4 +21,11 @@ const std::vector<const Kernels*>& available_kernels() {
   return available;
 }
 
+bool strips_beat_blas(const Kernels& kernels) {
+#if defined(FP8KIT_X86_64)
+  if (__builtin_cpu_supports("avx512f")) return false;
+#endif
+  return kernels.multiply_strips != nullptr;
+}
+
 }  // namespace fp8kit::core

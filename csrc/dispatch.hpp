@@ -10,4 +10,7 @@ namespace fp8kit::core {
 // The fastest comes first.
 const std::vector<const Kernels*>& available_kernels();
 
+// Whether large products in strips are quicker than BLAS's, which may use wider vectors.
+bool strips_beat_blas(const Kernels& kernels);
+
 }  // namespace fp8kit::core

@@ -1,11 +1,27 @@
 // An array's axes, and the tiles that it is worked through in.
 #pragma once
 
+#include <algorithm>
+
 #include "request.hpp"
 
 namespace fp8kit::core {
 
 constexpr Count divide_up(Count a, Count b) { return (a + b - 1) / b; }
+constexpr Count round_up(Count count, Count step) { return divide_up(count, step) * step; }
+
+struct Span {
+  Count start, size;
+  Count end() const { return start + size; }
+};
+
+// Stops, and returns false, as soon as a visit does.
+template <class Visit>
+bool for_each_piece(Span whole, Count most, Visit visit) {
+  for (Count at = whole.start; at < whole.end(); at += most)
+    if (!visit(Span{at, std::min(most, whole.end() - at)})) return false;
+  return true;
+}
 
 // The fewest axes that describe a request's elements and blocks. A row lies along the last.
 struct Grid {

@@ -8,7 +8,6 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 namespace fp8kit::core {
@@ -27,9 +26,10 @@ struct Job {
     // Consecutive tickets lie far apart, or two threads would both clear the same fresh huge page.
     const std::int64_t share = (count + threads - 1) / threads;
     try {
-      for (std::int64_t ticket; (ticket = next++) < share * threads;) {
+      for (std::int64_t ticket; !failed && (ticket = next++) < share * threads;) {
         const std::int64_t number = ticket % threads * share + ticket / threads;
         if (number < count) task(number);
+        Watch::poll();
       }
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
@@ -40,8 +40,7 @@ struct Job {
 class Pool {
  public:
   void run(Job& job) {
-    const std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
-    if (!owner) return job.work();
+    if (taken_.exchange(true)) return job.work();
     grow(job.threads - 1);
     std::unique_lock<std::mutex> lock(state_);
     job_ = &job;
@@ -52,13 +51,14 @@ class Pool {
     lock.lock();
     seats_ = 0;  // a worker that has not woken yet is not waited for
     all_left_.wait(lock, [&] { return working_ == 0; });
+    taken_ = false;
   }
 
  private:
-  void grow(int size) {
+  void grow(int size) noexcept {
     try {
       for (; size_ < size; ++size_) std::thread([this] { serve(); }).detach();
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {
       // The system refused another thread, so those that exist share the work.
     }
   }
@@ -77,7 +77,8 @@ class Pool {
     }
   }
 
-  std::mutex owner_, state_;
+  std::atomic<bool> taken_{false};  // not a lock, as a signal's handler may call the core again
+  std::mutex state_;
   std::condition_variable seat_opened_, all_left_;
   Job* job_ = nullptr;
   int size_ = 0, seats_ = 0, working_ = 0;
@@ -92,6 +93,7 @@ Pool* pool = [] {
 
 using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
 thread_local int team_size = 0;
+thread_local Watch* watch = nullptr;
 
 Parallel openmp() {
   static const auto found = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
@@ -105,15 +107,30 @@ void serve_in_team(void* data) {
 
 }  // namespace
 
-void borrow_team(int size) { team_size = size > 1 && openmp() ? size : 0; }
+Watch::Watch(std::function<void()> check) : check_(std::move(check)), outer_(watch) {
+  watch = this;
+}
 
-bool has_team() { return team_size; }
+Watch::~Watch() { watch = outer_; }
+
+void Watch::poll() {
+  if (!watch) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (now - watch->last_ < std::chrono::milliseconds(100)) return;
+  watch->last_ = now;
+  watch->check_();
+}
+
+void borrow_team(int size) { team_size = size; }
+
+bool has_team() { return team_size > 1 && openmp(); }
 
 void run_tasks(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task) {
+  if (team_size) threads = std::min(threads, team_size);
   Job job{task, count, int(std::clamp<std::int64_t>(count, 1, threads))};
   if (job.threads == 1) {
     job.work();
-  } else if (team_size) {
+  } else if (has_team()) {
     openmp()(serve_in_team, &job, team_size, 0);  // a smaller team would end the spare threads
   } else {
     pool->run(job);

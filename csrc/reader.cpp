@@ -62,14 +62,6 @@ void copy_rows(const char* from, const Rows rows, char* to) {
   copy(first, rows.length - first);
 }
 
-template <class Body>
-void with_word(Count size, Body body) {
-  if (size == 1) return body(std::uint8_t{});
-  if (size == 2) return body(std::uint16_t{});
-  if (size == 4) return body(std::uint32_t{});
-  return body(std::uint64_t{});
-}
-
 // A double that rounds to any format as the integer does: bits that do not fit become one set bit.
 template <class Integer>
 double to_sticky_double(Integer value) {

@@ -45,6 +45,15 @@ FP8KIT_INLINE constexpr Count size_of(Type type) {
   return sizes[int(type)];
 }
 
+// Calls `body` with an unsigned integer of this many bytes.
+template <class Body>
+void with_word(Count size, Body body) {
+  if (size == 1) return body(std::uint8_t{});
+  if (size == 2) return body(std::uint16_t{});
+  if (size == 4) return body(std::uint32_t{});
+  return body(std::uint64_t{});
+}
+
 // How a scale is stored: the fields of `ScaleType` in `_spec/scale_types.py` that kernels need.
 struct ScaleType {
   Type element;
@@ -77,6 +86,13 @@ struct Settings {
   bool packed;
 };
 
+// The sums of the squares of some values' errors, and of the values themselves.
+struct Squares {
+  double error, norm;
+
+  FP8KIT_INLINE void operator+=(Squares more) { error += more.error, norm += more.norm; }
+};
+
 // Only the source is strided. The target, scales and companion are contiguous, in C order.
 struct Request {
   Settings settings;
@@ -92,6 +108,7 @@ struct Request {
   const char* companion;
   std::uint64_t seed;
   std::uint64_t offset;
+  Squares* squares = nullptr;  // if given, quantizing measures its error while the data is in cache
 };
 
 }  // namespace fp8kit::core

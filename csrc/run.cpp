@@ -18,6 +18,7 @@ constexpr Count largest_fused_tile = 512 << 10;
 // Waking a thread takes about as long as this many elements do.
 constexpr Count waking_task = 128 << 10;
 constexpr Count most_tasks = 256;
+constexpr Count longest_task = 64 << 20;  // on one thread, which looks for Ctrl-C between tasks
 
 struct Runner {
   const Request& request;
@@ -26,10 +27,14 @@ struct Runner {
   const Grid grid{request};
   const Count least_task = has_team() ? long_run : waking_task;
 
+  // With `compares`, the step makes codes, whose errors go to the request's squares if it has any.
   template <class Step>
-  unsigned for_each_tile(const Tiling& tiling, Step step) const {
-    const Count tasks = std::clamp<Count>(grid.size / least_task, 1, most_tasks);
-    const Count share = divide_up(tiling.count(), threads == 1 ? 1 : tasks);
+  unsigned for_each_tile(const Tiling& tiling, Step step, bool compares = false) const {
+    const Count tasks = threads == 1 ? divide_up(grid.size, longest_task)
+                                     : std::clamp<Count>(grid.size / least_task, 1, most_tasks);
+    const Count share = divide_up(tiling.count(), tasks);
+    // They are added in the tiles' order, so that the sums do not depend on the threads.
+    std::vector<Squares> squares(compares && request.squares ? tiling.count() : 0);
     std::atomic<unsigned> findings{0};
     run_tasks(divide_up(tiling.count(), share), threads, [&](Count task) {
       const DefaultFloatingPoint environment;
@@ -38,9 +43,11 @@ struct Runner {
       for (Count at = task * share; at < std::min((task + 1) * share, tiling.count()); ++at) {
         tiling.find(at, tile);
         step(worker, tile);
+        if (!squares.empty()) squares[at] = worker.compare(tile);
       }
       findings |= worker.findings();
     });
+    for (const Squares& each : squares) *request.squares += each;
     return findings;
   }
 
@@ -51,7 +58,8 @@ struct Runner {
   }
 
   unsigned apply_scales() const {
-    return for_each_tile(Tiling(grid, long_run, false), std::mem_fn(&Worker::apply_scales));
+    return for_each_tile(Tiling(grid, long_run, false), std::mem_fn(&Worker::apply_scales),
+                         request.settings.verb != Verb::dequantize);
   }
 
   unsigned measure(void* amax) const {
@@ -94,7 +102,7 @@ struct Runner {
   unsigned quantize() const {
     const Tiling fused(grid, least_task, true);
     if (fused.tile_size() <= largest_fused_tile)
-      return for_each_tile(fused, std::mem_fn(&Worker::quantize));
+      return for_each_tile(fused, std::mem_fn(&Worker::quantize), true);
 
     // Blocks too large for the cache are read twice, and each pass is shared between threads.
     Scratch<std::uint32_t> scratch;

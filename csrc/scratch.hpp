@@ -15,9 +15,14 @@ class Scratch {
  public:
   // The contents are lost if the array has to grow.
   T* reserve(Count count) {
+    if (count > capacity_) std::memset(reserve_uncleared(count), 0, bytes_for(count));
+    return data_.get();
+  }
+
+  // For a large array of which only what was written is read.
+  T* reserve_uncleared(Count count) {
     if (count > capacity_) {
-      const std::size_t bytes = (count + scratch_margin) * sizeof(T);
-      data_.reset(static_cast<T*>(std::memset(::operator new(bytes, alignment), 0, bytes)));
+      data_.reset(static_cast<T*>(::operator new(bytes_for(count), alignment)));
       capacity_ = count;
     }
     return data_.get();
@@ -29,6 +34,7 @@ class Scratch {
 
  private:
   static constexpr std::align_val_t alignment{64};
+  static std::size_t bytes_for(Count count) { return (count + scratch_margin) * sizeof(T); }
   struct Release {
     void operator()(T* data) const { ::operator delete(data, alignment); }
   };

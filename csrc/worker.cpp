@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fp8kit/detail/decode.hpp>
+#include <utility>
 
 namespace fp8kit::core {
 
@@ -86,27 +87,52 @@ void Worker::apply_scales(const Box& tile) {
   scale_rows(tile);
 }
 
-void Worker::scale_rows(const Box& box) {
+// Calls `visit(index, at, position, scales, count)` for runs that start `at` elements into a row.
+template <class Visit>
+void Worker::for_each_scaled_run(const Box& box, Visit visit) {
   const int last = grid_.last;
   const Count width = grid_.block[last];
   for_each_row(box, last, nullptr, [&](const Count* index) {
     const Count first_block = grid_.block_at(index), first_phase = index[last] % width;
     const Count first_position = grid_.element_at(index);
     for (Count at = 0; at < box.size[last]; at += cached_run) {
-      const Count count = std::min(cached_run, box.size[last] - at);
-      const Count along = first_phase + at, position = first_position + at;
+      const Count count = std::min(cached_run, box.size[last] - at), along = first_phase + at;
       const float* const scales = spread(first_block + along / width, along % width, count);
-      if (settings_.verb != Verb::dequantize) {
-        encode_scaled(reader_.at(index) + at * size_of(reader_.type()), scales, position, count);
-      } else if (settings_.packed) {
-        char* const codes = codes_.reserve(count);
-        kernels_.unpack(request_.source + position / 2, count, codes);
-        decode_scaled(codes, scales, position, count);
-      } else {
-        decode_scaled(reader_.at(index) + at, scales, position, count);
-      }
+      visit(index, at, first_position + at, scales, count);
     }
   });
+}
+
+void Worker::scale_rows(const Box& box) {
+  for_each_scaled_run(
+      box, [&](const Count* index, Count at, Count position, const float* scales, Count count) {
+        if (settings_.verb != Verb::dequantize)
+          encode_scaled(reader_.at(index) + at * size_of(reader_.type()), scales, position, count);
+        else if (settings_.packed)
+          decode_scaled(unpacked(request_.source, position, count), scales, position, count);
+        else
+          decode_scaled(reader_.at(index) + at, scales, position, count);
+      });
+}
+
+Squares Worker::compare(const Box& tile) {
+  Squares sums{};
+  const Type type = reader_.type();
+  float* const values = values_.reserve(cached_run);
+  for_each_scaled_run(tile, [&](const Count* index, Count at, Count position, const float* scales,
+                                Count count) {
+    const char* const codes =
+        settings_.packed ? unpacked(request_.target, position, count) : request_.target + position;
+    const char* const source = reader_.at(index) + at * size_of(type);
+    sums += kernels_.squares(settings_.cast.format, {source, type, codes, scales, values, count});
+  });
+  return sums;
+}
+
+const char* Worker::unpacked(const char* bytes, Count position, Count count) {
+  char* const codes = codes_.reserve(count);
+  kernels_.unpack(bytes + position / 2, count, codes);
+  return codes;
 }
 
 void Worker::encode_scaled(const char* source, const float* scales, Count position, Count count) {
@@ -186,19 +212,28 @@ void Worker::measure(const Box& tile, std::atomic<std::uint32_t>* amax) {
   // A row may begin with the end of a block.
   const Count head = std::min(length, width - tile.start[last] % width);
   const Count blocks = 1 + divide_up(length - head, width);
+  std::uint32_t* const found = amax_.zeroed(blocks);
+  Count first = grid_.block_at(tile.start);
+  // Rows with the same blocks are measured together, since the shared maxima are slow to raise.
+  const auto share = [&] {
+    for (Count at = 0; at < blocks; ++at) {
+      const std::uint32_t own = std::exchange(found[at], 0);
+      std::uint32_t known = amax[first + at].load(std::memory_order_relaxed);
+      while (known < own && !amax[first + at].compare_exchange_weak(known, own)) {
+      }
+    }
+  };
   for_each_row(tile, last, nullptr, [&](const Count* index) {
-    std::uint32_t* const found = amax_.zeroed(blocks);
+    if (const Count block = grid_.block_at(index); block != first) {
+      share();
+      first = block;
+    }
     const char* const source = reader_.at(index);
     const Type type = reader_.type();
     kernels_.measure(source, type, head, head, found);
     kernels_.measure(source + head * size_of(type), type, length - head, width, found + 1);
-    std::atomic<std::uint32_t>* const shared = amax + grid_.block_at(index);
-    for (Count at = 0; at < blocks; ++at) {
-      std::uint32_t known = shared[at].load(std::memory_order_relaxed);
-      while (known < found[at] && !shared[at].compare_exchange_weak(known, found[at])) {
-      }
-    }
   });
+  share();
 }
 
 }  // namespace fp8kit::core

@@ -28,16 +28,21 @@ class Worker {
   void quantize(const Box& tile);
   // Raises the maxima, shared between threads, of the blocks that the tile touches.
   void measure(const Box& tile, std::atomic<std::uint32_t>* amax);
+  // The error of the tile that has just been quantized.
+  Squares compare(const Box& tile);
 
  private:
   void convert_run(const char* source, Count position, Count count);
   void quantize_band(const Box& band);
+  template <class Visit>
+  void for_each_scaled_run(const Box& box, Visit visit);
   void scale_rows(const Box& box);
   void encode(const char* source, const float* divisors, Count position, Count count, char* codes);
   void encode_scaled(const char* source, const float* scales, Count position, Count count);
   void decode_scaled(const char* source, const float* scales, Count position, Count count);
   Count quantize_run(const Count* corner, Count count);
   void round_scales(const char* source, Count count, char* scales);
+  const char* unpacked(const char* bytes, Count position, Count count);
   const float* spread(Count block, Count phase, Count count);
   char* scale_at(Count block) const { return request_.scales + block * settings_.scale.size(); }
 
@@ -51,7 +56,7 @@ class Worker {
   Count prefetch_;
   Scratch<char> codes_, random_;
   Scratch<std::uint32_t> amax_;
-  Scratch<float> each_scale_;
+  Scratch<float> each_scale_, values_;
   struct {
     Count block = -1, phase = 0, count = 0;
   } spread_;  // what `each_scale_` holds

@@ -58,17 +58,30 @@ def remote_core():
         core.close()
 
 
+@pytest.fixture
+def use_isa(monkeypatch, remote_core):
+    """Switches to an instruction set, in this process or in one of `remote.BUILDS`."""
+
+    def use(name, kind):
+        available = HERE
+        if kind:
+            core = remote_core(kind)
+            available = core.instruction_sets
+            for function in "run", "multiply", "quantize_both":
+                monkeypatch.setattr(_core, function, getattr(core, function))
+        if name not in available:
+            pytest.skip(f"this CPU has no {name}")
+        monkeypatch.setattr(runtime, "isa", available.index(name))
+        # AVX2's strips are tested even on a CPU that would leave large products to BLAS.
+        monkeypatch.setattr(_core, "prefers_strips", lambda isa: name == "avx2")
+
+    return use
+
+
 @pytest.fixture(params=list(_paths()))
-def isa(request, monkeypatch, remote_core):
+def isa(request, use_isa):
     """Runs the test once on each instruction set."""
-    name, kind = request.param
-    available = HERE
-    if kind:
-        core = remote_core(kind)
-        available = core.instruction_sets
-        monkeypatch.setattr(_core, "run", core.run)
-        monkeypatch.setattr(_core, "multiply", core.multiply)
-    monkeypatch.setattr(runtime, "isa", available.index(name))
+    use_isa(*request.param)
 
 
 def _forbid_skip(report, allowed):

@@ -13,6 +13,8 @@
 #include "random.hpp"
 #include "scale.hpp"
 #include "search.hpp"
+#include "squares.hpp"
+#include "strips.hpp"
 #include "tensor_core.hpp"
 
 #define FP8KIT_QUOTE(name) #name
@@ -39,6 +41,11 @@ const Kernels kernels = {
     unpack,
     are_moderate,
     dot_nibbles,
+    squares,
+    magnify_row,
+    interleave_lines,
+    widen_strip,
+    multiply_strips,
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -5,6 +5,7 @@
 
 #include "panels.hpp"
 #include "readers.hpp"
+#include "tiny_row.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
 
@@ -104,19 +105,25 @@ template <int rows, int count>
       });
 }
 
-// Calls `body(number of lines, first line)` for pairs of lines, and for an odd one.
-template <class Body>
+// Calls `body(number of lines, first line)` for `most` lines at a time, and for the rest.
+template <int most = 2, class Body>
 FP8KIT_INLINE bool for_lines(const LineRun& run, Body body) {
-  if (!Halves::takes(run.format)) return false;
-  if (has_lone_nan(run.format) && run.format.infinity) return false;
-  for (Count first = 0; first < run.lines; first += 2)
-    if (!with_count<2>(run.lines - first,
-                       [&](auto count) FP8KIT_LAMBDA { return body(count, first); }))
+  if (!HalvesReader::takes(run.format)) return false;
+  for (Count first = 0; first < run.lines; first += most)
+    if (!with_count<most>(run.lines - first,
+                          [&](auto count) FP8KIT_LAMBDA { return body(count, first); }))
       return false;
   return true;
 }
 
 inline bool multiply_lines(const LineRun& run, const FloatRows& x, bool along_k) {
+#ifdef FP8KIT_TINY_ROW
+  if (x.magnified && can_scale_sums(run))
+    return for_lines<dot_lines>(run, [&](auto count, Count first) FP8KIT_LAMBDA {
+      return run.block == line_step ? dot_tiny_row<count.value, true>(run, first, x)
+                                    : dot_tiny_row<count.value, false>(run, first, x);
+    });
+#endif
   if (along_k && x.count == 1 && can_scale_sums(run))
     return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
 #ifdef FP8KIT_BYTE_LOOKUP

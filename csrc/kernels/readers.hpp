@@ -17,6 +17,10 @@ class HalvesReader {
  public:
   static constexpr Count step = line_step;
 
+  FP8KIT_INLINE static bool takes(const Format& format) {
+    return Halves::takes(format) && !(has_lone_nan(format) && format.infinity);
+  }
+
   FP8KIT_INLINE explicit HalvesReader(const Format& format)
       : halves_(opaque(Halves(format))),
         flip_(opaque(splat<Group>(std::uint8_t(has_lone_nan(format) ? 127 : 0)))),

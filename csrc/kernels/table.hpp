@@ -36,6 +36,16 @@ struct QuantizeRun {
   Count count;
 };
 
+// Codes, to be compared with the floats that they were made from.
+struct SquaresRun {
+  const char* source;
+  Type type;  // a float type, not float64
+  const char* codes;
+  const float* factors;  // scratch
+  float* values;         // scratch, for the kernel's own use
+  Count count;
+};
+
 // How the largest magnitude of a block becomes its scale. Floats are given as their bits.
 struct Scaling {
   ScaleType type;
@@ -63,6 +73,7 @@ struct FloatRows {
   Count stride, count;
   float* sums;
   Count sums_stride;
+  const float* magnified;  // the only row, from `magnify_row`; or null
 };
 
 constexpr Count line_step = 32;
@@ -96,6 +107,27 @@ struct NibbleRun {
   int shift;                   // 0 or 1
   const float* x;              // see `reorder` in `product/nibble_rows.cpp`
   Count length;
+};
+
+// See `strips.hpp`. The sums of a tile stay in registers.
+constexpr Count strip_lines = 8, strip_length = 256, strip_stride = strip_lines * strip_length + 16;
+constexpr int tile_rows = 4, tile_strips = 3;
+
+// Codes in the order of a strip, with scales in that order too: one step for each block.
+struct CodeStrip {
+  const Format& format;
+  const char* codes;
+  const float* scales;
+  Count length, block, phase;  // along K, which starts `phase` steps into a block
+};
+
+// One strip of rows times several strips of columns.
+struct StripRun {
+  const float *left, *right;
+  Count rows, columns, length;
+  float* sums;
+  Count stride;
+  bool accumulate;  // or else overwrite the sums
 };
 
 constexpr Count group_tile = 64;
@@ -144,6 +176,16 @@ struct Kernels {
   // Whether sums may be multiplied by these scales, in place of each value.
   bool (*are_moderate)(const float* scales, Count count);
   float (*dot_nibbles)(const NibbleRun&);  // null where the instruction set has none
+  Squares (*squares)(const Format&, const SquaresRun&);
+  // Prepares whole steps of a row for `tiny_row.hpp`, or returns false if that cannot serve.
+  bool (*magnify_row)(const Format&, const float* row, Count length, float* to);
+
+  // These three are null where large products are left to BLAS. The first makes a strip of lines
+  // that are contiguous along K, whose elements have `size` bytes.
+  void (*interleave_lines)(const char* from, Count size, Count stride, Count length, char* to);
+  // A shortcut, as `widen_lines` is.
+  bool (*widen_strip)(const CodeStrip&, float* strip);
+  void (*multiply_strips)(const StripRun&);
 };
 
 namespace portable {

@@ -42,13 +42,9 @@ class Side {
     const int outer = product_.batch_rank;
     first_ = first;
     count = std::min(group_tile, end - first);
-    data_ = factor_.data + first * factor_.strides[outer];
-    scales_ = factor_.scales;
-    for (int axis = outer - 1; axis >= 0; matrix /= product_.batch[axis--]) {
-      const Count index = matrix % product_.batch[axis];
-      data_ += index * factor_.strides[axis];
-      scales_ += index / factor_.block[axis] * factor_.scale_strides[axis];
-    }
+    const Origin origin = product_.origin(which_, matrix);
+    data_ = origin.data + first * factor_.strides[outer];
+    scales_ = origin.scales;
   }
 
   void read_group(Count start) {
@@ -145,8 +141,7 @@ void emulate(const Product& product, const Kernels& kernels, int threads) {
   const Codes codes[2] = {Codes(product.settings.formats[0]), Codes(product.settings.formats[1])};
   const Count down = divide_up(product.rows, group_tile);
   const Count across = divide_up(product.columns, group_tile);
-  Count tiles = down * across;
-  for (int axis = 0; axis < product.batch_rank; ++axis) tiles *= product.batch[axis];
+  const Count tiles = product.matrices() * down * across;
   const Count work = std::min(product.rows, group_tile) * group_tile * product.depth;
   const Count share = divide_up(least_task, work);
 

@@ -18,20 +18,6 @@ constexpr Count most_lines = 64;         // widened or multiplied at a time
 constexpr Count longest_fused = 16384;
 constexpr Count most_columns = 4096;  // in a task
 
-Count round_up(Count count, Count step) { return divide_up(count, step) * step; }
-
-struct Span {
-  Count start, size;
-  Count end() const { return start + size; }
-};
-
-template <class Visit>
-bool for_each_piece(Span whole, Count most, Visit visit) {
-  for (Count at = whole.start; at < whole.end(); at += most)
-    if (!visit(Span{at, std::min(most, whole.end() - at)})) return false;
-  return true;
-}
-
 // What all tasks share: the choice of path, and a packed copy of the float32 rows.
 struct Plan {
   Plan(const Product& product, const Kernels& kernels) : product(product), kernels(kernels) {
@@ -40,6 +26,10 @@ struct Plan {
     for (Count row = 0; row < product.rows; ++row)
       std::memcpy(x + row * x_stride, product.factors[0].data + row * product.factors[0].strides[0],
                   product.depth * 4);
+    if (product.rows == 1 && along_k && has_whole_groups) {
+      magnified = magnified_memory.reserve(product.depth);
+      if (!kernels.magnify_row(format, x, product.depth, magnified)) magnified = nullptr;
+    }
   }
 
   const Product& product;
@@ -55,8 +45,8 @@ struct Plan {
       (block % line_step == 0 || block >= (along_k ? product.depth : product.columns));
   const bool is_fused = product.rows <= most_fused_rows;
   const Count x_stride = round_up(product.depth, 32) + 16;
-  Scratch<float> packed;
-  float* x;
+  Scratch<float> packed, magnified_memory;
+  float *x, *magnified = nullptr;
 };
 
 // Computes some columns of the result, over all of K.
@@ -89,9 +79,13 @@ class Task {
     return for_each_piece(length, fused ? longest_fused : panel_length, [&](Span piece) {
       return for_each_piece(all_lines, lines_at_once, [&](Span lines) {
         const Span k = plan_.along_k ? piece : lines, columns = plan_.along_k ? lines : piece;
-        const FloatRows x{plan_.x + k.start, plan_.x_stride, plan_.product.rows,
-                          sums_ + (columns.start - columns_.start), sums_stride_};
-        if (fused) return plan_.kernels.multiply_lines(line_run(lines, piece, 2), x, plan_.along_k);
+        const FloatRows x{
+            plan_.x + k.start,  plan_.x_stride,
+            plan_.product.rows, sums_ + (columns.start - columns_.start),
+            sums_stride_,       plan_.magnified ? plan_.magnified + k.start : nullptr};
+        if (fused)
+          return plan_.kernels.multiply_lines(
+              line_run(lines, piece, plan_.magnified ? dot_lines : 2), x, plan_.along_k);
         float* const panel = panel_.reserve(lines_at_once * panel_stride);
         if (!shortcut)
           dequantize(lines, piece, panel);

@@ -1,6 +1,7 @@
 // A matrix product that the core is asked for. `_backends/native/settings.py` packs its settings.
 #pragma once
 
+#include "../grid.hpp"
 #include "../kernels/table.hpp"
 
 namespace fp8kit::core {
@@ -12,12 +13,15 @@ struct TensorCore {
 };
 
 struct ProductSettings {
-  Format formats[2];
+  Type types[2];
+  Format formats[2];  // where the types are codes
   ScaleType scale_types[2];
   TensorCore core;  // a group of 0 asks for float32 sums
   Count period;     // products between promotions: a multiple of the group
-  bool along_k;     // for float32 sums: whether the codes are contiguous along K
-  bool packed;      // whether such codes, of the second factor, lie two to a byte
+  bool in_strips;   // for float32 sums: whether to take the way for large products
+  bool accumulate;  // for that way: whether the result holds starting values, as it otherwise does
+  bool along_k;     // for the other way: whether the codes are contiguous along K
+  bool packed;      // whether the second factor's codes lie two to a byte, along K
 };
 
 // Its axes are the batch's, then the result's rows or columns, then K. Strides are in bytes.
@@ -29,13 +33,35 @@ struct Factor {
   Count block[max_rank];
 };
 
+// Where one matrix of a factor starts.
+struct Origin {
+  const char *data, *scales;
+};
+
 struct Product {
   ProductSettings settings;
   int batch_rank;
   Count batch[max_rank];
   Count rows, columns, depth;  // none is 0
   Factor factors[2];
-  float* result;  // C-ordered; it holds the sums' starting values
+  float* result;  // C-ordered
+
+  Count matrices() const {
+    Count count = 1;
+    for (int axis = 0; axis < batch_rank; ++axis) count *= batch[axis];
+    return count;
+  }
+
+  Origin origin(int side, Count matrix) const {
+    const Factor& factor = factors[side];
+    Origin found{factor.data, factor.scales};
+    for (int axis = batch_rank - 1; axis >= 0; matrix /= batch[axis--]) {
+      const Count index = matrix % batch[axis];
+      found.data += index * factor.strides[axis];
+      found.scales += index / factor.block[axis] * factor.scale_strides[axis];
+    }
+    return found;
+  }
 };
 
 // Codes times codes, with the bits of a tensor core.
@@ -48,7 +74,11 @@ unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int t
 // The same for packed codes, and quicker. If it returns false, it has changed nothing.
 bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int threads);
 
+// Codes or floats of up to 32 bits, in any layout. The kernels must have strips.
+unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads);
+
 inline unsigned multiply(const Product& product, const Kernels& kernels, int threads) {
+  if (product.settings.in_strips) return multiply_in_strips(product, kernels, threads);
   if (product.settings.packed && multiply_nibble_rows(product, kernels, threads)) return 0;
   if (!product.settings.core.group) return multiply_few_rows(product, kernels, threads);
   emulate(product, kernels, threads);

@@ -2,6 +2,8 @@
 #define FP8KIT_ISA avx2
 #define FP8KIT_NIBBLE_LOOKUP
 #define FP8KIT_STREAMS
+#define FP8KIT_STRIPS
+#define FP8KIT_TINY_ROW
 #define FP8KIT_VECTOR_BYTES 32
 #include <immintrin.h>
 
@@ -77,6 +79,20 @@ FP8KIT_INLINE U16 load_int8(const char* from) {
 }
 FP8KIT_INLINE F32 widen_first_halves(U16 a) { return _mm256_cvtph_ps(low_half(Whole(a))); }
 FP8KIT_INLINE F32 widen_last_halves(U16 a) { return _mm256_cvtph_ps(high_half(Whole(a))); }
+
+// The even or the odd bytes, extended with their signs, times a factor in the same byte of each
+// lane.
+FP8KIT_INLINE U16 multiply_int8(U8 bytes, U16 factors) {
+  return U16(_mm256_maddubs_epi16(Whole(factors), Whole(bytes)));
+}
+
+// The words of a and b, taken in turn.
+template <class Word>
+FP8KIT_INLINE void interleave(Half a, Half b, Half* to) {
+  if (sizeof(Word) == 1) to[0] = _mm_unpacklo_epi8(a, b), to[1] = _mm_unpackhi_epi8(a, b);
+  if (sizeof(Word) == 2) to[0] = _mm_unpacklo_epi16(a, b), to[1] = _mm_unpackhi_epi16(a, b);
+  if (sizeof(Word) == 4) to[0] = _mm_unpacklo_epi32(a, b), to[1] = _mm_unpackhi_epi32(a, b);
+}
 
 FP8KIT_INLINE U32 load_uint8(const char* from) {
   return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(from))));

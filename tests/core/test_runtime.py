@@ -153,3 +153,24 @@ def test_the_environment_sets_the_defaults():
     assert shown[shown.index("threads") + 1] == "5"
     assert "FP8KIT_ISA must be one of" in python(code, FP8KIT_ISA="mmx")
     assert "FP8KIT_NUM_THREADS must be" in python(code, FP8KIT_NUM_THREADS="many")
+
+
+@pytest.mark.parametrize("threads", ["1", "2"])
+@pytest.mark.parametrize("accumulator", ["float32", "hopper"])
+def test_ctrl_c_stops_a_long_product(threads, accumulator):
+    """The product would take many minutes, so only an interrupt ends it within the time limit."""
+    code = f"""
+        import signal, numpy as np, fp8kit as fp8
+        one = fp8.cast(np.ones(1), "e4m3fn")
+        a = np.broadcast_to(one, (8192, 1 << 20))
+        def interrupt(*_):
+            print(fp8.matmul(a[:99, :999], a[:99, :999].T)[0, 0])  # a handler may use the core too
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            fp8.matmul(a, a.T, accumulator={accumulator!r})
+        except KeyboardInterrupt:
+            print(fp8.matmul(a[:99, :999], a[:99, :999].T)[0, 0])
+    """
+    assert python(code, FP8KIT_NUM_THREADS=threads).split() == ["999.0"] * 2

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8kit as fp8
-from fp8kit._backends.native import panels, runtime
+from fp8kit._backends.native import _core, panels, runtime
 
 from support import inputs
 from support.compare import assert_same_bytes
@@ -43,6 +43,17 @@ def test_one_row_times_weights_of_any_size(isa, scheme, x_power):
     x = normal(1, 320) * np.float32(2.0**x_power)
     for power in range(-140, min(120, 105 - x_power), 13):
         w = fp8.quantize(normal(9, 320).astype(float) * 2.0**power, scheme).T
+        assert_within_bound(fp8.matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("format", ["e4m3fn", "e5m2", "e3m4"])
+@pytest.mark.parametrize("x_power", [-149, -126, 15, 22, 23, 30, 31])
+def test_one_row_times_subnormal_codes(isa, format, x_power):
+    """One kernel magnifies the row, which must neither overflow it nor lose tiny products."""
+    codes = np.resize(np.uint8([1, 2, 3, 129, 0, 7, 9]), (5, 96))
+    x = np.linspace(0.5, 2, 96, dtype=np.float32) * np.float32(2.0**x_power)
+    for scale in 2.0**-100, 1, 256:
+        w = fp8.ScaledArray(codes, np.float32(scale), fp8.Scheme(format)).T
         assert_within_bound(fp8.matmul(x, w), x, w)
 
 
@@ -130,9 +141,12 @@ def products(draw):
 
 
 @settings(max_examples=600)
-@given(products(), st.sampled_from([1 << 21, 3000, 700]), st.booleans())
-def test_any_shapes_layouts_and_schemes(product, panel, started):
+@given(products(), st.sampled_from([1 << 21, 3000, 700]), st.booleans(), st.booleans())
+def test_any_shapes_layouts_and_schemes(product, panel, started, in_strips):
     with pytest.MonkeyPatch.context() as patch:
+        if in_strips := in_strips and "avx2" in _core.instruction_sets():
+            patch.setattr(runtime, "isa", _core.instruction_sets().index("avx2"))
+        patch.setattr(_core, "prefers_strips", lambda isa: in_strips)
         patch.setattr(panels, "_PANEL", panel)
         patch.setattr(panels, "_LONGEST", 50)
         initial = None

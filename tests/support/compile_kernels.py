@@ -61,7 +61,7 @@ CALLS["columns alone"] = lambda: both_ways(Recipe.of("blockwise"), wanted=[True]
 def both_ways(recipe, role=0, wanted=(False, True)):
     quantizer = operands.quantizers(recipe._key)[role]
     ways = [
-        quantizer.parts(*quantizer.allocate(X, way), way) if way in wanted else None
+        quantizer.parts(*quantizer.allocate(X, not way, way)[way], way) if way in wanted else None
         for way in (False, True)
     ]
     delay = Delay(torch.ones(1), True, torch.ones(1)) if recipe.history else None

@@ -42,7 +42,7 @@ def build(kind):
 
 
 class RemoteCore:
-    """Stands in for `_core.run` and `_core.multiply`."""
+    """Stands in for `_core.run`, `_core.multiply` and `_core.quantize_both`."""
 
     def __init__(self, *command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -52,7 +52,20 @@ class RemoteCore:
         self.process.communicate()
         assert self.process.returncode == 0
 
-    def run(self, isa, threads, settings, source, target, scales, block, random, seed, offset):
+    def run(
+        self,
+        isa,
+        threads,
+        settings,
+        source,
+        target,
+        scales,
+        block,
+        random,
+        seed,
+        offset,
+        squares=None,
+    ):
         if source.size == 0:
             return 0
         message = [
@@ -61,9 +74,18 @@ class RemoteCore:
             struct.pack("2Q", seed, offset),
             _words(*source.shape, *(block or [1] * source.ndim)),
             _strided(source),
-            *(_sized(b"" if each is None else each.tobytes()) for each in (target, scales, random)),
+            *map(_whole, (target, scales, random, squares)),
         ]
-        return self._ask(message, [each for each in (target, scales) if each is not None])
+        return self._ask(message, [each for each in (target, scales, squares) if each is not None])
+
+    def quantize_both(self, isa, threads, settings, source, block, rows, columns, delay, seed):
+        message = [_words(2, isa, threads, 2), settings, struct.pack("Q", seed)]
+        arrays = *rows, *columns, *delay
+        message += [_words(*source.shape), _strided(source), *map(_whole, arrays)]
+        for sizes in block, block[::-1]:
+            pairs = zip(sizes, source.shape, strict=True)
+            message.append(_words(*(n if size < 1 else min(size, n) for size, n in pairs)))
+        return self._ask(message, [each for each in arrays if each is not None])
 
     def multiply(self, isa, threads, settings, a, b, result):
         message = [_words(1, isa, threads, result.ndim), settings]
@@ -90,6 +112,10 @@ def _words(*numbers):
 
 def _sized(data):
     return _words(len(data)) + data
+
+
+def _whole(array):
+    return _sized(b"" if array is None else array.tobytes())
 
 
 def _strided(array):

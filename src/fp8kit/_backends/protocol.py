@@ -17,6 +17,14 @@ from fp8kit._spec.scheme import Scheme, Shape
 # A NumPy, torch or JAX array.
 Array: TypeAlias = Any
 
+# What the native core reads: a NumPy array, or an address, item size, shape and strides in items.
+Memory: TypeAlias = npt.NDArray[Any] | tuple[int, int, Shape, Shape]
+
+# For an array, a new result of its shape, and the memory of both. It is None for an array that is
+# not on the CPU, not ordinary, or larger than `SMALL`, from which on threads and huge pages pay.
+Room: TypeAlias = Callable[[Array], tuple[Array, Memory, Memory] | None]
+SMALL = 1 << 16
+
 # The device of an array whose program is being recorded, and may run anywhere.
 TRACED = "traced"
 
@@ -140,8 +148,14 @@ class Library(Protocol):
     def host(self, array: Array) -> npt.NDArray[Any]:
         """A NumPy view of an array on the CPU. Only its item size and byte order are meaningful."""
 
+    def memory(self, array: Array) -> Memory:
+        """The quickest way to show the native core an array on the CPU, while that array lives."""
+
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         """Uninitialised C-ordered memory on the CPU, for `publish`, and its `host` view."""
+
+    def small_results(self, like: Any, element: Element) -> Room | None:
+        """The quickest way to results for arrays of like's class and dtype, if there is one."""
 
     def publish(self, allocated: Array, like: Array) -> Array:
         """Turn filled memory from `allocate` into a result, placed and sharded as `like` is."""

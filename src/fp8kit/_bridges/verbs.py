@@ -29,14 +29,15 @@ def _traceable(verb: _Verb) -> _Verb:
         if (torch := sys.modules.get("torch")) is None:
             return verb(*arguments, **options)
         in_dynamo = torch.compiler.is_dynamo_compiling()
-        if in_dynamo or _torch_internals().dispatch_mode_count():
+        internals = None if in_dynamo else _torch_internals()
+        if internals is None or internals.dispatch_mode_count():
             from fp8kit._bridges import torch_verbs
 
             first = arguments[0] if arguments else next(iter(options.values()), None)
             if torch_verbs.is_traceable(first.data if isinstance(first, ScaledArray) else first):
                 return getattr(torch_verbs, name)(*arguments, **options)
         # Keep Dynamo out of the kernels, whether it is tracing this frame or waits for the next.
-        if in_dynamo or _torch_internals().dynamo_frame_hook():
+        if internals is None or internals.dynamo_frame_hook():
             return torch.compiler.disable(verb)(*arguments, **options)
         return verb(*arguments, **options)
 

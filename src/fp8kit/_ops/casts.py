@@ -1,10 +1,13 @@
 """`cast`, `round`, `encode` and `decode`: conversions without scales."""
 
+from typing import Any
+
 import numpy as np
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Random
+from fp8kit._ops import small_casts
 from fp8kit._ops.arguments import random_source, require_result
 from fp8kit._ops.array_types import ArrayLike, Kind
 from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
@@ -50,6 +53,25 @@ def cast(
     >>> cast(cast([0.3, 465.0], "e4m3fn", overflow="saturate"), "float32").tolist()
     [0.3125, 448.0]
     """
+    is_plain = out is None and seed is None and random_bits is None and offset == 0
+    if is_plain and (quick := small_casts.try_cast(x, to, rounding, overflow)) is not None:
+        return quick
+    made = _cast(x, to, rounding, overflow, seed, offset, random_bits, out)
+    if is_plain:
+        small_casts.remember(x, to, rounding, overflow)
+    return made
+
+
+def _cast(
+    x: Any,
+    to: FormatLike | FloatLike,
+    rounding: Rounding,
+    overflow: Overflow,
+    seed: int | Array | None,
+    offset: int,
+    random_bits: Array | None,
+    out: Array | None,
+) -> Array:
     source, result = adopt(x), element_of(to)
     backend = backend_for(source)
     if isinstance(result, Format):

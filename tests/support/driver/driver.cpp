@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "both_ways.hpp"
 #include "dispatch.hpp"
 #include "product/product.hpp"
 #include "run.hpp"
@@ -28,7 +29,7 @@ void send(const std::vector<char>& buffer) {
 }
 
 struct Call {
-  std::uint64_t is_product, isa, threads, rank;
+  std::uint64_t kind, isa, threads, rank;
 };
 
 // Returns the address of the first element of an array with any strides.
@@ -51,12 +52,38 @@ void serve_conversion(const Call& call, const Kernels& kernels) {
   std::vector<char> source;
   request.source = receive_array(source, request.strides, call.rank);
   auto target = receive_buffer(), scales = receive_buffer(), random = receive_buffer();
+  auto squares = receive_buffer();
+  request.squares = squares.empty() ? nullptr : reinterpret_cast<Squares*>(squares.data());
   request.target = target.data();
   request.scales = scales.data();
   request.companion = random.empty() ? nullptr : random.data();
   std::fputc(run(request, kernels, call.threads), stdout);
   send(target);
   send(scales);
+  send(squares);
+}
+
+void serve_both_ways(const Call& call, const Kernels& kernels) {
+  Request matrix{};
+  matrix.rank = 2;
+  receive(&matrix.settings);
+  receive(&matrix.seed);
+  receive(matrix.shape, 2);
+  std::vector<char> source, buffers[6];
+  matrix.source = receive_array(source, matrix.strides, 2);
+  for (auto& buffer : buffers) buffer = receive_buffer();
+  const auto at = [&](int which) {
+    return buffers[which].empty() ? nullptr : buffers[which].data();
+  };
+  BothWays ways{matrix, matrix, at(4), at(5)};
+  for (int way = 0; way < 2; ++way) {
+    Request& request = way ? ways.columns : ways.rows;
+    receive(request.block, 2);
+    request.target = at(2 * way);
+    request.scales = at(2 * way + 1);
+  }
+  std::fputc(quantize_both(ways, kernels, call.threads), stdout);
+  for (const auto& buffer : buffers) send(buffer);
 }
 
 void serve_product(const Call& call, const Kernels& kernels) {
@@ -83,6 +110,7 @@ int main() {
   std::printf("\n");
   std::fflush(stdout);
 
+  const decltype(&serve_product) servers[] = {serve_conversion, serve_product, serve_both_ways};
   for (Call call; receive(&call); std::fflush(stdout))
-    (call.is_product ? serve_product : serve_conversion)(call, *available_kernels().at(call.isa));
+    servers[call.kind](call, *available_kernels().at(call.isa));
 }

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from jax.extend.core import get_opaque_trace_state
 
 from fp8kit._backends.libraries.numpy import NumPy, element_named
-from fp8kit._backends.protocol import TRACED, Array, Gradient, Operand
+from fp8kit._backends.protocol import TRACED, Array, Gradient, Memory, Operand, Room
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Shape
 from fp8kit._spec.spellings import SPELLINGS
@@ -80,6 +80,9 @@ class Jax(NumPy):
     def move(self, array: Array, device: Any) -> Array:
         return jax.device_put(array, jax.devices(device)[0] if isinstance(device, str) else device)
 
+    def memory(self, array: Array) -> Memory:
+        return self.host(array)
+
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         dtype = self.dtype(element)
         size = math.prod(shape) * dtype.itemsize
@@ -87,6 +90,9 @@ class Jax(NumPy):
         start = -memory.ctypes.data % _ALIGNMENT
         array = memory[start : start + size].view(dtype).reshape(shape)
         return array, array
+
+    def small_results(self, like: Any, element: Element) -> Room | None:
+        return None
 
     def publish(self, allocated: Array, like: Array) -> Array:
         sharding = like.sharding if like.committed else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from fp8kit._backends.protocol import Array, Gradient, Operand
+from fp8kit._backends.protocol import SMALL, Array, Gradient, Memory, Operand, Room
 from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.elements import WIDE, Element, element_of, size_of
 from fp8kit._spec.scheme import Shape
@@ -82,9 +82,22 @@ class NumPy:
     def host(self, array: Array) -> npt.NDArray[Any]:
         return np.asarray(array)
 
+    def memory(self, array: Array) -> Memory:
+        return self.host(array)
+
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         array = np.empty(shape, self.dtype(element))
         return array, array
+
+    def small_results(self, like: Any, element: Element) -> Room | None:
+        dtype, empty = self.dtype(element), np.empty
+
+        def room(array: Array) -> tuple[Array, Memory, Memory] | None:
+            if array.size > SMALL:
+                return None
+            return (result := empty(array.shape, dtype)), array, result
+
+        return room if type(like) is np.ndarray and like.dtype.isnative else None
 
     def publish(self, allocated: Array, like: Array) -> Array:
         return allocated

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._backends.libraries.numpy import NUMPY, element_named
-from fp8kit._backends.protocol import Array, Gradient, Operand
+from fp8kit._backends.protocol import SMALL, Array, Gradient, Memory, Operand, Room
 from fp8kit._spec.cache import cached
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Shape
@@ -79,7 +79,7 @@ def _why_unreadable(tensor: torch.Tensor) -> str:
         return "one inside vmap or another torch.func transform"
     if torch_internals.in_jit_trace():
         return "one that torch.jit is tracing: use torch.export"
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if torch_internals.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
         return "a dual tensor of forward-mode differentiation"
     if not (tensor.data_ptr() or tensor.is_meta or tensor.numel() == 0):
         return "one whose storage is absent or has been freed"
@@ -133,9 +133,25 @@ class Torch:
         # Unlike DLPack, `Tensor.numpy` would forbid resizing the tensor for good.
         return np.from_dlpack(_Exported(words_of(array)))
 
+    def memory(self, array: Array) -> Memory:
+        return array.data_ptr(), array.element_size(), array.shape, array.stride()
+
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         tensor = torch.empty(shape, dtype=dtype_for(element), device="cpu")
         return tensor, self.host(tensor)
+
+    def small_results(self, like: Any, element: Element) -> Room | None:
+        dtype, memory = dtype_for(element), self.memory
+
+        def room(x: Array) -> tuple[Array, Memory, Memory] | None:
+            if not x.is_cpu or x.requires_grad or _why_unreadable(x) or x.is_neg():
+                return None
+            if x.numel() > SMALL or not x.is_contiguous():
+                return None
+            result = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+            return result, memory(x), memory(result)
+
+        return room if type(like) is torch.Tensor else None
 
     def publish(self, allocated: Array, like: Array) -> Array:
         return allocated

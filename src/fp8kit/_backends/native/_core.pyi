@@ -1,31 +1,48 @@
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy.typing as npt
+from fp8kit._backends.protocol import Memory
+
+_Pair: TypeAlias = tuple[Memory | None, Memory | None]
 
 def run(
     isa: int,
     threads: int,
     settings: bytes,
-    source: npt.NDArray[Any],
-    target: npt.NDArray[Any],
-    scales: npt.NDArray[Any] | None,
+    source: Memory,
+    target: Memory,
+    scales: Memory | None,
     block: tuple[int, ...],
-    random_bits: npt.NDArray[Any] | None,
+    random_bits: Memory | None,
     seed: int,
     offset: int,
+    squares: Memory | None = None,
+    /,
+) -> int: ...
+def quantize_both(
+    isa: int,
+    threads: int,
+    settings: bytes,
+    source: Memory,
+    block: tuple[int, ...],
+    rows: _Pair,
+    columns: _Pair,
+    delay: _Pair,
+    seed: int,
     /,
 ) -> int: ...
 def multiply(
     isa: int,
     threads: int,
     settings: bytes,
-    a: tuple[npt.NDArray[Any], npt.NDArray[Any], tuple[int, ...]],
-    b: tuple[npt.NDArray[Any], npt.NDArray[Any], tuple[int, ...]],
-    result: npt.NDArray[Any],
+    a: tuple[Memory, Memory, tuple[int, ...]],
+    b: tuple[Memory, Memory, tuple[int, ...]],
+    result: Memory,
     /,
 ) -> int: ...
 def instruction_sets() -> tuple[str, ...]: ...
-def prefer_huge_pages(memory: npt.NDArray[Any], /) -> None: ...
+def prefers_strips(isa: int, /) -> bool: ...
+def prefer_huge_pages(memory: Memory, /) -> None: ...
+def watch_signals_in(thread: Any, /) -> None: ...
 def borrow_team(size: int, /) -> None: ...
 def kernels(isa: int, /) -> object: ...
 def compiler() -> str: ...

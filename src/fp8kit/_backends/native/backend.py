@@ -8,11 +8,18 @@ import numpy.typing as npt
 
 from fp8kit._backends import packing
 from fp8kit._backends.libraries.numpy import NUMPY
-from fp8kit._backends.native import _core, product
-from fp8kit._backends.native.calls import convert, factor_of, plain_cast, plain_words
+from fp8kit._backends.native import product
+from fp8kit._backends.native.calls import (
+    allocate,
+    both_ways,
+    convert,
+    factor_of,
+    plain_cast,
+    plain_words,
+)
 from fp8kit._backends.native.matrices import Matrices, host_floats
 from fp8kit._backends.native.search import search
-from fp8kit._backends.protocol import NO_RANDOM, Array, BothWays, Library, Operand, Parts, Random
+from fp8kit._backends.protocol import NO_RANDOM, Array, BothWays, Operand, Parts, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
@@ -28,8 +35,6 @@ from fp8kit._spec.scheme import (
     tensor_divisor,
     unpacked_scheme,
 )
-
-_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
 class Native:
@@ -67,6 +72,7 @@ class Native:
         scale: Array | None,
         tensor_scale: Array | None = None,
         importance: Operand | None = None,
+        squares: npt.NDArray[np.float64] | None = None,
     ) -> Parts:
         library, shape = x.library, tuple(x.array.shape)
         if scheme.tensor_scale and tensor_scale is None:
@@ -88,10 +94,19 @@ class Native:
         given = verb, library.host(x.array), x.element, cast
         if scheme.packed and (axis := geometry.packed_axis(scheme)) != -1:
             apart = np.empty(shape, np.uint8)
-            convert(*given, apart, result, random, unpacked_scheme(scheme), scales, factor=factor)
+            convert(
+                *given,
+                apart,
+                result,
+                random,
+                unpacked_scheme(scheme),
+                scales,
+                factor=factor,
+                squares=squares,
+            )
             codes[...] = packing.pack(apart, axis)
         else:
-            convert(*given, codes, result, random, scheme, scales, factor=factor)
+            convert(*given, codes, result, random, scheme, scales, factor=factor, squares=squares)
         scale = library.publish(chosen, x.array) if scale is None else scale
         elements = Operand(library.publish(data, x.array), scheme.format, library)
         return Parts(elements, scale, scheme, tensor_scale)
@@ -113,19 +128,10 @@ class Native:
         return Parts(Operand(data, format, library), scale, plain_scheme(x.scheme))
 
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
-        return False
-
-    def quantize_into(
-        self, x: Operand, cast: Cast, random: Random, room: Parts, scale: Array | None
-    ) -> None:
-        """`quantize` for a plain scheme and an x that is not empty, into C-ordered arrays."""
-        host, verb = x.library.host, "quantize"
-        codes, scales = host(room.data.array), host(room.scale)
-        if scale is not None:
-            scales[...], verb = host(scale), "quantize_scaled"
-        convert(
-            verb, host(x.array), x.element, cast, codes, cast.format, random, room.scheme, scales
-        )
+        if 0 in x.array.shape:
+            return False
+        both_ways(x, cast, random, target)
+        return True
 
     def dequantize(self, x: Parts, result: str, out: Array | None) -> Array:
         assert x.scheme is not None
@@ -185,7 +191,7 @@ class Native:
 
 
 def _streamer_for(a: Parts, b: Parts) -> product.Streamer | None:
-    """What reads a packed matrix as it is, if there are few enough rows for that."""
+    """What reads a packed matrix as it is, unless there are too many rows for that."""
     if not (b.scheme and b.scheme.packed and len(b.shape) == 2) or 0 in b.shape:
         return None
     data, format, library = b.data
@@ -220,14 +226,6 @@ def _filled(like: Operand, shape: Shape, element: str, values: Any) -> Array:
     allocated, memory = allocate(like.library, shape, element)
     memory.view(element)[...] = values
     return like.library.publish(allocated, like.array)
-
-
-def allocate(library: Library, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
-    """`library.allocate`, on huge pages if large. NumPy asks for those itself; torch does not."""
-    allocated, memory = library.allocate(shape, element)
-    if memory.nbytes >= _HUGE_PAGES_FROM and library.name == "torch":
-        _core.prefer_huge_pages(memory)
-    return allocated, memory
 
 
 def _run(

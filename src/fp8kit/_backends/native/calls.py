@@ -6,12 +6,14 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._backends.native import _core, runtime, settings
-from fp8kit._backends.protocol import NO_RANDOM, Array, Library, Random
+from fp8kit._backends.protocol import NO_RANDOM, Array, BothWays, Library, Operand, Random
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Cast, make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape
+
+_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
 def convert(
@@ -27,10 +29,12 @@ def convert(
     block: Shape = (),
     streamed: bool = False,
     factor: float = 1.0,
+    squares: npt.NDArray[np.float64] | None = None,
 ) -> None:
     """Fill `target`. A scheme may be packed along the last axis alone.
 
     `block` replaces the scheme's, `streamed` bypasses the caches, and `factor` is the tensor scale.
+    Quantizing adds the squares of its errors, and of the source's values, to the two `squares`.
     """
     (seed, offset, bits), shape = random, target.shape if verb == "dequantize" else source.shape
     findings = _core.run(
@@ -44,9 +48,28 @@ def convert(
         None if bits is None else plain_words(bits.library.host(bits.array)),
         seed,
         offset,
+        squares,
     )
     if findings:
         report(findings, element, cast.format)
+
+
+def both_ways(x: Operand, cast: Cast, random: Random, target: BothWays) -> None:
+    """`Backend.quantize_both`, for a matrix that has elements."""
+    memory, (scheme, rows, columns, delay), nothing = x.library.memory, target, (None, None)
+    findings = _core.quantize_both(
+        runtime.isa,
+        runtime.threads,
+        settings.pack("quantize", cast, x.element, True, cast.format, scheme),
+        memory(x.array),
+        geometry.block_at_rank(scheme, 2),
+        (memory(rows.data.array), memory(rows.scale)) if rows else nothing,
+        (memory(columns.data.array), memory(columns.scale)) if columns else nothing,
+        (memory(delay.peak), memory(delay.amax)) if delay else nothing,
+        random.seed,
+    )
+    if findings:
+        report(findings, x.element, cast.format)
 
 
 def report(findings: int, element: Element, format: Format) -> None:
@@ -60,6 +83,14 @@ def report(findings: int, element: Element, format: Format) -> None:
         raise ValueError(f"the array holds NaN, and {format.name} has none")
     if findings & settings.FOUND_BAD_SCALE:
         raise ValueError("every given scale must be positive and finite in float32")
+
+
+def allocate(library: Library, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
+    """`library.allocate`, on huge pages if large. NumPy asks for those itself; torch does not."""
+    allocated, memory = library.allocate(shape, element)
+    if memory.nbytes >= _HUGE_PAGES_FROM and library.name == "torch":
+        _core.prefer_huge_pages(memory)
+    return allocated, memory
 
 
 def factor_of(tensor_scale: Array | None, library: Library) -> float:

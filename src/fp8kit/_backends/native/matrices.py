@@ -63,6 +63,12 @@ class Matrices(NamedTuple):
         block = (*batch, depth, outer)
         return Matrices(self.data.mT, self.element, self.scales.mT, block, self.scheme)
 
+    def broadcast(self, batch: Shape) -> Matrices:
+        """A view with this batch."""
+        data = np.broadcast_to(self.data, (*batch, *self.data.shape[-2:]))
+        sizes = zip(self.block, self.data.shape, data.shape, strict=True)
+        return self._replace(data=data, block=tuple(full if n == 1 else b for b, n, full in sizes))
+
     def part(self, spans: tuple[slice, ...]) -> Matrices:
         """A slice. Each span must start a block or lie inside one; axes of size 1 are broadcast."""
         sizes = zip(spans, self.data.shape, strict=True)

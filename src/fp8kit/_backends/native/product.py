@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fp8kit._backends.native import _core, panels, runtime, settings
+from fp8kit._backends.native import _core, panels, runtime, settings, strips
 from fp8kit._backends.native.calls import factor_of, plain_words, report
 from fp8kit._backends.native.matrices import Floats, Matrices
 from fp8kit._backends.protocol import Parts
@@ -12,9 +12,7 @@ from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation
 from fp8kit._spec.format import Format
 
-# Up to this many rows the core beats BLAS, since it reads codes straight into registers.
-_FEW_ROWS = 64
-# Those rows are widened whole, so they may hold no more elements than this.
+# A few rows are widened whole, so they may hold no more elements than this.
 _MOST_WIDENED = 1 << 21
 # In a batch, matrices with fewer elements than this are not worth a call of the core each.
 _LEAST_ALONE = 1 << 16
@@ -29,7 +27,9 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: p
     *batch, rows, columns = sums.shape
     few, many, target = (a, b, sums) if rows <= columns else (b, a, sums.mT)
     if not (_are_few(min(rows, columns), few) and _can_stream(many)):
-        return panels.multiply(a, b, sums, accumulate, blas)
+        if not strips.multiply(a, b, sums, accumulate):
+            panels.multiply(a, b, sums, accumulate, blas)  # which also words any error
+        return None
     if not accumulate:
         sums.fill(0)
     for index in np.ndindex(*batch):
@@ -38,15 +38,20 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: p
 
 
 class Streamer:
-    """Multiplies a few rows by one fixed matrix of codes, with the dispatch done only once."""
+    """Multiplies float32 rows by one fixed matrix of codes, with the dispatch done only once."""
 
     def __init__(self, w: Parts) -> None:
         data, format, library = w.data
         assert isinstance(format, Format)
         self._format, (self._outer, self._depth) = format, w.shape
-        self._most = min(_FEW_ROWS * self._depth, _MOST_WIDENED)
+        self._few = self._most = min(strips.FEW_ROWS * self._depth, _MOST_WIDENED)
+        if strips.are_preferred():
+            self._most = _MOST_WIDENED
         kinds, factor = (("float32", format), (None, w.scheme)), factor_of(w.tensor_scale, library)
-        self._packed = settings.pack_product(*kinds, None, True, factor)
+        self._settings = [
+            settings.pack_product(*kinds, None, True, factor, in_strips)
+            for in_strips in (False, True)
+        ]
         self._side = library.host(data), plain_words(library.host(w.scale)), w.block
         self._one = np.ones((1, 1), np.float32)
 
@@ -65,22 +70,20 @@ class Streamer:
         """`x @ w.T`, where all of x's axes but the last count as rows."""
         rows = np.ascontiguousarray(x).reshape(-1, self._depth)
         sums = np.zeros((len(rows), self._outer), np.float32)
-        left = rows, self._one, rows.shape
-        if found := _core.multiply(
-            runtime.isa, runtime.threads, self._packed, left, self._side, sums
-        ):
+        left, packed = (rows, self._one, rows.shape), self._settings[rows.size > self._few]
+        if found := _core.multiply(runtime.isa, runtime.threads, packed, left, self._side, sums):
             report(found, self._format, self._format)
         return sums.reshape(*x.shape[:-1], self._outer)
 
 
 def emulate(a: Matrices, b: Matrices, sums: Floats, emulation: Emulation) -> None:
     """Continue `sums` as a tensor core would."""
-    a, b = (_broadcast(each, sums.shape[:-2]) for each in (a, b))
+    a, b = (each.broadcast(sums.shape[:-2]) for each in (a, b))
     _call(a, b, sums, emulation, along_k=True)
 
 
 def _are_few(rows: int, x: Matrices) -> bool:
-    return rows <= _FEW_ROWS and rows * x.data.shape[-1] <= _MOST_WIDENED
+    return rows <= strips.FEW_ROWS and rows * x.data.shape[-1] <= _MOST_WIDENED
 
 
 def _can_stream(w: Matrices) -> bool:
@@ -121,9 +124,3 @@ def _matrix(x: Matrices, index: tuple[int, ...] | None = None) -> Matrices:
         x = x.part((*(slice(at, at + 1) for at in index), *whole))
     first = (0,) * (x.data.ndim - 2)
     return x._replace(data=x.data[first], scales=x.scales[first], block=x.block[-2:])
-
-
-def _broadcast(x: Matrices, batch: tuple[int, ...]) -> Matrices:
-    data = np.broadcast_to(x.data, (*batch, *x.data.shape[-2:]))
-    sizes = zip(x.block, x.data.shape, data.shape, strict=True)
-    return x._replace(data=data, block=tuple(full if n == 1 else b for b, n, full in sizes))

@@ -1,6 +1,7 @@
 """The instruction set and the number of threads that the core uses."""
 
 import os
+import threading
 
 from fp8kit._backends.native import _core
 from fp8kit._spec.options import require_choice, require_integer
@@ -9,6 +10,8 @@ _MOST_THREADS = 1024
 
 threads: int
 isa: int  # a position in `_core.instruction_sets()`
+
+_core.watch_signals_in(threading.main_thread().ident)
 
 
 def set_num_threads(n: int) -> None:

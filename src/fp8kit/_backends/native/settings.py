@@ -86,15 +86,20 @@ def pack_product(
     emulation: Emulation | None,
     along_k: bool,
     factor: float = 1.0,
+    in_strips: bool = False,
+    accumulate: bool = True,
 ) -> bytes:
     """The settings of one kind of product. `factor` is the second operand's tensor scale."""
     group, kept_bits = (emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)
     settings = _struct(
         "ProductSettings",
+        types=_array(*map(_type, elements)),
         formats=_array(*map(_format, elements)),
         scale_types=_array(_scale_type(schemes[0]), _scale_type(schemes[1], factor=factor)),
         core=_struct("TensorCore", group=c_int32(group), kept_bits=c_int32(kept_bits)),
         period=c_int64(emulation.period if emulation else 0),
+        in_strips=c_bool(in_strips),
+        accumulate=c_bool(accumulate),
         along_k=c_bool(along_k),
         packed=c_bool(bool(schemes[1] and schemes[1].packed)),
     )

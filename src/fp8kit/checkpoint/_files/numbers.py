@@ -1,24 +1,17 @@
 """Arithmetic on raw arrays. It needs no ml_dtypes, which is slow to import."""
 
-import math
-from typing import Any
-
 import numpy as np
 import numpy.typing as npt
 
 from fp8kit._backends.libraries.numpy import RAW_WORDS
 from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import Operand, Parts, Random
-from fp8kit._spec import geometry
 from fp8kit._spec.cast import make_cast
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, unpacked_scheme
 from fp8kit.checkpoint._files.safetensors import RawArray
 from fp8kit.checkpoint._files.scratch import scratch
-
-# Elements that are widened at once. With fewer, threads spend their time waiting for the GIL.
-_SLICE = 1 << 20
 
 
 def quantize(
@@ -27,15 +20,25 @@ def quantize(
     scheme: Scheme,
     scale: RawArray | None = None,
     factor: float = 1.0,
+    squares: npt.NDArray[np.float64] | None = None,
 ) -> tuple[RawArray, RawArray]:
     """The codes and scales of a matrix. `scale` is used in place of those that it would get.
 
-    Here and below, codes are a byte each, and `factor` is the tensor scale.
+    Here and below, codes are a byte each, and `factor` is the tensor scale. The sums of the
+    squares of the errors, and of the originals, are added to the two `squares`.
     """
     cast = make_cast(scheme.format, "nearest_even", "propagate")
     source = Operand(words, element, RAW_WORDS)
     made = NATIVE.quantize(
-        source, scheme, cast, Random(), scheme.format, scale, np.array(factor, np.float32)
+        source,
+        scheme,
+        cast,
+        Random(),
+        scheme.format,
+        scale,
+        np.array(factor, np.float32),
+        None,
+        squares,
     )
     return made.data.array, made.scale
 
@@ -86,36 +89,3 @@ def largest(words: RawArray, element: Element) -> float:
     if element == "float64":
         return float(np.array([top], words.dtype).view(np.float64)[0])
     return float(floats(np.array([top], words.dtype), element)[0])
-
-
-def squared_error(
-    words: RawArray,
-    element: Element,
-    codes: RawArray,
-    scale: RawArray,
-    scheme: Scheme,
-    factor: float = 1.0,
-) -> tuple[float, float]:
-    """The sums of squares of the error and of the original, for a matrix in blocks."""
-    height = geometry.block_shape(scheme, words.shape)[0]
-    step = max(1, _SLICE // words.shape[1])
-    # A slice is whole bands of blocks, or lies within one.
-    step = step // height * height or math.gcd(1 << step.bit_length() - 1, 128)
-    error = norm = 0.0
-    with np.errstate(all="ignore"):
-        for row in range(0, len(words), step):
-            rows = slice(row, row + step)
-            scales = scale[row // height : -(-(row + step) // height)]
-            original = floats(words[rows], element).reshape(-1)
-            difference = (
-                dequantize(codes[rows], scales, scheme, "float32", factor).view(np.float32).ravel()
-            )
-            difference -= original
-            error += _squares(difference)
-            norm += _squares(original)
-    return error, norm
-
-
-def _squares(values: npt.NDArray[Any]) -> float:
-    total = float(np.dot(values, values))
-    return total if 1e-25 < total < math.inf else float(np.square(values, dtype=float).sum())

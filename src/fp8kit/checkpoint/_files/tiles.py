@@ -12,7 +12,7 @@ from fp8kit.checkpoint._files.safetensors import FileTensor, RawArray
 from fp8kit.checkpoint._files.scratch import scratch
 
 # In elements. A tile is larger than usual only to keep whole rows, which are one read and write.
-USUAL = 1 << 20
+USUAL = 1 << 21
 LARGEST = 1 << 22
 
 

@@ -89,8 +89,9 @@ def _quantize(
     layer: AssignedLayer, tile: WeightTile, given: RawArray | None, factor: float
 ) -> Produced:
     original, element = tile.data.read(layer.weight, "data"), layer.weight.element
-    codes, scale = numbers.quantize(original, element, tile.scheme, given, factor)
-    squares = numbers.squared_error(original, element, codes, scale, tile.scheme, factor)
+    sums = np.zeros(2)
+    codes, scale = numbers.quantize(original, element, tile.scheme, given, factor, sums)
+    squares = float(sums[0]), float(sums[1])
     if not math.isfinite(squares[0]):
         raise not_finite(layer.weight)
     rows, columns, width = tile.data  # under one scale, the whole weight is seen as one row

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8kit._backends.libraries.torch import TORCH
-from fp8kit._backends.native.backend import allocate
+from fp8kit._backends.native.calls import allocate
 from fp8kit._ops.arguments import storage_of
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize

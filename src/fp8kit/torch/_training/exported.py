@@ -51,7 +51,8 @@ def _(
     save_weight: bool,
 ) -> tuple[Tensor, ...]:
     def saved(matrix: Tensor, role: int) -> tuple[Tensor, ...]:
-        made = quantizers(recipe)[role].allocate(matrix, True)
+        _, made = quantizers(recipe)[role].allocate(matrix, by_rows=False, by_columns=True)
+        assert made
         return tuple(each.new_empty(each.shape) for each in made)
 
     return (

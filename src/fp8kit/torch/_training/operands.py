@@ -9,7 +9,6 @@ from torch import Tensor
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
-from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import NO_RANDOM, Backend, BothWays, Delay, Operand, Parts, Random
 from fp8kit._ops.arguments import storage_of
 from fp8kit._spec import geometry
@@ -19,6 +18,7 @@ from fp8kit._spec.recipe import recipe_from_key
 from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type, unpacked_scheme
 
 INPUT, WEIGHT, GRADIENT = range(3)
+Room = tuple[Tensor, Tensor] | None  # for data and scales, if they are wanted
 Ways = tuple[Parts | None, Parts | None]  # room by rows, and by columns
 
 
@@ -38,24 +38,28 @@ class Quantizer(NamedTuple):
     storage: Element
     dtypes: tuple[torch.dtype, torch.dtype]  # of the data and of the scales
 
-    def is_shared(self, x: Tensor) -> bool:
-        """Whether one copy of x's codes serves both products."""
-        backend = backend_for(Operand(x, "", TORCH))
-        return self.by_rows == self.by_columns and not backend.wants_k_contiguous
-
     def parts(self, data: Tensor, scale: Tensor, by_columns: bool) -> Parts:
         scheme = self.by_columns if by_columns else self.by_rows
         return Parts(Operand(data, scheme.format, TORCH), scale, scheme)
 
-    def allocate(self, x: Tensor, by_columns: bool) -> tuple[Tensor, Tensor]:
-        """Room for a matrix's data and scales, laid out as the products of its device read them."""
-        scheme = self.by_columns if by_columns else self.by_rows
-        shape, grid = x.shape, geometry.scale_shape(scheme, x.shape)
-        if not backend_for(Operand(x, "", TORCH)).wants_k_contiguous:
-            return x.new_empty(shape, dtype=self.dtypes[0]), x.new_empty(grid, dtype=self.dtypes[1])
-        if not by_columns:
-            return x.new_empty(shape, dtype=self.dtypes[0]), self._gpu_scales(x, grid)
-        return x.new_empty(shape[::-1], dtype=self.dtypes[0]).T, self._gpu_scales(x, grid[::-1]).T
+    def allocate(self, x: Tensor, by_rows: bool, by_columns: bool) -> tuple[Room, Room]:
+        """Data and scales each way, laid out as the products of x's device read them.
+
+        Where one copy serves both ways, it is given by rows alone.
+        """
+        shape, (data, scale), rows, columns = x.shape, self.dtypes, None, None
+        along_k = backend_for(Operand(x, "", TORCH)).wants_k_contiguous
+        if by_rows:
+            grid = geometry.scale_shape(self.by_rows, shape)
+            scales = self._gpu_scales(x, grid) if along_k else x.new_empty(grid, dtype=scale)
+            rows = x.new_empty(shape, dtype=data), scales
+        if by_columns and (along_k or not by_rows or self.by_rows != self.by_columns):
+            grid = geometry.scale_shape(self.by_columns, shape)
+            if along_k:
+                columns = x.new_empty(shape[::-1], dtype=data).T, self._gpu_scales(x, grid[::-1]).T
+            else:
+                columns = x.new_empty(shape, dtype=data), x.new_empty(grid, dtype=scale)
+        return rows, columns
 
     def _gpu_scales(self, x: Tensor, grid: Shape) -> Tensor:
         """Scales of shape (outer, K). cuBLAS reads those of 1 by 128 and of 128 by 128 in place."""
@@ -70,15 +74,12 @@ class Quantizer(NamedTuple):
         """Quantize a matrix into room from `allocate`."""
         backend, target = backend_for(x), BothWays(self.by_rows, *ways, delay)
         random = NO_RANDOM if seed is None else Random(TORCH.held_seed(seed, x.array))
-        if self.chosen == self.by_rows and backend.quantize_both(x, self.cast, random, target):
+        if self.chosen is self.by_rows and backend.quantize_both(x, self.cast, random, target):
             return
         scale = target.delay and self._delayed_scale(backend, x.array, target.delay)
         for way, axes in (target.rows, (0, 1)), (target.columns, (1, 0)):
             if way is not None:
                 scheme = geometry.permuted(self.chosen, axes)
-                if backend is NATIVE and self.chosen == self.by_rows and x.array.numel():
-                    NATIVE.quantize_into(x, self.cast, random, way, scale)
-                    continue
                 made = backend.plain(
                     backend.quantize(x, scheme, self.cast, random, self.storage, scale)
                 )
@@ -98,14 +99,12 @@ class Quantizer(NamedTuple):
 class Unquantized:
     """The `Quantizer` for None in a recipe. It copies, since an op cannot return its input."""
 
-    def is_shared(self, x: Tensor) -> bool:
-        return True
-
     def parts(self, data: Tensor, scale: Tensor, by_columns: bool) -> Parts:
         return Parts(adopt(data))
 
-    def allocate(self, x: Tensor, by_columns: bool) -> tuple[Tensor, Tensor]:
-        return x.new_empty(x.shape), x.new_empty(0, 0)
+    def allocate(self, x: Tensor, by_rows: bool, by_columns: bool) -> tuple[Room, Room]:
+        room = (x.new_empty(x.shape), x.new_empty(0, 0)) if by_rows or by_columns else None
+        return (room, None) if by_rows else (None, room)
 
     def fill(self, x: Operand, seed: Tensor | None, ways: Ways, delay: Delay | None) -> None:
         for way in filter(None, ways):
@@ -131,7 +130,7 @@ def quantizers(recipe: str) -> tuple[Quantizer | Unquantized, ...]:
         Quantizer(
             held := scheme if is_plain(scheme) else plain_scheme(scheme),
             geometry.permuted(held, (1, 0)),
-            unpacked_scheme(scheme),
+            held if held == unpacked_scheme(scheme) else unpacked_scheme(scheme),
             make_cast(scheme.format, rounding, "propagate"),
             storage := storage_of(scheme.format, TORCH),
             (dtype_for(storage), dtype_for(scale_type(held).element)),

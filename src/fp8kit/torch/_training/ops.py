@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, torch_internals
+from fp8kit._backends.native import strips
+from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import Delay, Parts
 from fp8kit.torch._threads import on_torch_threads
 from fp8kit.torch._training import history
@@ -33,6 +35,8 @@ _FACTORS = (
     ((GRADIENT, False), (WEIGHT, True)),
     ((GRADIENT, True), (INPUT, True)),
 )
+
+_PLAIN = Tensor, nn.Parameter
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -55,7 +59,7 @@ class Op:
             or torch_internals.dispatch_mode_count()
             or torch_internals.dynamo_frame_hook()
         )
-        return (self.op if traced or type(x) is not Tensor or x.is_meta else self._run)(x, *others)
+        return (self.op if traced or type(x) not in _PLAIN or x.is_meta else self._run)(x, *others)
 
 
 @Op
@@ -78,8 +82,8 @@ def quantize_operand(
     if handle is not None:  # a compiled model is captured without running the layer's own check
         history.refuse_capture(x)
     matrix, quantizer = adopt(flattened(x)), quantizers(recipe)[role]
-    rows, columns, amax = _room(matrix.array, quantizer, by_rows, by_columns, peaks)
-    delay = None
+    rows, columns = quantizer.allocate(matrix.array, by_rows, by_columns)
+    amax, delay = _amax_for(x, peaks), None
     if peaks is not None:
         peak = peaks[role : role + 1].to(x.device)
         delay = Delay(peak, history.is_filled(handle, peaks, role), amax)
@@ -97,24 +101,12 @@ def quantize_operand(
 def _(
     x: Tensor, recipe: str, role: int, by_rows: bool, by_columns: bool, *state: Any
 ) -> tuple[Tensor, ...]:
-    quantizer = quantizers(recipe)[role]
-    rows, columns, amax = _room(flattened(x), quantizer, by_rows, by_columns, state[1])
-    return *(rows or empty_pair(x)), *(columns or empty_pair(x)), amax
+    rows, columns = quantizers(recipe)[role].allocate(flattened(x), by_rows, by_columns)
+    return *(rows or empty_pair(x)), *(columns or empty_pair(x)), _amax_for(x, state[1])
 
 
-def _room(
-    x: Tensor,
-    quantizer: Quantizer | Unquantized,
-    by_rows: bool,
-    by_columns: bool,
-    peaks: Tensor | None,
-) -> tuple[tuple[Tensor, Tensor] | None, tuple[Tensor, Tensor] | None, Tensor]:
-    by_columns = by_columns and not (by_rows and quantizer.is_shared(x))
-    return (
-        quantizer.allocate(x, False) if by_rows else None,
-        quantizer.allocate(x, True) if by_columns else None,
-        x.new_empty(int(peaks is not None), dtype=torch.float32),
-    )
+def _amax_for(x: Tensor, peaks: Tensor | None) -> Tensor:
+    return x.new_empty(int(peaks is not None), dtype=torch.float32)
 
 
 def empty_pair(like: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,13 +128,16 @@ def multiply_operands(
 ) -> Tensor:
     """The `OUTPUT`, `OF_INPUT` or `OF_WEIGHT` product of two results of `quantize_operand`."""
     known, ((a_role, a_by_columns), (b_role, b_by_columns)) = quantizers(recipe), _FACTORS[which]
+    # Both factors have K as their last axis.
     left = _factor(known[a_role], a, a_scale, a_by_columns, transposed=a_by_columns)
-    right = _factor(known[b_role], b, b_scale, b_by_columns, transposed=not b_by_columns)
-    matrix, addend = (left.shape[0], right.shape[1]), None if bias is None else adopt(bias)
-    result = str(dtype).removeprefix("torch.")
-    product: Tensor = backend_for(left.data).matmul(
-        left, right, matrix, "native", None, addend, result
-    )
+    right = _factor(known[b_role], b, b_scale, b_by_columns, transposed=b_by_columns)
+    backend, matrix = backend_for(left.data), (left.data.array.shape[0], right.data.array.shape[0])
+    if backend is NATIVE and (sums := strips.multiply_tensors(left, right)) is not None:
+        product: Tensor = (sums if bias is None else sums.add_(bias.detach().float())).to(dtype)
+    else:
+        right = _factor(known[b_role], b, b_scale, b_by_columns, transposed=not b_by_columns)
+        addend, result = None if bias is None else adopt(bias), str(dtype).removeprefix("torch.")
+        product = backend.matmul(left, right, matrix, "native", None, addend, result)
     # Autograd would forbid changing a view in place.
     return product if len(shape) == 2 else product.resize_(*shape)
 

@@ -1,0 +1,82 @@
+// The Python module `_core`: its table of functions, and the small ones.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "../dispatch.hpp"
+#include "../pool.hpp"
+#include "call.hpp"  // Python's header comes first
+
+namespace fp8kit::core {
+namespace {
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  const auto& available = available_kernels();
+  PyObject* const names = PyTuple_New(available.size());
+  for (std::size_t at = 0; names && at < available.size(); ++at)
+    PyTuple_SetItem(names, at, PyUnicode_FromString(available[at]->name));
+  return names;
+}
+
+// Faulting fresh memory in by 4 kB pages takes longer than any kernel. NumPy asks for huge pages
+// itself; torch does not.
+PyObject* prefer_huge_pages(PyObject*, PyObject* object) {
+  Buffer buffer;
+  if (!buffer.open(object, PyBUF_C_CONTIGUOUS)) return nullptr;
+#ifdef MADV_HUGEPAGE
+  const Py_ssize_t skipped = -std::uintptr_t(buffer.buf) % sysconf(_SC_PAGESIZE);
+  if (buffer.len > skipped) madvise(buffer.data() + skipped, buffer.len - skipped, MADV_HUGEPAGE);
+#endif
+  Py_RETURN_NONE;
+}
+
+PyObject* borrow(PyObject*, PyObject* arguments) {
+  int size;
+  if (!PyArg_ParseTuple(arguments, "i", &size)) return nullptr;
+  borrow_team(size);
+  Py_RETURN_NONE;
+}
+
+PyObject* kernels(PyObject*, PyObject* arguments) {
+  int isa;
+  if (!PyArg_ParseTuple(arguments, "i", &isa)) return nullptr;
+  const Kernels* const found = kernels_for(isa, 1);
+  return found ? PyCapsule_New(const_cast<Kernels*>(found), "fp8kit.kernels", nullptr) : nullptr;
+}
+
+PyObject* prefers_strips(PyObject*, PyObject* arguments) {
+  int isa;
+  if (!PyArg_ParseTuple(arguments, "i", &isa)) return nullptr;
+  const Kernels* const found = kernels_for(isa, 1);
+  return found ? PyBool_FromLong(strips_beat_blas(*found)) : nullptr;
+}
+
+PyObject* watch_signals_in(PyObject*, PyObject* thread) {
+  main_thread = PyLong_AsUnsignedLong(thread);
+  if (PyErr_Occurred()) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* compiler(PyObject*, PyObject*) { return PyUnicode_FromString(FP8KIT_COMPILER); }
+
+PyMethodDef methods[] = {
+    {"run", run_request, METH_VARARGS, nullptr},
+    {"quantize_both", run_both_ways, METH_VARARGS, nullptr},
+    {"multiply", run_product, METH_VARARGS, nullptr},
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
+    {"borrow_team", borrow, METH_VARARGS, nullptr},
+    {"kernels", kernels, METH_VARARGS, nullptr},
+    {"prefers_strips", prefers_strips, METH_VARARGS, nullptr},
+    {"watch_signals_in", watch_signals_in, METH_O, nullptr},
+    {"compiler", compiler, METH_NOARGS, nullptr},
+    {},
+};
+
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "_core", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr,
+};
+
+}  // namespace
+}  // namespace fp8kit::core
+
+PyMODINIT_FUNC PyInit__core() { return PyModuleDef_Init(&fp8kit::core::module); }
