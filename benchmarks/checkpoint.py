@@ -43,23 +43,24 @@ LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, used.ru_maxrss * 1024, used.ru_utime + used.ru_stime)
 """
 
 
 def measure(*command):
-    """The seconds and peak resident megabytes of a whole process."""
+    """The seconds, peak resident megabytes and CPU seconds of a whole process."""
     os.sync()
     line = [sys.executable, "-S", "-c", LAUNCHER, *map(str, command)]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stderr)
-    seconds, peak = map(float, done.stdout.split())
-    return seconds, peak / 1e6
+    seconds, peak, cpu = map(float, done.stdout.split())
+    return seconds, peak / 1e6, cpu
 
 
 def race(commands, out, repeats, after=lambda name: None):
-    """Each command's median time and highest peak. They take turns, so that drift hits all."""
+    """Each command's median times and highest peak. They take turns, so that drift hits all."""
     runs = {name: [] for name in commands}
     for _ in range(repeats):
         for name, command in commands.items():
@@ -67,8 +68,9 @@ def race(commands, out, repeats, after=lambda name: None):
             after(name)
             shutil.rmtree(out)
     return {
-        name: (statistics.median(t for t, _ in found), max(peak for _, peak in found))
+        name: (statistics.median(seconds), max(peaks), statistics.median(cpu))
         for name, found in runs.items()
+        for seconds, peaks, cpu in [zip(*found, strict=True)]
     }
 
 
@@ -107,7 +109,7 @@ def model(arguments, scratch):
 
     results = race(commands, out, arguments.repeats, note_errors)
     print(f"{'':30} seconds  x fp8kit  peak MB  error: all  worst layer")
-    for name, (seconds, peak) in results.items():
+    for name, (seconds, peak, _) in results.items():
         ratio, (overall, worst) = seconds / results["fp8kit"][0], errors[name]
         print(f"{name:30} {seconds:7.2f} {ratio:9.1f} {peak:8.0f} {overall:11.4%} {worst:12.4%}")
 
@@ -147,10 +149,10 @@ def shard(arguments, scratch):
 
     def report(title, commands):
         results = race(commands, out, arguments.repeats)
-        print(f"{title:34} seconds  x copy  peak MB")
-        for name, (seconds, peak) in results.items():
+        print(f"{title:34} seconds  x copy  peak MB  CPU s")
+        for name, (seconds, peak, cpu) in results.items():
             ratio = seconds / results["copy and sync"][0]
-            print(f"  {name:32} {seconds:7.2f} {ratio:7.2f} {peak:8.0f}", flush=True)
+            print(f"  {name:32} {seconds:7.2f} {ratio:7.2f} {peak:8.0f} {cpu:6.2f}", flush=True)
 
     for gigabytes in arguments.gigabytes:
         size = write_shard(source, gigabytes).stat().st_size

@@ -29,7 +29,7 @@ def normal(size: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(size, np.float32).reshape(-1, 4096)
 
 
-def cast_rows(size: int, label: str, over_peers: float, of_limit: float | None) -> list[Row]:
+def cast_rows(size: int, label: str) -> list[Row]:
     x = normal(size)
     q, theirs = x.astype(E4M3), numkong.astype(x, "e4m3")
     tensor = torch.from_numpy(x)
@@ -48,20 +48,19 @@ def cast_rows(size: int, label: str, over_peers: float, of_limit: float | None) 
         "ml_dtypes": lambda: q.astype(np.float32),
         "limit": lambda: np.full(size, 1, np.float32),
     }
-    targets = {("torch", "NumKong", "ml_dtypes"): over_peers}
-    targets |= {("limit",): of_limit} if of_limit else {}
+    groups = [("torch", "NumKong", "ml_dtypes"), ("limit",)]
     return [
-        Row(f"float32 to FP8{label}", size, narrowing, targets),
-        Row(f"FP8 to float32{label}", size, widening, targets),
+        Row(f"float32 to FP8{label}", size, narrowing, groups),
+        Row(f"FP8 to float32{label}", size, widening, groups),
     ]
 
 
-def beside_torch(work: str, x: torch.Tensor, target: float, threads: int) -> Row:
+def beside_torch(work: str, x: torch.Tensor, threads: int) -> Row:
     contenders = {
         "fp8kit": lambda: fp8.cast(x, "e4m3fn"),
         "torch": lambda: x.to(torch.float8_e4m3fn),
     }
-    return Row(work, LARGE, contenders, {("torch",): target}, threads)
+    return Row(work, LARGE, contenders, [("torch",)], threads)
 
 
 @torch.compile
@@ -88,26 +87,32 @@ def rows() -> list[Row]:
         "torchao": lambda: to_mx(tensor, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL),
     }
     return [
-        *cast_rows(LARGE, "", 3, 0.85),
-        *cast_rows(SMALL, ", 2^18", 2, None),
-        beside_torch("bfloat16 to FP8", tensor.bfloat16(), 4, 1),
-        beside_torch("float32 to FP8, two threads", tensor, 3, 2),
-        Row("Stochastic rounding", LARGE, stochastic | plain, {("our cast",): 0.4}),
-        Row("tile quantize", LARGE, tile | plain, {("our cast",): 0.7}),
-        Row("mxfp8 quantize", LARGE, mxfp8 | plain, {("our cast",): 0.7}),
+        *cast_rows(LARGE, ""),
+        *cast_rows(SMALL, ", 2^18"),
+        beside_torch("bfloat16 to FP8", tensor.bfloat16(), 1),
+        beside_torch("float32 to FP8, two threads", tensor, 2),
+        Row("Stochastic rounding", LARGE, stochastic | plain, [("our cast",)]),
+        Row("tile quantize", LARGE, tile | plain, [("our cast",)]),
+        Row("mxfp8 quantize", LARGE, mxfp8 | plain, [("our cast",)]),
     ]
 
 
 def print_latencies() -> None:
-    x = np.ones(16, np.float32)
-    for library, array in (("NumPy", x), ("torch", torch.from_numpy(x))):
-        times = timeit.repeat(lambda a=array: fp8.cast(a, "e4m3fn"), number=1000, repeat=101)
-        print(f"A 16-element {library} cast: {statistics.median(times) * 1e3:.1f} µs (target 5)")
+    x, tensor = np.ones(16, np.float32), torch.ones(16)
+    calls = {
+        "Tensor.to": lambda: tensor.to(torch.float8_e4m3fn),
+        "fp8kit, NumPy": lambda: fp8.cast(x, "e4m3fn"),
+        "fp8kit, torch": lambda: fp8.cast(tensor, "e4m3fn"),
+    }
+    rounds = [[timeit.timeit(call, number=1000) for call in calls.values()] for _ in range(101)]
+    medians = np.median(rounds, 0)
+    for name, seconds in zip(calls, medians, strict=True):
+        print(f"A 16-element cast, {name}: {seconds * 1e3:.1f} µs, {seconds / medians[0]:.2f}x")
     code = (
         "import numpy, time; t = time.perf_counter(); import fp8kit; print(time.perf_counter()-t)"
     )
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(11)]
-    print(f"import fp8kit, after NumPy: {statistics.median(times) * 1e3:.0f} ms (target 50)")
+    print(f"import fp8kit, after NumPy: {statistics.median(times) * 1e3:.0f} ms")
 
 
 def draw(measured: list[Row], path: str) -> None:

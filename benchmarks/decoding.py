@@ -47,7 +47,7 @@ def linear_bytes(model: torch.nn.Module) -> int:
     return sum(t.nbytes for name, t in model.state_dict().items() if "_proj." in name)
 
 
-def compare(title: str, original: str, quantized: Path, target: float) -> None:
+def compare(title: str, original: str, quantized: Path) -> None:
     fp8kit.checkpoint.quantize(original, quantized, scheme="channel")
     plain = transformers.AutoModelForCausalLM.from_pretrained
     models = {f"transformers, {dtype}": plain(original, dtype=dtype) for dtype in DTYPES}
@@ -58,10 +58,9 @@ def compare(title: str, original: str, quantized: Path, target: float) -> None:
     print(f"\n| {title} | ms a token | Linear weights, MB | Beside the faster peer |")
     print("|---|---|---|---|")
     for name, model in models.items():
-        ratio = best / seconds[name]
-        verdict = f"{ratio:.2f}x ({'target' if ratio >= target else '**short of**'} {target})"
+        ratio = "" if name in peers else f"{best / seconds[name]:.2f}x"
         cells = f"{seconds[name] * 1e3:.1f}", f"{linear_bytes(model) / 1e6:.0f}"
-        print(f"| {name} | {' | '.join(cells)} | {'' if name in peers else verdict} |")
+        print(f"| {name} | {' | '.join(cells)} | {ratio} |")
 
 
 if __name__ == "__main__":
@@ -73,5 +72,5 @@ if __name__ == "__main__":
         transformers.AutoModelForCausalLM.from_config(RANDOM, dtype="bfloat16").save_pretrained(
             wide
         )
-        compare("Hidden size 2048", wide, Path(folder, "random"), 2)
-        compare("SmolLM2-135M", SMALL, Path(folder, "small"), 1)
+        compare("Hidden size 2048", wide, Path(folder, "random"))
+        compare("SmolLM2-135M", SMALL, Path(folder, "small"))

@@ -31,6 +31,6 @@ if __name__ == "__main__":
     print("\n| Work | fp8kit | Peers | Ratio |\n|---|---|---|---|")
     calls = {name: work(dtype) for name, dtype in DTYPES.items()}
     for title in calls["fp8kit"]:
-        row = Row(title, SIZE, {name: calls[name][title] for name in calls}, {("ml_dtypes",): 8})
+        row = Row(title, SIZE, {name: calls[name][title] for name in calls}, [("ml_dtypes",)])
         row.measure()
         print(row.markdown(), flush=True)

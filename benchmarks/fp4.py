@@ -23,21 +23,19 @@ def quantizing(x: np.ndarray) -> Iterator[Row]:
         "mxfp4": lambda: to_mx(tensor, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL),
         "nvfp4": lambda: nvfp4_quantize(tensor, 16, per_tensor_amax_to_scale(tensor.abs().max())),
     }
-    for scheme, of_cast in (("mxfp4", 0.6), ("nvfp4", 0.4)):
+    for scheme in ("mxfp4", "nvfp4"):
         contenders = {
             "fp8kit": lambda scheme=scheme: fp8.quantize(x, scheme),
             "torchao": peers[scheme],
             "our cast": lambda: fp8.cast(x, "e4m3fn"),
         }
-        yield Row(
-            f"{scheme} quantize", x.size, contenders, {("torchao",): 10, ("our cast",): of_cast}
-        )
+        yield Row(f"{scheme} quantize", x.size, contenders, [("torchao",), ("our cast",)])
     searched = dataclasses.replace(fp8.Scheme.of("nvfp4"), scale_rule="search")
     contenders = {
         "fp8kit": lambda: fp8.quantize(x, searched),
         "no search": lambda: fp8.quantize(x, "nvfp4"),
     }
-    yield Row("nvfp4 with a search", x.size, contenders, {("no search",): 0.15})
+    yield Row("nvfp4 with a search", x.size, contenders, [("no search",)])
 
 
 def one_row(w: np.ndarray, scheme: str) -> Row:
@@ -48,7 +46,7 @@ def one_row(w: np.ndarray, scheme: str) -> Row:
         "NumPy": lambda: x @ w.T,
         "torch": lambda: x_tensor @ w_tensor.T,
     }
-    return Row(f"1 x 8192², {scheme}", w.size, contenders, {("NumPy", "torch"): 4})
+    return Row(f"1 x 8192², {scheme}", w.size, contenders, [("NumPy", "torch")])
 
 
 if __name__ == "__main__":

@@ -19,12 +19,12 @@ ROUNDS = 21
 
 @dataclass
 class Row:
-    """`size` is the work in a call. `targets` holds least ratios to the fastest of some peers."""
+    """`size` is the work in a call. A ratio is given to the fastest of each of `groups`."""
 
     work: str
     size: int
     contenders: dict[str, Callable[[], object]]
-    targets: dict[tuple[str, ...], float]
+    groups: list[tuple[str, ...]]
     threads: int = 1
     pause: float = 0  # seconds for the last contender's threads to stop spinning
     rates: dict[str, float] = field(default_factory=dict)
@@ -46,13 +46,9 @@ class Row:
 
     def markdown(self) -> str:
         peers = ", ".join(f"{name} {_figure(rate)}" for name, rate in list(self.rates.items())[1:])
-        verdicts = []
-        for names, target in self.targets.items():
-            best = max(names, key=self.rates.__getitem__)
-            ratio = self.rates["fp8kit"] / self.rates[best]
-            verdict = "target" if ratio >= target else "**short of**"
-            verdicts.append(f"{ratio:.2f}x {best} ({verdict} {target})")
-        cells = self.work, _figure(self.rates["fp8kit"]), peers, "; ".join(verdicts)
+        fastest = [max(names, key=self.rates.__getitem__) for names in self.groups]
+        ratios = [f"{self.rates['fp8kit'] / self.rates[name]:.2f}x {name}" for name in fastest]
+        cells = self.work, _figure(self.rates["fp8kit"]), peers, "; ".join(ratios)
         return f"| {' | '.join(cells)} |"
 
 
