@@ -1,7 +1,7 @@
 #include "../both_ways.hpp"
 #include "../grid.hpp"
 #include "../run.hpp"
-#include "call.hpp"  // Python's header comes first
+#include "call.hpp"
 
 namespace fp8kit::core {
 

@@ -4,7 +4,7 @@
 
 #include "../dispatch.hpp"
 #include "../pool.hpp"
-#include "call.hpp"  // Python's header comes first
+#include "call.hpp"
 
 namespace fp8kit::core {
 namespace {

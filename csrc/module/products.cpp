@@ -1,5 +1,5 @@
 #include "../product/product.hpp"
-#include "call.hpp"  // Python's header comes first
+#include "call.hpp"
 
 namespace fp8kit::core {
 

@@ -27,6 +27,7 @@ struct Plan {
       std::memcpy(x + row * x_stride, product.factors[0].data + row * product.factors[0].strides[0],
                   product.depth * 4);
     if (product.rows == 1 && along_k && has_whole_groups) {
+      const DefaultFloatingPoint environment;
       magnified = magnified_memory.reserve(product.depth);
       if (!kernels.magnify_row(format, x, product.depth, magnified)) magnified = nullptr;
     }

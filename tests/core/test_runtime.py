@@ -85,13 +85,22 @@ def test_the_cpus_modes_change_nothing_and_are_kept(modes, position, monkeypatch
     monkeypatch.setattr(runtime, "isa", position)
     x = (X[:512] * 2.0 ** np.linspace(-150, 20, 512)[:, None]).astype(np.float32)
     wide = x.astype(np.float64) * 1.0000001
+    subnormal, weight = X[:4] * np.float32(2.0**-130), fp8.quantize(X[:9] / 1024, "channel").T
 
     def results():
         scaled = [fp8.quantize(y, preset) for y in (x, wide) for preset in ("channel", "mxfp8")]
         scaled.append(fp8.quantize(x, "tensor", scale=1e-40))
         rounded = [fp8.round(x, format) for format in ("e8m0fnu", "e5m2", inputs.UNUSUAL[0])]
         halves = fp8.dequantize(scaled[0], dtype="float16")
-        return [*(q.data for q in scaled), *map(fp8.dequantize, scaled), *rounded, halves]
+        rows = subnormal[:1], subnormal[:4], np.full((1, 1024), 2.0**40, np.float32)
+        products = [fp8.matmul(each, weight) for each in rows]
+        return [
+            *(q.data for q in scaled),
+            *map(fp8.dequantize, scaled),
+            *rounded,
+            halves,
+            *products,
+        ]
 
     expected = results()
     libm, saved = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
@@ -174,3 +183,24 @@ def test_ctrl_c_stops_a_long_product(threads, accumulator):
             print(fp8.matmul(a[:99, :999], a[:99, :999].T)[0, 0])
     """
     assert python(code, FP8KIT_NUM_THREADS=threads).split() == ["999.0"] * 2
+
+
+def test_ctrl_c_works_in_a_child_that_another_thread_forked():
+    """That thread becomes the child's main one, as in the new workers of a process pool."""
+    code = """
+        import os, signal, threading, warnings, numpy as np, fp8kit as fp8
+        warnings.simplefilter("ignore")
+        a = np.broadcast_to(fp8.cast(np.ones(1), "e4m3fn"), (8192, 1 << 16))
+        def fork():
+            if child := os.fork():
+                limit = threading.Timer(20, os.kill, (child, signal.SIGKILL))
+                limit.start()
+                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+                return limit.cancel()
+            signal.signal(signal.SIGALRM, lambda *_: os._exit(7))
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            fp8.matmul(a, a.T, accumulator="hopper")
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+    """
+    assert python(code).split() == ["7"]

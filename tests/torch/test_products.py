@@ -128,6 +128,14 @@ def test_frozen_parts_get_no_gradient_and_change_no_other(recipe):
     assert_same(model[0].weight.grad, of_weight)
 
 
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_bias_alone_can_be_trained(name):
+    layer = Linear(40, 8, recipe=RECIPES[name])
+    layer.weight.requires_grad_(False)
+    layer(torch.ones(5, 40)).sum().backward()
+    assert layer.bias.grad.tolist() == [5.0] * 8
+
+
 @pytest.mark.parametrize("recipe", PRESETS)
 def test_autocast_rounds_the_results_alone(recipe):
     layer, x = Linear(40, 8, recipe=recipe).eval(), batch(0).requires_grad_()
@@ -192,6 +200,14 @@ def test_stochastic_rounding_follows_torchs_seed_and_has_no_bias():
 def test_bad_input(x, cause):
     with pytest.raises(RuntimeError, match=cause):
         Linear(4, 4)(x)
+
+
+@pytest.mark.parametrize("tokens", [2, 99])
+def test_a_bias_that_was_never_loaded_is_not_skipped(tokens):
+    layer = Linear(4, 99)
+    layer.bias = nn.Parameter(layer.bias.to("meta"))
+    with pytest.raises(RuntimeError, match="on cpu and the bias on meta"):
+        layer(torch.ones(tokens, 4))
 
 
 def test_second_derivatives_are_refused():

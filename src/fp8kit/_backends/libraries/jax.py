@@ -12,7 +12,7 @@ import numpy.typing as npt
 from jax.extend.core import get_opaque_trace_state
 
 from fp8kit._backends.libraries.numpy import NumPy, element_named
-from fp8kit._backends.protocol import TRACED, Array, Gradient, Memory, Operand, Room
+from fp8kit._backends.protocol import TRACED, Array, Gradient, Operand, Room
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Shape
 from fp8kit._spec.spellings import SPELLINGS
@@ -79,9 +79,6 @@ class Jax(NumPy):
 
     def move(self, array: Array, device: Any) -> Array:
         return jax.device_put(array, jax.devices(device)[0] if isinstance(device, str) else device)
-
-    def memory(self, array: Array) -> Memory:
-        return self.host(array)
 
     def allocate(self, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
         dtype = self.dtype(element)

@@ -128,7 +128,7 @@ class Native:
         return Parts(Operand(data, format, library), scale, plain_scheme(x.scheme))
 
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
-        if 0 in x.array.shape:
+        if 0 in x.array.shape or not (target.rows or target.columns):
             return False
         both_ways(x, cast, random, target)
         return True

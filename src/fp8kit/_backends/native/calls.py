@@ -55,7 +55,7 @@ def convert(
 
 
 def both_ways(x: Operand, cast: Cast, random: Random, target: BothWays) -> None:
-    """`Backend.quantize_both`, for a matrix that has elements."""
+    """`Backend.quantize_both`, for a matrix that has elements and is wanted at least one way."""
     memory, (scheme, rows, columns, delay), nothing = x.library.memory, target, (None, None)
     findings = _core.quantize_both(
         runtime.isa,

@@ -12,6 +12,8 @@ threads: int
 isa: int  # a position in `_core.instruction_sets()`
 
 _core.watch_signals_in(threading.main_thread().ident)
+# Whichever thread forks is the child's main one.
+os.register_at_fork(after_in_child=lambda: _core.watch_signals_in(threading.get_ident()))
 
 
 def set_num_threads(n: int) -> None:

@@ -18,7 +18,7 @@ from fp8kit._spec.recipe import recipe_from_key
 from fp8kit._spec.scheme import Scheme, Shape, is_plain, plain_scheme, scale_type, unpacked_scheme
 
 INPUT, WEIGHT, GRADIENT = range(3)
-Room = tuple[Tensor, Tensor] | None  # for data and scales, if they are wanted
+Pair = tuple[Tensor, Tensor] | None  # data and scales, if they are wanted
 Ways = tuple[Parts | None, Parts | None]  # room by rows, and by columns
 
 
@@ -42,7 +42,7 @@ class Quantizer(NamedTuple):
         scheme = self.by_columns if by_columns else self.by_rows
         return Parts(Operand(data, scheme.format, TORCH), scale, scheme)
 
-    def allocate(self, x: Tensor, by_rows: bool, by_columns: bool) -> tuple[Room, Room]:
+    def allocate(self, x: Tensor, by_rows: bool, by_columns: bool) -> tuple[Pair, Pair]:
         """Data and scales each way, laid out as the products of x's device read them.
 
         Where one copy serves both ways, it is given by rows alone.
@@ -102,7 +102,7 @@ class Unquantized:
     def parts(self, data: Tensor, scale: Tensor, by_columns: bool) -> Parts:
         return Parts(adopt(data))
 
-    def allocate(self, x: Tensor, by_rows: bool, by_columns: bool) -> tuple[Room, Room]:
+    def allocate(self, x: Tensor, by_rows: bool, by_columns: bool) -> tuple[Pair, Pair]:
         room = (x.new_empty(x.shape), x.new_empty(0, 0)) if by_rows or by_columns else None
         return (room, None) if by_rows else (None, room)
 
@@ -130,6 +130,7 @@ def quantizers(recipe: str) -> tuple[Quantizer | Unquantized, ...]:
         Quantizer(
             held := scheme if is_plain(scheme) else plain_scheme(scheme),
             geometry.permuted(held, (1, 0)),
+            # The same object if they are equal, since `fill` has no time to compare their fields.
             held if held == unpacked_scheme(scheme) else unpacked_scheme(scheme),
             make_cast(scheme.format, rounding, "propagate"),
             storage := storage_of(scheme.format, TORCH),

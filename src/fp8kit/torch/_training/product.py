@@ -33,8 +33,9 @@ def scaled_product(
     if x.is_nested or x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
         found = "a nested tensor" if x.is_nested else tuple(x.shape)
         raise RuntimeError(f"the input must have shape (..., {weight.shape[-1]}); got {found}")
-    if x.device != weight.device:
-        raise RuntimeError(f"the input is on {x.device} and the weight on {weight.device}")
+    for name, tensor in ("weight", weight), ("bias", bias):
+        if tensor is not None and x.device != tensor.device:
+            raise RuntimeError(f"the input is on {x.device} and the {name} on {tensor.device}")
     seeds, peaks, handle = draw_seeds(recipe, x), None, None
     if history is not None:
         if x.is_cuda and not torch.compiler.is_compiling():
