@@ -71,7 +71,8 @@ def test_scratch_memory_is_bounded():
         fp8.encode(x, "e4m3fn"), fp8.quantize(x, scheme)
         print((peak() - before - 2 * x.size) >> 20)
     """
-    assert int(python(code)) < 24  # MB, beside 256 of input
+    # Huge pages would add up to 2 MB for each array, depending on where it lies.
+    assert int(python(code, NUMPY_MADVISE_HUGEPAGE="0")) < 24  # MB, beside 256 of input
 
 
 @pytest.mark.skipif(
