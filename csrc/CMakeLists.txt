@@ -3,8 +3,8 @@ find_package(Threads REQUIRED)
 
 add_library(fp8kit_core STATIC
   both_ways.cpp dispatch.cpp grid.cpp pool.cpp reader.cpp run.cpp worker.cpp
-  product/emulate.cpp product/few_rows.cpp product/nibble_rows.cpp product/strips.cpp
-  product/widener.cpp simd/portable.cpp)
+  product/emulate.cpp product/few_rows.cpp product/floats.cpp product/nibble_rows.cpp
+  product/pairs.cpp product/strips.cpp simd/portable.cpp)
 target_include_directories(fp8kit_core PUBLIC . ../src/fp8kit/include)
 target_link_libraries(fp8kit_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_features(fp8kit_core PUBLIC cxx_std_17)

@@ -21,11 +21,21 @@ const std::vector<const Kernels*>& available_kernels() {
   return available;
 }
 
-bool strips_beat_blas(const Kernels& kernels) {
+bool has_strips(const Kernels& kernels) {
 #if defined(FP8KIT_X86_64)
-  if (__builtin_cpu_supports("avx512f")) return false;
+  if (kernels.multiply_pairs) return __builtin_cpu_supports("avx512bf16");
 #endif
   return kernels.multiply_strips != nullptr;
+}
+
+const char* best_strips(const Kernels& kernels) {
+  if (!has_strips(kernels)) return nullptr;
+#if defined(FP8KIT_X86_64)
+  // The gain from pairs has been measured on AMD's cores alone. Intel's have more float32 units.
+  if (kernels.multiply_pairs) return __builtin_cpu_is("amd") ? "bfloat16" : nullptr;
+  if (__builtin_cpu_supports("avx512f")) return nullptr;  // BLAS has wider vectors than we would
+#endif
+  return "float32";
 }
 
 }  // namespace fp8kit::core

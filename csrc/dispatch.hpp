@@ -10,7 +10,10 @@ namespace fp8kit::core {
 // The fastest comes first.
 const std::vector<const Kernels*>& available_kernels();
 
-// Whether large products in strips are quicker than BLAS's, which may use wider vectors.
-bool strips_beat_blas(const Kernels& kernels);
+// Whether this CPU can run `multiply_in_strips` with these kernels.
+bool has_strips(const Kernels& kernels);
+
+// The type that their strips hold, or null if BLAS is quicker for large products.
+const char* best_strips(const Kernels& kernels);
 
 }  // namespace fp8kit::core

@@ -67,7 +67,12 @@ struct ScaleType {
 enum class ScaleRule : std::int32_t { ceil, floor, nearest };
 
 // What a run met in the data, as bits. Python decides which of them are errors.
-enum Found : unsigned { found_nan = 1, found_bad_code = 2, found_bad_scale = 4 };
+enum Found : unsigned {
+  found_nan = 1,
+  found_bad_code = 2,
+  found_bad_scale = 4,
+  found_declined = 8
+};
 
 struct Settings {
   Verb verb;

@@ -1,4 +1,4 @@
-import contextlib
+import importlib.metadata
 import os
 
 import pytest
@@ -8,11 +8,13 @@ from fp8kit._backends.native import _core, runtime
 
 from support import remote
 from support.needs import tool
+from support.products import strip_type
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-with contextlib.suppress(ModuleNotFoundError):  # the core's tests need no torch
+# The core's tests need no torch. Without it, the folder tests/torch would be imported by that name.
+if any(importlib.metadata.distributions(name="torch")):
     import torch
 
     # Triton reads this as it is imported, which collecting any test of transformers may cause.
@@ -72,8 +74,7 @@ def use_isa(monkeypatch, remote_core):
         if name not in available:
             pytest.skip(f"this CPU has no {name}")
         monkeypatch.setattr(runtime, "isa", available.index(name))
-        # AVX2's strips are tested even on a CPU that would leave large products to BLAS.
-        monkeypatch.setattr(_core, "prefers_strips", lambda isa: name == "avx2")
+        monkeypatch.setattr(_core, "strip_type", lambda isa: strip_type(name))
 
     return use
 

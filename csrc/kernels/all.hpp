@@ -8,6 +8,7 @@
 #include "encode.hpp"
 #include "lines.hpp"
 #include "nibbles.hpp"
+#include "pairs.hpp"
 #include "panels.hpp"
 #include "quantize.hpp"
 #include "random.hpp"
@@ -46,6 +47,9 @@ const Kernels kernels = {
     interleave_lines,
     widen_strip,
     multiply_strips,
+    make_pairs,
+    finish_pairs,
+    multiply_pairs,
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

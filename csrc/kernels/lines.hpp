@@ -59,6 +59,32 @@ template <int count, class Reader>
   return plain;
 }
 
+#ifdef FP8KIT_BYTE_LOOKUP
+template <int count>
+[[gnu::noinline]] bool dot_half_blocks(const LineRun& whole, Count first, const FloatRows x) {
+  const LineRun run = whole;  // a local copy, which stores cannot alias
+  const TableReader read(run.format);
+  F32 sums[count][2] = {}, part = {};
+  for (Count at = 0, block = 0; at < run.length; at += TableReader::step, block += 2) {
+    FP8KIT_UNROLLED(int line = 0; line < count; ++line) {
+      const char* const from = run.codes + (first + line) * run.stride + at;
+      prefetch<1>(from, run.prefetch);
+      read(from, [&](Count within, F32 values) FP8KIT_LAMBDA {
+        const F32 left = load<F32>(x.values + at + within);
+        const Count half = within / line_step;
+        if (within % line_step == 0) return void(part = left * values);
+        sums[line][half] =
+            multiply_add(multiply_add(left, values, part),
+                         every(run.scales[first + line][block + half]), sums[line][half]);
+      });
+    }
+  }
+  FP8KIT_UNROLLED(int line = 0; line < count; ++line)
+  x.sums[first + line] += sum_of_lanes(sums[line][0] + sums[line][1]);
+  return true;
+}
+#endif
+
 // A reader's gain is at most 2^15 for these biases.
 inline bool can_scale_sums(const LineRun& run) {
   return run.format.bias >= 0 && are_moderate(run.scales[0], run.scale_count);
@@ -127,7 +153,10 @@ inline bool multiply_lines(const LineRun& run, const FloatRows& x, bool along_k)
   if (along_k && x.count == 1 && can_scale_sums(run))
     return for_lines(run, [&](auto count, Count first) FP8KIT_LAMBDA {
 #ifdef FP8KIT_BYTE_LOOKUP
-      if (TableReader::takes(run)) return dot_one_row<count.value, TableReader>(run, first, x);
+      if (TableReader::takes(run))
+        return TableReader::has_half_blocks(run)
+                   ? dot_half_blocks<count.value>(run, first, x)
+                   : dot_one_row<count.value, TableReader>(run, first, x);
 #endif
       return dot_one_row<count.value, HalvesReader>(run, first, x);
     });

@@ -56,10 +56,15 @@ class HalvesReader {
 struct TableReader : private TableDecoder {
   using TableDecoder::step, TableDecoder::TableDecoder;
 
+  // Whether each step is two whole blocks, as with MX scales.
+  FP8KIT_INLINE static bool has_half_blocks(const LineRun& run) {
+    return 2 * run.block == step && !run.phase;
+  }
+
   FP8KIT_INLINE static bool takes(const LineRun& run) {
     const bool is_one_block = run.phase + run.length <= run.block;
     return TableDecoder::takes(run.format) && !has_lone_nan(run.format) && run.length % step == 0 &&
-           (is_one_block || (run.block | run.phase) % step == 0);
+           (is_one_block || (run.block | run.phase) % step == 0 || has_half_blocks(run));
   }
 
   FP8KIT_INLINE F32 gain() const { return every(1); }

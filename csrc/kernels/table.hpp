@@ -130,6 +130,40 @@ struct StripRun {
   bool accumulate;  // or else overwrite the sums
 };
 
+// See `pairs.hpp`. A strip's words are followed, from `pair_scales` on, by the scales of its lines
+// for each period.
+constexpr Count pair_lines = 16, pair_length = 512, shortest_period = 16;
+constexpr Count pair_scales = pair_lines * pair_length / 2;
+constexpr Count pair_stride = pair_scales + pair_lines * (pair_length / shortest_period + 1);
+constexpr int pair_tile_rows = 8, pair_tile_strips = 3;
+
+// The two bytes of each code's bfloat16 value.
+struct ByteTables {
+  std::uint8_t high[256], low[256];
+};
+
+// Lines that are contiguous along K or across it. Strides are in bytes.
+struct PairSource {
+  const char* data;
+  Count across, along, lines, length;
+  const ByteTables* tables;  // null if the elements are bfloat16 already
+};
+
+// The least magnitude other than zero, and the greatest, as float32 bits.
+struct Extent {
+  std::uint32_t least = 1u << 31, greatest = 0;
+
+  FP8KIT_INLINE void operator|=(Extent more) {
+    least = more.least < least ? more.least : least;
+    greatest = more.greatest > greatest ? more.greatest : greatest;
+  }
+};
+
+struct PairRun {
+  StripRun strips;
+  Count period, phase;  // both even; K starts `phase` steps into a period
+};
+
 constexpr Count group_tile = 64;
 
 // A group of products for a tile of sums. The factors have a line for each step of K, and lines
@@ -186,6 +220,12 @@ struct Kernels {
   // A shortcut, as `widen_lines` is.
   bool (*widen_strip)(const CodeStrip&, float* strip);
   void (*multiply_strips)(const StripRun&);
+
+  // These three are null without AVX-512, and the last needs its bfloat16 extension too.
+  void (*make_pairs)(const PairSource&, float* strips);
+  // Measures a strip, after multiplying it by any scales, which lie as those of a `CodeStrip` do.
+  Extent (*finish_pairs)(float* strip, Count length, const float* scales, Count block, Count phase);
+  void (*multiply_pairs)(const PairRun&);
 };
 
 namespace portable {

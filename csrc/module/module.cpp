@@ -43,11 +43,11 @@ PyObject* kernels(PyObject*, PyObject* arguments) {
   return found ? PyCapsule_New(const_cast<Kernels*>(found), "fp8kit.kernels", nullptr) : nullptr;
 }
 
-PyObject* prefers_strips(PyObject*, PyObject* arguments) {
+PyObject* strip_type(PyObject*, PyObject* arguments) {
   int isa;
   if (!PyArg_ParseTuple(arguments, "i", &isa)) return nullptr;
   const Kernels* const found = kernels_for(isa, 1);
-  return found ? PyBool_FromLong(strips_beat_blas(*found)) : nullptr;
+  return found ? Py_BuildValue("z", best_strips(*found)) : nullptr;
 }
 
 PyObject* watch_signals_in(PyObject*, PyObject* thread) {
@@ -66,7 +66,7 @@ PyMethodDef methods[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
     {"borrow_team", borrow, METH_VARARGS, nullptr},
     {"kernels", kernels, METH_VARARGS, nullptr},
-    {"prefers_strips", prefers_strips, METH_VARARGS, nullptr},
+    {"strip_type", strip_type, METH_VARARGS, nullptr},
     {"watch_signals_in", watch_signals_in, METH_O, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},
     {},

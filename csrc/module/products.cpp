@@ -1,3 +1,4 @@
+#include "../dispatch.hpp"
 #include "../product/product.hpp"
 #include "call.hpp"
 
@@ -14,7 +15,7 @@ PyObject* run_product(PyObject*, PyObject* arguments) {
   Product product;
   if (!kernels || !unpack_settings(settings, &product.settings, sizeof(ProductSettings)))
     return nullptr;
-  if (product.settings.in_strips && !kernels->multiply_strips) return refuse("instruction set");
+  if (product.settings.in_strips && !has_strips(*kernels)) return refuse("instruction set");
   Buffer result, data[2], scales[2];
   if (!result.open(result_object, writable)) return nullptr;
   const int rank = result.ndim, outer = rank - 2;

@@ -18,8 +18,8 @@ struct ProductSettings {
   ScaleType scale_types[2];
   TensorCore core;  // a group of 0 asks for float32 sums
   Count period;     // products between promotions: a multiple of the group
-  bool in_strips;   // for float32 sums: whether to take the way for large products
-  bool accumulate;  // for that way: whether the result holds starting values, as it otherwise does
+  bool in_strips;   // for float32 sums: whether to take the way for large products, which
+                    // overwrites the result where the others add to it
   bool along_k;     // for the other way: whether the codes are contiguous along K
   bool packed;      // whether the second factor's codes lie two to a byte, along K
 };
@@ -74,7 +74,8 @@ unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int t
 // The same for packed codes, and quicker. If it returns false, it has changed nothing.
 bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int threads);
 
-// Codes or floats of up to 32 bits, in any layout. The kernels must have strips.
+// Codes or floats of up to 32 bits, in any layout. The kernels must have strips or pairs. Pairs may
+// give `found_declined`, and the result is then worthless.
 unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads);
 
 inline unsigned multiply(const Product& product, const Kernels& kernels, int threads) {

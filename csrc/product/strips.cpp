@@ -3,22 +3,25 @@
 // A slab of the first factor is widened once, for all threads. Each task then widens a few columns
 // of the second, which stay in its second-level cache while the slab's strips pass by. K is cut at
 // the same places for any number of threads, so the sums do not depend on that.
+//
+// `Strips` is `FloatStrips` or `PairStrips`. Its `Widener` serves one factor of one matrix of the
+// batch: it writes a strip for every `lines` lines, `stride` apart, for at most `length` steps of
+// K, and returns `Found` bits.
 #include <atomic>
 
 #include "../environment.hpp"
 #include "../grid.hpp"
 #include "../pool.hpp"
-#include "widener.hpp"
+#include "floats.hpp"
+#include "pairs.hpp"
 
 namespace fp8kit::core {
 namespace {
 
-constexpr Count slab_strips = 1024;  // 8 MB
+constexpr Count slab_words = 5 << 19;  // 10 MB
 constexpr Count slab_rows = 2048;
-constexpr Count tile_columns = tile_strips * strip_lines;
-constexpr Count most_columns = 8 * tile_columns;  // of a task: 200 kB
-constexpr Count least_rows = 128;                 // of a task, to repay widening its columns
-constexpr Count least_task = 1 << 21;             // products
+constexpr Count least_rows = 128;      // of a task, to repay widening its columns
+constexpr Count least_task = 1 << 21;  // products
 
 // Cuts a span into a number of parts, as equal as whole units allow.
 struct Parts {
@@ -31,17 +34,19 @@ struct Parts {
   }
 };
 
+template <class Strips>
 class MatrixProduct {
  public:
-  MatrixProduct(const Product& product, Count matrix, const Kernels& kernels, int threads)
-      : product_(product), matrix_(matrix), kernels_(kernels), threads_(threads) {}
+  MatrixProduct(const Product& product, Count matrix, Strips& strips, int threads)
+      : product_(product), matrix_(matrix), strips_(strips), threads_(threads) {}
 
   unsigned run() {
-    const Parts bands{{0, product_.rows}, strip_lines, divide_up(product_.rows, slab_rows)};
+    const Parts bands{{0, product_.rows}, Strips::lines, divide_up(product_.rows, slab_rows)};
     for (Count band = 0; band < bands.count; ++band) {
       rows_ = bands[band];
-      height_ = divide_up(rows_.size, strip_lines);
-      for_each_piece({0, product_.depth}, slab_strips / height_ * strip_length, [&](Span depth) {
+      height_ = divide_up(rows_.size, Strips::lines);
+      const Count pieces = slab_words / Strips::stride / height_;
+      for_each_piece({0, product_.depth}, pieces * Strips::length, [&](Span depth) {
         depth_ = depth;
         widen_slab();
         multiply_slab();
@@ -52,33 +57,35 @@ class MatrixProduct {
   }
 
  private:
+  using Widener = typename Strips::Widener;
+
   float* strip_at(Count row, Count k) const {
-    const Count piece = (k - depth_.start) / strip_length;
-    return slab_ + (piece * height_ + (row - rows_.start) / strip_lines) * strip_stride;
+    const Count piece = (k - depth_.start) / Strips::length;
+    return slab_ + (piece * height_ + (row - rows_.start) / Strips::lines) * Strips::stride;
   }
 
   void widen_slab() {
-    const Count pieces = divide_up(depth_.size, strip_length);
-    slab_ = slab_memory_.reserve_uncleared(pieces * height_ * strip_stride);
+    const Count pieces = divide_up(depth_.size, Strips::length);
+    slab_ = slab_memory_.reserve_uncleared(pieces * height_ * Strips::stride);
     const Parts parts{rows_, least_rows, divide_up(rows_.size, least_rows)};
     run_tasks(parts.count * pieces, threads_, [&](Count task) {
       const DefaultFloatingPoint environment;
       const Span rows = parts[task / pieces];
-      const Count k = depth_.start + task % pieces * strip_length;
-      findings_ |=
-          Widener(product_, 0, matrix_, kernels_)
-              .widen(rows, {k, std::min(strip_length, depth_.end() - k)}, strip_at(rows.start, k));
+      const Count k = depth_.start + task % pieces * Strips::length;
+      findings_ |= Widener(strips_, 0, matrix_)
+                       .widen(rows, {k, std::min(Strips::length, depth_.end() - k)},
+                              strip_at(rows.start, k));
     });
   }
 
   void multiply_slab() {
-    const Count blocks = divide_up(product_.columns, most_columns);
+    const Count blocks = divide_up(product_.columns, Strips::most_columns);
     const Count down = std::clamp<Count>(threads_ / blocks, 1, divide_up(rows_.size, least_rows));
     const Count even = round_up(blocks, divide_up(threads_, down));
-    const Parts rows{rows_, strip_lines, down};
+    const Parts rows{rows_, Strips::lines, down};
     const Parts columns{{0, product_.columns},
-                        tile_columns,
-                        std::min(even, divide_up(product_.columns, tile_columns))};
+                        Strips::column_unit,
+                        std::min(even, divide_up(product_.columns, Strips::column_unit))};
     run_tasks(rows.count * columns.count, threads_, [&](Count task) {
       multiply_block(rows[task / columns.count], columns[task % columns.count]);
     });
@@ -86,17 +93,19 @@ class MatrixProduct {
 
   void multiply_block(Span all_rows, Span columns) {
     const DefaultFloatingPoint environment;
-    Widener widener(product_, 1, matrix_, kernels_);
+    Widener widener(strips_, 1, matrix_);
     Scratch<float> memory;
     float* const right =
-        memory.reserve_uncleared(divide_up(columns.size, strip_lines) * strip_stride);
+        memory.reserve_uncleared(divide_up(columns.size, Strips::lines) * Strips::stride);
     float* const result = product_.result + matrix_ * product_.rows * product_.columns;
-    for_each_piece(depth_, strip_length, [&](Span k) {
+    for_each_piece(depth_, Strips::length, [&](Span k) {
       findings_ |= widener.widen(columns, k, right);
-      return for_each_piece(all_rows, strip_lines, [&](Span rows) {
-        kernels_.multiply_strips({strip_at(rows.start, k.start), right, rows.size, columns.size,
-                                  k.size, result + rows.start * product_.columns + columns.start,
-                                  product_.columns, k.start || product_.settings.accumulate});
+      if (!strips_.can_serve()) return false;
+      return for_each_piece(all_rows, Strips::lines, [&](Span rows) {
+        strips_.multiply(
+            {strip_at(rows.start, k.start), right, rows.size, columns.size, k.size,
+             result + rows.start * product_.columns + columns.start, product_.columns, k.start > 0},
+            k.start);
         return true;
       });
     });
@@ -104,7 +113,7 @@ class MatrixProduct {
 
   const Product& product_;
   const Count matrix_;
-  const Kernels& kernels_;
+  Strips& strips_;
   const int threads_;
   std::atomic<unsigned> findings_{0};
   // The slab: its rows, its part of K, and how many strips it has for each piece of that.
@@ -114,21 +123,29 @@ class MatrixProduct {
   float* slab_ = nullptr;
 };
 
-}  // namespace
-
-unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads) {
+template <class Strips>
+unsigned multiply_batch(const Product& product, const Kernels& kernels, int threads) {
+  Strips strips(product, kernels);
+  if (!strips.can_serve()) return found_declined;
   const Count matrices = product.matrices(), work = product.rows * product.columns * product.depth;
   const int useful = int(std::clamp<Count>(work / least_task, 1, threads));
   std::atomic<unsigned> findings{0};
   // Threads take whole matrices where those are small and there are enough of them.
   if (matrices > 1 && work < 64 * least_task && (matrices >= 4 * threads || useful == 1)) {
     run_tasks(matrices, threads,
-              [&](Count matrix) { findings |= MatrixProduct(product, matrix, kernels, 1).run(); });
-    return findings;
+              [&](Count matrix) { findings |= MatrixProduct(product, matrix, strips, 1).run(); });
+  } else {
+    for (Count matrix = 0; matrix < matrices; ++matrix)
+      findings |= MatrixProduct(product, matrix, strips, useful).run();
   }
-  for (Count matrix = 0; matrix < matrices; ++matrix)
-    findings |= MatrixProduct(product, matrix, kernels, useful).run();
-  return findings;
+  return strips.can_serve() ? findings.load() : found_declined;
+}
+
+}  // namespace
+
+unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads) {
+  return kernels.multiply_pairs ? multiply_batch<PairStrips>(product, kernels, threads)
+                                : multiply_batch<FloatStrips>(product, kernels, threads);
 }
 
 }  // namespace fp8kit::core

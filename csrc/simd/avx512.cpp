@@ -1,6 +1,7 @@
 // AVX-512 with BW, DQ, VL and VBMI: Ice Lake, Zen 4 and later.
 #define FP8KIT_ISA avx512
 #define FP8KIT_NIBBLE_LOOKUP
+#define FP8KIT_PAIRS
 #define FP8KIT_STREAMS
 #define FP8KIT_VECTOR_BYTES 64
 #define FP8KIT_BYTE_LOOKUP
@@ -84,6 +85,48 @@ FP8KIT_INLINE void look_up_signed(const U32* highs, const U32* lows, U32 codes, 
   const U32 last = U32(_mm512_unpackhi_epi8(low, high));
   values[0] = F32(first << 16), values[1] = F32(first & 0xffff0000);
   values[2] = F32(last << 16), values[3] = F32(last & 0xffff0000);
+}
+
+FP8KIT_INLINE __mmask64 first_bytes(Count count) {
+  return count < 64 ? (1ull << count) - 1 : ~0ull;
+}
+FP8KIT_INLINE U32 load_first_bytes(const char* from, Count count) {
+  return count < 64 ? U32(_mm512_maskz_loadu_epi8(first_bytes(count), from)) : load<U32>(from);
+}
+FP8KIT_INLINE void store_first_bytes(char* to, Count count, U32 bytes) {
+  if (count < 64) return _mm512_mask_storeu_epi8(to, first_bytes(count), Whole(bytes));
+  store(to, bytes);
+}
+
+// 16-bit lanes from the first `count` bytes of `high` and `low`, and then zeros.
+FP8KIT_INLINE void join_first_bytes(U32 high, U32 low, Count count, U32& first, U32& last) {
+  const U16 lane = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                    16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+  const U16 index = lane * 0x0101 + 0x4000;
+  if (count < 64) {
+    high = U32(_mm512_maskz_mov_epi8(first_bytes(count), Whole(high)));
+    low = U32(_mm512_maskz_mov_epi8(first_bytes(count), Whole(low)));
+  }
+  first = U32(_mm512_permutex2var_epi8(Whole(low), Whole(index), Whole(high)));
+  last = U32(_mm512_permutex2var_epi8(Whole(low), Whole(index + 0x2020), Whole(high)));
+}
+
+// Two vectors whose lanes of 32 bits, or of 16, come from a and b in turn.
+FP8KIT_INLINE void interleave_words(U32 a, U32 b, U32* both) {
+  const U32 index = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  both[0] = U32(_mm512_permutex2var_epi32(Whole(a), Whole(index), Whole(b)));
+  both[1] = U32(_mm512_permutex2var_epi32(Whole(a), Whole(index + 8), Whole(b)));
+}
+FP8KIT_INLINE void interleave_halves(U32 a, U32 b, U32* both) {
+  const U32 index = U32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x200000;
+  both[0] = U32(_mm512_permutex2var_epi16(Whole(a), Whole(index), Whole(b)));
+  both[1] = U32(_mm512_permutex2var_epi16(Whole(a), Whole(index + 0x100010), Whole(b)));
+}
+
+// Adds the products of two pairs of bfloat16 to each lane. It is written in assembly so that the
+// compiler uses that extension nowhere else: `dispatch.cpp` checks for it separately.
+FP8KIT_INLINE void add_products(F32& sums, U32 a, U32 b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 
 FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

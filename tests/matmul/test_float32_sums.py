@@ -11,7 +11,7 @@ from fp8kit._backends.native import _core, panels, runtime
 
 from support import inputs
 from support.compare import assert_same_bytes
-from support.products import assert_within_bound
+from support.products import assert_within_bound, strip_type
 
 PRESETS = ["tensor", "channel", "tile", "block", "mxfp8"]
 
@@ -141,12 +141,16 @@ def products(draw):
 
 
 @settings(max_examples=600)
-@given(products(), st.sampled_from([1 << 21, 3000, 700]), st.booleans(), st.booleans())
-def test_any_shapes_layouts_and_schemes(product, panel, started, in_strips):
+@given(
+    products(),
+    st.sampled_from([1 << 21, 3000, 700]),
+    st.booleans(),
+    st.sampled_from(_core.instruction_sets()),
+)
+def test_any_shapes_layouts_and_schemes(product, panel, started, isa):
     with pytest.MonkeyPatch.context() as patch:
-        if in_strips := in_strips and "avx2" in _core.instruction_sets():
-            patch.setattr(runtime, "isa", _core.instruction_sets().index("avx2"))
-        patch.setattr(_core, "prefers_strips", lambda isa: in_strips)
+        patch.setattr(runtime, "isa", _core.instruction_sets().index(isa))
+        patch.setattr(_core, "strip_type", lambda _: strip_type(isa))
         patch.setattr(panels, "_PANEL", panel)
         patch.setattr(panels, "_LONGEST", 50)
         initial = None

@@ -1,13 +1,30 @@
 """What the contract says of a matrix product, with none of the product's own code."""
 
+import functools
 import math
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
 import fp8kit as fp8
+from fp8kit._backends.native import _core
 
 GROUPS = {"hopper": 32, "ada": 16}
+
+
+@functools.cache
+def has_pairs():
+    """Whether this CPU has the bfloat16 dot product."""
+    cpu = Path("/proc/cpuinfo")
+    return (
+        "avx512" in _core.instruction_sets() and cpu.exists() and "avx512_bf16" in cpu.read_text()
+    )
+
+
+def strip_type(isa):
+    """What an instruction set's strips hold, even on a CPU that would prefer BLAS to them."""
+    return {"avx2": "float32", "avx512": "bfloat16" if has_pairs() else None}.get(isa)
 
 
 def values(x):

@@ -26,10 +26,11 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: p
             return in_float32(stacked, _matrix(b), sums.reshape(rows, -1), accumulate, blas)
     *batch, rows, columns = sums.shape
     few, many, target = (a, b, sums) if rows <= columns else (b, a, sums.mT)
-    if not (_are_few(min(rows, columns), few) and _can_stream(many)):
-        if not strips.multiply(a, b, sums, accumulate):
-            panels.multiply(a, b, sums, accumulate, blas)  # which also words any error
+    streams = _are_few(min(rows, columns), few) and _can_stream(many)
+    if (not streams or strips.element() == "bfloat16") and strips.multiply(a, b, sums, accumulate):
         return None
+    if not streams:
+        return panels.multiply(a, b, sums, accumulate, blas)  # which also words any error
     if not accumulate:
         sums.fill(0)
     for index in np.ndindex(*batch):
@@ -45,8 +46,11 @@ class Streamer:
         assert isinstance(format, Format)
         self._format, (self._outer, self._depth) = format, w.shape
         self._few = self._most = min(strips.FEW_ROWS * self._depth, _MOST_WIDENED)
-        if strips.are_preferred():
+        if strips.element() == "float32":
             self._most = _MOST_WIDENED
+        self._most_bfloat16 = self._most
+        if strips.element() == "bfloat16" and not (w.scheme and w.scheme.packed):
+            self._most_bfloat16 = min(self._most, (strips.LEAST_LINES - 1) * self._depth)
         kinds, factor = (("float32", format), (None, w.scheme)), factor_of(w.tensor_scale, library)
         self._settings = [
             settings.pack_product(*kinds, None, True, factor, in_strips)
@@ -63,8 +67,10 @@ class Streamer:
             return None
         return Streamer(w) if w.data.library.host(w.data.array).strides[1] == 1 else None
 
-    def takes(self, shape: tuple[int, ...]) -> bool:
-        return 0 < math.prod(shape) <= self._most and shape[-1:] == (self._depth,)
+    def takes(self, shape: tuple[int, ...], is_bfloat16: bool = False) -> bool:
+        """Whether this is the quickest way for activations of this shape."""
+        most = self._most_bfloat16 if is_bfloat16 else self._most
+        return 0 < math.prod(shape) <= most and shape[-1:] == (self._depth,)
 
     def __call__(self, x: Floats) -> Floats:
         """`x @ w.T`, where all of x's axes but the last count as rows."""

@@ -15,7 +15,8 @@ from fp8kit._spec.format import Format
 from fp8kit._spec.scale_types import STORED_AS
 from fp8kit._spec.scheme import Scheme, scale_type
 
-FOUND_NAN, FOUND_BAD_CODE, FOUND_BAD_SCALE = 1, 2, 4  # the bits of the core's `Found`
+# The bits of the core's `Found`.
+FOUND_NAN, FOUND_BAD_CODE, FOUND_BAD_SCALE, FOUND_DECLINED = 1, 2, 4, 8
 
 STRUCTS: dict[str, Any] = {}  # the ctypes type of each struct that has been packed
 
@@ -87,7 +88,6 @@ def pack_product(
     along_k: bool,
     factor: float = 1.0,
     in_strips: bool = False,
-    accumulate: bool = True,
 ) -> bytes:
     """The settings of one kind of product. `factor` is the second operand's tensor scale."""
     group, kept_bits = (emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)
@@ -99,7 +99,6 @@ def pack_product(
         core=_struct("TensorCore", group=c_int32(group), kept_bits=c_int32(kept_bits)),
         period=c_int64(emulation.period if emulation else 0),
         in_strips=c_bool(in_strips),
-        accumulate=c_bool(accumulate),
         along_k=c_bool(along_k),
         packed=c_bool(bool(schemes[1] and schemes[1].packed)),
     )

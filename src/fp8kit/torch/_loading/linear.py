@@ -103,7 +103,7 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         if not x.is_cpu:
             return self._on_a_device(x, bias)
         streamer = self._streamer()
-        if streamer is None or not streamer.takes(x.shape):
+        if streamer is None or not streamer.takes(x.shape, x.dtype is torch.bfloat16):
             return self._in_general(x, bias)
         wide = x.dtype is torch.float32
         y = torch.from_numpy(streamer((x if wide else x.float()).detach().numpy()))

@@ -1,6 +1,4 @@
-#include "widener.hpp"
-
-#include "../grid.hpp"
+#include "floats.hpp"
 
 namespace fp8kit::core {
 namespace {
@@ -8,26 +6,19 @@ namespace {
 // Lines that are gathered together, so that whole cache lines are read in either layout.
 constexpr Count group_lines = 64;
 
-template <class Word>
-void copy_words(const char* from, Count stride, Count count, char* to, Count to_stride) {
-  for (Count at = 0; at < count; ++at)
-    std::memcpy(to + at * to_stride, from + at * stride, sizeof(Word));
-}
-
 }  // namespace
 
-Widener::Widener(const Product& product, int side, Count matrix, const Kernels& kernels)
-    : kernels_(kernels),
-      type_(product.settings.types[side]),
-      format_(product.settings.formats[side]),
-      scale_type_(product.settings.scale_types[side]),
-      packed_(side && product.settings.packed),
-      origin_(product.origin(side, matrix)),
-      strides_(product.factors[side].strides + product.batch_rank),
-      scale_strides_(product.factors[side].scale_strides + product.batch_rank),
-      block_(product.factors[side].block + product.batch_rank) {}
+FloatStrips::Widener::Widener(const FloatStrips& shared, int side, Count matrix)
+    : kernels_(shared.kernels_),
+      type_(shared.product_.settings.types[side]),
+      format_(shared.product_.settings.formats[side]),
+      packed_(side && shared.product_.settings.packed),
+      data_(shared.product_.origin(side, matrix).data),
+      strides_(shared.product_.factors[side].strides + shared.product_.batch_rank),
+      block_(shared.product_.factors[side].block[shared.product_.batch_rank + 1]),
+      scales_(shared.product_, side, matrix, kernels_) {}
 
-unsigned Widener::widen(Span all_lines, Span k, float* strips) {
+unsigned FloatStrips::Widener::widen(Span all_lines, Span k, float* strips) {
   const Count pitch = strip_stride * size_of(type_), count = k.size * strip_lines;
   const Span stored = packed_ ? Span{k.start / 2, k.size / 2} : k;
   unsigned findings = 0;
@@ -52,10 +43,10 @@ unsigned Widener::widen(Span all_lines, Span k, float* strips) {
 
 // Puts the stored elements in the order of strips, which lie `pitch` bytes apart.
 template <class Word>
-void Widener::gather(Span lines, Span k, char* to, Count pitch) const {
+void FloatStrips::Widener::gather(Span lines, Span k, char* to, Count pitch) const {
   constexpr Count size = sizeof(Word), step = strip_lines * size;
   const Count across = strides_[0], along = strides_[1];
-  const char* const from = origin_.data + lines.start * across + k.start * along;
+  const char* const from = data_ + lines.start * across + k.start * along;
   const Count whole = along == size || across == size ? lines.size / strip_lines : 0;
   if (along == size) {
     for (Count strip = 0; strip < whole; ++strip)
@@ -74,11 +65,11 @@ void Widener::gather(Span lines, Span k, char* to, Count pitch) const {
 }
 
 // A strip of packed bytes as one of codes. Each byte holds two steps of K.
-const char* Widener::unpacked(const char* bytes, Count length) {
+const char* FloatStrips::Widener::unpacked(const char* bytes, Count count) {
   static_assert(strip_lines == sizeof(std::uint64_t));
   constexpr std::uint64_t low = 0x0f0f0f0f0f0f0f0f;
   char* const codes = unpacked_.reserve(strip_stride);
-  for (Count at = 0; at < length; ++at) {
+  for (Count at = 0; at < count; ++at) {
     std::uint64_t word;
     std::memcpy(&word, bytes + at * 8, 8);
     const std::uint64_t both[2] = {word & low, word >> 4 & low};
@@ -87,9 +78,9 @@ const char* Widener::unpacked(const char* bytes, Count length) {
   return codes;
 }
 
-unsigned Widener::dequantize(const char* codes, Span lines, Span k, float* strip) {
-  const float* const scales = scales_of(lines, k);
-  const Count block = block_[1], phase = k.start % block;
+unsigned FloatStrips::Widener::dequantize(const char* codes, Span lines, Span k, float* strip) {
+  const float* const scales = scales_.of(lines, k);
+  const Count block = block_, phase = k.start % block;
   if (kernels_.widen_strip({format_, codes, scales, k.size, block, phase}, strip)) return 0;
   float* const factors = factors_.reserve(strip_stride);
   for (Count at = 0, step = 0, end = block - phase; at < k.size; ++step, end += block)
@@ -97,29 +88,6 @@ unsigned Widener::dequantize(const char* codes, Span lines, Span k, float* strip
       std::memcpy(factors + at * strip_lines, scales + step * strip_lines, strip_lines * 4);
   char* const target = reinterpret_cast<char*>(strip);
   return kernels_.decode(format_, {codes, factors, target, Type::float32, k.size * strip_lines});
-}
-
-// For each block that K touches, the scales of a strip's lines.
-const float* Widener::scales_of(Span lines, Span k) {
-  const Count first = k.start / block_[1], blocks = (k.end() - 1) / block_[1] - first + 1;
-  float* const scales = scales_.reserve(blocks * strip_lines);
-  const Count first_row = lines.start / block_[0];
-  const bool is_shared = (lines.end() - 1) / block_[0] == first_row;
-  if (is_shared && shared_.row == first_row && shared_.k == k.start) return scales;
-  shared_ = {is_shared ? first_row : -1, k.start};
-
-  const Count size = scale_type_.size();
-  char* const stored = stored_.reserve(blocks * strip_lines * size);
-  with_word(size, [&](auto word) {
-    for (Count line = 0; line < strip_lines; ++line) {
-      const Count row = std::min(lines.start + line, lines.end() - 1) / block_[0];
-      copy_words<decltype(word)>(
-          origin_.scales + row * scale_strides_[0] + first * scale_strides_[1], scale_strides_[1],
-          blocks, stored + line * size, strip_lines * size);
-    }
-  });
-  kernels_.spread(stored, scale_type_, 0, 1, blocks * strip_lines, scales);
-  return scales;
 }
 
 }  // namespace fp8kit::core
