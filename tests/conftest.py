@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,13 +14,15 @@ from support.products import strip_type
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# The core's tests need no torch. Without it, the folder tests/torch would be imported by that name.
+# The core's tests need no torch.
 if any(importlib.metadata.distributions(name="torch")):
     import torch
 
     # Triton reads this as it is imported, which collecting any test of transformers may cause.
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+else:
+    sys.modules["torch"] = None  # or the folder tests/torch would be imported by that name
 
 settings.register_profile(
     "seeded",

@@ -30,8 +30,11 @@ int set(PyObject* item, void* data, void* array) {
     *codes_at(data) = reinterpret_cast<Scalar*>(item)->code;
     return 0;
   }
-  const Owned number(PyFloat_Check(item) ? Py_NewRef(item)
-                                         : PyObject_CallMethod(callbacks, "as_float", "(O)", item));
+  // Before NumPy 2.4, Python must see floats too: see `_dtypes/_quantiles.py`.
+  constexpr int numpy_2_4 = 0x15;
+  const bool is_ready = PyFloat_Check(item) && PyArray_RUNTIME_VERSION >= numpy_2_4;
+  const Owned number(is_ready ? Py_NewRef(item)
+                              : PyObject_CallMethod(callbacks, "as_float", "(O)", item));
   if (!number) return -1;
   const Entry entry = small.narrow(PyFloat_AsDouble(number.get()));
   if (entry & lost_nan) return small.report(entry) - 1;

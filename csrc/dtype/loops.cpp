@@ -86,6 +86,7 @@ int choose_loop(PyArrayMethod_Context* context, int, int, const npy_intp*,
   if (!entries) return -1;
   *flags = NPY_METH_REQUIRES_PYAPI;
   *loop = in_python;
+  *data = nullptr;  // NumPy frees it, and does not always clear it first
   if (entries.get() == Py_None) return 0;
   Table* const table = new Table{};
   table->free = [](NpyAuxData* self) { delete static_cast<Table*>(self); };

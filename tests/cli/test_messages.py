@@ -17,6 +17,7 @@ from support.checkpoints import command, write_llama
             "Use `scheme='channel', dialect='compressed-tensors'`;",
             "Use --scheme channel --dialect compressed-tensors;",
         ),
+        ({"scheme": "tensor", "scales": "search"}, "drop `scales`", "drop --scales"),
         ({"scheme": "block"}, "or pass `force=True` to", "or pass --force to"),
         (
             {"skip": r"re:it's\.x"},

@@ -21,6 +21,7 @@ from support.needs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+IS_OLD_NUMPY = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 FORMAT = fp8.Format(4, 3, bias=9)
 DTYPE, OTHER = FORMAT.dtype, fp8.Format.of("binary8p3se").dtype
 EVERY = np.random.default_rng(0).permutation(np.arange(512).astype(np.uint8)).view(DTYPE)
@@ -176,7 +177,20 @@ def test_nothing_is_rounded_on_the_way_in():
         assert not np.can_cast(other, DTYPE)
         assert np.dtype(other) != DTYPE
     assert np.concatenate([[three], [large]]).tolist() == [3, 448]
-    assert np.percentile(np.arange(9, dtype=DTYPE), 30) == pytest.approx(2.4, abs=0.125)
+
+
+@pytest.mark.parametrize("name", ["percentile", "nanpercentile", "quantile", "nanquantile"])
+def test_quantiles_are_right_or_refused(name):
+    """Older versions would take 0.99 for 1, and give the maximum."""
+    x = np.array([1] * 999 + [8], fp8.Format(4, 3, bias=6).dtype)
+    q = 99 if "percentile" in name else 0.99
+    if IS_OLD_NUMPY:
+        with pytest.raises(TypeError, match=rf"np\.{name} needs NumPy 2\.4.*astype"):
+            getattr(np, name)(x, q)
+    else:
+        assert getattr(np, name)(x, q) == 1
+        assert np.percentile(np.arange(9, dtype=DTYPE), 30) == pytest.approx(2.4, abs=0.125)
+    assert np.median(x) == 1
 
 
 def test_corners():
@@ -246,7 +260,10 @@ def test_every_public_function_agrees_or_is_listed():
     listed = (ROOT / "docs/dtypes.md").read_text().partition("## What raises")[2].partition("##")[0]
     # These depend on the type's size, or on what C makes of NaN as an unsigned integer.
     by_nature = {"byteswap", "frombuffer", "ma.frombuffer", "spacing", "uint32", "uintc"}
+    if IS_OLD_NUMPY:
+        by_nature.add("sinc")  # it is float16 that is wrong there, with NaN at 0
     for name, shape, outcome in outcomes:
         short = re.sub(r"^(ndarray|numpy(\.lib\.stride_tricks)?)\.", "", name)
         allowed = short in by_nature or (outcome.startswith("raises") and f"`{short}`" in listed)
+        allowed |= IS_OLD_NUMPY and "needs NumPy 2.4" in outcome
         assert outcome in ("same", "unchecked") or allowed, (name, shape, outcome)

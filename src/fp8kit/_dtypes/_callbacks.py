@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from fp8kit._dtypes import _loops
+from fp8kit._dtypes import _loops, _quantiles
 from fp8kit._dtypes._scalar import Scalar
 
 _FAR = 2.0**200  # beyond every format, on either side
@@ -25,6 +25,8 @@ def table(ufunc: np.ufunc, scalar_type: type[Scalar]) -> bytes | None:
 
 def as_float(item: Any) -> float:
     """A float64 that rounds to every format as the item itself would."""
+    if _quantiles.ARE_WRONG:
+        _quantiles.refuse()
     if item is None:
         return math.nan
     if isinstance(item, np.ndarray | np.generic) and item.ndim == 0:

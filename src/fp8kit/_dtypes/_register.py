@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -88,10 +89,12 @@ def _add_finfo(dtype: np.dtype[Any], format: Format) -> None:
         minexp=format._min_exponent,
         maxexp=math.frexp(format.max)[1],
     )
+    # Before NumPy 2.4, `smallest_normal` is a property that looks here.
+    vars(info)["_machar"] = SimpleNamespace(smallest_normal=vars(info)["smallest_normal"])
     for finfo in (np.finfo, ml_dtypes.finfo):  # the second is JAX's too
         finfo._finfo_cache[dtype] = info  # type: ignore[union-attr]
 
 
 _numpy.connect(_core.kernels(runtime.isa), _callbacks)
-for _format in map(Format.of, ML_DTYPES):
+for _format in (Format.of(name) for name in ML_DTYPES if hasattr(ml_dtypes, name)):
     _describe(_format.dtype, _format)

@@ -185,8 +185,8 @@ class Format:
             return self._make_dtype()
         import ml_dtypes
 
-        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._canonical_name))
-        return dtype
+        theirs = getattr(ml_dtypes, self._canonical_name, None)  # older versions lack e5m3fnu
+        return np.dtype(theirs) if theirs else self._make_dtype()
 
     @overload
     def name_in(self, system: System) -> str: ...

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._files import Location
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
@@ -61,9 +61,8 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
     """Measure what FP8 costs a language model. The exit status is 1 if --max-kl is not met."""
-    for package in ("torch", "transformers", *["matplotlib"] * bool(report)):
-        if not importlib.util.find_spec(package):
-            raise OSError(f"evaluate needs {package}: install fp8kit with the extra [models]")
+    if lack := models_lack(*["matplotlib"] * bool(report)):
+        raise OSError(f"evaluate needs {lack}")
     report = report and report.expanduser()
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise OSError(f"--report must name a file in a folder that exists; got {report}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8kit import checkpoint
+from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._writing.nearest import Scales
@@ -101,9 +101,8 @@ def quantize(
 
 
 def _calibrate(source: str, out: str | Path, **settings: Any) -> None:
-    for package in ("torch", "transformers"):
-        if not importlib.util.find_spec(package):
-            raise OSError(f"--calibrate needs {package}: install fp8kit with the extra [models]")
+    if lack := models_lack():
+        raise OSError(f"--calibrate needs {lack}")
     import fp8kit.torch
 
     bars = functools.cache(Progress)

@@ -7,9 +7,9 @@ from fp8kit._spec.messages import as_flags
 
 # How the Python API names its options in messages: `skip`, or `scheme='block', force=True`.
 _OPTIONS = (
-    "against|dialect|dtype|file|force|formats|include|loader|max_kl|offset|overwrite|rehearse"
-    "|revision|rounding|scheduler|schemes?|seed|skip|subfolder|tensor_parallel|tokens"
-    "|weights_only|window"
+    "against|device|dialect|dtype|file|force|formats|include|kv_cache|loader|max_kl|offset"
+    "|overwrite|rehearse|revision|rounding|scales|scheduler|schemes?|seed|skip|static|subfolder"
+    "|tensor_parallel|text|tokens|weights_only|window"
 )
 _KEYWORD = re.compile(rf"""({_OPTIONS})\b(?:=(True|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?""")
 _KEYWORDS = re.compile(rf"`{_KEYWORD.pattern}(?:, {_KEYWORD.pattern})*`")

@@ -10,6 +10,7 @@ from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._files import Location, PathLike, expanded
 from fp8kit.checkpoint._writing.assignment import SchemeName
 from fp8kit.torch._evaluation.results import Evaluation
+from fp8kit.torch._requirements import require_transformers
 
 _TOKENS = 3072
 
@@ -71,11 +72,9 @@ def evaluate(
             f"{text} is not a file: the text is read several times, so it must be one"
         )
 
-    try:
-        from fp8kit.torch._evaluation.run import run
-    except ModuleNotFoundError as error:
-        error.add_note("evaluate needs transformers: install fp8kit with the extra [models].")
-        raise
+    require_transformers("evaluate")
+    from fp8kit.torch._evaluation.run import run
+
     kinds = kinds or ["tensor", "channel", "block", "mxfp8"]
     pairs = [(kind, format) for kind in kinds for format in known or [Scheme.of(kind).format]]
     report = progress or (lambda *_: None)

@@ -77,6 +77,7 @@ def export(
             skip=skip,
             include=include,
             untrained=sorted(places.keys() - trained.keys()),
+            is_trained=True,
             activations="none" if weights_only or not recipe.input else "dynamic",
             rehearse=rehearse,
             force=force,

@@ -2,6 +2,8 @@
 
 import torch
 
+from fp8kit._spec.extras import models_lack
+
 
 def usable_device(device: torch.device | str | int | None) -> torch.device | None:
     """The device, once a tensor has been made on it."""
@@ -12,10 +14,6 @@ def usable_device(device: torch.device | str | int | None) -> torch.device | Non
 
 
 def require_transformers(function: str) -> None:
-    """Raise unless it is installed."""
-    try:
-        import transformers  # noqa: F401
-    except ModuleNotFoundError as error:
-        remedy = "install fp8kit with the extra [models]"
-        message = f"fp8kit.torch.{function} needs transformers: {remedy}"
-        raise ModuleNotFoundError(message, name=error.name) from error
+    """Raise unless a version that works is installed."""
+    if lack := models_lack():
+        raise ModuleNotFoundError(f"fp8kit.torch.{function} needs {lack}", name="transformers")

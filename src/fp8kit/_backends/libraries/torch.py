@@ -1,6 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -43,6 +44,12 @@ class _Exported(NamedTuple):
 
     def __dlpack__(self, **_: object) -> Any:
         return torch_internals.to_dlpack(self.tensor)
+
+
+def _writable(view: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Before version 2.2.5, NumPy makes whatever comes through DLPack read-only."""
+    interface = view.__array_interface__ | {"data": (view.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
 
 
 def refuse_gradient(verb: str) -> NoReturn:
@@ -131,7 +138,8 @@ class Torch:
 
     def host(self, array: Array) -> npt.NDArray[Any]:
         # Unlike DLPack, `Tensor.numpy` would forbid resizing the tensor for good.
-        return np.from_dlpack(_Exported(words_of(array)))
+        view = np.from_dlpack(_Exported(words_of(array)))
+        return view if view.flags.writeable else _writable(view)
 
     def memory(self, array: Array) -> Memory:
         return array.data_ptr(), array.element_size(), array.shape, array.stride()

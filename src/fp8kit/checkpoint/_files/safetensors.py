@@ -26,6 +26,8 @@ RawArray: TypeAlias = npt.NDArray[Any]
 
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _DATA_IS_ABSENT = "not fully covered"  # its last check, so the header has passed all others
+# Types that safetensors 0.6 does not know, and older ones of the same size.
+_NEWER_TAGS = {b'"F8_E4M3FNUZ"': b'"U8"', b'"F8_E5M2FNUZ"': b'"U8"', b'"C64"': b'"F64"'}
 
 # Formats below 8 bits are left out because safetensors packs them, and we hold one to a byte.
 ELEMENTS: dict[str, Element] = {
@@ -169,8 +171,11 @@ def read_header(path: Path) -> tuple[list[FileTensor], dict[str, str]]:
         length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
         text = file.read(length if length <= LARGEST_HEADER else 0)
     # The library validates the header alone, because `safe_open` would map the whole file.
+    checked = text
+    for tag, stand_in in _NEWER_TAGS.items():
+        checked = checked.replace(tag, stand_in.ljust(len(tag)))
     try:
-        safetensors.deserialize(length.to_bytes(8, "little") + text)
+        safetensors.deserialize(length.to_bytes(8, "little") + checked)
     except safetensors.SafetensorError as error:
         if _DATA_IS_ABSENT not in str(error):
             raise CheckpointError(f"{path} {_diagnose(path, length, str(error))}") from None

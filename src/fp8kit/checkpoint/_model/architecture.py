@@ -1,12 +1,12 @@
 """A checkpoint's architecture, from the table of `tools/survey.py` or from transformers itself."""
 
 import functools
-import importlib.util
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model.layout import Layout, Rename
 from fp8kit.checkpoint._results import CheckpointError
@@ -107,18 +107,18 @@ def consult_transformers(source: Source, asked: bool = False, suspect: bool = Fa
     """Have the installed transformers build this very model, if asked or if the table falls short.
 
     The architecture is then `live`, which also has the checkpoint rehearsed. A `suspect` checkpoint
-    is built too, but it is no error if transformers is absent.
+    is built too, but it is no error if transformers is absent or too old.
     """
-    if not all(map(importlib.util.find_spec, ("transformers", "torch"))):
+    if lack := models_lack():
         if asked:
-            raise CheckpointError("`rehearse` needs transformers: install the extra [models]")
+            raise CheckpointError(f"`rehearse` needs {lack}")
         return
     if not (asked or suspect or _table_falls_short(source)):
         return
-    from fp8kit.checkpoint._model import survey
-    from fp8kit.checkpoint._model.attributes import read_attributes
-
     try:
+        from fp8kit.checkpoint._model import survey
+        from fp8kit.checkpoint._model.attributes import read_attributes
+
         with survey.quietly():
             kind, config = survey.model_class(source), survey.model_config(source.plain_config)
             kinds = dict.fromkeys([kind, survey.base_class(config) or kind])
@@ -126,7 +126,7 @@ def consult_transformers(source: Source, asked: bool = False, suspect: bool = Fa
             layouts = [
                 _layout(k.__name__, survey.describe(k, config), frozenset(), read) for k in kinds
             ]
-    except Exception as error:  # a model's constructor may raise anything at a bad config
+    except Exception as error:  # a broken install, or a constructor that meets a bad config
         source.facts["unbuilt"] = " ".join(str(error).split()) or type(error).__name__
     else:
         source.facts["architecture"] = Architecture(layouts[0], next(iter(layouts[1:]), None), True)

@@ -69,11 +69,15 @@ def prepare(
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
     untrained: Sequence[str] = (),
+    is_trained: bool = False,
     activations: Activations = "dynamic",
     rehearse: bool = False,
     force: bool = False,
 ) -> Prepared:
-    """Settle what `checkpoint.quantize` would write with these options, or refuse it."""
+    """Settle what `checkpoint.quantize` would write with these options, or refuse it.
+
+    `is_trained` says that training has fixed the scheme, so that no option can change it.
+    """
     target = out_path(out)
     if dialect is not None:
         require_choice("dialect", dialect, get_args(Dialect))
@@ -110,7 +114,8 @@ def prepare(
             if not any(f.loader and f.code != UNVERIFIED for f in found)
         )
         working = " or ".join(clean)
-        raise refusal(faults, f"Use {working}" if working else "No scheme or dialect avoids this")
+        use = "Train with weights that give" if is_trained else "Use"
+        raise refusal(faults, f"{use} {working}" if working else "No scheme or dialect avoids this")
     findings += assignment.wide_share()
     if declared != activations:
         cause = (
