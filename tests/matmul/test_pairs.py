@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fp8kit as fp8
-from fp8kit._backends.native import _core, panels, runtime
+from fp8kit._backends.native import _core, panels, product, runtime
 
 from support import inputs
 from support.compare import assert_same_bytes
@@ -91,6 +91,21 @@ def test_batches_broadcast(batch):
     a = fp8.quantize(normal(*batch, 70, 40), "mxfp8")
     b = fp8.quantize(normal(5, 40, 67), fp8.Scheme("e5m2", (2, 16, 16)))
     assert_within_bound(fp8.matmul(a, b), a, b)
+
+
+@pytest.mark.usefixtures("without_blas")
+@pytest.mark.parametrize("shape", [(1, 32, 256), (32, 1, 256), (2, 2, 4, 256)], ids=str)
+@pytest.mark.parametrize("scheme", [BFLOAT16, "tensor", "tile"], ids=str)
+def test_a_few_rows_in_a_batch_take_pairs_as_one_matrix_does(shape, scheme, monkeypatch):
+    if has_pairs():
+        monkeypatch.delattr(product, "_stream")
+    a = (
+        normal(*shape).astype(scheme)
+        if scheme is BFLOAT16
+        else fp8.quantize(normal(*shape), scheme)
+    )
+    w = fp8.quantize(normal(80, 256), "block").T
+    assert_within_bound(fp8.matmul(a, w), a, w)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])

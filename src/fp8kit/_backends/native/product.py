@@ -22,7 +22,10 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: p
     """Add the product to `sums` if `accumulate`, or else overwrite them."""
     if sums.ndim > 2 and math.prod(b.data.shape[:-2]) == 1:
         rows = math.prod(a.data.shape[:-1])
-        if stacked := (Matrices.of_floats(_widened(a)) if _are_few(rows, a) else a).stacked():
+        stacked = a.stacked()
+        if not stacked and _are_few(rows, a):
+            stacked = Matrices.of_floats(_widened(a)).stacked()
+        if stacked:
             return in_float32(stacked, _matrix(b), sums.reshape(rows, -1), accumulate, blas)
     *batch, rows, columns = sums.shape
     few, many, target = (a, b, sums) if rows <= columns else (b, a, sums.mT)
