@@ -103,13 +103,15 @@ inline Extent finish_pairs(float* strip, Count length, const float* scales, Coun
                            Count phase) {
   U16 below_least = U16{} - 1, greatest{};
   U32 products{};
-  for (Count k = 0, end = block - phase; k < length; end += block) {
-    const F32 scale = scales ? load<F32>(scales) : F32{};
+  const Count count = block == 1 ? 2 : 1;  // blocks at a time, which make whole pairs
+  for (Count k = 0, end = count * block - phase; k < length; end += count * block) {
+    const F32 first = scales ? load<F32>(scales) : F32{};
+    const F32 second = scales && count == 2 && k + 1 < length ? load<F32>(scales + lanes) : first;
     for (; k < lesser(end, length); k += 2, strip += lanes) {
       U32 pairs = load<U32>(strip);
       if (scales) {
-        const U32 low = as<U32>(as<F32>(pairs << 16) * scale);
-        const U32 high = as<U32>(as<F32>(pairs & 0xffff0000) * scale);
+        const U32 low = as<U32>(as<F32>(pairs << 16) * first);
+        const U32 high = as<U32>(as<F32>(pairs & 0xffff0000) * second);
         products |= low | high;
         store(strip, pairs = high | low >> 16);
       }
@@ -117,7 +119,7 @@ inline Extent finish_pairs(float* strip, Count length, const float* scales, Coun
       below_least = below < below_least ? below : below_least;
       greatest = magnitudes > greatest ? magnitudes : greatest;
     }
-    if (scales) scales += lanes;
+    if (scales) scales += count * lanes;
   }
   if (any_above(products & 0xffff, U32{})) return {1, 0};  // one is too small to be a bfloat16
   std::uint16_t low = 0x7fff, high = 0;

@@ -38,8 +38,8 @@ PairStrips::PairStrips(const Product& product, const Kernels& kernels)
     const Count block = product.factors[at].block[product.batch_rank + 1];
     Side& side = sides_[at];
     side.is_coded = type == Type::code;
-    side.is_folded =
-        side.is_coded && product.settings.scale_types[at].powers_of_two && block % 2 == 0;
+    side.is_folded = side.is_coded && product.settings.scale_types[at].powers_of_two &&
+                     (block == 1 || block % 2 == 0);
     is_suitable_ &= side.is_coded || type == Type::bfloat16;
     is_suitable_ &= strides[0] == size_of(type) || strides[1] == size_of(type);
     if (side.is_coded) side.tables = tables_of(product.settings.formats[at]);

@@ -31,16 +31,16 @@ class StripScales {
     if (is_shared && shared_.row == first_row && shared_.k == k.start) return scales;
     shared_ = {is_shared ? first_row : -1, k.start};
 
-    const Count size = type_.size();
-    char* const stored = stored_.reserve(blocks * strip_width * size);
+    const Count size = type_.size(), distinct = is_shared ? 1 : strip_width;
+    char* const stored = stored_.reserve(blocks * distinct * size);
     with_word(size, [&](auto word) {
-      for (Count line = 0; line < strip_width; ++line) {
+      for (Count line = 0; line < distinct; ++line) {
         const Count row = std::min(lines.start + line, lines.end() - 1) / block_[0];
         copy_words<decltype(word)>(origin_ + row * strides_[0] + first * strides_[1], strides_[1],
-                                   blocks, stored + line * size, strip_width * size);
+                                   blocks, stored + line * size, distinct * size);
       }
     });
-    kernels_.spread(stored, type_, 0, 1, blocks * strip_width, scales);
+    kernels_.spread(stored, type_, 0, strip_width / distinct, blocks * strip_width, scales);
     return scales;
   }
 

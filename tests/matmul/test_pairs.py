@@ -12,6 +12,7 @@ from support.compare import assert_same_bytes
 from support.products import assert_within_bound, has_pairs
 
 BFLOAT16 = ml_dtypes.bfloat16
+MX_ACROSS_K = fp8.Scheme("e4m3fn", (32, 1), scale_format="e8m0fnu")  # as gradients meet a weight
 SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("clang", "sanitized")]
 
 
@@ -50,6 +51,8 @@ def layouts(rows, depth, scheme):
         ("tile", "mxfp8"),
         (BFLOAT16, "block"),
         ("mxfp8", BFLOAT16),
+        (BFLOAT16, MX_ACROSS_K),
+        (MX_ACROSS_K, fp8.Scheme("e5m2", (1, 1), scale_format="e8m0fnu")),
         (fp8.Scheme("e5m2", (3, 40), scale_format="bfloat16"), fp8.Scheme("e3m2fn", (7, 100))),
         (fp8.Scheme("e4m3fnuz", (-1, 600)), fp8.Scheme("e2m3fn", (5, 6), scale_format="e8m0fnu")),
     ],
