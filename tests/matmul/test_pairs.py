@@ -1,5 +1,7 @@
 """Large products by the CPU's bfloat16 dot product, and the cases that must not take it."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -137,6 +139,46 @@ def test_no_range_is_flushed_or_overflows(left, right):
         for second in exponents:
             b = fp8.quantize(w * 2.0**second, right).T
             assert_within_bound(fp8.matmul(a, b), a, b)
+
+
+def repeated(values, format=None, scale=1.0):
+    """Equal lines, so that their errors along K add up."""
+    lines = np.resize(np.array(values, float), (16, 32))
+    if format is None:
+        return lines.astype(BFLOAT16)
+    return fp8.ScaledArray(fp8.encode(lines, format), np.float32(scale), fp8.Scheme(format))
+
+
+# Each would break the bound if pairs served it, and a single limit keeps it from them.
+BEYOND_ONE_LIMIT = {
+    "subnormal value": (([2.0**-130],), ([2.0**20], "e8m0fnu")),
+    "subnormal product": (([2.0**-120],), ([2.0**-9], "e4m3fn", 2.0**20)),
+    "subnormal sum": (([129 * 2.0**-133, -(2.0**-126)],), ([1], "e4m3fn", 2.0**20)),
+    "large scaled value": (([1.5], "e4m3fn", 2.0**-149), ([2.0**15], "e5m2", 2.0**12)),
+    "large scale": (([2.0**-16], "e5m2", 2.0**35), ([2.0**9], "e5m2", 2.0**-149)),
+    "large element": (([2.0**70], "e8m0fnu", 2.0**-70),) * 2,
+}
+
+
+@pytest.mark.parametrize("case", BEYOND_ONE_LIMIT)
+def test_each_limit_on_the_range_is_kept(case):
+    a, b = (repeated(*side) for side in BEYOND_ONE_LIMIT[case])
+    assert_within_bound(fp8.matmul(a, b.T), a, b.T)
+    assert_within_bound(fp8.matmul(b, a.T), b, a.T)
+
+
+@pytest.mark.parametrize("scale_format", ["float32", "e8m0fnu"])
+@pytest.mark.parametrize("block", [1, 2, 14, 33])
+def test_blocks_that_are_short_or_split_a_pair(block, scale_format):
+    a = normal(70, 600).astype(BFLOAT16)
+    w = fp8.quantize(normal(80, 600), fp8.Scheme("e4m3fn", (1, block), scale_format=scale_format))
+    assert_within_bound(fp8.matmul(a, w.T), a, w.T)
+
+
+def test_the_cpu_decides_whether_pairs_are_taken(monkeypatch):
+    monkeypatch.undo()  # the fixture forces them on any CPU that has the instruction
+    is_quick = has_pairs() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    assert (_core.strip_type(0) == "bfloat16") == is_quick
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
