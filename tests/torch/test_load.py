@@ -190,6 +190,13 @@ def test_a_layer_is_the_public_matmul(llama, shape, dtype):
         layer(x[..., :128])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_compiles_to_one_graph(llama, dtype):
+    layer = load(llama, dtype=dtype).get_submodule(UP)
+    x = torch.randn(2, 16, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
 @pytest.mark.parametrize("name", ["tensor", "channel", "block"])
 def test_activations_are_quantized_as_declared(name):
     folder = shared(f"checkpoints/modelopt-{name}")

@@ -3,7 +3,6 @@
 Most names are aliases: a Python wrapper would slow each verb, and Dynamo would try to compile it.
 """
 
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any, Self
@@ -57,9 +56,16 @@ def is_mutating(op: Any) -> bool:
 
 # Modules and process groups
 
+
 # A module's own dictionaries, since its `__getattr__` takes as long as a small product.
-parameters_of = operator.attrgetter("_parameters")
-buffers_of = operator.attrgetter("_buffers")
+# Dynamo cannot trace an `attrgetter` in their place.
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
 
 # What `torch.compile` and the checkpoint wrapper put in the names of modules.
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
