@@ -86,6 +86,21 @@ def test_a_rehearsal_finds_what_the_rules_miss(good, tmp_path):
     assert {finding.code for finding in report.findings} == {"rehearsal"}
 
 
+def test_an_old_transformers_is_left_out_or_named(source, tmp_path, monkeypatch):
+    """ComfyUI's environments have transformers 4."""
+    (record := tmp_path / "transformers-4.57.1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: transformers\nVersion: 4.57.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    entry = architecture.table_entry
+    monkeypatch.setattr(
+        architecture, "table_entry", lambda key: None if key == "llama" else entry(key)
+    )
+    out = checkpoint.quantize(source, tmp_path / "out").out
+    assert checkpoint.check(out, loader="transformers").verdicts == {"transformers": "unverified"}
+    with pytest.raises(checkpoint.CheckpointError, match=r"5\.17 or later, and 4\.57\.1 is"):
+        checkpoint.check(out, rehearse=True)
+
+
 def test_an_architecture_that_the_table_lacks_is_rehearsed_unasked(source, tmp_path, monkeypatch):
     entry = architecture.table_entry
     older = {"llama": None, "versions": {"transformers": "5.0.0"}}

@@ -48,7 +48,9 @@ def check(
         rehearse: Run the installed transformers on the headers. This is done unasked for an
             architecture that fp8kit does not know, and where a weight seems absent or misshapen.
             A checkpoint's own code is never run.
-        revision, subfolder, file: Pick a part of it, as for `quantize`.
+        revision: A branch, tag or commit on the Hub.
+        subfolder: The folder that holds the model.
+        file: The one file to read, if a folder holds several models.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:

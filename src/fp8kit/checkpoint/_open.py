@@ -33,7 +33,9 @@ def open(
 
     Args:
         path: A folder, a safetensors file or a name on the Hub.
-        revision, subfolder, file: Pick a part of it, as for `quantize`.
+        revision: A branch, tag or commit on the Hub.
+        subfolder: The folder that holds the model.
+        file: The one file to read, if a folder holds several models.
 
     >>> import tempfile, fp8kit, fp8kit.checkpoint as checkpoint
     >>> with tempfile.TemporaryDirectory() as folder:

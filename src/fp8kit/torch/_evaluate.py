@@ -45,7 +45,9 @@ def evaluate(
         max_kl: Find a short list of layers to keep, with which the KL is at most this.
         tokens: How many to measure, from the start of the file. None takes all of it.
         window: The most tokens in one context, if the model allows as many.
-        revision, subfolder, file: Pick a part of `model`, as for `checkpoint.quantize`.
+        revision: A branch, tag or commit on the Hub.
+        subfolder: The folder that holds the model.
+        file: The one file to read, if a folder holds several models.
         progress: Called with a stage's name, the work that it has done, and its total.
 
     >>> evaluate("any", schemes="tile")  # doctest: +ELLIPSIS

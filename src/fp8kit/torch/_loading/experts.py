@@ -16,7 +16,7 @@ def is_separable(module: nn.Module) -> bool:
     return (
         hasattr(module, "_apply_gate")
         and stacks in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
-        and not (module.is_transposed or module.has_post_expert_norm)
+        and not (module.is_transposed or getattr(module, "has_post_expert_norm", False))
     )
 
 

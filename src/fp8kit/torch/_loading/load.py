@@ -35,7 +35,9 @@ def load(
         activations: Whether to quantize each layer's input, and the attention cache, as the
             checkpoint declares.
         device: Where the model goes, by default the CPU. FP8 layers go there one at a time.
-        revision, subfolder, file: Pick a part of it, as for `checkpoint.quantize`.
+        revision: A branch, tag or commit on the Hub.
+        subfolder: The folder that holds the model.
+        file: The one file to read, if a folder holds several models.
 
     >>> import tempfile, transformers, fp8kit.checkpoint
     >>> config = transformers.LlamaConfig(vocab_size=9, hidden_size=64, num_hidden_layers=1)

@@ -22,6 +22,8 @@ _COMPLAINTS = {
     "unexpected_keys": "has no place for this, and drops it",
     "mismatched_keys": "expects another shape of this",
 }
+# Older versions may load a quantized model without comparing shapes, and raise only when it runs.
+_COMPARES_SHAPES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 class _Outcome(NamedTuple):
@@ -38,7 +40,7 @@ def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
     if source.quantization.get("quant_method") in _HAS_A_GPU_PATH:
         with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
             outcomes["on a GPU "] = _load(source, parsed.stored, source.config or {})
-    if not any(map(any, outcomes.values())):
+    if _COMPARES_SHAPES and not any(map(any, outcomes.values())):
         return
     weights = {
         name: layer.weight._replace(element="bfloat16") for name, layer in parsed.layers.items()
@@ -68,10 +70,12 @@ def _own_flaws(plain: _Outcome, quantized: _Outcome, loader: Loader) -> Iterator
     """Where the tensors do not fit config.json, quantized or not. Unused ones do no harm."""
     remedy = "Make sure that config.json and the weights belong together"
     for name, complaint in sorted(plain.complaints.items()):
-        if not quantized.error and name not in quantized.complaints:
+        is_misshapen = complaint == _COMPLAINTS["mismatched_keys"]
+        is_shared = quantized.error or name in quantized.complaints
+        if not (is_shared or (is_misshapen and not _COMPARES_SHAPES)):
             continue
         cause = f"{transformers.__version__} {complaint}"
-        if complaint == _COMPLAINTS["mismatched_keys"]:
+        if is_misshapen:
             yield loader.fault(name, "size-mismatch", f"{cause}, and raises", remedy)
         elif complaint == _COMPLAINTS["missing_keys"]:
             yield loader.doubt(
