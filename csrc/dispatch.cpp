@@ -33,7 +33,8 @@ const char* best_strips(const Kernels& kernels) {
 #if defined(FP8KIT_X86_64)
   // The gain from pairs has been measured on AMD's cores alone. Intel's have more float32 units.
   if (kernels.multiply_pairs) return __builtin_cpu_is("amd") ? "bfloat16" : nullptr;
-  if (__builtin_cpu_supports("avx512f")) return nullptr;  // BLAS has wider vectors than we would
+  // Skylake-X lacks what our AVX-512 kernels need, and BLAS has wider vectors there than we would.
+  if (__builtin_cpu_supports("avx512f") && !__builtin_cpu_is("amd")) return nullptr;
 #endif
   return "float32";
 }
