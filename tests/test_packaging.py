@@ -1,14 +1,17 @@
-"""Each kind of install runs the main job, in a new environment outside the checkout."""
+"""Each kind of install works, with old dependencies and beside other tools."""
 
 import json
+import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
 from fp8kit._backends.native import _core
 
-from support.needs import ROOT
+from support.needs import ROOT, tool
 
 pytestmark = pytest.mark.slow
 
@@ -42,9 +45,47 @@ def test_an_install_quantizes_a_real_model(kind, built, tmp_path):
         assert list(tmp_path.glob(f"env/lib/*/site-packages/fp8kit/{name}"))
 
 
-@pytest.mark.parametrize("numpy", ["numpy==2.4.0", "numpy"])
-def test_one_wheel_serves_the_oldest_numpy_and_the_newest(numpy, built, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
-    packages = next(built.glob("*.whl")), numpy, "hypothesis", "pytest"
-    subprocess.run([tmp_path / "bin/pip", "install", *packages], check=True)
-    subprocess.run([tmp_path / "bin/pytest", "tests/dtypes"], cwd=ROOT, check=True)
+def test_the_wheel_works_with_every_dependency_at_its_floor(built):
+    subprocess.run([ROOT / ".ci/floors", next(built.glob("*.whl"))], check=True)
+
+
+def test_models_work_with_the_oldest_transformers(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (floor,) = (
+        each for each in project["optional-dependencies"]["models"] if "transformers" in each
+    )
+    install = [sys.executable, "-m", "pip", "install", "--target", tmp_path]
+    subprocess.run([*install, floor.replace(">=", "==")], check=True)
+    tests = [f"tests/torch/test_{name}.py" for name in ("calibrate", "evaluate", "export", "load")]
+    tests += [
+        "tests/checkpoint/test_verdicts.py",
+        "-k",
+        "not do_not_fit_the_config",
+    ]  # 5.17 differs
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=ROOT, env=environment, check=True)
+
+
+# SGLang's own kernels and helpers. Some indexes lack them, so their requirements are not checked.
+NOT_EVERYWHERE = """nccl-extensions sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe sgl-fa3
+sgl-flash-mla sglang-kernel tml-renderers"""
+
+
+def resolve(requirements, python, *options):
+    """Pinned lines, found from metadata alone."""
+    target = "--python-version", python, "--python-platform", "x86_64-manylinux_2_34"
+    command = [tool("uv"), "pip", "compile", "--no-annotate", "--no-header", *target, *options, "-"]
+    return subprocess.check_output(command, input=requirements, cwd=ROOT, text=True)
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12"])
+@pytest.mark.parametrize("neighbour", ["vllm", "sglang", "llmcompressor", "ComfyUI"])
+def test_we_install_beside_the_tools_that_we_write_for(neighbour, python, tmp_path):
+    if neighbour == "ComfyUI":
+        checkout = os.environ.get("COMFYUI") or pytest.skip("COMFYUI does not name its checkout")
+        theirs = Path(checkout, "requirements.txt").read_text()
+    else:  # pinned to the newest, or the resolver could escape to an old release
+        theirs = resolve(neighbour, python, "--no-deps")
+    (left_out := tmp_path / "left_out.txt").write_text("\n".join(NOT_EVERYWHERE.split()))
+    options = "--prerelease=allow", "--excludes", left_out, "--extra=models", "pyproject.toml"
+    assert "ml-dtypes==" in resolve(theirs, python, *options)
