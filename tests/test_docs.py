@@ -2,25 +2,38 @@
 
 import doctest
 import importlib
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import fp8kit as fp8
 
-from support.needs import ROOT
+from support import vulkan
+from support.checkpoints import write_llama
+from support.needs import ROOT, tool
+from support.thunder import import_thunder
 
+DOCS = ROOT / "docs"
+BLOCK = re.compile(r"^ *```(python|pycon)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if ">>>" in page.read_text()
+    for page in (*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md")))
+    if BLOCK.search(page.read_text())
+]
+# These pages run a real model, or need a card.
+MARKS = dict.fromkeys(("fine-tuning.md", "loading.md", "ship.md"), pytest.mark.slow)
+MARKS["gpu.md"] = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
 PUBLIC = [name for name in fp8.__all__ if callable(getattr(fp8, name))]
 
 
 def run(examples):
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    results = [runner.run(example) for example in examples]
+    results = [runner.run(example, clear_globs=False) for example in examples]
     assert sum(result.attempted for result in results)
     assert not sum(result.failed for result in results)
 
@@ -42,8 +55,36 @@ def test_torch_docstrings(name):
     run(doctest.DocTestFinder().find(getattr(fp8.torch, name), module=False, globs=names))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prepare(page):
+    """Give a page what it assumes that its reader has."""
+    if page.name == "thunder.md":
+        import_thunder()
+    elif page.name == "spirv.md":
+        tool("glslang")
+        vulkan.device()
+    elif page.name == "CONTRIBUTING.md":
+        write_llama(Path("model"))
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES]
+)
 def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text().replace("```", "\n")
-    run([doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)])
+    prepare(page)
+    names = {"__name__": "__main__"}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            example = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
+            example.globs = names
+            run([example])
+    if page.parent.name == "tutorials":
+        assert (tmp_path / page.with_suffix(".png").name).exists()
+
+
+def test_no_example_is_in_a_block_that_is_not_run():
+    for page in (*ROOT.glob("*.md"), *DOCS.rglob("*.md")):
+        rest = BLOCK.sub("", page.read_text())
+        assert not re.search(r">>>|```py", rest), page
