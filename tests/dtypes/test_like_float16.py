@@ -179,18 +179,19 @@ def test_nothing_is_rounded_on_the_way_in():
     assert np.concatenate([[three], [large]]).tolist() == [3, 448]
 
 
+@pytest.mark.parametrize("number", [lambda q: q, np.float64], ids=["Python's", "float64"])
 @pytest.mark.parametrize("name", ["percentile", "nanpercentile", "quantile", "nanquantile"])
-def test_quantiles_are_right_or_refused(name):
+def test_quantiles_are_right_or_refused(name, number):
     """Older versions would take 0.99 for 1, and give the maximum."""
     x = np.array([1] * 999 + [8], fp8.Format(4, 3, bias=6).dtype)
-    q = 99 if "percentile" in name else 0.99
+    q = number(99 if "percentile" in name else 0.99)
     if IS_OLD_NUMPY:
         with pytest.raises(TypeError, match=rf"np\.{name} needs NumPy 2\.4.*astype"):
             getattr(np, name)(x, q)
     else:
         assert getattr(np, name)(x, q) == 1
         assert np.percentile(np.arange(9, dtype=DTYPE), 30) == pytest.approx(2.4, abs=0.125)
-    assert np.median(x) == 1
+    assert np.median(x) == np.quantile(x, [0.99]) == 1
 
 
 def test_corners():

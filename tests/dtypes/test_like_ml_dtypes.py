@@ -14,6 +14,8 @@ DTYPE = fp8.Format(4, 3, bias=9).dtype
 def test_finfo(finfo):
     for key in (DTYPE, DTYPE.type):
         assert (finfo(key).max, finfo(key).tiny, finfo(key).nmant) == (60, 2**-8, 3)
+        assert "max=60.0" in repr(finfo(key))
+        assert "60.0" in str(finfo(key))
 
 
 def test_the_scalar_type_has_its_dtype():

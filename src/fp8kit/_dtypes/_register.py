@@ -89,8 +89,11 @@ def _add_finfo(dtype: np.dtype[Any], format: Format) -> None:
         minexp=format._min_exponent,
         maxexp=math.frexp(format.max)[1],
     )
-    # Before NumPy 2.4, `smallest_normal` is a property that looks here.
+    # Before NumPy 2.4, `smallest_normal` is a property that looks here, and printing needs texts.
     vars(info)["_machar"] = SimpleNamespace(smallest_normal=vars(info)["smallest_normal"])
+    for name in (*limits, "eps", "epsneg", "resolution"):
+        vars(info)[f"_str_{name}"] = str(vars(info)[name])
+    vars(info)["_str_tiny"] = vars(info)["_str_smallest_normal"]
     for finfo in (np.finfo, ml_dtypes.finfo):  # the second is JAX's too
         finfo._finfo_cache[dtype] = info  # type: ignore[union-attr]
 

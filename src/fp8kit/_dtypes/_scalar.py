@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fp8kit._dtypes import _numpy
+from fp8kit._dtypes import _numpy, _quantiles
 from fp8kit._spec import reference
 from fp8kit._spec.format import Format
 
@@ -31,6 +31,12 @@ class Scalar(_numpy.Storage):
 
     def __hash__(self) -> int:
         return object.__hash__(self) if math.isnan(value := self.item()) else hash(value)
+
+    if _quantiles.ARE_WRONG:
+
+        def __ge__(self, other: Any) -> Any:
+            _quantiles.refuse()
+            return super().__ge__(other)
 
     def __repr__(self) -> str:
         value = self.item()
