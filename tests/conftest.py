@@ -22,7 +22,19 @@ if any(importlib.metadata.distributions(name="torch")):
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 else:
-    sys.modules["torch"] = None  # or the folder tests/torch would be imported by that name
+
+    class _NoTorch:
+        """Or the folder tests/torch would be imported by that name.
+
+        None in `sys.modules` would not do, since array-api-compat takes any entry for the module.
+        """
+
+        @staticmethod
+        def find_spec(name, path=None, target=None):
+            if name == "torch":
+                raise ModuleNotFoundError("No module named 'torch'", name=name)
+
+    sys.meta_path.insert(0, _NoTorch)
 
 settings.register_profile(
     "seeded",
