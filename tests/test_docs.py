@@ -1,5 +1,6 @@
 """Every example in the docstrings and the manual runs, and prints what it says."""
 
+import code
 import doctest
 import importlib
 import re
@@ -73,15 +74,27 @@ def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prepare(page)
     names = {"__name__": "__main__"}
-    for language, code in BLOCK.findall(page.read_text()):
+    for language, block in BLOCK.findall(page.read_text()):
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
+            exec(compile(block, page.name, "exec"), names)
         else:
-            example = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
+            example = doctest.DocTestParser().get_doctest(block, {}, page.name, str(page), 0)
             example.globs = names
             run([example])
     if page.parent.name == "tutorials":
         assert (tmp_path / page.with_suffix(".png").name).exists()
+
+
+@pytest.mark.parametrize("page", sorted(DOCS.glob("tutorials/*.md")), ids=lambda page: page.name)
+def test_tutorials_can_be_pasted_at_the_prompt(page):
+    """There, an indented suite needs an empty line after it, and cannot hold one."""
+    for language, block in BLOCK.findall(page.read_text()):
+        pending = []
+        for line in [*block.splitlines(), ""] if language == "python" else ():
+            pending.append(line)
+            if code.compile_command("\n".join(pending), page.name):
+                pending.clear()
+        assert not pending
 
 
 def test_no_example_is_in_a_block_that_is_not_run():
