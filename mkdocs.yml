@@ -15,6 +15,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
 
+extra_css: [manual.css]
+
 markdown_extensions:
   - admonition
   - pymdownx.highlight
@@ -38,6 +40,7 @@ plugins:
             show_signature_annotations: true
             show_source: false
             docstring_section_style: list
+            docstring_options: { returns_multiple_items: false }
 
 nav:
   - Start:

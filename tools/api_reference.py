@@ -6,13 +6,15 @@ from typing import Any
 import griffe
 
 _EXAMPLE = re.compile(r"^>>> .*(\n.+)*", re.MULTILINE)
+_PAGE = re.compile(r"`docs/([\w-]+\.md)`")
 
 
 class Prepare(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
-        """Fence each example, or Markdown would read its prompts as quotations."""
+        """Link pages, and fence examples, whose prompts Markdown would read as quotations."""
         if obj.docstring:
-            obj.docstring.value = _EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+            linked = _PAGE.sub(r"[the manual](../\1)", obj.docstring.value)
+            obj.docstring.value = _EXAMPLE.sub(r"```pycon\n\g<0>\n```", linked)
 
     def on_module_members(self, *, mod: griffe.Module, **_: Any) -> None:
         """Document `verb = _traceable(function)` as that function."""

@@ -35,11 +35,11 @@ class Recipe:
 
     Args:
         input: A `Scheme`, a scheme preset's name, or None to leave this tensor unquantized.
-        weight: The same.
-        gradient: The same.
+        weight: The weight's scheme, given in the same way.
+        gradient: The scheme of the output's gradient, given in the same way.
         input_rounding: As for `cast`.
-        weight_rounding: The same.
-        gradient_rounding: The same. `"stochastic"` draws from torch's generator, and in JAX is
+        weight_rounding: As for `cast`.
+        gradient_rounding: As for `cast`. `"stochastic"` draws from torch's generator, and in JAX is
             seeded by the values.
         history: For delayed scaling, how many past amax values a scale is taken from. It needs
             schemes with one scale for the tensor. With 0, scales come from the tensor at hand.

@@ -43,7 +43,7 @@ def evaluate(
         weights_only: Leave activations unquantized.
         against: An FP8 checkpoint of the model, to measure instead of any scheme.
         max_kl: Find a short list of layers to keep, with which the KL is at most this.
-        tokens: How many to measure, from the start of the file. None takes all of it.
+        tokens: How many to measure, from the start of the file: by default 3,072. None takes all.
         window: The most tokens in one context, if the model allows as many.
         revision: A branch, tag or commit on the Hub.
         subfolder: The folder that holds the model.

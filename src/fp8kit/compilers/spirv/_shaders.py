@@ -21,7 +21,7 @@ def glsl(
     overflow: Overflow = "nonfinite",
     form: Form = "portable",
 ) -> str:
-    """The GLSL of a compute shader that converts a buffer. `docs/spirv.md` gives its interface.
+    """The GLSL of a compute shader that converts a buffer. Its interface is in `docs/spirv.md`.
 
     In the portable form, special values are as in `fp8kit.cast`, except that a shader cannot
     raise: NaN gives code 0 in a format without NaN, and a code with more bits than its format

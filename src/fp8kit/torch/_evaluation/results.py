@@ -69,11 +69,11 @@ class Evaluation:
     """What `evaluate` found.
 
     Attributes:
-        model: As it was named.
+        model: The folder or the name on the Hub that was given.
         text: The file, or None for text that the model sampled.
-        weights_only: As it was given.
-        against: The same.
-        max_kl: The same.
+        weights_only: Whether activations were left unquantized.
+        against: The checkpoint that was measured in place of any scheme, or None.
+        max_kl: The limit on the KL divergence that was asked for, or None.
         tokens: How many were measured, with any that the tokenizer starts each window with.
         truncated: Whether the file has more.
         window: The most tokens in one context.

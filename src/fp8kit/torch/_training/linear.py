@@ -13,7 +13,9 @@ from fp8kit.torch._training.product import scaled_product
 class Linear(nn.Linear):
     """`nn.Linear`, whose output and both gradients are products of quantized matrices.
 
-    Parameters stay wide, and the bias and its gradient are not quantized. Sums are `"native"`.
+    Parameters stay wide, and the bias and its gradient are not quantized. The products
+    are summed as by `fp8kit.matmul` with `accumulator="native"`: in float32 on a CPU, and on
+    tensor cores on a GPU.
     Inf or NaN in a block makes NaN of every result that the block enters. With delayed scaling on
     several ranks, `convert` the whole model, so that its layers share one collective.
 
