@@ -36,7 +36,7 @@ class Scalar(_numpy.Storage):
 
         def __ge__(self, other: Any) -> Any:
             _quantiles.refuse()
-            return super().__ge__(other)
+            return super().__ge__(other)  # type: ignore[misc]
 
     def __repr__(self) -> str:
         value = self.item()
