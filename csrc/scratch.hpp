@@ -3,7 +3,6 @@
 
 #include <cstring>
 #include <memory>
-#include <new>
 
 #include "kernels/table.hpp"
 
@@ -16,16 +15,18 @@ class Scratch {
   // The contents are lost if the array has to grow.
   T* reserve(Count count) {
     if (count > capacity_) std::memset(reserve_uncleared(count), 0, bytes_for(count));
-    return data_.get();
+    return data_;
   }
 
   // For a large array of which only what was written is read.
   T* reserve_uncleared(Count count) {
     if (count > capacity_) {
-      data_.reset(static_cast<T*>(::operator new(bytes_for(count), alignment)));
+      // Aligned by hand: glibc reuses freed aligned blocks poorly, which would swell the heap.
+      memory_.reset(new char[bytes_for(count) + alignment]);
+      data_ = reinterpret_cast<T*>(memory_.get() + -std::uintptr_t(memory_.get()) % alignment);
       capacity_ = count;
     }
-    return data_.get();
+    return data_;
   }
 
   T* zeroed(Count count) {
@@ -33,13 +34,11 @@ class Scratch {
   }
 
  private:
-  static constexpr std::align_val_t alignment{64};
+  static constexpr std::size_t alignment = 64;
   static std::size_t bytes_for(Count count) { return (count + scratch_margin) * sizeof(T); }
-  struct Release {
-    void operator()(T* data) const { ::operator delete(data, alignment); }
-  };
 
-  std::unique_ptr<T, Release> data_;
+  std::unique_ptr<char[]> memory_;
+  T* data_ = nullptr;
   Count capacity_ = 0;
 };
 
