@@ -15,7 +15,7 @@ from support.compare import assert_same_bytes
 from support.needs import shared
 
 
-@pytest.mark.parametrize("format", inputs.WITH_DTYPE, ids=str)
+@pytest.mark.parametrize("format", inputs.IN_ML_DTYPES, ids=str)
 def test_values_and_limits_equal_ml_dtypes(format):
     dtype = getattr(ml_dtypes, format.name)
     info = ml_dtypes.finfo(dtype)

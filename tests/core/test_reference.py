@@ -48,7 +48,9 @@ def test_the_oracle_gives_the_references_codes(format):
         assert_same_bytes(oracle.encode(x, format, *mode, random), expected, x, mode)
 
 
-@pytest.mark.parametrize("format", inputs.WITH_DTYPE, ids=str)
+@pytest.mark.parametrize(
+    "format", [f for f in inputs.IN_ML_DTYPES if f.zero or not inputs.HAS_OLD_ML_DTYPES], ids=str
+)
 def test_equal_to_ml_dtypes(format):
     halves = [inputs.all_16_bit(name).astype(np.float32) for name in ("float16", "bfloat16")]
     x = inputs.accepted(np.concatenate([*halves, inputs.edges(format, np.float32)]), format)

@@ -25,6 +25,9 @@ UNUSUAL = (
 )
 FORMATS = fp8.formats() + UNUSUAL
 WITH_DTYPE = fp8.formats()[:12]
+# Version 0.5 lacks e5m3fnu, and rounds some of e8m0fnu's ties down.
+HAS_OLD_ML_DTYPES = ml_dtypes.__version__.startswith("0.5.")
+IN_ML_DTYPES = [f for f in WITH_DTYPE if not (HAS_OLD_ML_DTYPES and f.name == "float8_e5m3fnu")]
 SCALINGS = [
     *({"scale_format": name} for name in ("float32", "bfloat16", "float16", "e8m0fnu")),
     {"scale_format": "e8m0fnu", "scale_rule": "floor"},
