@@ -63,7 +63,8 @@ def test_models_work_with_the_oldest_transformers(tmp_path):
         "not do_not_fit_the_config",
     ]  # 5.17 differs
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=ROOT, env=environment, check=True)
+    command = [sys.executable, "-m", "pytest", "-p", "no:huggingface_hub"]  # an old Hub has none
+    subprocess.run([*command, *tests], cwd=ROOT, env=environment, check=True)
 
 
 # SGLang's own kernels and helpers. Some indexes lack them, so their requirements are not checked.

@@ -85,7 +85,7 @@ def options_for(way, source, out):
     return {}
 
 
-@pytest.mark.parametrize("way", ["default", "skip", "fp8"])
+@pytest.mark.parametrize("way", ["default", pytest.param("skip", marks=pytest.mark.slow), "fp8"])
 def test_what_is_written_loads(original, way, tmp_path):
     (kind, source), out = original, tmp_path / "out"
     reason = reason_for(kind.__name__, REFUSED)

@@ -13,12 +13,12 @@ from support.compare import assert_same_bytes
 from support.header import FLOATS, FORMATS, INTEGERS, SYCL_TYPES, Header, build
 from support.needs import shared
 
-SLOW = [pytest.param(compiler, marks=pytest.mark.slow) for compiler in ("icpx", "nvcc")]
+SLOW = [pytest.param(compiler, marks=pytest.mark.slow) for compiler in ("clang++", "icpx", "nvcc")]
 SLOW.append(pytest.param("nvcc on a GPU", marks=[pytest.mark.slow, pytest.mark.gpu]))
 SEED, OFFSET = 0xFEDCBA9876543210, 2**40 + 3
 
 
-@pytest.fixture(scope="module", params=["g++", "clang++", *SLOW])
+@pytest.fixture(scope="module", params=["g++", *SLOW])
 def header(request, tmp_path_factory):
     program, environment = build(request.param, tmp_path_factory.mktemp("header"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -67,7 +67,7 @@ def assert_lean(kernels):
         assert re.findall(r"STACK:(\d+)", kernels[label]) == ["0"], label  # no spills
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_100"])
+@pytest.mark.parametrize("target", [pytest.param("sm_89", marks=pytest.mark.slow), "sm_100"])
 def test_ada_and_blackwell_multiply_fp8_itself(target):
     ptx = assembly(target, "tile by block", "one token", "both mxfp8")
     assert re.search(r"mma\.sync\S+e4m3\.e4m3|tcgen05\.mma\S+f8f6f4", ptx["tile by block"])

@@ -48,7 +48,13 @@ def hard(format, dtype):
     return np.concatenate([np.resize(inside, 4096), np.resize(finite, 4096), x])
 
 
-@pytest.mark.parametrize("format", inputs.FORMATS, ids=str)
+def sampled(cases, step):
+    """The interpreter is slow, so there it leaves all but some cases to the slow tests."""
+    marks = () if torch.cuda.is_available() else pytest.mark.slow
+    return [pytest.param(case, marks=marks if at % step else ()) for at, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("format", sampled(inputs.FORMATS, 2), ids=str)
 def test_every_format_and_rounding(format, device):
     # Each combination is a kernel to compile, so the overflow modes take turns.
     turn = inputs.FORMATS.index(format)
@@ -110,7 +116,7 @@ def test_given_random_bits(device):
     assert_same_bytes(to_words(fp8.encode(to_torch(x, device), "e5m2", **options)), expected)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", sampled(FLOATS, 2))
 @pytest.mark.parametrize("preset", ["tensor", "channel", "tile", "block", "mxfp8"])
 def test_presets(preset, dtype, device):
     x = inputs.spread_out(np.random.default_rng(0), (130, 400)).astype(dtype)
