@@ -76,7 +76,9 @@ def test_a_nonfinite_value_spoils_only_its_block(preset, dtype):
 
 
 @every_scaling
-@pytest.mark.parametrize("size", [8, 16, 32, 64, 128, 576, 4096])
+@pytest.mark.parametrize(
+    "size", [16, 32, 128, 576, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 64, 4096))]
+)
 def test_long_runs_of_blocks(size, scaling):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((20_000 // size + 3, size))
