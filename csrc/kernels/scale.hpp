@@ -146,6 +146,11 @@ FP8KIT_INLINE F32 decode_scales(U32 codes, const ScaleType& type) {
              : as<F32>(lesser(magnitude_of(product), all(float32_max)) | sign_of(product));
 }
 
+// Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
+FP8KIT_INLINE F32 decode_powers_of_two(U32 codes) {
+  return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::implicit_bit >> 1 : codes << 23);
+}
+
 // The first `count` scales, or a vector of them if there are more.
 FP8KIT_INLINE F32 load_scales(const char* from, const ScaleType& type, Count count) {
   char buffer[sizeof(U32)];
@@ -154,16 +159,18 @@ FP8KIT_INLINE F32 load_scales(const char* from, const ScaleType& type, Count cou
     return with_float_type(type.element,
                            [&](auto known) { return load_floats<known.value>(from); });
   const U32 codes = load_uint8(from);
-  if (!type.powers_of_two) return decode_scales(codes, type);
-  // Both ends of e8m0fnu, 2^-127 and NaN, are the top fraction bit beside their exponent field.
-  return as<F32>(U32(codes - 1) >= 254 ? codes << 23 | Float32::implicit_bit >> 1 : codes << 23);
+  return type.powers_of_two ? decode_powers_of_two(codes) : decode_scales(codes, type);
 }
 
 inline void spread(const char* scales, ScaleType type, Count phase, Count block, Count count,
                    float* each) {
   const Count blocks = (phase + count - 1) / block + 1;
-  Count start = 0, end = block - phase;
-  for (Count first = 0; first < blocks; first += lanes) {
+  Count first = 0, start = 0, end = block - phase;
+  // A product with one row spends a good part of its time on MX scales, so they get a bare loop.
+  if (block == 1 && type.powers_of_two)
+    for (; first + lanes <= blocks; first += lanes)
+      store(each + first, decode_powers_of_two(load_uint8(scales + first)));
+  for (; first < blocks; first += lanes) {
     const F32 vector = load_scales(scales + first * type.size(), type, blocks - first);
     if (block == 1) {
       store(each + first, vector);

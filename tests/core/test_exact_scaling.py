@@ -127,6 +127,15 @@ def test_dequantizing_every_code(name, dtype):
     assert_same_bytes(actual, np.array(expected).astype(actual.dtype))
 
 
+@pytest.mark.parametrize("block", [1, 32])
+def test_dequantizing_with_every_power_of_two_scale(block):
+    # Three more than a whole number of vectors.
+    scale = np.arange(259).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    ones = np.ones(len(scale) * block, ml_dtypes.float8_e4m3fn)
+    q = fp8.ScaledArray(ones, scale, Scheme("e4m3fn", (block,), scale_format="e8m0fnu"))
+    assert_same_bytes(fp8.dequantize(q), scale.astype(np.float32).repeat(block))
+
+
 @every_scaling
 def test_equal_to_the_reference_value_by_value(scaling):
     scheme = Scheme("e4m3fn", (1, -1), **scaling)
