@@ -24,6 +24,7 @@ from transformers.models.auto.configuration_auto import (
 from fp8kit.checkpoint._model import survey
 from fp8kit.checkpoint._model.architecture import TABLE
 from fp8kit.checkpoint._model.attributes import linear_attributes, read_attributes
+from fp8kit.checkpoint._model.inventory import ITEMS
 
 
 def versions() -> dict[str, str]:
@@ -62,6 +63,9 @@ def family(model_type: str) -> dict[str, Any]:
             print(f"left out: {kind.__name__}: {error!r:.120}", file=sys.stderr)
     if not classes:
         return {}
+    nodes: list[dict[str, Any]] = []
+    for fields in classes.values():
+        _pool(fields["inventory"], nodes)
     (name, first), *others = classes.items()
     is_base = survey.base_class(transformers.CONFIG_MAPPING[model_type]()) is getattr(
         transformers, name, 0
@@ -70,6 +74,7 @@ def family(model_type: str) -> dict[str, Any]:
         **({"base": name} if is_base else {}),
         "linear": linear_attributes(kinds[0]),
         **({"read": read} if (read := read_attributes(kinds[0])) else {}),
+        "nodes": nodes,
         "classes": {
             name: {"modules": {}} | first,
             **{n: _difference(first, each) for n, each in others},
@@ -79,6 +84,8 @@ def family(model_type: str) -> dict[str, Any]:
 
 def _describe(kind: Any, config: Any) -> dict[str, Any]:
     """Some default configurations leave a size open that the model needs. Any will do here."""
+    if hasattr(text := config.get_text_config(), "enable_moe_block"):  # to see Gemma 4's experts
+        text.enable_moe_block = True
     try:
         return survey.describe(kind, config)
     except TypeError:
@@ -87,6 +94,19 @@ def _describe(kind: Any, config: Any) -> dict[str, Any]:
                 if value is None and re.search("(head_dim|_heads|_experts|_size|_per_tok)$", name):
                     setattr(part, name, 8)
         return survey.describe(kind, config)
+
+
+def _pool(inventory: dict[str, Any], pool: list[dict[str, Any]]) -> None:
+    """Move a class's nodes to those that all classes of its type share. Children come first."""
+    numbers: list[int] = []
+    for node in inventory.pop("nodes"):
+        node |= {key: numbers[child] for key, child in node.items() if type(child) is int}
+        node |= {ITEMS: sorted({numbers[item] for item in node[ITEMS]})} if ITEMS in node else {}
+        pool += [node] * (node not in pool)
+        numbers.append(pool.index(node))
+    inventory["root"] = numbers[inventory["root"]]
+    for key in [key for key, value in inventory.items() if not value]:
+        del inventory[key]
 
 
 def _difference(first: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

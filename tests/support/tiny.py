@@ -121,6 +121,14 @@ def _fewer_layers(values, least):
     return small
 
 
+def image(model):
+    config = getattr(model.config, "vision_config", model.config)
+    size = getattr(config, "image_size", None) or 64
+    size = size if isinstance(size, list | tuple) else (size, size)
+    shape = 1, getattr(config, "num_channels", 3), *size
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+
+
 def inputs(model):
     """Arguments for the model's forward. A multimodal model that can do without gets text alone."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
@@ -130,20 +138,14 @@ def inputs(model):
     def noise(*shape):
         return torch.randn(shape, generator=generator).to(model.dtype)
 
-    def image(config):
-        config = getattr(config, "vision_config", config)
-        size = getattr(config, "image_size", None) or 64
-        size = size if isinstance(size, list | tuple) else (size, size)
-        return noise(1, getattr(config, "num_channels", 3), *size)
-
     given = {}
     main = model.main_input_name
     if "input_ids" in accepted:
         given["input_ids"] = tokens
         if "return_loss" in accepted or config.model_type == "blip":  # as CLIP does
-            given["pixel_values"] = image(config)
+            given["pixel_values"] = image(model)
     elif main == "pixel_values":
-        given[main] = image(config)
+        given[main] = image(model)
     elif main == "input_values":
         spectrogram = hasattr(config, "num_mel_bins")
         given[main] = (

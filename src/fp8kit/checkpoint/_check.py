@@ -5,14 +5,13 @@ from collections import Counter
 from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit.checkpoint._checks import fp4_values, headers, values
+from fp8kit.checkpoint._checks import completeness, fp4_values, headers, values
 from fp8kit.checkpoint._checks.loaders import transformers
-from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
 from fp8kit.checkpoint._dialects.declaration import Declaration
 from fp8kit.checkpoint._dialects.parse import Layer, parse
-from fp8kit.checkpoint._files import Location, PathLike, Source, load
-from fp8kit.checkpoint._model.architecture import architecture_of, consult_transformers
+from fp8kit.checkpoint._files import Location, PathLike, load
+from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._results import (
     UNVERIFIED,
     CheckpointError,
@@ -75,12 +74,9 @@ def check(
     loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
     if rehearse and transformers.LOADER not in loaders:
         loaders.append(transformers.LOADER)
-    misfit = headers.first_misfit(parsed.source)
     if transformers.LOADER in loaders:
-        consult_transformers(parsed.source, rehearse, suspect=misfit is not None)
+        consult_transformers(parsed.source, rehearse, completeness.is_suspect(parsed))
     findings = headers.review(parsed, loaders, ranks)
-    if misfit:
-        findings += _misfit_doubts(misfit, parsed.source, loaders, findings)
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
     findings += fp4_values.scan(parsed) if LOADERS["vllm"] in loaders else ()
     parsed.source.require_unchanged()
@@ -100,22 +96,6 @@ def check(
         findings=tuple(sorted(findings, key=lambda finding: finding.severity)),
         verdicts=verdicts,
     )
-
-
-def _misfit_doubts(
-    misfit: Finding, source: Source, loaders: list[Loader], findings: list[Finding]
-) -> list[Finding]:
-    """A weight that seems absent or misshapen leaves every verdict open, until it is rehearsed."""
-    known = architecture_of(source)
-    if known and known.live and _verdict(transformers.LOADER.name, findings) == "loads":
-        return []
-    cause = "the tensors do not seem to be those that config.json describes"
-    remedy = "Compare them with the original model's, or rehearse the checkpoint in transformers"
-    return [
-        loader.doubt(misfit.tensor, f"{cause}, so {loader.name} may not load them", remedy)
-        for loader in loaders
-        if _verdict(loader.name, findings) == "loads"
-    ]
 
 
 def _unread(path: str, error: CheckpointError, loaders: tuple[str, ...]) -> Report:

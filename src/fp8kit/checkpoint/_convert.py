@@ -4,43 +4,34 @@ import contextlib
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
+from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Scheme, scale_type, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks import fp4_values
-from fp8kit.checkpoint._checks.headers import as_warning, refusable
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.declaration import BLOCK, FP4_KINDS
 from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import Location, PathLike, load, planned
+from fp8kit.checkpoint._files import FileTensor, Location, PathLike, load, planned
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.selection import skip_list
-from fp8kit.checkpoint._results import (
-    QUANTIZE_AGAIN,
-    CheckpointError,
-    Finding,
-    Summary,
-    faults_in,
-    refusal,
-)
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in
+from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
-from fp8kit.checkpoint._writing.plan import Plan, assemble, out_path
+from fp8kit.checkpoint._writing.dequantization import plan_dequantization
+from fp8kit.checkpoint._writing.plan import assemble, out_path, require_fit
 from fp8kit.checkpoint._writing.producer import Produce, Producer
 from fp8kit.checkpoint._writing.recode import FP8_BLOCKS, Copy, Expand
 from fp8kit.checkpoint._writing.run import Progress, run
 from fp8kit.checkpoint._writing.steps import Step
-
-_REQUANTIZE = "use `fp8kit dequantize` and then `fp8kit quantize`, which rounds again"
 
 
 def convert(
@@ -74,23 +65,40 @@ def convert(
     require_choice("dialect", dialect, get_args(Dialect))
     target = out_path(out)
     parsed = parse(load(Location(source, revision, subfolder, file))).require_values()
-    consult_transformers(parsed.source)
-    plan = _make_plan(parsed, target, WRITERS[dialect])
-    findings = [*require_finite_scales(parsed), *_losses(parsed, WRITERS[dialect]), *plan.review()]
-    if WRITERS[dialect].fuses:  # a plan has no values, so the source's stand in
-        findings += map(as_warning, fp4_values.scan(parsed))
-    if not force and (faults := refusable(findings)):
-        working = " or ".join(f"`dialect={name!r}`" for name in _alternatives(parsed, target))
-        advice = (
-            f"Use {working}" if working else "`fp8kit dequantize` gives a checkpoint that loads"
-        )
-        raise refusal(faults, advice)
+    writer, bad_scales = WRITERS[dialect], require_finite_scales(parsed)
+    require_fit(writer, target)
+    gate.inspect_source(parsed)
+    try:
+        steps, changed, review = _plan(parsed, writer)
+    except _CannotHoldError as error:
+        raise CheckpointError(f"{error}. {gate.advice(_ways_out(parsed))}") from None
+    if (faults := faults_in(bad_scales) + review.faults) and not force:
+        raise gate.refusal(faults, _ways_out(parsed))
+    findings = [*bad_scales, *_losses(parsed, writer), *review.findings]
+    if writer.fuses:  # a plan has no values, so the source's stand in
+        findings += fp4_values.scan(parsed)
+    settings = {"command": "convert", "dialect": dialect}
+    plan = assemble(
+        parsed.source, target, writer, settings, steps, review.config, changed, {}, force
+    )
     return run(
         plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
     )
 
 
-def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
+class _CannotHoldError(CheckpointError):
+    """A dialect has no form with a layer's values."""
+
+
+class _Conversion(NamedTuple):
+    """The steps for each of the source's tensors, the layers' names, and what the gate finds."""
+
+    steps: list[tuple[FileTensor, list[Step]]]
+    changed: list[str]
+    review: gate.Review
+
+
+def _plan(parsed: ParsedCheckpoint, writer: Writer) -> _Conversion:
     source, plain = parsed.source, dict(parsed.plain)
     layers = {
         name: layer._replace(activations=writer.activations(layer.activations, layer.kind))
@@ -111,7 +119,7 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
     first = next(iter(layers.values()))
     for layer in layers.values():
         if obstacle := _obstacle(layer, first, writer):
-            raise CheckpointError(f"{layer.weight.name}: {obstacle}")
+            raise _CannotHoldError(f"{layer.weight.name}: {obstacle}")
 
     cache = _cache_steps(parsed, writer)
 
@@ -145,20 +153,10 @@ def _make_plan(parsed: ParsedCheckpoint, out: Path, writer: Writer) -> Plan:
     config = quantization and source.config_with(quantization)
     if config and expanded:
         config.pop(EXPERT_DTYPE, None)
-    return assemble(
-        source,
-        out,
-        writer,
-        {"command": "convert", "dialect": writer.name},
-        (
-            (t, steps_for(n))
-            for n, t in source.tensors.items()
-            if n in layers or n in plain or n in cache
-        ),
-        config,
-        layers,
-        {},
-    )
+    wanted = layers.keys() | plain.keys() | cache.keys()
+    steps = [(tensor, steps_for(name)) for name, tensor in source.tensors.items() if name in wanted]
+    results = (result for _, made in steps for step in made for result in step.results)
+    return _Conversion(steps, list(layers), gate.review(source, results, config, writer))
 
 
 def _expands(layer: Layer, writer: Writer) -> bool:
@@ -204,35 +202,30 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
     """Why a dialect cannot hold a layer as it is."""
     weight, kind, block = layer.weight, layer.kind, layer.scheme.block
     if weight.module == weight.name or not (writer.one_file or len(weight.shape) == 2):
-        return f"the {writer.name} dialect scales only matrices named *.weight: {_REQUANTIZE}"
+        return f"the {writer.name} dialect scales only matrices named *.weight"
     if kind in FP4_KINDS and kind in writer.kinds:
         if misfit := writer.misfit(weight, layer.scheme):
-            return f"in the {writer.name} dialect, {misfit}: {_REQUANTIZE}"
+            return f"in the {writer.name} dialect, {misfit}"
         if layer.fp8_inputs and layer.activations != "none":
-            return f"fp8kit writes no FP4 with FP8 activations in {writer.name}: {_REQUANTIZE}"
+            return f"fp8kit writes no FP4 with FP8 activations in {writer.name}"
     elif scale_type(layer.scheme).is_narrow and kind not in FP4_KINDS:
-        return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
+        return f"no dialect has {layer.scheme!r}, so the values would change"
     elif layer.scheme.format.name not in writer.formats and kind not in FP4_KINDS:
-        return f"the {writer.name} dialect has no {layer.scheme.format}: {_REQUANTIZE}"
+        return f"the {writer.name} dialect has no {layer.scheme.format}"
     if kind == "block" and not (block and len(block) == 2 and min(block) > 0):
-        return f"no dialect has {layer.scheme!r}, so the values would change: {_REQUANTIZE}"
+        return f"no dialect has {layer.scheme!r}, so the values would change"
     if kind not in writer.kinds:
-        able = (n for n, w in WRITERS.items() if kind in w.kinds or _expands(layer, w))
-        others = " or ".join(f"`dialect={name!r}`" for name in able)
-        return (
-            f"the {writer.name} dialect has no {kind} scales, so the values would change: "
-            f"use {others}, or else {_REQUANTIZE}"
-        )
+        return f"the {writer.name} dialect has no {kind} scales, so the values would change"
     alike = (kind, block, layer.activations) == (first.kind, first.scheme.block, first.activations)
     if not (alike or writer.one_file):
-        return f"it is scaled differently from {first.weight.name}: {_REQUANTIZE}"
+        return f"it is scaled differently from {first.weight.name}"
     if layer.activations == "static" and (layer.input_scale is None or layer.input_scale.size != 1):
-        return f"its activations are static, and it lacks the one input scale: {_REQUANTIZE}"
+        return "its activations are static, and it lacks the one input scale"
     if kind == "nvfp4" and layer.divides != writer.packed.divides:
         inputs = layer.input_scale if layer.activations == "static" else None
         for scale in filter(None, (layer.tensor_scale, inputs)):
             if not 2.0**-128 < abs(layer.multiplier(scale)) < 2.0**128:
-                return f"{scale.name} has no reciprocal in float32. {QUANTIZE_AGAIN}"
+                return f"{scale.name} has no reciprocal in float32"
     return None
 
 
@@ -289,9 +282,11 @@ def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
             yield Finding("activations-changed", name, cause, remedy, "warning")
 
 
-def _alternatives(parsed: ParsedCheckpoint, out: Path) -> Iterator[str]:
-    """The dialects for a folder in which this checkpoint would load."""
+def _ways_out(parsed: ParsedCheckpoint) -> Iterator[str]:
+    """The dialects for a folder, and the plain form, in which this checkpoint passes the gate."""
     for writer in writers(one_file=False):
         with contextlib.suppress(CheckpointError):
-            if not faults_in(_make_plan(parsed, out, writer).review()):
-                yield writer.name
+            if not _plan(parsed, writer).review.faults:
+                yield f"use {as_keywords({'dialect': writer.name})}"
+    if not plan_dequantization(parsed, "bfloat16")[1].faults:
+        yield "run `fp8kit dequantize`, which gives a plain model"

@@ -36,17 +36,17 @@ def quantize(
     """Write a model with the weights of its Linear layers in FP8 or FP4, in bounded memory.
 
     Embeddings, routers, output heads, towers and projectors are kept as they are. A result that
-    would load wrongly is refused with `CheckpointError` before anything is written, and so is a run
-    that would quantize nothing. A weight with NaN or Inf ends the run. An interrupted run resumes
-    when it is called again, and gives the same bytes.
+    would load wrongly is mended, or else refused with `CheckpointError` before anything is written.
+    So is a run that would quantize nothing. A weight with NaN or Inf ends the run. An interrupted
+    run resumes when it is called again, and gives the same bytes.
 
     Args:
         source: A folder, a safetensors file or a name on the Hub. It is never changed.
         out: A folder, or for ComfyUI a `.safetensors` file.
         scheme: By default `"channel"`; `"block"` for the fp8 dialect and `"tensor"` for ComfyUI.
             The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`.
-        dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. If the
-            default would not load and another dialect would, that is used, with a warning.
+        dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. If that
+            default, or the scheme's, would not load and another would, the other is used.
         skip: Further modules to keep: globs that match whole parts of a name, or `re:` and a
             regular expression. Layers that loaders fuse with them are kept too.
         include: Patterns, as for `skip`, for matrices to quantize that would be kept by default.
@@ -79,6 +79,7 @@ def quantize(
         skip=skip,
         include=include,
         activations="none" if weights_only else "dynamic",
+        scales=scales,
         rehearse=rehearse,
         force=force,
     )

@@ -1,7 +1,7 @@
 """What the checkpoint functions return and raise."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -36,6 +36,7 @@ class Finding:
         remedy: What to do.
         severity: A `"fault"` means that the checkpoint does not load correctly.
         loader: The loader whose limit this is, or `None` if it holds for all.
+        others: In a `Summary`, the further tensors that have a finding of this kind.
     """
 
     __module__ = "fp8kit.checkpoint"
@@ -46,6 +47,7 @@ class Finding:
     remedy: str
     severity: Literal["fault", "warning"] = "fault"
     loader: str | None = None
+    others: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ class Summary:
         changed: The names of the weights that were quantized, dequantized or converted.
         skipped: The weights that were left unquantized, each with the reason.
         errors: For each quantized weight, `norm(dequantized - original) / norm(original)`.
-        warnings: Findings that did not stop the run.
+        warnings: Findings that did not stop the run, one of each kind.
         resumed: How many shards an earlier run had already finished.
         removed: The old files that `overwrite` removed or replaced, by their names in `out`.
     """
@@ -107,29 +109,33 @@ class Summary:
     resumed: int
     removed: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "warnings", tuple(merged(self.warnings)))
 
-def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Findings in groups of one severity, code and loader."""
-    kinds: dict[tuple[str, str, str | None], list[Finding]] = {}
-    for finding in findings:
-        kinds.setdefault((finding.severity, finding.code, finding.loader), []).append(finding)
-    return list(kinds.values())
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding of each kind: the first, with the tensors of the rest as its `others`."""
+    kinds: dict[tuple[str | None, ...], list[Finding]] = {}
+    for each in findings:
+        why = each.remedy if each.code == UNVERIFIED else ""  # that code covers unrelated doubts
+        kinds.setdefault((each.severity, each.code, each.loader, why), []).append(each)
+    names = (
+        (kind[0], [*dict.fromkeys(name for each in kind for name in (each.tensor, *each.others))])
+        for kind in kinds.values()
+    )
+    return [replace(first, others=tuple(tensors[1:])) for first, tensors in names]
 
 
 def describe(findings: Iterable[Finding]) -> list[str]:
     """A line for each kind of finding, which names its first tensor and counts the others."""
-    return [
-        f"{and_more([f.tensor for f in kind])}: {kind[0].cause}. {kind[0].remedy}."
-        for kind in by_kind(findings)
-    ]
+    return [f"{statement(each)} {each.remedy}." for each in merged(findings)]
+
+
+def statement(finding: Finding) -> str:
+    """What is wrong, and where, without the remedy."""
+    return f"{and_more([finding.tensor, *finding.others])}: {finding.cause}."
 
 
 def faults_in(findings: Iterable[Finding]) -> list[Finding]:
     """The findings that are not mere warnings."""
     return [finding for finding in findings if finding.severity == "fault"]
-
-
-def refusal(faults: Iterable[Finding], advice: str) -> CheckpointError:
-    """The error for a plan whose result would load wrongly."""
-    lines = [*describe(faults), f"{advice}; or pass `force=True` to write it all the same."]
-    return CheckpointError("the result would not load correctly:\n  " + "\n  ".join(lines))

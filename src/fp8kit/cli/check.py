@@ -9,12 +9,11 @@ import typer
 
 from fp8kit import checkpoint
 from fp8kit.checkpoint._checks.loaders.registry import LoaderName
-from fp8kit.checkpoint._results import by_kind
+from fp8kit.checkpoint._results import merged, statement
 from fp8kit.cli import options
 from fp8kit.cli.text import plain, size, with_flags
 
 _JSON_VERSION = 1
-_SHOWN_OF_A_KIND = 10
 
 
 def check(
@@ -49,6 +48,8 @@ def check(
     report = dataclasses.replace(report, findings=tuple(findings))
     if as_json:
         content = {"version": _JSON_VERSION, "ok": report.ok, **dataclasses.asdict(report)}
+        for finding in content["findings"]:
+            del finding["others"]  # a report has a finding for each tensor
         print(json.dumps(content, indent=2))
     else:
         print("\n".join(map(plain, _lines(report))))
@@ -62,13 +63,15 @@ def _lines(report: checkpoint.Report) -> list[str]:
         parts = ", ".join(f"{size(count)} {element}" for element, count in report.sizes.items())
         lines.append(f"Size: {size(sum(report.sizes.values()))} ({parts})")
     lines += [f"Loader: {name} {version}" for name, version in report.loaders.items()]
-    for findings in by_kind(report.findings):
-        lines.append("")
-        shown = findings[:_SHOWN_OF_A_KIND]
-        lines += [f"{f.severity} ({f.code}): {f.tensor}: {f.cause}." for f in shown]
-        if more := len(findings) - len(shown):
-            lines.append(f"  and {more} more of this kind, which --json lists")
-        lines += [f"  Remedy: {remedy}." for remedy in dict.fromkeys(f.remedy for f in shown)]
+    kinds = merged(report.findings)
+    for each in kinds:
+        lines += [
+            "",
+            f"{each.severity} ({each.code}): {statement(each)}",
+            f"  Remedy: {each.remedy}.",
+        ]
+    if len(kinds) < len(report.findings):
+        lines += ["", "--json lists every tensor."]
     counts = Counter(finding.severity for finding in report.findings)
     lines += ["", *(f"{loader}: {verdict}" for loader, verdict in report.verdicts.items())]
     return [

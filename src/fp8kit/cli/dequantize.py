@@ -21,6 +21,7 @@ def dequantize(
     subfolder: options.Subfolder = None,
     file: options.File = None,
     dry_run: options.DryRun = False,
+    force: options.Force = False,
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,
 ) -> None:
@@ -33,6 +34,7 @@ def dequantize(
         subfolder=subfolder,
         file=file,
         dry_run=dry_run,
+        force=force,
         overwrite=overwrite,
         scheduler=scheduler,
         progress=Progress(),

@@ -62,8 +62,6 @@ def calibrate(
         raise ValueError(
             "`static` gives scales to the activations, which `weights_only` leaves wide"
         )
-    if static and dialect == "fp8" and scheme is None:
-        scheme = "tensor"  # the only one of that dialect with input scales
     require_scales(scales, scheme)
     if text is not None and not expanded(text).is_file():
         raise FileNotFoundError(f"{text} is not a file: the text is read twice, so it must be one")
@@ -81,6 +79,7 @@ def calibrate(
         skip=skip,
         include=include,
         activations="none" if weights_only else "static" if is_static else "dynamic",
+        scales=scales,
         rehearse=rehearse,
         force=force,
     )

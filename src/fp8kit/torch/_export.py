@@ -15,19 +15,17 @@ from fp8kit._spec.messages import and_more
 from fp8kit._spec.recipe import Recipe
 from fp8kit._spec.scheme import Scheme, unpacked_scheme
 from fp8kit.checkpoint import CheckpointError, Finding, Summary
-from fp8kit.checkpoint._dialects.registry import WRITERS
+from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._files import PathLike
 from fp8kit.checkpoint._writing.assignment import AssignedLayer
 from fp8kit.checkpoint._writing.nearest import not_finite
 from fp8kit.checkpoint._writing.plan import is_one_file
 from fp8kit.checkpoint._writing.producer import Produced
-from fp8kit.checkpoint._writing.quantization import Dialect, Prepared, SchemeName, prepare
+from fp8kit.checkpoint._writing.quantization import Dialect, SchemeName, prepare
 from fp8kit.torch._memory_source import memory_source, plain_name, unwrapped
 from fp8kit.torch._training import experts
 from fp8kit.torch._training.linear import Linear
 from fp8kit.torch._training.operands import WEIGHT
-
-_SURVIVING = "Train with 'blockwise' or 'mxfp8', whose codes and scales loaders keep"
 
 
 def export(
@@ -72,8 +70,8 @@ def export(
         prepared = prepare(
             source,
             out,
-            scheme=kind,
-            dialect=dialect or _usual_dialect(kind, Path(out), weights_only or not recipe.input),
+            scheme=_stored_kind(kind, dialect, Path(out)),
+            dialect=dialect,
             skip=skip,
             include=include,
             untrained=sorted(places.keys() - trained.keys()),
@@ -82,23 +80,18 @@ def export(
             rehearse=rehearse,
             force=force,
         )
-        assignment = prepared.assignment.with_scheme(unpacked_scheme(recipe.weight))
-        producer = _OwnCodes(recipe.weight_rounding, trained, places)
-        findings = [*dict.fromkeys([*prepared.findings, *assignment.review()])]
-        findings += _fused_layers(assignment.layers, places, force)
+        assignment = prepared.assignment
+        producer = _OwnCodes(
+            unpacked_scheme(recipe.weight), recipe.weight_rounding, trained, places
+        )
+        findings = prepared.findings + _fused_layers(assignment.layers, places, force)
         wide = {name: why for name, why in assignment.skipped.items() if name in trained}
         wide |= dict.fromkeys(peaks.keys() - places.values(), "it is saved under another name")
         remedy = "Name it in `convert`'s skip, so that training sees what is served"
         for name, why in sorted(wide.items()):
             cause = f"it was trained in FP8, and is stored wide ({why})"
             findings.append(Finding("stored-wide", name, cause, remedy, "warning"))
-        findings = [
-            dataclasses.replace(f, remedy=f"{f.remedy}. {_SURVIVING}")
-            if f.code == "rounded-scale"
-            else f
-            for f in findings
-        ]
-        summary = Prepared(assignment, findings, prepared.out).write(
+        summary = prepared._replace(findings=findings).write(
             producer, dry_run=dry_run, overwrite=overwrite, progress=progress
         )
     return dataclasses.replace(summary, source_bytes=sum(t.nbytes for t in source.tensors.values()))
@@ -136,10 +129,10 @@ def _kind(scheme: Scheme) -> SchemeName:
     raise CheckpointError(f"loaders take the weights of {', '.join(kinds)}; got {scheme!r}")
 
 
-def _usual_dialect(kind: str, out: Path, weights_only: bool) -> Dialect | None:
-    """The fp8 dialect keeps float32 scales whatever the model's type."""
-    fits = kind in ("tensor", "block") and not (weights_only or is_one_file(out))
-    return "fp8" if fits else None
+def _stored_kind(kind: SchemeName, dialect: Dialect | None, out: Path) -> SchemeName:
+    """Servers round fused layers again to share a tensor's scale, so each row gets a copy of it."""
+    writer = WRITERS[dialect] if dialect else writers(one_file=is_one_file(out))[0]
+    return "channel" if kind == "tensor" and "channel" in writer.kinds else kind
 
 
 def _fused_layers(
@@ -158,7 +151,8 @@ def _fused_layers(
             "own: train with 'mxfp4' weights, or pass `force=True` for transformers alone"
         )
     cause = "vLLM and SGLang fuse it with other layers, and then change its values to fit one scale"
-    return [Finding("rounded-again", name, cause, _SURVIVING, "warning") for name in fused]
+    remedy = "Load it in transformers, which keeps them"
+    return [Finding("rounded-again", name, cause, remedy, "warning") for name in fused]
 
 
 def _is_one_expert(layer: AssignedLayer, places: Mapping[str, str]) -> bool:
@@ -169,6 +163,7 @@ def _is_one_expert(layer: AssignedLayer, places: Mapping[str, str]) -> bool:
 class _OwnCodes(NamedTuple):
     """Quantizes as the layers do. `peaks` has each weight's delayed amax, or 0."""
 
+    scheme: Scheme
     rounding: Any
     peaks: Mapping[str, float]
     places: Mapping[str, str]
@@ -178,7 +173,7 @@ class _OwnCodes(NamedTuple):
         yield lambda: self._quantize(layer)
 
     def _quantize(self, layer: AssignedLayer) -> Produced:
-        weight, scheme = layer.read(), layer.scheme
+        weight, scheme = layer.read(), self.scheme
         shared: dict[str, Any] = {}
         if not np.isfinite(weight).all():
             raise not_finite(layer.weight)
@@ -193,4 +188,7 @@ class _OwnCodes(NamedTuple):
         error, norm = (
             float(np.square(x, dtype=float).sum()) for x in (dequantize(scaled) - weight, weight)
         )
+        if layer.scheme != scheme:  # the tensor's one scale is stored for each row
+            rows = np.repeat(scaled.scale, len(weight), 0)
+            scaled = ScaledArray(scaled.data, rows, layer.scheme)
         return Produced(scaled, squares=(error, norm))

@@ -67,6 +67,10 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 # What `torch.compile` and the checkpoint wrapper put in the names of modules.
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
 

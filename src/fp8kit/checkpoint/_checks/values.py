@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fp8kit._spec.elements import FLOATS
+from fp8kit._spec.elements import FLOATS, size_of
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._checks.headers import as_warning
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
-from fp8kit.checkpoint._files import FileTensor, numbers
+from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
 from fp8kit.checkpoint._files.tiles import spans
 from fp8kit.checkpoint._results import (
     QUANTIZE_AGAIN,
@@ -52,22 +51,27 @@ def scan_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
 
 
 def scan_weights(parsed: ParsedCheckpoint) -> Iterator[Finding]:
-    """Weights with NaN or Inf. Inf is allowed in tensors such as masks, which are no weights."""
+    """Weights with NaN or Inf."""
     weights = [layer.weight for layer in parsed.layers.values() if layer.scheme.format.nan]
     for tensor in filter(_holds_floats, [*weights, *parsed.plain.values()]):
-        for span in spans(tensor.size):
-            top = numbers.largest(tensor.read(*span), tensor.element)
-            if math.isnan(top) or (math.isinf(top) and tensor.name != tensor.module):
-                cause = (
-                    f"it holds {'NaN' if math.isnan(top) else 'Inf'}, which spreads to every output"
-                )
-                remedy = "Check the original model, and quantize it with a cast that saturates"
-                yield Finding("nonfinite-weight", tensor.name, cause, remedy)
-                break
+        values = (nonfinite_value(tensor, tensor.read(*span)) for span in spans(tensor.size))
+        if found := next(filter(None, values), None):
+            cause = f"it holds {found}, which spreads to every output"
+            remedy = "Check the original model, and quantize it with a cast that saturates"
+            yield Finding("nonfinite-weight", tensor.name, cause, remedy)
+
+
+def nonfinite_value(tensor: FileTensor, words: RawArray) -> str | None:
+    """NaN or Inf, if a part of a tensor holds one. Masks, which are no weights, may hold Inf."""
+    if not _holds_floats(tensor):
+        return None
+    top = numbers.largest(words.view(f"u{size_of(tensor.element)}"), tensor.element)
+    is_weight = tensor.name != tensor.module
+    return "NaN" if math.isnan(top) else "Inf" if math.isinf(top) and is_weight else None
 
 
 def require_finite_scales(parsed: ParsedCheckpoint) -> list[Finding]:
-    """Raise if a scale has lost its weights' values. What else is odd is returned as warnings."""
+    """Raise if a scale has lost its weights' values. What else is wrong with them is returned."""
     findings = list(scan_scales(parsed))
     own = {(layer.scale.name, "nonfinite-scale") for layer in parsed.layers.values()}
     wholes = (layer.tensor_scale for layer in parsed.layers.values() if layer.tensor_scale)
@@ -77,8 +81,8 @@ def require_finite_scales(parsed: ParsedCheckpoint) -> list[Finding]:
     if not parsed.declaration.is_known:
         cause = f"the method {parsed.dialect} is unknown, so its scales were taken to multiply"
         remedy = "Every known dialect does that, but try the result before you rely on it"
-        findings.append(Finding(UNVERIFIED, parsed.source.config_name, cause, remedy))
-    return list(map(as_warning, findings))
+        findings.append(Finding(UNVERIFIED, parsed.source.config_name, cause, remedy, "warning"))
+    return findings
 
 
 def _holds_floats(tensor: FileTensor) -> bool:

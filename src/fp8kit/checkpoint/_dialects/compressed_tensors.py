@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from fp8kit._spec.elements import Element
@@ -73,6 +74,9 @@ def read(source: Source) -> Declaration | None:
         by_exception=True,
         by_class=True,
         targets=tuple(classes),
+        widens_in_a_hook=not (
+            settings.get("dequantize") or settings.get("run_compressed") is False
+        ),
         packed_forms=(_PACKED,),
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
@@ -118,6 +122,7 @@ class _CompressedTensors(Writer):
     kinds = ("channel", "tensor", "block", "mxfp8", "nvfp4", "mxfp4")
     scalar_shape = (1,)
     packed = _PACKED
+    widening = MappingProxyType({"dequantize": True})
 
     def activations(self, wanted: Activations, kind: str) -> Activations:
         """Its loaders measure no tensor scale as they run."""

@@ -83,6 +83,7 @@ class Declaration:
         skip_parts: The entries for which vLLM skips every module whose name contains one.
         renames_skip_list: Whether transformers renames the list's entries as it does tensors.
         targets: The classes besides Linear that are quantized.
+        widens_in_a_hook: Whether transformers keeps the codes until the model is first called.
         reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
         stacks_are_transposed: Whether a stack's matrices are [in, out], with a scale a column.
         has_loader_rules: Whether `check` knows what its loaders do with it.
@@ -108,6 +109,7 @@ class Declaration:
     skip_parts: tuple[str, ...] = ()
     renames_skip_list: bool = False
     targets: tuple[str, ...] = ()
+    widens_in_a_hook: bool = field(default=False, kw_only=True)
     reshapes_scales: bool = False
     stacks_are_transposed: bool = False
     has_loader_rules: bool = True

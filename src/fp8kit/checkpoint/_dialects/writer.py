@@ -41,6 +41,8 @@ class Writer:
     # is a folder whose config.json declares one scaling for all Linear layers.
     one_file = False
     fuses = True  # whether its loaders join q/k/v and gate/up, which then share a tensor scale
+    # Settings by which transformers multiplies the scales in as it loads. Servers ignore them.
+    widening: Mapping[str, Any] | None = None
 
     scale_name = "weight_scale"
     input_scale_name = "input_scale"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model.inventory import Inventory
 from fp8kit.checkpoint._model.layout import Layout, Rename
 from fp8kit.checkpoint._results import CheckpointError
 
@@ -43,30 +44,52 @@ def architecture_of(source: Source) -> Architecture | None:
 
 
 def _from_table(source: Source) -> Architecture | None:
-    family = table_entry(source.model_type or "") or {}
-    if not (classes := family.get("classes")):
+    if not (classes := _class_names(source)):
         return None
-    linear, read = _attributes(source, "linear"), _attributes(source, "read")
-
-    def layout(name: str) -> Layout:
-        # Each class is stored as its difference from the first one.
-        first, fields = next(iter(classes.values())), dict(classes[name])
-        under, lacks = fields.pop("under", None), fields.pop("lacks", ())
-        if under is not None:
-            shared = {under + m: kind for m, kind in first["modules"].items() if m not in lacks}
-            fields["modules"] = shared | fields.get("modules", {})
-        if fields.get("renames") == "same":
-            fields["renames"] = first["renames"]
-        return _layout(name, fields, linear, read)
-
     if (name := source.class_name) and name in classes:
-        own = layout(name)
+        own = _surveyed(source, name)
     elif "auto_map" in (source.config or {}):
         return None
     else:  # the Auto classes go by the model type alone
-        own = min(map(layout, classes), key=lambda each: len(unplaced(source, each)))
-    base = family.get("base", own.name)
-    return Architecture(own, None if base == own.name else layout(base))
+        layouts = (_surveyed(source, each) for each in classes)
+        own = min(layouts, key=lambda each: len(unplaced(source, each)))
+    base = (table_entry(source.model_type or "") or {}).get("base", own.name)
+    return Architecture(own, None if base == own.name else _surveyed(source, base))
+
+
+def _class_names(source: Source) -> list[str]:
+    return list((table_entry(source.model_type or "") or {}).get("classes", ()))
+
+
+def _surveyed(source: Source, name: str) -> Layout:
+    """A class of the model's type. The table stores each as its difference from the first."""
+    family = table_entry(source.model_type or "") or {}
+    first, fields = next(iter(family["classes"].values())), dict(family["classes"][name])
+    under, lacks = fields.pop("under", None), fields.pop("lacks", ())
+    if under is not None:
+        shared = {under + m: kind for m, kind in first["modules"].items() if m not in lacks}
+        fields["modules"] = shared | fields.get("modules", {})
+    if fields.get("renames") == "same":
+        fields["renames"] = first["renames"]
+    fields["inventory"] = {"nodes": family["nodes"], **fields.get("inventory", {})}
+    return _layout(name, fields, _attributes(source, "linear"), _attributes(source, "read"))
+
+
+def inventories_of(model_type: str) -> list[Inventory]:
+    """That of each class of a model type."""
+    family = table_entry(model_type) or {}
+    classes = family.get("classes", {}).values()
+    return [Inventory(family["nodes"], **fields.get("inventory", {})) for fields in classes]
+
+
+def is_spare(source: Source, name: str) -> bool:
+    """Whether only another task's class uses a tensor, as with the pooler of a BERT tagger."""
+    known = architecture_of(source)
+    if not known or known.own.place(name) or known.own.loaded_as(name):
+        return False
+    if "classes" not in source.facts:
+        source.facts["classes"] = [_surveyed(source, each) for each in _class_names(source)]
+    return any(layout.loaded_as(name) for layout in source.facts["classes"])
 
 
 def _attributes(source: Source, key: str) -> frozenset[str]:
@@ -80,7 +103,7 @@ def _layout(
 ) -> Layout:
     common = table_entry("common") or {}
     renames = [Rename(*rename) for rename in (*fields.get("renames", ()), *common["renames"])]
-    fields = fields | {"renames": renames}
+    fields = fields | {"renames": renames, "inventory": Inventory(**fields["inventory"])}
     return Layout(name, **fields, linear_attributes=linear, read_attributes=read)
 
 
@@ -136,7 +159,8 @@ def _table_falls_short(source: Source) -> bool:
     if not (source.class_name and source.model_type):
         return False
     if known := architecture_of(source):
-        return known.own.approximate or bool(unplaced(source, known.own))
+        strays = unplaced(source, known.own)
+        return known.own.approximate or not all(is_spare(source, name) for name in strays)
     from importlib.metadata import version
 
     # The table names every model type of its own version, even those that it could not build.

@@ -9,8 +9,7 @@ from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import Layout, template
 
-# The stacks of a module that transformers takes apart, with each expert's matrices. Those are
-# transposed, and stand side by side.
+# The stacks of a module that transformers takes apart, with each expert's matrices.
 _APART: dict[str, tuple[str, ...]] = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "down_proj": ("down_proj",),
@@ -70,15 +69,17 @@ def methods_apart(layout: Layout, module: str) -> list[str]:
 
 
 class Stack(NamedTuple):
-    """A 3-D tensor made of the transposes of matrices: those of an expert stand side by side."""
+    """A 3-D tensor of each expert's matrices, one below the other; or of the transpose of that."""
 
     name: str
     experts: list[list[FileTensor]]
+    transposed: bool
 
     @property
     def shape(self) -> tuple[int, int, int]:
         rows, columns = self.experts[0][0].shape
-        return len(self.experts), columns, rows * len(self.experts[0])
+        count, rows = len(self.experts), rows * len(self.experts[0])
+        return (count, columns, rows) if self.transposed else (count, rows, columns)
 
 
 def stacks_to_restore(source: Source, weights: Mapping[str, FileTensor]) -> Iterator[Stack]:
@@ -88,7 +89,11 @@ def stacks_to_restore(source: Source, weights: Mapping[str, FileTensor]) -> Iter
         return
     for first in found:
         place, experts = known.own.place(first), first.removesuffix(".0.down_proj.weight")
-        if not (place and methods_apart(known.own, place.modules[0])):
+        transposed = bool(place and methods_apart(known.own, place.modules[0]))
+        # Without a place, transformers has no rule by which to stack them itself.
+        stack = None if place else known.own.place(f"{experts}.down_proj")
+        parent = stack and template(stack.modules[0]).rpartition(".")[0]
+        if not (transposed or parent in known.own.plain_stacks):
             continue
         count = len({name.split(".")[-3] for name in weights if name.startswith(f"{experts}.")})
         for leaf, members in _APART.items():
@@ -97,4 +102,5 @@ def stacks_to_restore(source: Source, weights: Mapping[str, FileTensor]) -> Iter
                 (w.element, w.shape) if (w := weights.get(n)) else None for e in names for n in e
             }
             if len(kinds) == 1 and None not in kinds:
-                yield Stack(f"{experts}.{leaf}", [[weights[n] for n in each] for each in names])
+                matrices = [[weights[n] for n in each] for each in names]
+                yield Stack(f"{experts}.{leaf}", matrices, transposed)

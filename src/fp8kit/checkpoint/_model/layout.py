@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from fp8kit.checkpoint._model.inventory import Inventory
+
 # What holds a matrix. "mixed" is for numbered modules of different kinds under one template.
 Kind = Literal["linear", "linear subclass", "embedding", "Conv1D", "stack", "other", "mixed"]
 LINEARS = ("linear", "linear subclass")
@@ -74,12 +76,17 @@ class Layout:
         float32: Endings of the names of modules that are kept in float32.
         ignored: Regular expressions for the stored tensors that it drops without a word.
         experts_apart: Modules of stacks, with the quant_methods under which they are Linear layers.
+        plain_stacks: Modules of stacks whose matrices are not transposed or interleaved.
         no_fp8_experts: Whether the fp8 dialect has no module for its experts on a GPU.
+        generates: Whether it has `generate`.
         generates_in_parts: Whether `generate` calls a part of the model, and not first the whole.
+        has_features: Whether it has methods such as `get_image_features`, which call one part.
+        decoder: The module that is its language model, if it generates and has other parts.
         must_be_scaled: Regular expressions for the ends of weights' names. It loads no quantized
             checkpoint unless each finds a weight that has a scale in memory.
         dtype_clash: What transformers does wrong under compressed-tensors, if the model is 16-bit.
         approximate: Whether it has renames that `renames` cannot express.
+        inventory: All the tensors that it needs.
         linear_attributes: The last parts of the names of Linear layers that `modules` may lack.
         read_attributes: The same for those whose weight the model uses besides calling the layer.
     """
@@ -93,11 +100,16 @@ class Layout:
     float32: Sequence[str] = ()
     ignored: Sequence[str] = ()
     experts_apart: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    plain_stacks: Sequence[str] = ()
     no_fp8_experts: bool = False
+    generates: bool = False
     generates_in_parts: bool = False
+    has_features: bool = False
+    decoder: str = ""
     must_be_scaled: Sequence[str] = ()
     dtype_clash: str = ""
     approximate: bool = False
+    inventory: Inventory = field(default_factory=Inventory)
     linear_attributes: frozenset[str] = frozenset()
     read_attributes: frozenset[str] = frozenset()
     _places: dict[str, Place | None] = field(default_factory=dict, repr=False, compare=False)
@@ -120,10 +132,25 @@ class Layout:
                 break
         return found
 
-    def _find(self, name: str) -> Place | None:
+    def loaded_as(self, name: str) -> list[str]:
+        """The names in the model of a stored tensor of any kind. There are none if it is unused."""
+        for names in (self._converted(name)[0], [name]):
+            spellings = (each for target in names for each in self.spellings(target))
+            if found := list(filter(self.inventory.holds, dict.fromkeys(spellings))):
+                return found
+        return []
+
+    def _converted(self, name: str) -> tuple[list[str], Action | None]:
         renamed = self.renamed(name)
         converted = ((rule.apply(renamed), rule.action) for rule in self.renames if rule.action)
-        targets, action = next((each for each in converted if each[0]), ([renamed], None))
+        return next((each for each in converted if each[0]), ([renamed], None))
+
+    def spellings(self, path: str) -> tuple[str, ...]:
+        """A name without the base model's prefix, with it, and as it is."""
+        return path.removeprefix(f"{self.prefix}."), f"{self.prefix}.{path}", path
+
+    def _find(self, name: str) -> Place | None:
+        targets, action = self._converted(name)
         for exact in (True, False):
             for names, done in ((targets, action), ([name], None)):
                 found = [self._module(each.removesuffix(".weight"), exact) for each in names]
@@ -132,7 +159,7 @@ class Layout:
         return None
 
     def _module(self, path: str, exact: bool) -> tuple[str, Kind] | None:
-        for each in (path.removeprefix(f"{self.prefix}."), f"{self.prefix}.{path}", path):
+        for each in self.spellings(path):
             parent, _, leaf = (key := template(each)).rpartition(".")
             if kind := self.modules.get(key):
                 return each, kind

@@ -9,7 +9,7 @@ from typing import Literal
 
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import vllm
-from fp8kit.checkpoint._model.architecture import architecture_of, is_matrix
+from fp8kit.checkpoint._model.architecture import architecture_of, is_matrix, is_spare
 from fp8kit.checkpoint._model.layout import LINEARS, Layout, Place, template
 
 Role = Literal[
@@ -27,6 +27,7 @@ Role = Literal[
     "Conv1D",
     "fused experts",
     "not a Linear",
+    "unused by this class",
 ]
 
 _EMBEDDING = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias|.*_token")
@@ -52,6 +53,8 @@ def role_of(tensor: FileTensor, source: Source) -> Role | None:
             roles[key] = _role_in(known.own, place, tensor, source)
         else:
             roles[key] = _role_by_name(tensor, source)
+            if roles[key] == "linear" and is_spare(source, tensor.name):
+                roles[key] = "unused by this class"
     return roles[key]
 
 

@@ -29,6 +29,8 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8kit._backends.libraries.torch_internals import buffers_of, parameters_of
 from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model.constructors import tracing
+from fp8kit.checkpoint._model.inventory_survey import take_inventory
 from fp8kit.checkpoint._model.layout import Kind, template
 from fp8kit.checkpoint._results import CheckpointError
 
@@ -97,8 +99,10 @@ def base_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
 
 def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str, Any]:
     """The fields of a class's `Layout`, less those that are empty."""
-    with torch.device("meta"):
+    with torch.device("meta"), tracing() as origins:
         model = kind(copy.deepcopy(config))
+    ties_head, pairs = bool(model.all_tied_weights_keys), _tied(model)
+    tied = {name for pair in pairs.items() for name in pair if name.endswith(".weight")}
     transforms = get_model_conversion_mapping(model, add_legacy=False)
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     fields = {
@@ -106,15 +110,20 @@ def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str,
         "modules": _modules(model),
         "renames": [rename for each in transforms for rename in _renames(each)],
         "heads": _heads(model),
-        "tied": sorted({template(n).removesuffix(".weight") for n in _tied(model)}),
+        "tied": sorted({template(n).removesuffix(".weight") for n in tied}),
         "float32": sorted(model._keep_in_fp32_modules or ()),
         "ignored": sorted(model._keys_to_ignore_on_load_unexpected or ()),
         "experts_apart": _experts_apart(model),
         "no_fp8_experts": any(map(only_stacks, converters)) and not _has_fp8_experts(model),
+        "plain_stacks": _plain_stacks(model),
+        "generates": hasattr(model, "generate"),
         "generates_in_parts": _generates_in_parts(model),
+        "has_features": any(re.fullmatch(r"get_\w+_features", name) for name in dir(kind)),
+        "decoder": _decoder(model),
         "must_be_scaled": sorted({t for each in converters for t in _must_be_scaled(each)}),
         "dtype_clash": _dtype_clash(model),
         "approximate": any(_is_irregular(each) for each in transforms),
+        "inventory": take_inventory(model, origins, pairs, ties_head),
     }
     return {key: value for key, value in fields.items() if value}
 
@@ -223,15 +232,33 @@ def _heads(model: Any) -> list[str]:
     ]
 
 
-def _tied(model: Any) -> set[str]:
-    """Both names of each weight that is shared, or would be under `tie_word_embeddings`."""
+def _tied(model: Any) -> dict[str, str]:
+    """The pairs of tensors that are shared, or would be under `tie_word_embeddings`."""
     pairs = dict(model.all_tied_weights_keys)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config.tie_word_embeddings = True
     with contextlib.suppress(ValueError):  # a class may name modules that this config lacks
         pairs |= model.get_expanded_tied_weights_keys(all_submodels=True)
-    return {name for pair in pairs.items() for name in pair if name.endswith(".weight")}
+    return pairs
+
+
+def _decoder(model: Any) -> str:
+    """The name of the language model inside a model that generates, if it is not the whole."""
+    decoder = model.get_decoder() if hasattr(model, "generate") else model
+    return next((str(path) for path, module in model.named_modules() if module is decoder), "")
+
+
+def _plain_stacks(model: PreTrainedModel) -> list[str]:
+    """Modules whose stacks hold each expert's matrices as they are, the gate's rows first."""
+    return sorted(
+        {
+            template(path)
+            for path, module in model.named_modules()
+            if getattr(module, "is_concatenated", False) and not module.is_transposed
+            if parameters_of(module).keys() == {"gate_up_proj", "down_proj"}
+        }
+    )
 
 
 def _experts_apart(model: Any) -> dict[str, list[str]]:

@@ -9,24 +9,26 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._spec.format import Format
-from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.scheme import Scheme, scheme_of, unpacked_scheme
-from fp8kit.checkpoint._checks.headers import review_result
 from fp8kit.checkpoint._dialects.declaration import Activations
 from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
 from fp8kit.checkpoint._dialects.parse import parse
-from fp8kit.checkpoint._dialects.registry import WRITERS, writers
+from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._dialects.writer import LayerParts
 from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load, numbers, planned
 from fp8kit.checkpoint._model import structure, vllm
-from fp8kit.checkpoint._model.architecture import consult_transformers
+from fp8kit.checkpoint._model.dtype import stated_dtype
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._model.selection import Wishes as Wishes
 from fp8kit.checkpoint._model.selection import select, skip_list, unit_of
 from fp8kit.checkpoint._results import CheckpointError, Finding
+from fp8kit.checkpoint._writing import gate
 
 # No dialect but ComfyUI's can name another format, and loaders assume this one.
 FORMAT = Format.of("e4m3fn")
+
+# The state of delayed scaling, in a model that was saved in training. No loader has a use for it.
+AMAX_HISTORY = ".amax_history"
 
 _WIDE_REMEDIES = {
     "embedding": "No loader takes a scaled embedding",
@@ -52,17 +54,14 @@ class Choice(NamedTuple):
 
     def obstacle(self) -> str | None:
         """Why the dialect cannot express this, if it cannot."""
-        writer, usual = WRITERS[self.dialect], f"`dialect={writers(one_file=False)[0].name!r}`"
+        writer = WRITERS[self.dialect]
         if self.scheme not in writer.kinds:
-            kinds = " or ".join(as_keywords({"scheme": kind}) for kind in writer.kinds)
-            return (
-                f"the {self.dialect} dialect has no {self.scheme} scheme: use {kinds}, or {usual}"
-            )
+            kinds = ", ".join(writer.kinds)
+            return f"the {self.dialect} dialect has no {self.scheme} scheme, only {kinds}"
         if self.activations == "static" and self.scheme in ("block", "mxfp8", "mxfp4"):
-            other = "channel" if "channel" in writer.kinds else "tensor"
-            return f"the {self.scheme} scheme has no static input scales: use `scheme={other!r}`"
+            return f"the {self.scheme} scheme has no static input scales"
         if self.activations == "none" and not writer.weights_only:
-            return f"the {self.dialect} dialect cannot say `weights_only`: use {usual}"
+            return f"the {self.dialect} dialect cannot say `weights_only`"
         return None
 
 
@@ -101,27 +100,13 @@ class Assignment:
     layers: dict[str, AssignedLayer]
     skipped: dict[str, str]
     config: dict[str, Any] | None
+    is_trained: bool
 
     @property
     def tensors(self) -> Iterator[FileTensor]:
         """All that the result holds."""
         for name, tensor in self.source.tensors.items():
             yield from self.layers[name].parts.tensors if name in self.layers else (tensor,)
-
-    def review(self) -> list[Finding]:
-        """What `check` would find in the result."""
-        return review_result(self.source, self.tensors, self.config)
-
-    def with_scheme(self, scheme: Scheme) -> "Assignment":
-        """The same with this scheme for every layer. It may differ in the type of its scales."""
-        writer, activations = WRITERS[self.choice.dialect], self.choice.activations
-        layers = {
-            name: layer._replace(
-                scheme=scheme, parts=writer.parts(layer.weight, scheme, activations)
-            )
-            for name, layer in self.layers.items()
-        }
-        return replace(self, layers=layers)
 
     def with_cache_scales(self, scales: Mapping[str, float]) -> "Assignment":
         """The same with scales for cached keys and values, by names such as `attn.k_scale`."""
@@ -169,20 +154,16 @@ def load_original(
     model = location if isinstance(location, Source) else load(location)
     if (parsed := parse(model)).is_quantized:
         raise CheckpointError(f"{model.path} is already quantized ({parsed.dialect}): {remedy}")
-    consult_transformers(model, rehearse)
-    return unstack(model)
+    gate.inspect_source(parsed, rehearse)
+    weights = {name: t for name, t in model.tensors.items() if not name.endswith(AMAX_HISTORY)}
+    return unstack(replace(model, tensors=weights))
 
 
-def folder_choices(scheme: str, activations: Activations) -> list[Choice]:
-    """A scheme in each dialect that can put it in a model's folder, the usual dialect first."""
-    choices = (
-        Choice(scheme, w.name, w.activations(activations, scheme)) for w in writers(one_file=False)
-    )
-    return [choice for choice in choices if not choice.obstacle()]
+def assign(source: Source, choice: Choice, wishes: Wishes, is_trained: bool = False) -> Assignment:
+    """Decide what becomes of each tensor. Only headers are read.
 
-
-def assign(source: Source, choice: Choice, wishes: Wishes = Wishes()) -> Assignment:  # noqa: B008 (it is immutable)
-    """Decide what becomes of each tensor. Only headers are read."""
+    The scales of a model that `is_trained` keep their float32, and do not take the model's type.
+    """
     source = unstack(source, choice.dialect)
     writer, preset = WRITERS[choice.dialect], unpacked_scheme(scheme_of(choice.scheme))
     chosen, skipped = select(
@@ -195,11 +176,11 @@ def assign(source: Source, choice: Choice, wishes: Wishes = Wishes()) -> Assignm
         reasons = ", ".join(dict.fromkeys(skipped.values()))
         why = f"every matrix is skipped ({reasons})" if skipped else "no 2-D tensor is a *.weight"
         raise CheckpointError(f"there is nothing to quantize in {source.path}: {why}")
-    declared = source.setting("dtype", "torch_dtype")
+    declared = stated_dtype(source.config) or source.setting("dtype", "torch_dtype")
 
     def assigned(weight: FileTensor) -> AssignedLayer:
         scheme, module = preset, weight.module
-        if preset.scale_format == "float32":
+        if preset.scale_format == "float32" and not is_trained:
             own = "float32" if weight.element == "float64" else weight.element
             model_type = declared if declared in ("bfloat16", "float16") else own
             scheme = Scheme(FORMAT, preset.block, scale_format=writer.scale_type(model_type))
@@ -213,4 +194,4 @@ def assign(source: Source, choice: Choice, wishes: Wishes = Wishes()) -> Assignm
     quantization = writer.config(preset, choice.activations, list(dict.fromkeys(quantized)), kept)
     layers = {weight.name: assigned(weight) for weight in chosen.values()}
     config = quantization and source.config_with(quantization)
-    return Assignment(source, choice, wishes, layers, skipped, config)
+    return Assignment(source, choice, wishes, layers, skipped, config, is_trained)

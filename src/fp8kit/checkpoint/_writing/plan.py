@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8kit.checkpoint._checks.headers import review_result
 from fp8kit.checkpoint._dialects.registry import METADATA_KEYS, WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
@@ -32,11 +31,6 @@ class Plan:
     skipped: Mapping[str, str]
     warnings: tuple[Finding, ...]
 
-    def review(self) -> list[Finding]:
-        """What `check` would find in the result."""
-        tensors = (tensor for shard in self.shards for tensor in shard.tensors)
-        return review_result(self.source, tensors, self.config)
-
 
 def out_path(out: PathLike) -> Path:
     """Where a result goes. A name such as `a.gguf` would become a folder, so it is refused."""
@@ -62,7 +56,7 @@ def require_fit(writer: Writer, out: Path) -> None:
         )
 
 
-def plan_quantization(assignment: Assignment, producer: Producer, out: Path) -> Plan:
+def plan_quantization(assignment: Assignment, producer: Producer, out: Path, forced: bool) -> Plan:
     """The plan that writes what `producer` makes of each assigned layer, and copies the rest."""
 
     def steps_for(tensor: FileTensor) -> list[Step]:
@@ -86,6 +80,7 @@ def plan_quantization(assignment: Assignment, producer: Producer, out: Path) -> 
         assignment.config,
         assignment.layers,
         assignment.skipped,
+        forced,
     )
 
 
@@ -98,11 +93,10 @@ def assemble(
     config: dict[str, Any] | None,
     changed: Iterable[str],
     skipped: Mapping[str, str],
+    forced: bool,
 ) -> Plan:
     """Put each list of steps in the shard that its tensor came from, and add the small files."""
     dialect, alone = (writer.name, writer.one_file) if writer else ("none", is_one_file(out))
-    if writer:
-        require_fit(writer, out)
     names = {path: path.name for path in source.shards}
     if is_one_file(out):
         names = dict.fromkeys(names, out.name)
@@ -116,7 +110,8 @@ def assemble(
         carried = {key: text for key, text in found.items() if key not in METADATA_KEYS}
         metadata.setdefault(names[path], {"format": "pt"}).update(carried)
     shards = tuple(
-        Shard(name, tuple(made), metadata[name], source.stamps) for name, made in grouped.items()
+        Shard(name, tuple(made), metadata[name], source.stamps, forced)
+        for name, made in grouped.items()
     )
 
     places: dict[str, str] = {}

@@ -54,6 +54,7 @@ class Produce(Step):
 
     layer: AssignedLayer
     producer: Producer
+    is_scanned = False  # a producer refuses NaN itself
 
     @property
     def results(self) -> tuple[FileTensor, ...]:

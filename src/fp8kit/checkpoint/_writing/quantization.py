@@ -1,44 +1,42 @@
-"""A whole quantization with any producer: options, the choice of dialect, refusals, the run."""
+"""A whole quantization with any producer: options, the gate, the run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
-from fp8kit.checkpoint._checks.headers import refusable
-from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
+from fp8kit.checkpoint._dialects.declaration import Activations
 from fp8kit.checkpoint._dialects.declaration import SchemeName as SchemeName
 from fp8kit.checkpoint._dialects.registry import WRITERS, writers
 from fp8kit.checkpoint._dialects.registry import Dialect as Dialect
 from fp8kit.checkpoint._files import Location, PathLike, Source
-from fp8kit.checkpoint._results import (
-    UNVERIFIED,
-    CheckpointError,
-    Finding,
-    Summary,
-    faults_in,
-    refusal,
-)
-from fp8kit.checkpoint._writing.assignment import (
-    Assignment,
-    Choice,
-    Wishes,
-    assign,
-    folder_choices,
-    load_original,
-)
+from fp8kit.checkpoint._model.architecture import architecture_of
+from fp8kit.checkpoint._results import Finding, Summary, faults_in
+from fp8kit.checkpoint._writing import gate
+from fp8kit.checkpoint._writing.assignment import Assignment, Choice, Wishes, assign, load_original
+from fp8kit.checkpoint._writing.choosing import Planned, allowed_choices, best_plan, ways_out
+from fp8kit.checkpoint._writing.nearest import Scales
 from fp8kit.checkpoint._writing.plan import is_one_file, out_path, plan_quantization, require_fit
 from fp8kit.checkpoint._writing.producer import Producer
 from fp8kit.checkpoint._writing.run import Progress, run
 
 
 class Prepared(NamedTuple):
-    """A quantization that has passed its checks, and lacks only a producer."""
+    """A quantization that has passed the gate, or was `forced` past it, and lacks a producer."""
 
     assignment: Assignment
     findings: list[Finding]
     out: Path
+    forced: bool
+
+    def with_cache_scales(self, scales: Mapping[str, float]) -> "Prepared":
+        """The same with scales for cached keys and values, if that passes the gate too."""
+        planned = Planned.of(self.assignment.with_cache_scales(scales))
+        if planned.review.faults and not self.forced:
+            raise gate.refusal(planned.review.faults, ["drop `kv_cache`"])
+        findings = [*dict.fromkeys([*self.findings, *planned.review.findings])]
+        return self._replace(assignment=planned.assignment, findings=findings)
 
     def write(
         self,
@@ -51,7 +49,7 @@ class Prepared(NamedTuple):
     ) -> Summary:
         """Under static activations, the producer gives the input scales too."""
         return run(
-            plan_quantization(self.assignment, producer, self.out),
+            plan_quantization(self.assignment, producer, self.out, self.forced),
             self.findings,
             dry_run=dry_run,
             overwrite=overwrite,
@@ -71,6 +69,7 @@ def prepare(
     untrained: Sequence[str] = (),
     is_trained: bool = False,
     activations: Activations = "dynamic",
+    scales: Scales | None = None,
     rehearse: bool = False,
     force: bool = False,
 ) -> Prepared:
@@ -81,13 +80,13 @@ def prepare(
     target = out_path(out)
     if dialect is not None:
         require_choice("dialect", dialect, get_args(Dialect))
-    writer = WRITERS[dialect] if dialect else writers(one_file=is_one_file(target))[0]
-    kind = writer.kinds[0] if scheme is None else scheme
-    require_choice("scheme", kind, get_args(SchemeName))
-    declared = writer.activations(activations, kind) if kind in FP4_KINDS else activations
-    choice = Choice(kind, writer.name, declared)
-    if obstacle := choice.obstacle():
-        raise CheckpointError(obstacle)
+    if scheme is not None:
+        require_choice("scheme", scheme, get_args(SchemeName))
+    dialects = [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(target))
+    require_fit(dialects[0], target)
+    choices = allowed_choices(dialects, scheme, activations)
+    if scales == "search":  # which is of no use to one scale for a whole tensor
+        choices = [choice for choice in choices if choice.scheme != "tensor"] or choices
     wishes = Wishes(
         *(
             sorted({each} if isinstance(each, str) else set(each))
@@ -97,65 +96,24 @@ def prepare(
 
     remedy = "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
     model = load_original(source, remedy, rehearse)
-    assignment = assign(model, choice, wishes)
-    findings = assignment.review()
-    if (faults := faults_in(findings)) and dialect is None and not (writer.one_file or force):
-        for other, found in _working(model, _other_dialects(choice, scheme), wishes):
-            cause = f"the {choice.dialect} dialect would not work, as {faults[0].cause}"
-            remedy = f"{as_keywords(other.choice.options)} is used instead"
-            chosen = Finding("dialect-chosen", faults[0].tensor, cause, remedy, "warning")
-            assignment, findings = other, [chosen, *found]
-            break
-    require_fit(WRITERS[assignment.choice.dialect], target)
-    if not force and (faults := refusable(findings)):
-        clean = (
-            as_keywords(other.choice.options)
-            for other, found in _working(model, _nearby(choice), wishes)
-            if not any(f.loader and f.code != UNVERIFIED for f in found)
-        )
-        working = " or ".join(clean)
-        use = "Train with weights that give" if is_trained else "Use"
-        raise refusal(faults, f"{use} {working}" if working else "No scheme or dialect avoids this")
-    findings += assignment.wide_share()
-    if declared != activations:
-        cause = (
-            f"{kind} activations need a scale that only calibration can find, so only the "
-            "weights are quantized"
-        )
-        remedy = (
-            "That is fine for memory. For 4-bit products as well, run `fp8kit quantize --calibrate`"
-        )
-        findings.append(Finding("weights-only", model.config_name, cause, remedy, "warning"))
-    return Prepared(assignment, findings, target)
+    usual = Planned.of(assign(model, choices[0], wishes, is_trained))
+    assignment, review = best_plan(model, usual, choices[1:])
+    if review.faults and not force:
+        raise gate.refusal(review.faults, ways_out(model, usual, activations))
+    findings = review.findings + assignment.wide_share()
+    if assignment.choice != choices[0]:
+        fault = faults_in(usual.review.findings)[0]
+        cause = f"{as_keywords(choices[0].options)} would not work, as {fault.cause}"
+        remedy = f"{as_keywords(assignment.choice.options)} is used instead"
+        findings.insert(0, Finding("dialect-chosen", fault.tensor, cause, remedy, "warning"))
+    if assignment.choice.activations != activations:
+        findings.append(_weights_only(model, assignment.choice))
+    return Prepared(assignment, findings, target, force)
 
 
-def _other_dialects(usual: Choice, scheme: str | None) -> list[Choice]:
-    """What else fits the user's options, in the order of preference."""
-    others = (writer for writer in writers(one_file=False) if writer.name != usual.dialect)
-    choices = [
-        Choice(kind, writer.name, usual.activations)
-        for writer in others
-        for kind in ((scheme,) if scheme else writer.kinds[:2])
-    ]
-    return [choice for choice in choices if not choice.obstacle()]
-
-
-def _nearby(refused: Choice) -> list[Choice]:
-    """What to suggest in place of a choice."""
-    scheme, dialect, activations = refused
-    nearby = folder_choices(scheme, activations) + folder_choices(scheme, "none")
-    nearby += folder_choices("channel", activations) + folder_choices("tensor", activations)[1:]
-    return [] if WRITERS[dialect].one_file else list(dict.fromkeys(nearby))
-
-
-def _working(
-    model: Source, choices: list[Choice], wishes: Wishes
-) -> Iterator[tuple[Assignment, list[Finding]]]:
-    """Those of the choices whose results have no fault, each with its warnings."""
-    for choice in choices:
-        try:
-            assignment = assign(model, choice, wishes)
-        except CheckpointError:  # in that dialect, nothing is left to quantize
-            continue
-        if not faults_in(findings := assignment.review()):
-            yield assignment, findings
+def _weights_only(model: Source, choice: Choice) -> Finding:
+    cause = f"{choice.scheme} inputs need a measured scale, so only the weights are quantized"
+    remedy, known = "That is fine for memory", architecture_of(model)
+    if known and known.own.generates and not known.own.generates_in_parts:
+        remedy += ". For 4-bit products as well, run `fp8kit quantize --calibrate`"
+    return Finding("weights-only", model.config_name, cause, remedy, "warning")

@@ -12,12 +12,14 @@ from fp8kit.checkpoint._writing.steps import Dequantize, Job, Sink, Step
 
 @dataclass(frozen=True)
 class Restack(Step):
-    """Writes the matrices that other steps make, transposed, into one 3-D tensor.
+    """Writes the matrices that other steps make into one 3-D tensor.
 
-    `parts` has a list for each expert, whose matrices come to stand side by side.
+    `parts` has a list for each expert. Its matrices come to stand one below the other, or side by
+    side if they are `transposed`.
     """
 
     parts: list[list[Step]]
+    transposed: bool = True
 
     @property
     def work(self) -> int:
@@ -27,7 +29,10 @@ class Restack(Step):
         for number, expert in enumerate(self.parts):
             for position, part in enumerate(expert):
                 rows, columns = part.result.shape
-                inner = _Transposing(sink, self.result, number * columns, position * rows)
+                offset = (number * len(expert) + position) * part.result.nbytes
+                inner: Sink = _Shifting(sink, self.result, offset)
+                if self.transposed:
+                    inner = _Transposing(sink, self.result, number * columns, position * rows)
                 if isinstance(part, Dequantize):
                     yield from part.jobs(inner)
                 else:
@@ -45,11 +50,37 @@ def _copy_tile(sink: Sink, step: Step, tile: WeightTile) -> int:
 
 
 @dataclass(frozen=True)
-class _Transposing:
-    """A sink that puts a matrix's transpose at a row and column of a stack."""
+class _IntoStack:
+    """A sink for one matrix of a stack."""
 
     sink: Sink
     stack: FileTensor
+
+    def write(self, tensor: FileTensor, words: RawArray, start: int) -> None:
+        raise NotImplementedError
+
+    def write_window(self, tensor: FileTensor, window: Window, matrix: RawArray) -> None:
+        for run, start in window.runs(matrix):
+            self.write(tensor, run, start)
+
+    def note_error(self, tensor: FileTensor, error: float, norm: float) -> None:
+        self.sink.note_error(self.stack, error, norm)
+
+
+@dataclass(frozen=True)
+class _Shifting(_IntoStack):
+    """Puts the matrix at a byte of the stack."""
+
+    offset: int
+
+    def write(self, tensor: FileTensor, words: RawArray, start: int) -> None:
+        self.sink.write(self.stack, words, self.offset + start)
+
+
+@dataclass(frozen=True)
+class _Transposing(_IntoStack):
+    """Puts the matrix's transpose at a row and column of the stack."""
+
     row: int
     column: int
 
@@ -61,13 +92,6 @@ class _Transposing:
             rows = max(1, rest.size // count if count == tensor.shape[1] else 1)
             self._place(row, column, rest[: rows * count].reshape(rows, count))
             rest, row, column = rest[rows * count :], row + rows, 0
-
-    def write_window(self, tensor: FileTensor, window: Window, matrix: RawArray) -> None:
-        for run, start in window.runs(matrix):
-            self.write(tensor, run, start)
-
-    def note_error(self, tensor: FileTensor, error: float, norm: float) -> None:
-        self.sink.note_error(self.stack, error, norm)
 
     def _place(self, row: int, column: int, matrix: RawArray) -> None:
         window = Window.at(self.row + column, self.column + row, matrix.T, self.stack.shape[2])

@@ -13,12 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from fp8kit._backends.native.runtime import get_num_threads
+from fp8kit.checkpoint._checks.values import nonfinite_value
 from fp8kit.checkpoint._files import FileTensor, RawArray
 from fp8kit.checkpoint._files.durable import eager_writer, replacing, write_bytes
 from fp8kit.checkpoint._files.safetensors import lay_out
 from fp8kit.checkpoint._files.stamps import Stamp, require_unchanged
 from fp8kit.checkpoint._files.tiles import Window
-from fp8kit.checkpoint._writing.steps import Job, Step
+from fp8kit.checkpoint._writing.steps import BadValuesError, Job, Step
 
 # Each holds one tile, so this bounds memory.
 _MOST_THREADS = 4
@@ -30,12 +31,18 @@ class DiffersError(Exception):
 
 @dataclass(frozen=True)
 class Shard:
-    """A file of the result. `sources` are the files that it is made from, as they were read."""
+    """A file of the result.
+
+    Attributes:
+        sources: The files that it is made from, as they were read.
+        forced: Whether it is written even if a tensor that it copies holds NaN.
+    """
 
     name: str
     steps: tuple[Step, ...]
     metadata: dict[str, str]
     sources: dict[Path, Stamp | None]
+    forced: bool
 
     @functools.cached_property
     def tensors(self) -> list[FileTensor]:
@@ -93,9 +100,16 @@ class _Sink:
         self._lock = threading.Lock()
         self._shard, self._store = shard, store
         self._squares: dict[str, list[tuple[float, float]]] = {}
+        copies = (step for step in shard.steps if step.is_scanned and not shard.forced)
+        self._scanned = {step.result.name for step in copies}
 
     def write(self, tensor: FileTensor, words: RawArray, start: int) -> None:
         assert start + words.nbytes <= tensor.nbytes, f"a write runs past the end of {tensor.name}"
+        if tensor.name in self._scanned and (found := nonfinite_value(tensor, words)):
+            raise BadValuesError(
+                f"{tensor.name} holds {found}, which would spread to the outputs: "
+                "repair the model, or pass `force=True` to write it all the same"
+            )
         self._store(words, self._shard.layout[1][tensor.name] + start)
         with self._lock:
             self._unwritten[tensor.name] -= words.nbytes

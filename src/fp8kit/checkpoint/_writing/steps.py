@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Step:
 
     source: FileTensor
     result: FileTensor
+    is_scanned: ClassVar[bool] = True  # whether the writer looks for NaN in what it writes
 
     @property
     def results(self) -> tuple[FileTensor, ...]:

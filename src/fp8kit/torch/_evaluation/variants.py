@@ -14,14 +14,10 @@ from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scheme_of
+from fp8kit.checkpoint._dialects.registry import writers
 from fp8kit.checkpoint._files import Source
-from fp8kit.checkpoint._writing.assignment import (
-    AssignedLayer,
-    Choice,
-    Wishes,
-    assign,
-    folder_choices,
-)
+from fp8kit.checkpoint._writing.assignment import AssignedLayer, Choice, Wishes, assign
+from fp8kit.checkpoint._writing.choosing import Planned, allowed_choices, best_plan
 from fp8kit.checkpoint._writing.nearest import chosen_scheme, shared_scales
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.build import build, explained
@@ -63,16 +59,11 @@ def planned(
     original: Original, scheme: str, format: Format, weights_only: bool, skip: Sequence[str] = ()
 ) -> Variant:
     """Simulate `quantize`, using the first dialect that passes the loader checks, if any does."""
-    found = []
-    for choice in folder_choices(scheme, "none" if weights_only else "dynamic"):
-        assignment = assign(original.source, choice, Wishes(skip))
-        faults = (
-            f.cause
-            for f in assignment.review()
-            if f.severity == "fault" or (f.loader and f.code != "unverified")
-        )
-        found.append((next(faults, None), assignment))
-    obstacle, assignment = min(found, key=lambda each: each[0] is not None)
+    source, dialects = original.source, writers(one_file=False)
+    first, *others = allowed_choices(dialects, scheme, "none" if weights_only else "dynamic")
+    assignment, review = best_plan(source, Planned.of(assign(source, first, Wishes(skip))), others)
+    faults = (f for f in review.findings if f.severity == "fault" and f.code != "unsupported-model")
+    obstacle = next((fault.cause for fault in faults), None)
 
     layers = {layer.weight.module: layer for layer in assignment.layers.values()}
     for name in layers:

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model.architecture import is_spare
 from fp8kit.checkpoint._model.survey import model_class, model_config
 from fp8kit.torch._loading import cache
 from fp8kit.torch._loading.experts import Experts, stored_apart, take_apart
@@ -81,7 +82,8 @@ def build(
     )
     model, report = loaded
     _refuse(source, "lacks", report["missing_keys"])
-    _refuse(source, f"has tensors with no place in a {kind.__name__}:", report["unexpected_keys"])
+    strays = (name for name in report["unexpected_keys"] if not is_spare(source, name))
+    _refuse(source, f"has tensors with no place in a {kind.__name__}:", strays)
     _refuse(source, _MISSHAPEN, (name for name, *_ in report["mismatched_keys"]))
 
     layers: dict[str, nn.Module] = {}

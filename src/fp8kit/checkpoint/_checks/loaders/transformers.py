@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from fp8kit._spec.scheme import scale_type
-from fp8kit.checkpoint._checks.loaders import transformers_settings
+from fp8kit.checkpoint._checks.loaders import transformers_hook, transformers_settings
 from fp8kit.checkpoint._checks.loaders.loader import (
     INVERSE_NAMES,
     KINDS,
@@ -17,23 +16,15 @@ from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._model.architecture import Architecture, architecture_of
+from fp8kit.checkpoint._model.architecture import Architecture, architecture_of, is_spare
 from fp8kit.checkpoint._model.experts import methods_apart
 from fp8kit.checkpoint._model.layout import LINEARS, READ_UNSCALED, Layout, template
 from fp8kit.checkpoint._results import Finding, faults_in
 
-# Habits, each with the dialects and kinds of scheme that have it.
+# Known faults of transformers, and the dialects and schemes that each affects.
 _GUESSES_BLOCKS = {("fp8", "block")}  # from the shapes of the weight and its scale
-_NEEDS_WHOLE_INPUT_BLOCKS = {("compressed-tensors", "block")}
 _RAISES_ON_EXPERTS = {("compressed-tensors", "block"), ("compressed-tensors", "mxfp8")}
-_BFLOAT16_ONLY = {("compressed-tensors", kind) for kind in ("mxfp8", *FP4_KINDS)}
-_ROUNDS_SCALES = {("compressed-tensors", kind) for kind in KINDS}  # to the model's type
 
-
-# Dialects whose weights stay FP8 until a hook on the whole model's `forward` multiplies them out.
-_DECOMPRESSES_IN_A_HOOK = ("compressed-tensors",)
-
-BYPASSED_HOOK = "bypassed-hook"
 _REHEARSE = "Install a transformers that has this model, and pass `rehearse=True`"
 
 
@@ -46,10 +37,15 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         findings.append(
             LOADER.fault(config.name, "byte-order-mark", cause, "Save it as plain UTF-8")
         )
-    if any(finding.code == "unsupported-dialect" for finding in findings):
+    if source.config is not None and not source.model_type:
+        cause = "cannot tell what model this is, as config.json has no model_type"
+        remedy = "Only models of transformers have a loader for this dialect"
+        findings.append(LOADER.fault("config.json", "no-model", cause, remedy))
+    if any(finding.code in ("unsupported-dialect", "no-model") for finding in findings):
         yield from findings
         return
     findings += (LOADER.fault("config.json", *p) for p in transformers_settings.problems(parsed))
+    findings += transformers_hook.review(parsed, LOADER)
     for setting in () if known and known.live else transformers_settings.unusual(parsed):
         cause = f"transformers is not known to load {setting}"
         findings.append(LOADER.doubt("config.json", cause, "Pass `rehearse=True`"))
@@ -74,32 +70,20 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
             LOADER.doubt("config.json", cause, "Make sure that the original model loads")
         )
     yield from findings
-    bypass = "sentence-transformers" if source.sentence_model else None
-    bypass = "generate()" if known and known.own.generates_in_parts else bypass
-    if bypass and parsed.layers and parsed.dialect in _DECOMPRESSES_IN_A_HOOK:
-        cause = (
-            f"multiplies the scales in when the whole model is called, which {bypass} never does"
-        )
-        remedy = "Use the fp8 dialect, or load it with CompressedTensorsConfig(dequantize=True)"
-        yield LOADER.fault("config.json", BYPASSED_HOOK, cause, remedy)
 
 
 def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding]:
     """What keeps the class from loading or running in this dialect, whatever the tensors hold."""
     if not parsed.layers:
         return
-    in_a_hook = parsed.dialect in _DECOMPRESSES_IN_A_HOOK
-    # On a CPU, the other dialects are multiplied out on loading, and no module has a scale.
+    in_a_hook = parsed.declaration.widens_in_a_hook
+    # Otherwise the scales are multiplied in on loading, at least on a CPU, and no module has one.
     scaled = parsed.layers.values() if in_a_hook else ()
     modules = (module for layer in scaled for module in structure.modules_in(layout, layer.weight))
     for weight in layout.unscaled_among(modules)[:1]:
         cause = f"raises on a quantized {layout.name} that has no scaled {weight}"
         remedy = "If that is a Linear's, quantize it in compressed-tensors; if not, keep 16 bits"
         yield LOADER.fault("config.json", "split-layer", cause, remedy)
-    narrow = parsed.source.setting("dtype", "torch_dtype") != "float32"
-    if in_a_hook and narrow and layout.dtype_clash:
-        cause = f"{layout.dtype_clash}, so the first call raises"
-        yield LOADER.fault("config.json", "dtype-clash", cause, "Use the fp8 dialect")
 
 
 def _false_scales(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
@@ -115,9 +99,8 @@ def _false_scales(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Fin
             root = name.partition(".")[0]
             is_own = any(module.startswith(f"{root}.") for module in layout.modules)
             if not is_own or layout.renamed(name) != name:
-                report = LOADER.fault if layout is known.own else LOADER.warning
                 cause = f"takes it for a weight's scale, and {layout.name} goes without it"
-                yield report(name, "false-scale", cause, "Use compressed-tensors")
+                yield LOADER.fault(name, "false-scale", cause, "Use compressed-tensors")
                 break
 
 
@@ -132,11 +115,7 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
         if len(layer.weight.shape) != 2 or own.ignores(name):
             continue
         if not (place := own.place(name)):
-            if _has_only_stacks(own, layer.weight):
-                cause = "has these experts in stacks, cannot stack them, and leaves them at random"
-                remedy = "Quantize the original model, whose stacks then stay as they are"
-                yield LOADER.fault(name, "unstacked-experts", cause, remedy)
-            elif not known.live:
+            if not (known.live or _has_only_stacks(own, layer.weight) or is_spare(source, name)):
                 yield LOADER.doubt(name, f"{own.name} is not known to have this module", _REHEARSE)
         elif place.action == "split" and layer.kind not in ("channel", "mxfp8"):
             cause = "splits its rows on loading, which needs scales for each row"
@@ -155,6 +134,12 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
             yield Finding(
                 "dropped-scale", name, f"its scale is lost: {reason}", again, loader=LOADER.name
             )
+    for name, tensor in parsed.source.tensors.items():
+        is_weight = name in parsed.layers or (name in parsed.plain and len(tensor.shape) == 2)
+        if is_weight and not own.place(name) and _has_only_stacks(own, tensor):
+            cause = "has these experts in stacks, cannot stack them, and leaves them at random"
+            remedy = "Quantize the original model, whose stacks then stay as they are"
+            yield LOADER.fault(name, "unstacked-experts", cause, remedy)
     for name, tensor in parsed.plain.items():
         place = own.place(name) if len(tensor.shape) == 3 else None
         if place and method in methods_apart(own, place.modules[0]):
@@ -176,11 +161,7 @@ def _tied_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding
         for module in structure.modules_in(layout, layer.weight):
             if template(module) not in layout.tied:
                 continue
-            if (
-                stated == {True}
-                and module in layout.heads
-                and parsed.dialect in _DECOMPRESSES_IN_A_HOOK
-            ):
+            if stated == {True} and module in layout.heads and parsed.declaration.widens_in_a_hook:
                 cause = "raises on tying this FP8 weight to the embedding"
                 yield LOADER.fault(name, "tied-weight", cause, remedy)
             else:
@@ -191,7 +172,9 @@ def _tied_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding
 def _has_only_stacks(layout: Layout, matrix: FileTensor) -> bool:
     """Whether the class has stacks for the experts of a matrix that it has no place for."""
     experts = structure.experts_of(matrix.module)
-    return bool(experts and layout.place(f"{experts}.down_proj"))
+    return bool(
+        experts and layout.place(f"{experts}.down_proj") and not layout.ignores(matrix.name)
+    )
 
 
 def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
@@ -251,25 +234,15 @@ def _expects_a_scale(
 
 
 def _scheme_findings(parsed: ParsedCheckpoint) -> Iterator[Finding]:
-    model = parsed.source.setting("dtype", "torch_dtype")
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or _layer_problems(parsed, layer)
         yield from (LOADER.fault(name, *problem) for problem in problems)
-        rounds = (parsed.dialect, layer.kind) in _ROUNDS_SCALES and model in ("bfloat16", "float16")
-        if rounds and layer.scale.element != model and not scale_type(layer.scheme).powers_of_two:
-            cause = f"may round this {layer.scale.element} scale to the model's {model}"
-            remedy = "Load the model in float32 for the exact values"
-            yield LOADER.warning(layer.scale.name, "rounded-scale", cause, remedy)
     forms = {(parsed.dialect, layer.kind) for layer in parsed.layers.values()}
     if ("fp8", "mxfp4") in forms:
         cause = "transformers was not run on FP4 experts in the fp8 dialect"
         yield LOADER.doubt(
             "config.json", cause, "Compare its outputs with those of `fp8kit dequantize`'s result"
         )
-    if model in ("float16", "float32") and forms & _BFLOAT16_ONLY:
-        cause = f"turns these weights into bfloat16, and then raises in a {model} model"
-        remedy = "Load it in bfloat16, or with CompressedTensorsConfig(dequantize=True)"
-        yield LOADER.fault("config.json", "needs-bfloat16", cause, remedy)
 
 
 def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
@@ -292,9 +265,6 @@ def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]
                 cause = f"guesses the block from the shapes; {size} is not a multiple of {step}"
                 yield "ragged-block", f"{cause}, so it {fate}", USE_CHANNEL
                 break
-    if form in _NEEDS_WHOLE_INPUT_BLOCKS and layer.activations != "none" and shape[1] % block[1]:
-        cause = f"raises on quantizing {shape[1]} inputs, which is not a multiple of {block[1]}"
-        yield "ragged-block", cause, USE_CHANNEL
 
 
 LOADER: Loader = Loader(

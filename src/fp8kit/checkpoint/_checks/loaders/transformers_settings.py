@@ -59,6 +59,9 @@ def unusual(parsed: ParsedCheckpoint) -> Iterator[str]:
             yield "dynamic weights"
         if inputs.get("strategy") not in _INPUT_STRATEGIES + ("tensor_group",) * is_fp4:
             yield f"the strategy {inputs['strategy']!r} for activations"
+    if not parsed.declaration.widens_in_a_hook:  # which drops the scales of inputs and the cache
+        yield from ["several config groups under dequantize"] * (len(groups) > 1)
+        return
     has_cache_scales = any(name.endswith(".k_scale") for name in parsed.source.tensors)
     if settings.get("kv_cache_scheme") and not has_cache_scales:
         yield "a kv_cache_scheme without a k_scale"

@@ -1,0 +1,185 @@
+"""Which tensors a class needs under any config, worked out without transformers.
+
+A class is a tree of *nodes*. A node maps each attribute of a module to the number of another node,
+or to `None` for a tensor. `inventory_survey.py` builds the trees from one config and from the
+class's source, so the first character of each key says what other configs may change.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+ALWAYS = "!"  # the attribute is there, and of this class
+UNIFORM = "="  # the config decides, for all layers alike
+VARIES = "?"  # it may differ from layer to layer
+
+# Keys that describe the module itself.
+ITEMS = "#"  # the nodes that its numbered children may be
+COUNT = "*"  # the dotted key of the config that says how many there are; "" if they have no gaps
+PART = "@"  # for a model that its config chooses: that config's key, and the surveyed model type
+UNSEEN = "+"  # the attributes that it has only under other configs
+
+Node: TypeAlias = Mapping[str, Any]
+# Stored names, split at their dots. A tensor is its number of axes.
+_Stored: TypeAlias = dict[str, Any]
+
+NUMBER = re.compile(r"(?:expert_)?(\d{1,9})")
+_MOST_ITEMS = 10_000  # more than any model has layers, so that a damaged config takes no time
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A class's tree.
+
+    Attributes:
+        ties: Groups of tensors that are one in memory, so that a checkpoint needs only one of each.
+        ties_head: Whether the output head is tied if the config does not say.
+    """
+
+    nodes: Sequence[Node] = ({},)
+    root: int = 0
+    ties: Sequence[Sequence[str]] = ()
+    ties_head: bool = False
+
+    def holds(self, name: str) -> bool:
+        """Whether the class may have a tensor of this name."""
+        reached: list[int | None] = [self.root]
+        for part in name.split("."):
+            nodes = [self.nodes[number] for number in reached if number is not None]
+            if any(part in node.get(UNSEEN, ()) for node in nodes):
+                return True
+            reached = [child for node in nodes for child in _children(node, part)]
+        return None in reached
+
+    def lacking(
+        self,
+        tensors: Mapping[str, int],
+        config: Mapping[str, Any],
+        classes_of: Callable[[str], Iterable["Inventory"]],
+    ) -> list[str]:
+        """The names that are absent from `tensors`, which has each tensor's number of axes.
+
+        `classes_of` gives the classes of a model type, for the parts that the config chooses.
+        """
+        stored: _Stored = {}
+        for name, axes in tensors.items():
+            *parents, leaf = name.split(".")
+            level = stored
+            for parent in parents:
+                if not isinstance(level.get(parent), dict):
+                    level[parent] = {}
+                level = level[parent]
+            level.setdefault(leaf, axes)
+        found = _Comparison(self.nodes, config, classes_of).compare(self.root, stored, "")
+        usual = {slot.kind for slot in found.uniform if slot.is_filled}
+        odd = (slot for slot in found.uniform if slot.kind in usual and not slot.is_filled)
+        return [*found.lacking, *(slot.name for slot in odd)]
+
+
+def _children(node: Node, name: str) -> list[int | None]:
+    if NUMBER.fullmatch(name):
+        return list(node.get(ITEMS, ()))
+    return [node[mark + name] for mark in (ALWAYS, UNIFORM, VARIES) if mark + name in node]
+
+
+class _Slot(NamedTuple):
+    """A `UNIFORM` attribute of one module. Those of one `kind` are all filled, or none is."""
+
+    kind: tuple[str, int]
+    name: str
+    is_filled: bool
+
+
+@dataclass
+class _Fit:
+    """How stored tensors compare with a node. `strangers` counts the matrices that it lacks."""
+
+    lacking: list[str] = field(default_factory=list)
+    uniform: list[_Slot] = field(default_factory=list)
+    strangers: int = 0
+
+    def add(self, other: "_Fit") -> None:
+        self.lacking += other.lacking
+        self.uniform += other.uniform
+        self.strangers += other.strangers
+
+    @property
+    def misses(self) -> tuple[int, int]:
+        return len(self.lacking), sum(not slot.is_filled for slot in self.uniform)
+
+
+class _Comparison(NamedTuple):
+    nodes: Sequence[Node]
+    config: Mapping[str, Any]
+    classes_of: Callable[[str], Iterable[Inventory]]
+
+    def compare(self, number: int, stored: _Stored, path: str) -> _Fit:
+        """Compare the tensors under `path`, which is empty or ends in a dot, with a node."""
+        node, fit = self.nodes[number], _Fit()
+        for key, child in node.items():
+            mark, name = key[0], key[1:]
+            if mark not in (ALWAYS, UNIFORM, VARIES):
+                continue
+            if mark == UNIFORM:
+                kind = re.sub(r"\d+", "#", path) + name, number
+                fit.uniform.append(_Slot(kind, path + name, name in stored))
+            if child is None:
+                fit.lacking += [path + name] * (mark == ALWAYS and name not in stored)
+            elif mark == ALWAYS or name in stored:
+                inner = _under(stored, name)
+                fit.add(self._child(child, inner, f"{path}{name}.", is_certain=mark == ALWAYS))
+        numbered = {int(found[1]): name for name in stored if (found := NUMBER.fullmatch(name))}
+        for item in self._numbers(node, numbered) if ITEMS in node else ():
+            name = numbered.get(item, str(item))
+            inner, place = _under(stored, name), f"{path}{name}."
+            fit.add(_best(self.compare(kind, inner, place) for kind in node[ITEMS]))
+        if numbered and ITEMS not in node:  # experts that are stored apart, where it has stacks
+            return _Fit()
+        for name, inner in stored.items():
+            if not (_children(node, name) or name in node.get(UNSEEN, ())):
+                fit.strangers += _matrices(inner)
+        return fit
+
+    def _child(self, number: int, stored: _Stored, path: str, is_certain: bool) -> _Fit:
+        if PART not in self.nodes[number]:
+            fit = self.compare(number, stored, path)
+            return fit if is_certain else _best([fit])
+        key, surveyed = self.nodes[number][PART]
+        config = _lookup(self.config, key)
+        if not isinstance(config, dict):
+            config = {}
+        if (model_type := config.get("model_type", surveyed)) == surveyed:
+            return _best([self._replace(config=config).compare(number, stored, path)])
+        return _best(
+            self._replace(nodes=other.nodes, config=config).compare(other.root, stored, path)
+            for other in self.classes_of(str(model_type))
+        )
+
+    def _numbers(self, node: Node, stored: Iterable[int]) -> Iterable[int]:
+        """The numbered children that there must be. Any beyond the config's count are unused."""
+        if COUNT not in node:
+            return stored
+        count = _lookup(self.config, node[COUNT])
+        return range(min(count if type(count) is int else max(stored, default=-1) + 1, _MOST_ITEMS))
+
+
+def _best(fits: Iterable[_Fit]) -> _Fit:
+    """The closest of a module's possible classes. If none has all its matrices, it is another."""
+    possible = (fit for fit in fits if not fit.strangers)
+    return min(possible, key=lambda fit: fit.misses, default=_Fit())
+
+
+def _under(stored: _Stored, name: str) -> _Stored:
+    inner = stored.get(name)
+    return inner if isinstance(inner, dict) else {}
+
+
+def _matrices(stored: _Stored | int) -> int:
+    return sum(map(_matrices, stored.values())) if isinstance(stored, dict) else int(stored > 1)
+
+
+def _lookup(config: Any, dotted: str) -> Any:
+    for key in dotted.split("."):
+        config = config.get(key) if isinstance(config, Mapping) else None
+    return config
