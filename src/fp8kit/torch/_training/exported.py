@@ -3,8 +3,11 @@
 Results are C-ordered on every device, and one that is not needed is empty.
 """
 
+import math
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from fp8kit._backends.libraries.torch import words_of
 from fp8kit.torch._training import passes
@@ -61,6 +64,11 @@ def _(
         *(saved(weight, WEIGHT) if save_weight else empty_pair(x)),
         x.new_empty(0) if peaks is None else x.new_empty(2, dtype=torch.float32),
     )
+
+
+@linear.register_flops
+def _(x: Size, weight: Size, *others: Any, out_shape: object) -> int:
+    return 2 * math.prod(x) * weight[0]
 
 
 @Op

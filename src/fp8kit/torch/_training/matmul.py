@@ -1,11 +1,12 @@
 """`matmul`: the differentiable FP8 product of two tensors, batched or grouped."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, get_args
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from fp8kit._spec.recipe import Preset, RecipeLike, recipe_of
 from fp8kit.torch._training import passes
@@ -97,6 +98,11 @@ def _(x: Tensor, weights: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape[0], weights.shape[1], dtype=others[-1])
 
 
+@grouped_product.register_flops
+def _(x: Size, *others: Any, out_shape: Size) -> int:
+    return 2 * x[1] * math.prod(out_shape)
+
+
 @Op
 def grouped_gradients(
     gradient: Tensor,
@@ -131,6 +137,12 @@ def _(gradient: Tensor, x: Tensor, weights: Tensor, *others: Any) -> tuple[Tenso
     return x.new_empty(x.shape if of_x else 0), weights.new_empty(
         weights.shape if of_weights else 0
     )
+
+
+@grouped_gradients.register_flops
+def _(gradient: Size, x: Size, *others: Any, out_shape: object) -> int:
+    products: int = sum(others[-2:])  # one for each gradient that is wanted
+    return products * 2 * x[1] * math.prod(gradient)
 
 
 class _Grouped(torch.autograd.Function):

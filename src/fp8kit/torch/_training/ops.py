@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
+from torch.utils.flop_counter import register_flop_formula
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, torch_internals
@@ -50,6 +51,11 @@ class Op:
     def __init__(self, compute: Callable[..., Any]) -> None:
         self._run = run = on_torch_threads(compute)
         self.op = torch.library.custom_op(f"fp8kit::{compute.__name__}", run, mutates_args=())
+        self._name = compute.__name__
+
+    def register_flops(self, formula: Callable[..., int]) -> None:
+        """Tell `FlopCounterMode` the op's cost. The formula gets shapes in place of tensors."""
+        register_flop_formula(getattr(torch.ops.fp8kit, self._name))(formula)
 
     def __call__(self, x: Tensor, *others: Any) -> Any:
         if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
@@ -145,6 +151,13 @@ def multiply_operands(
 @multiply_operands.op.register_fake
 def _(a: Tensor, *others: Any) -> Tensor:
     return a.new_empty(others[-2], dtype=others[-1])
+
+
+@multiply_operands.register_flops
+def _(a: Size, *others: Any, out_shape: Size) -> int:
+    which = others[-3]
+    depth = a[0] if which == OF_WEIGHT else a[1]
+    return 2 * depth * math.prod(out_shape)
 
 
 def _factor(
