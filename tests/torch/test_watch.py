@@ -35,3 +35,22 @@ def test_it_changes_nothing_and_leaves_nothing():
     step(model, batch(2))
     assert stats.flat() == before
     assert len(before) == 2 * 3 * 4
+
+
+def test_a_model_that_is_already_compiled_is_watched_too():
+    calls = []
+
+    def counting(graph, _):
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
+    with watch(eager := mlp("current")) as wanted:
+        step(eager, batch(0))
+    torch.compiler.reset()
+    compiled = torch.compile(model := mlp("current"), backend=counting, fullgraph=True)
+    step(model, batch(0), compiled)
+    with watch(model) as stats:
+        step(model, batch(0), compiled)
+    assert len(stats.layers) == 2
+    assert stats.flat() == wanted.flat()
+    step(model, batch(0), compiled)
+    assert calls == [calls[0]] * 2  # the same compiled graph, before and after

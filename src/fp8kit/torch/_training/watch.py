@@ -147,8 +147,8 @@ class Watch:
 def watch(model: nn.Module) -> Iterator[Watch]:
     """Record how each FP8 layer's input, weight and gradient are quantized, within the block.
 
-    Results are unchanged, and once the block ends nothing is left behind. Watch an eager step: a
-    model that is already compiled may skip the hooks.
+    Results are those of eager mode, in which code from `torch.compile` also runs within the block.
+    Once the block ends, nothing is left behind.
 
     >>> layer = Linear(2, 1, bias=False)
     >>> with watch(nn.Sequential(layer)) as stats:
@@ -160,6 +160,8 @@ def watch(model: nn.Module) -> Iterator[Watch]:
     if not any(isinstance(each, Linear) or experts.recipe_in(each) for each in modules.values()):
         raise ValueError("the model has no FP8 layer to watch: convert it first")
     with contextlib.ExitStack() as undo:
+        # Code that is already compiled would not notice the new hooks, and record nothing.
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in modules.items():
             if isinstance(module, Linear):
                 # First in line, since FSDP2's own hook frees the weight.
