@@ -261,6 +261,42 @@ def test_what_cannot_work_is_refused(llama, tmp_path):
             write_to()
 
 
+VIEWS = [
+    lambda weight: weight.chunk(2)[1],
+    lambda weight: weight.split([3, 5, len(weight) - 8])[1],
+    lambda weight: list(weight)[2],
+    lambda weight: weight[None].squeeze(),
+    lambda weight: weight.expand(1, -1, -1),
+    lambda weight: weight[1:].diagonal(),
+    lambda weight: weight[1:].as_strided((2, 2), (1, 3)),
+    lambda weight: weight.unfold(1, 4, 2),
+    lambda weight: weight.reshape(-1).narrow(0, 5, 9),
+    lambda weight: weight.mT,
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_write_through_a_view_is_lost(llama, mode):
+    layer = load(llama).get_submodule(UP)
+    with mode():
+        plain = layer.weight.clone()
+        for view in VIEWS:
+            assert torch.equal(view(layer.weight), view(plain))
+            with pytest.raises(TypeError, match="cannot be changed"):
+                view(layer.weight).zero_()
+        for copy_of in (lambda x: x.to(torch.float64), lambda x: x.T.reshape(-1)):
+            assert torch.equal(copy_of(layer.weight).add_(1), copy_of(plain) + 1)
+
+
+def test_a_weight_cannot_be_unfrozen(llama):
+    weight = load(llama).get_submodule(UP).weight
+    weight.requires_grad = False
+    with pytest.raises(TypeError, match="cannot be trained"):
+        weight.requires_grad = True
+    with pytest.raises(TypeError, match="cannot be trained"):
+        weight.requires_grad_()
+
+
 EXPERT = "model.layers.0.mlp.experts.1.up_proj"
 
 

@@ -1,5 +1,6 @@
 """What a model finds when it reads an FP8 layer's `weight`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,11 +11,13 @@ from torch import Tensor
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._backends.libraries.torch_internals import pytree
 
-# Views are lazy too, so that a write through one raises instead of changing a temporary copy.
-_VIEWS = ("alias", "detach", "numpy_T", "permute", "select", "slice", "t", "transpose", "view")
 _FROZEN = (
     "the weight of a layer from fp8kit.torch.load cannot be changed. To merge an adapter, run "
     "`fp8kit dequantize` on the checkpoint, load that with transformers, and merge into it"
+)
+_UNTRAINABLE = (
+    "the weight of a layer from fp8kit.torch.load cannot be trained. Add an adapter, or run "
+    "`fp8kit dequantize` on the checkpoint and load that with transformers"
 )
 
 
@@ -51,6 +54,20 @@ class LazyWeight(Tensor):
     def data(self, _: Tensor) -> None:
         raise TypeError(_FROZEN)
 
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.requires_grad_(mode)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Refuse to be trained, since no gradient would ever reach the weight."""
+        if requires_grad:
+            raise TypeError(_UNTRAINABLE)
+        return self
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({self._compute()})"
 
@@ -59,9 +76,8 @@ class LazyWeight(Tensor):
         cls, op: Any, types: object, arguments: Any = (), options: Any = None
     ) -> Any:
         (first, *rest), options = arguments, options or {}
-        if op.overloadpacket.__name__ in _VIEWS:
-            meta = op(first._meta, *rest, **options)
-            return cls(meta, first.device, lambda: op(first._compute(), *rest, **options))
+        if op.is_view and isinstance(first, cls):
+            return first._lazy_view(op, rest, options)
         factor = None if options else _factor(op.overloadpacket.__name__, rest)
         if factor and isinstance(first, cls) and first._rescale:
             first._rescale(factor)
@@ -71,6 +87,24 @@ class LazyWeight(Tensor):
             raise TypeError(_FROZEN)
         arguments, options = pytree.tree_map_only(cls, lambda x: x._compute(), (arguments, options))
         return op(*arguments, **options)
+
+    def _lazy_view(self, op: Any, arguments: list[Any], options: dict[str, Any]) -> Any:
+        """Views are lazy too, so that a write through one raises instead of changing a copy."""
+        # In inference mode, ops such as `to` and `reshape` arrive whole, and may copy after all.
+        if (result := op.decompose(self, *arguments, **options)) is not NotImplemented:
+            return result
+
+        def compute() -> Any:
+            return op(self._compute(), *arguments, **options)
+
+        meta = op(self._meta, *arguments, **options)
+        if isinstance(meta, Tensor):
+            return LazyWeight(meta, self.device, compute)
+        # The pieces from `split` or `unbind` share one wide copy, which only they can reach.
+        return [
+            LazyWeight(each, self.device, functools.partial(torch.detach, piece))
+            for each, piece in zip(meta, compute(), strict=True)
+        ]
 
 
 def _factor(op: str, operands: list[Any]) -> float | None:
