@@ -196,6 +196,13 @@ def test_values_cannot_raise_on_a_device(device):
     assert to_words(q.data)[:, 1].tolist() == [0, 0, 0, 0x30]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.float8_e5m2], ids=str)
+def test_round_keeps_nan_in_a_format_without_one(device, dtype):
+    x = torch.tensor([torch.nan, -torch.nan, torch.inf, -1.25]).to(device, dtype)
+    expected = np.array([np.nan, np.nan, 6, -1], str(dtype).removeprefix("torch."))
+    assert to_words(fp8.round(x, "e2m1fn")).tobytes() == expected.tobytes()
+
+
 def test_layouts_out_and_gradients(device):
     x = np.random.default_rng(0).standard_normal((70, 130)).astype(np.float32)
     tensor = to_torch(x, device)

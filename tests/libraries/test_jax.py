@@ -39,6 +39,13 @@ def test_scaling(scheme):
     assert_same_bytes(fp8.dequantize(q.T), fp8.dequantize(expected).T)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float8_e5m2])
+def test_traced_round_keeps_nan_in_a_format_without_one(dtype):
+    x = np.array([np.nan, -np.nan, np.inf, -1.25], dtype)
+    rounded = jax.jit(lambda x: fp8.round(x, "e2m1fn"))(x)
+    assert_same_bytes(rounded, np.array([np.nan, np.nan, 6, -1], dtype))
+
+
 def test_neither_input_nor_result_is_copied():
     x, _, library = adopt(jnp.asarray(X))
     assert library.host(x).ctypes.data == x.unsafe_buffer_pointer()

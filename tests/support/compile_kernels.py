@@ -47,6 +47,7 @@ CALLS = {
     "e5m2": lambda: fp8.cast(X, "e5m2"),
     "stochastic": lambda: fp8.cast(X, "e4m3fn", rounding="stochastic", seed=1),
     "round": lambda: fp8.round(X.double(), "binary8p3ue", rounding="toward_positive"),
+    "round without NaN": lambda: fp8.round(X, "e2m1fn"),
     "integers": lambda: fp8.encode(X.long(), "e8m0fnu", rounding="stochastic", offset=3),
     "widen": lambda: fp8.cast(X.to(torch.float8_e4m3fn), "bfloat16"),
     "given": lambda: fp8.quantize(X, fp8.Scheme(scale_format="float16"), scale=torch.ones(())),

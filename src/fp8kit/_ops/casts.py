@@ -159,12 +159,15 @@ def round(
 
 
 def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Array | None) -> Array:
-    """`round` for an array of the format `own`: encode, then convert back, which is exact."""
+    """`round` for an array of the format `own`: round, then convert back, which is exact."""
     backend = backend_for(x)
     if own.nan is None:  # `own` has neither NaN nor Inf to mark an overflow
         rule = make_cast(rule.format, rule.rounding, "saturate", own)
-    codes = Operand(backend.encode(x, rule, random, "uint8", None), rule.format, x.library)
-    return backend.encode(codes, make_cast(own, "nearest_even", "nonfinite"), Random(), own, out)
+    if rule.format.nan is None:  # on a device, where NaN cannot raise, a code would lose it
+        rounded = Operand(backend.round(x, rule, random, "float32", None), "float32", x.library)
+    else:
+        rounded = Operand(backend.encode(x, rule, random, "uint8", None), rule.format, x.library)
+    return backend.encode(rounded, make_cast(own, "nearest_even", "nonfinite"), Random(), own, out)
 
 
 def decode(

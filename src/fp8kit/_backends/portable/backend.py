@@ -31,7 +31,10 @@ class Portable:
     def round(
         self, x: Operand, cast: Cast, random: Random, result: str, out: Array | None
     ) -> Array:
-        value = numbers.unpack(_encoded(_read(x), cast, random, x), Layout.of(cast.format))
+        given = _read(x)
+        value = numbers.unpack(_encoded(given, cast, random, x), Layout.of(cast.format))
+        if cast.format.nan is None:  # NaN has no code and cannot raise, but the result can hold it
+            value = value._replace(nan=given.nan)
         return _stored(_packed(value, result), result, x, out)
 
     def decode(self, codes: Operand, format: Format, result: str, out: Array | None) -> Array:

@@ -43,6 +43,7 @@ class Stored:
     # Of a wide float: the float32 bits of the largest finite value that both types hold.
     limit: int = 0
     powers_of_two: bool = False  # of a scale's type: see `ScaleType`
+    has_nan: bool = True
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,6 +68,7 @@ def stored(element: Element) -> Stored:
         2.0**first,
         2.0 ** (127 - element.bias - first),
         powers_of_two=element.name in STORED_AS and STORED_AS[element.name].powers_of_two,
+        has_nan=element.nan is not None,
     )
 
 

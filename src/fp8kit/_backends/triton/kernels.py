@@ -6,8 +6,10 @@ import triton.language as tl
 from fp8kit._backends.triton.numbers import (
     INFINITY,
     MAX,
+    QUIET_NAN,
     bits_of,
     decode,
+    float_of,
     largest,
     magnitude_of,
     read,
@@ -112,8 +114,10 @@ def narrow(
 
     if TARGET is not None:
         # Not the hardware's conversion: with Triton 3.6, taking its bytes apart gave wrong values.
-        value = decode(encode_any(value, bits, CAST).to(tl.int32), CODE)
-        tl.store(target + at, write(value, TARGET, CODE.fits_bfloat16), inside)
+        rounded = decode(encode_any(value, bits, CAST).to(tl.int32), CODE)
+        if not CODE.has_nan:  # NaN has no code and cannot raise, but the target can hold it
+            rounded = float_of(tl.where(value != value, QUIET_NAN, bits_of(rounded)))
+        tl.store(target + at, write(rounded, TARGET, CODE.fits_bfloat16), inside)
     elif value.dtype == tl.float64:
         tl.store(target + at, encode_any(value, bits, CAST), inside)
     elif (SCALE is not None and not GIVEN) or largest(value, None) <= CAST.largest_inside:
