@@ -220,7 +220,9 @@ def test_the_command_line(llama, tmp_path):
         for other, b in found["schemes"].items():
             near = abs(a["kl"] - b["kl"]) <= a["kl_error"] + b["kl_error"]
             assert (other in a["ties"]) == (near and other != name)
-    assert "down_proj" in (tmp_path / "report.html").read_text()
+    report = (tmp_path / "report.html").read_text()
+    assert "down_proj" in report
+    assert str(llama.parent) not in report
 
     printed = run(llama, "--tokens", 200).stdout.splitlines()
     assert "sampled from a fixed seed" in printed[0]

@@ -1,6 +1,7 @@
 import base64
 import math
 import re
+import shlex
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder, fromstring
@@ -233,3 +234,21 @@ def test_the_page_is_repeatable_and_leaves_matplotlib_alone():
     evaluation = made_up(layers={UP: layer(0.6, 0.4)})
     assert page(evaluation) == page(evaluation)
     assert dict.items(matplotlib.rcParams) == dict.items(before)
+
+
+@pytest.mark.parametrize("model", ["{home}/private runs/llama", "private runs/llama/", "~/llama"])
+def test_the_page_names_no_folder(model, tmp_path, monkeypatch):
+    for folder in ("private runs/llama", "llama"):
+        (tmp_path / folder).mkdir(parents=True)
+    (book := tmp_path / "private runs/book.txt").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = model.format(home=tmp_path)
+    command = f"fp8kit quantize {shlex.quote(model)} llama-fp8"
+    actual = made_up(model=model, text=str(book), command=command)
+    expected = made_up(model="llama", text="book.txt", command="fp8kit quantize llama llama-fp8")
+    assert page(actual) == page(expected)
+
+
+def test_a_name_on_the_hub_stays_whole():
+    assert text(parsed(model="owner/model").find(".//h1")).endswith(" owner/model")

@@ -23,6 +23,11 @@ def quoted(word: str) -> str:
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
+def path_argument(path: str) -> str:
+    """A path as a command takes it, so that it cannot be read as an option."""
+    return quoted(f"./{path}" if path.startswith("-") else path)
+
+
 def as_flags(options: Mapping[str, object]) -> str:
     """Options as a shell spells them."""
     return " ".join(

@@ -1,10 +1,15 @@
 """An evaluation as one HTML page, which runs no script and fetches nothing."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 from fp8kit._spec.format import Format
+from fp8kit._spec.messages import path_argument
+from fp8kit.checkpoint._files import expanded
 from fp8kit.torch._evaluation.report_histogram import histogram
 from fp8kit.torch._evaluation.report_map import layer_map
 from fp8kit.torch._evaluation.report_markup import STYLE, cells, code, escape, number, percent
@@ -18,6 +23,7 @@ _Sides = Mapping[str, Mapping[str, TensorCost]]  # "weights" and "activations", 
 
 def page(evaluation: Evaluation) -> str:
     """The whole document, to be written as UTF-8."""
+    evaluation = _without_folders(evaluation)
     sections = [_summary(evaluation), _schemes(evaluation)]
     if layers := evaluation.layers:
         sides = {"weights": {name: layer.weights for name, layer in layers.items()}}
@@ -44,6 +50,21 @@ def page(evaluation: Evaluation) -> str:
 </body>
 </html>
 """
+
+
+def _without_folders(evaluation: Evaluation) -> Evaluation:
+    """People share the page, so it names the model and the text without saying where they are."""
+    model, text, command = _last_part(evaluation.model), evaluation.text, evaluation.command
+    if command:
+        given, short = (f"quantize {path_argument(each)} " for each in (evaluation.model, model))
+        command = command.replace(given, short, 1)
+    return replace(evaluation, model=model, text=text and _last_part(text), command=command)
+
+
+def _last_part(name: str) -> str:
+    """A path's last part. A name on the Hub is no path, and stays whole."""
+    path = expanded(name)
+    return Path(os.path.abspath(path)).name if os.path.lexists(path) else name  # noqa: PTH100
 
 
 def _kept(evaluation: Evaluation) -> set[str]:

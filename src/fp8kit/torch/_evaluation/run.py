@@ -10,7 +10,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fp8kit._spec.format import Format
-from fp8kit._spec.messages import and_more, as_flags, quoted
+from fp8kit._spec.messages import and_more, as_flags, path_argument
 from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._files import Location, PathLike, Source, expanded, load
 from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
@@ -177,6 +177,6 @@ def _meaning(name: str, cost: SchemeCost, floor: SchemeCost) -> str:
 def _command(location: Location, choice: Choice, skip: Sequence[str]) -> str:
     model = os.fspath(location.path)
     name = Path(os.path.abspath(expanded(model))).name.removesuffix(".safetensors")  # noqa: PTH100
-    paths = (f"./{p}" if p.startswith("-") else p for p in (model, f"{name or 'model'}-fp8"))
+    paths = model, f"{name or 'model'}-fp8"
     flags = [as_flags(location.options | choice.options), *(as_flags({"skip": s}) for s in skip)]
-    return " ".join(["fp8kit quantize", *map(quoted, paths), *flags])
+    return " ".join(["fp8kit quantize", *map(path_argument, paths), *flags])
