@@ -109,7 +109,7 @@ def test_nonfinite_weights_end_the_run_and_can_be_skipped(tmp_path, scheme, valu
     source, out = write_model(tmp_path / "source", tensors, shards=3), tmp_path / "out"
     with pytest.raises(checkpoint.CheckpointError, match=r"1\.mlp\.down_proj\.weight holds NaN"):
         checkpoint.quantize(source, out, scheme=scheme)
-    assert list(out.iterdir()) == []
+    assert not out.exists()
     summary = checkpoint.quantize(source, out, scheme=scheme, skip="model.layers.1.mlp.down_proj")
     assert len(summary.changed) == 13
 

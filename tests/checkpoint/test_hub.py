@@ -16,6 +16,14 @@ from support.checkpoints import command, files_in, write_llama
 
 CARD = b"---\nlicense: mit\nbase_model:\n# the first\n\n- org/older\n---\n# Model\n"
 UNUSED = {"pytorch_model.bin": b"1", "onnx/model.onnx": b"2", "codec/model.safetensors": b"3"}
+WITH_CODE = {
+    "tokenizer_config.json": b'{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
+    "words.py": b"from .split import split",
+    "split.py": b"",
+    "README.md": b"![](assets/a.png)",
+    "assets/a.png": b"5",
+    "eval/scores.json": b"6",
+}
 
 
 def matrix(name):
@@ -35,6 +43,7 @@ def served(tmp_path):
     extras = {"README.md": CARD, "tokenizer.json": b"{}", **UNUSED}
     repositories = {
         "org/llama": {"main": main | extras, "small": {f"a b/{n}": c for n, c in small.items()}},
+        "org/code": {"main": small | WITH_CODE | {"train.py": b""}},
         "org/pipeline": {"main": pipeline},
         "org/mistral": {
             "main": {
@@ -61,7 +70,7 @@ def test_a_sharded_model_and_then_its_cache(served, tmp_path):
     done = served("quantize", "org/llama", "out")
     assert done.returncode == 0, done.stderr
     assert "No files matched" not in done.stderr
-    assert "Warning: codec/: it is not in the result" in done.stdout
+    assert "Not copied: codec/. " in done.stdout
     assert not UNUSED.keys() & served.fetched
     card = huggingface_hub.ModelCard.load(tmp_path / "out" / "README.md").data
     assert (card.base_model, card.base_model_relation, card.license) == (
@@ -71,12 +80,25 @@ def test_a_sharded_model_and_then_its_cache(served, tmp_path):
     )
 
     # As after transformers has loaded the model alone.
-    for name in ("README.md", "tokenizer.json"):
-        next((tmp_path / "cache").rglob(name)).unlink()
+    next((tmp_path / "cache").rglob("README.md")).unlink()
     done = served("quantize", "org/llama", "offline", HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr
     assert "only the files in its cache are in the result" in done.stdout
     assert files_in(tmp_path / "offline").items() < files_in(tmp_path / "out").items()
+
+    (tokenizer := next((tmp_path / "cache").rglob("tokenizer.json"))).unlink()
+    done = served("quantize", "org/llama", "bare", HF_HUB_OFFLINE="1")
+    assert "its cache has no tokenizer of org/llama" in done.stderr
+    assert f"name {tokenizer.parent} as the source" in done.stderr
+    assert not (tmp_path / "bare").exists()
+    by_path = checkpoint.quantize(tokenizer.parent, tmp_path / "bare").out
+    assert files_in(by_path).keys() == files_in(tmp_path / "offline").keys() - {"tokenizer.json"}
+
+
+def test_what_fetched_files_refer_to_is_fetched_too(served, tmp_path):
+    assert served("quantize", "org/code", "out", "--copy", "eval/*.json").returncode == 0
+    assert files_in(tmp_path / "out").keys() == {"config.json", "model.safetensors", *WITH_CODE}
+    assert "train.py" not in served.fetched
 
 
 def test_a_revision_and_a_subfolder(served, tmp_path):

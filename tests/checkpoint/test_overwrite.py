@@ -13,10 +13,12 @@ from fp8kit import checkpoint
 
 from support.checkpoints import command, files_in, llama_tensors, write_llama, write_model
 
+OTHER_INDEX = "diffusion_pytorch_model.safetensors.index.json"
 OLD = [
     *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "generation_config.json"),
     *("chat_template.jinja", "additional_chat_templates/tools.jinja", "adapter_config.json"),
-    *("part-a.safetensors", "diffusion_pytorch_model.safetensors.index.json", "pytorch_model.bin"),
+    *("part-a.safetensors", "2_Dense/model.safetensors", "modules.json", "recipe.yaml"),
+    *(OTHER_INDEX, "pytorch_model.bin"),
     *("tokenizer.model.v3", "tokenizer.4.0.0.json", "bpe.codes", "target_vocab.json"),
     *("tf_model.h5", "custom_generate/generate.py"),
 ]
@@ -37,6 +39,8 @@ def old(tmp_path):
     for name in [*OLD, "notes.txt"]:
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_text("old")
+    (out / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}, {"path": "../source"}]')
+    (out / OTHER_INDEX).write_text('{"weight_map": {"a": "part-a.safetensors"}}')
     return out
 
 
@@ -64,19 +68,51 @@ def test_a_run_that_fails_removes_nothing(old, tmp_path):
     assert files_in(old) == before
 
 
-def test_the_old_model_goes_first_only_if_that_makes_room(
-    source, old, wanted, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_a_disk_that_cannot_hold_both_models_is_refused(source, old, monkeypatch, dry_run):
     before, usage = files_in(old), shutil.disk_usage(old)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10_000))
-    for dry_run in (True, False):
-        with pytest.raises(OSError, match="No space left") as raised:
-            checkpoint.quantize(
-                write_llama(tmp_path / "large"), old, overwrite=True, dry_run=dry_run
-            )
-        assert (raised.value.errno, files_in(old)) == (errno.ENOSPC, before)
-    checkpoint.quantize(source, old, overwrite=True)
+    with pytest.raises(OSError, match=r"No space left.*The old model stays") as raised:
+        checkpoint.quantize(source, old, overwrite=True, dry_run=dry_run)
+    assert (raised.value.errno, files_in(old)) == (errno.ENOSPC, before)
+
+
+def test_a_small_file_that_cannot_be_written_removes_nothing(source, old, wanted, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (source / "a.txt").write_text("asked for")
+    (source / "b.txt").write_text("asked for")
+    before, copies = files_in(old), [full, shutil.copyfileobj]
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfileobj", lambda *files: copies.pop()(*files))
+        with pytest.raises(OSError, match="No space left"):
+            checkpoint.quantize(source, old, overwrite=True, copy="*.txt")
+    assert before.items() <= files_in(old).items()
+    assert checkpoint.quantize(source, old, overwrite=True).resumed == 2
     assert files_in(old) == wanted
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_files_that_only_look_like_a_models_stay(source, old, tmp_path, has_model):
+    out = old if has_model else tmp_path / "mine"
+    mine = ["model-best.pth", "model.epoch3.bin", "word2vec.model", "page.html.jinja"]
+    mine += ["data.index.json", "lora.safetensors", "train_config.json", "2_Dense/notes.txt"]
+    mine += [] if has_model else ["recipe.yaml", "params.json", "tokenizer.json"]
+    for name in mine:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text("mine")
+    checkpoint.quantize(source, out, overwrite=True)
+    assert files_in(out).items() >= dict.fromkeys(mine, b"mine").items()
+
+
+@pytest.mark.parametrize("name", ["lora.safetensors", "adapter_config.json"])
+def test_a_file_that_loaders_would_read_with_the_result_is_refused(tmp_path, name):
+    (out := tmp_path / "mine").mkdir()
+    (out / name).write_text("mine")
+    with pytest.raises(checkpoint.CheckpointError, match=f"holds {name}, which loaders would read"):
+        checkpoint.quantize(write_llama(tmp_path / "whole", layers=1), out, overwrite=True)
+    assert files_in(out) == {name: b"mine"}
 
 
 def test_interrupted_at_every_moment(source, old, wanted, tmp_path):
@@ -108,6 +144,8 @@ def test_interrupted_at_every_moment(source, old, wanted, tmp_path):
         state = [files.items() >= shards.items() for files in (before, wanted)]
         assert any(state) or "config.json" not in found
         outcomes.add(tuple(state))
+        if not before.items() <= found.items():  # then all of the new model is on disk
+            assert set(wanted.values()) <= set(found.values())
         checkpoint.quantize(source, out, overwrite=True)
         assert files_in(out) == wanted
     assert len(outcomes) == 3

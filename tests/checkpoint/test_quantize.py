@@ -146,7 +146,9 @@ def test_a_hub_cache_saved_on_windows_under_an_odd_path(tmp_path):
     assert written["additional_chat_templates/tools.jinja"] == b"{{ tools }}"
     assert "pytorch_model.bin" not in written
     assert not any(path.is_symlink() for path in out.iterdir())
+    del config["_name_or_path"]
     assert config.items() < config_of(out).items()
+    assert "_name_or_path" not in config_of(out)
     assert checkpoint.check(out).findings == ()
 
 

@@ -167,9 +167,10 @@ def test_the_source_is_never_the_destination(source, tmp_path):
     for path in source.iterdir():
         (tmp_path / "links" / path.name).symlink_to(path)
     pairs = [(source, source), (source, tmp_path / "alias"), (source, source / FIRST)]
+    links = {tmp_path / "links": "tokenizer.json"}
     for model, out in [*pairs, (source / FIRST, source), (tmp_path / "links", source)]:
         with pytest.raises(checkpoint.CheckpointError, match="would change the source"):
-            checkpoint.quantize(model, out, overwrite=True)
+            checkpoint.quantize(model, out, overwrite=True, copy=links.get(model, ()))
 
 
 def test_two_runs_cannot_share_a_destination(source, tmp_path):
@@ -211,4 +212,4 @@ def test_a_file_that_the_source_links_to_is_never_replaced(source, tmp_path, nam
     (source / name).rename(out / name)
     (source / name).symlink_to(out / name)
     with pytest.raises(checkpoint.CheckpointError, match="would change the source"):
-        checkpoint.quantize(source, out, overwrite=True)
+        checkpoint.quantize(source, out, overwrite=True, copy="tokenizer.json")

@@ -44,12 +44,13 @@ def warned(summary, code):
 
 def test_each_file_is_carried_or_named_or_a_copy_of_the_weights(source, tmp_path):
     carried = ["tokenizer.json", "LICENSE", "2_Dense/model.safetensors", "2_Dense/config.json"]
-    carried += ["3_Head/pytorch_model.bin", "code/ops/kernel.py", "1_Pooling/config.json"]
+    carried += ["3_Head/pytorch_model.bin", "1_Pooling/config.json"]
     named = ["weights.tar.gz", "config.json.bak", "model.safetensors.1", "sparse_linear.pt"]
     named += ["model_mtp.safetensors", "adapter_model.safetensors"]
     named += ["model-mtp-00001-of-00001.safetensors", "model-vision-tower.safetensors"]
     named += ["model-00003.safetensors", "model-head.bin", "speech_tokenizer_v1.onnx"]
-    copies = ["pytorch_model.bin", "onnx/model.onnx", "2_Dense/pytorch_model.bin", "assets/a.png"]
+    add(source, "code/ops/kernel.py", "assets/a.png")
+    copies = ["pytorch_model.bin", "onnx/model.onnx", "2_Dense/pytorch_model.bin"]
     copies += ["consolidated.safetensors", "quantization_config.json", "training_args.bin"]
     copies += ["model.fp32-00001-of-00002.safetensors", "consolidated.00.pth", "model_q4.onnx"]
     add(source, *carried, *named, *copies, "codec/model.safetensors", "codec/config.json")
@@ -63,9 +64,11 @@ def test_each_file_is_carried_or_named_or_a_copy_of_the_weights(source, tmp_path
         "modules.json",
         *carried,
     }
-    assert warned(summary, "left-out") == {*named, "codec/", "notes.txt"}
+    assert warned(summary, "left-out") == {*named, "codec/", "notes.txt", "code/", "assets/"}
     printed = command("quantize", source, tmp_path / "again", "--dry-run").stdout
-    assert all(f"Warning: {name}: " in printed for name in named)
+    (line,) = (line for line in printed.splitlines() if line.startswith("Not copied: "))
+    assert line.endswith(" and 3 more. Pass --copy with a glob for more.")
+    assert sum(name in line for name in warned(summary, "left-out")) == 12
 
 
 def test_a_broken_link_that_loaders_need_is_an_error(source, tmp_path):

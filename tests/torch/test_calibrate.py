@@ -1,6 +1,8 @@
 """Tiny models, judged by what transformers computes from the checkpoints that are written."""
 
 import functools
+import json
+import shutil
 import threading
 
 import numpy as np
@@ -214,6 +216,81 @@ def test_the_work_outlives_a_refusal_to_write(llama, text, tmp_path, monkeypatch
     with pytest.raises(CheckpointError, match="already holds other files"):
         calibrate(llama, tmp_path, text=text, progress=lambda *_: note.write_text("mine"))
     note.unlink()
+    monkeypatch.setattr(rounding, "_with_feedback", lambda *_: pytest.fail("it began again"))
+    calibrate(llama, tmp_path, text=text)
+
+
+def stop_at(stage, error):
+    def progress(now, done, total):
+        if now == stage and done:
+            raise error
+
+    return progress
+
+
+def test_a_store_serves_only_its_own_run_and_enters_no_result(llama, text, tmp_path):
+    source, out = shutil.copytree(llama, tmp_path / "source"), tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(source, out, text=text, progress=stop_at("Calibrating", KeyboardInterrupt))
+    work = files_in(out)
+    words = json.loads((source / "tokenizer.json").read_text())
+    words["model"]["vocab"] = {word: 255 - n for word, n in words["model"]["vocab"].items()}
+    (source / "tokenizer.json").write_text(json.dumps(words))
+    for run in (functools.partial(calibrate, text=text), fp8.checkpoint.quantize):
+        with pytest.raises(CheckpointError, match="holds an unfinished calibration"):
+            run(source, out)
+        assert files_in(out) == work
+    fp8.checkpoint.quantize(source, out, overwrite=True)
+    assert not list(out.glob(".*"))
+
+
+def test_a_calibration_keeps_other_runs_out(llama, text, tmp_path):
+    runs = [functools.partial(calibrate, text=text, static=True), fp8.checkpoint.quantize]
+
+    def intrude(stage, done, total):
+        if done and runs:
+            with pytest.raises(CheckpointError, match="another run is writing"):
+                runs.pop()(llama, tmp_path, overwrite=True)
+
+    calibrate(llama, tmp_path, text=text, progress=intrude)
+    assert not runs
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_the_space_check_counts_the_store(llama, text, tmp_path, monkeypatch):
+    plain = fp8.checkpoint.quantize(llama, tmp_path / "plain", scheme="nvfp4").out
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(
+            llama,
+            tmp_path / "cut",
+            text=text,
+            scheme="nvfp4",
+            progress=stop_at("Measuring", KeyboardInterrupt),
+        )
+    both = sum(len(x) for out in (plain, tmp_path / "cut") for x in files_in(out).values())
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=both - 1))
+    with pytest.raises(OSError, match="for the calibrated layers"):
+        calibrate(llama, tmp_path / "out", text=text, scheme="nvfp4")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("fail", "raised"),
+    [
+        (lambda: torch.empty(2**60, dtype=torch.uint8), MemoryError),
+        (lambda: 1 / 0, CheckpointError),
+    ],
+)
+def test_the_work_outlives_an_error_in_the_model(llama, text, tmp_path, monkeypatch, fail, raised):
+    with monkeypatch.context() as patch:
+
+        def sabotage(stage, done, total):
+            if stage == "Measuring":
+                patch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda *_: fail())
+
+        with pytest.raises(raised):
+            calibrate(llama, tmp_path, text=text, progress=sabotage)
     monkeypatch.setattr(rounding, "_with_feedback", lambda *_: pytest.fail("it began again"))
     calibrate(llama, tmp_path, text=text)
 

@@ -13,6 +13,7 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.torch import Recipe, convert, export, load
 
 from support import models
+from support.checkpoints import files_in
 from support.training import PRESETS
 
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -106,3 +107,17 @@ def test_a_plain_module_whose_experts_are_layers(tmp_path):
     for leaf, layer in expert.items():
         stored = fp8.dequantize(fp8.checkpoint.open(file)[f"mlp.experts.0.{leaf}.weight"])
         assert (stored == layer(torch.eye(128)).T.detach().numpy()).all()
+
+
+def test_overwrite_keeps_the_tokenizer_and_the_config_has_no_path(tmp_path):
+    model = trained("rowwise")
+    export(model, tmp_path)
+    kept = dict.fromkeys(["tokenizer.json", "chat_template.jinja", "processor_config.json"], b"{}")
+    for name in [*kept, "pytorch_model.bin"]:
+        (tmp_path / name).write_text("{}")
+    model.config.teacher = {"_name_or_path": "/home/ada/teacher"}
+    export(model, tmp_path, overwrite=True)
+    found = files_in(tmp_path)
+    assert found.items() > kept.items()
+    assert "pytorch_model.bin" not in found
+    assert b"/home/ada" not in found["config.json"]

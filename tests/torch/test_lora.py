@@ -12,6 +12,7 @@ import fp8kit as fp8
 from fp8kit.torch import load
 
 from support import models
+from support.checkpoints import files_in
 from support.language_models import save
 
 SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
@@ -44,6 +45,37 @@ def test_gradients_equal_the_dequantized_models(tmp_path, scheme):
     torch.testing.assert_close(gradients(ours, compiled), wanted, rtol=1e-3, atol=1e-5)
     ours.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(load(tmp_path / "narrow"), tmp_path / "adapter")
+    assert torch.equal(models.logits(again), models.logits(ours))
+
+
+def test_a_saved_adapter_shows_no_path_of_the_machine(tmp_path, monkeypatch):
+    adapted(bases(tmp_path, "channel")[0]).save_pretrained(tmp_path / "adapter")
+    assert not any(tmp_path.name.encode() in x for x in files_in(tmp_path / "adapter").values())
+    monkeypatch.chdir(tmp_path)
+    assert load("narrow").name_or_path == "narrow"
+    assert load(f"../{tmp_path.name}/narrow").name_or_path == ""
+
+
+def test_an_adapter_beside_a_model_is_refused(tmp_path):
+    ours = adapted(bases(tmp_path, "channel")[0])
+    source, narrow, out = (tmp_path / name for name in ("source", "narrow", "out"))
+    ours.save_pretrained(source)
+    ours.save_pretrained(narrow)
+    for run in (
+        lambda: fp8.checkpoint.quantize(source, out, force=True),
+        lambda: fp8.checkpoint.convert(narrow, out, dialect="compressed-tensors"),
+        lambda: fp8.checkpoint.dequantize(narrow, out),
+        lambda: fp8.torch.calibrate(source, out),
+        lambda: fp8.torch.evaluate(source),
+        lambda: load(narrow),
+    ):
+        with pytest.raises(fp8.checkpoint.CheckpointError, match="holds an adapter beside"):
+            run()
+    assert not out.exists()
+    (apart := tmp_path / "adapter").mkdir()
+    for path in list(narrow.glob("adapter_*")):
+        path.rename(apart / path.name)
+    again = peft.PeftModel.from_pretrained(load(narrow), apart)
     assert torch.equal(models.logits(again), models.logits(ours))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -51,6 +51,7 @@ def convert(
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
+    copy: str | Sequence[str] = (),
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -73,7 +74,7 @@ def convert(
     """
     require_choice("dialect", dialect, get_args(Dialect))
     target = out_path(out)
-    parsed = parse(load(Location(source, revision, subfolder, file))).require_values()
+    parsed = parse(load(Location(source, revision, subfolder, file, copy))).require_values()
     consult_transformers(parsed.source)
     plan = _make_plan(parsed, target, WRITERS[dialect])
     findings = [*require_finite_scales(parsed), *_losses(parsed, WRITERS[dialect]), *plan.review()]

@@ -1,5 +1,6 @@
 """`dequantize`: any dialect back to a plain checkpoint."""
 
+from collections.abc import Sequence
 from typing import get_args
 
 from fp8kit._spec.format import Format
@@ -25,6 +26,7 @@ def dequantize(
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
+    copy: str | Sequence[str] = (),
     dry_run: bool = False,
     overwrite: bool = False,
     scheduler: str | None = None,
@@ -48,7 +50,7 @@ def dequantize(
     wide = type_name(dtype) or repr(dtype)
     require_choice("dtype", wide, get_args(ModelDtype))
     target = out_path(out)
-    model = load(Location(source, revision, subfolder, file))
+    model = load(Location(source, revision, subfolder, file, copy))
     parsed = parse(model).require_values()
     model = parsed.source
     changed = [*parsed.layers, *(tensor.name for tensor in parsed.unscaled)]

@@ -27,6 +27,7 @@ def quantize(
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
+    copy: str | Sequence[str] = (),
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -58,6 +59,8 @@ def quantize(
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder inside it that holds the model, such as a pipeline's `transformer`.
         file: The one safetensors file to read, where a folder holds several models.
+        copy: Globs for further files of the source's folder to copy. By default, the result has
+            only what loaders and the model card need.
         dry_run: Plan and check, and write nothing.
         force: Write a result that would load wrongly.
         overwrite: Replace a model that is already at `out`, once the new one is written.
@@ -72,7 +75,7 @@ def quantize(
     """
     require_scales(scales, scheme)
     prepared = prepare(
-        Location(source, revision, subfolder, file),
+        Location(source, revision, subfolder, file, copy),
         out,
         scheme=scheme,
         dialect=dialect,

@@ -13,6 +13,10 @@ Subfolder = Annotated[str | None, typer.Option(help="The folder inside it that h
 File = Annotated[
     str | None, typer.Option(help="The one file to read, where a folder holds several models.")
 ]
+Copy = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Copy these files of the source too. Repeatable."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Plan and check, and write nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Write a result that would load wrongly.")]
 Rehearse = Annotated[

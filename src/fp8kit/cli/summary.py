@@ -3,9 +3,12 @@
 import re
 from collections import Counter
 
+from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import Summary
 from fp8kit.checkpoint._results import describe
 from fp8kit.cli.text import plain, size, with_flags
+
+_FILES_NAMED = 12
 
 
 def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
@@ -32,8 +35,9 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     if summary.errors:
         worst = max(summary.errors, key=summary.errors.__getitem__)
         lines.append(f"Worst error: {summary.errors[worst]:.2%} (relative RMS) in {worst}")
-    # Each file that is left out is named, since the user may have to copy it.
-    files = [[finding] for finding in summary.warnings if finding.code == "left-out"]
     others = [finding for finding in summary.warnings if finding.code != "left-out"]
-    lines += [f"Warning: {with_flags(x)}" for group in (others, *files) for x in describe(group)]
+    lines += [f"Warning: {with_flags(line)}" for line in describe(others)]
+    if left_out := [finding for finding in summary.warnings if finding.code == "left-out"]:
+        names = and_more([finding.tensor for finding in left_out], _FILES_NAMED)
+        lines.append(f"Not copied: {names}. {with_flags(left_out[0].remedy)}.")
     print("\n".join(map(plain, lines)))

@@ -7,7 +7,7 @@ from fp8kit._spec.messages import as_flags
 
 # How the Python API names its options in messages: `skip`, or `scheme='block', force=True`.
 _OPTIONS = (
-    "against|device|dialect|dtype|file|force|formats|include|kv_cache|loader|max_kl|offset"
+    "against|copy|device|dialect|dtype|file|force|formats|include|kv_cache|loader|max_kl|offset"
     "|overwrite|rehearse|revision|rounding|scales|scheduler|schemes?|seed|skip|static|subfolder"
     "|tensor_parallel|text|tokens|weights_only|window"
 )

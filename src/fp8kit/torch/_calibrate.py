@@ -30,6 +30,7 @@ def calibrate(
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
+    copy: str | Sequence[str] = (),
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -74,7 +75,7 @@ def calibrate(
 
     is_static = static or scheme == "nvfp4"
     prepared = prepare(
-        Location(source, revision, subfolder, file),
+        Location(source, revision, subfolder, file, copy),
         out,
         scheme=scheme,
         dialect=dialect,

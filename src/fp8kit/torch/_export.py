@@ -48,7 +48,7 @@ def export(
 
     Layers that were not converted stay wide. So do those that `checkpoint.quantize` would keep,
     such as the output head, and a warning names them. The options are that function's. A tokenizer
-    is no part of a model, so save it to `out` afterwards.
+    is no part of a model, so save it to `out` afterwards. `overwrite` keeps one that is there.
 
     >>> export(nn.Linear(2, 2), "unused")
     Traceback (most recent call last):

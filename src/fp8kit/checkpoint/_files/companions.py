@@ -1,116 +1,137 @@
-"""Which of a folder's other files go along with its weights, and which deserve a warning."""
+"""Which of a folder's other files go along with its weights.
 
-import os
+People upload results, so a file is carried only if it is known to be needed, or is asked for.
+"""
+
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from fp8kit.checkpoint._files import folders
+from fp8kit.checkpoint._files import folders, listing, references, usual_names
 
-CARD = "README.md"
-MODULES = "modules.json"  # sentence-transformers' list of subfolders
-
-# What loaders read besides the weights.
-_SETTINGS = re.compile(
-    r"(\w*(generation|tokenizer|processor|adapter|sentence_\w+|quant\w*)_)?config\.json"
-    r"|(config_sentence_transformers|params|modules|model_index|normalizer|tekken)\.json"
-    r"|(special_tokens_map|added_tokens|(target|entity)_vocab|vocab-(src|tgt))\.json|bpe\.codes"
-    r"|(tokenizer|vocab|merges|chat_template)(\.\d+)*\.(json|txt|bpe)|tokenizer\.model\.v\d\w*"
-    r"|.*\.(model|spm|tiktoken|jinja)"
+_LEGAL = re.compile(
+    r"((?i:([\w.-]+[-_ ])?(licen[cs]e([-_ ]agreement)?|notices?|copying|use_policy))"
+    r"|LICEN[CS]E[-_.](?!(?i:key))[A-Z][\w-]*(\.\d)?|COPYRIGHT|PATENTS)(?i:\.(md|txt|pdf|rst))?"
 )
-# Files that only say how the source was quantized, which is untrue of a result.
-_DECLARATIONS = re.compile(r"(hf_)?quant\w*_config\.json|recipe\.yaml")
-# The same weights for other runtimes, and what a trainer leaves behind.
+# Files that one model class or processor of transformers reads, under a name of its own.
+_CLASS_FILES = re.compile(
+    r"spk_dict\.pt|speaker_embeddings/.*\.npy|custom_generate/(generate\.py|requirements\.txt)"
+    r"|language_model/(attrs\.json|unigrams\.txt|[^/]*\.(arpa|binary)|[^/]*(gram|lm)[^/]*\.bin)"
+)
+# A processor keeps each of its further parts in a folder, such as `qformer_tokenizer`.
+_PROCESSOR_FOLDERS = re.compile(r"\w*(tokenizer|processor|feature_extractor)")
+# The same weights for other runtimes, and what a trainer leaves behind. Nobody misses these.
 _COPIES = re.compile(
     r"((pytorch|tf|flax|rust|diffusion_pytorch|diffusion_flax)_model|model|consolidated)"
     r"(\.safetensors|[-_.](fp|bf)\d+|\.(non_)?ema|-\d+-of-\d+|\.\d+(?=\.pth))*\.\w+"
-    r"|((en|de)coder_\w*)?model\w*\.onnx(_data)?|.*\.(gguf|tflite|nemo)|.*\.index\.(\w+\.)?json"
+    r"|((en|de)coder_\w*)?model\w*\.onnx(_data)?|.*\.(gguf|tflite|nemo)"
     r"|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+"
 )
 _NEEDLESS_FOLDERS = re.compile(
     r"onnx|openvino|coreml|metal|original|runs|checkpoint-\d+|__pycache__|lost\+found"
 )
-_ARCHIVES = re.compile(
-    r".*(\.(zip|tar|gz|tgz|bz2|xz|zst|7z|rar|bak|backup|old|orig|tmp|part|incomplete)|~)"
-    r"|.*\.(safetensors|bin)[. _-](?!index\.).*",
-    re.IGNORECASE,
-)
-_TEXT = (".json", ".jinja", ".py", ".txt", ".yaml", ".model", ".tiktoken")
-_ILLUSTRATIONS = (".md", ".pdf", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".mp4")
 
 
 class Companions(NamedTuple):
-    """Names relative to the folder. Each that is left out comes with what it is."""
+    """Names relative to the folder.
 
-    carried: list[str]
-    left_out: dict[str, str]
+    Attributes:
+        needed: What loaders read.
+        optional: The card, its pictures, licences, and what was asked for.
+        left_out: The rest, less what nobody misses. A folder's files count as "folder/".
+        behind_links: The files and folders that loaders read, and that are links to elsewhere.
+        unmatched: The globs that picked no file.
+    """
 
-
-def is_setting(name: str) -> bool:
-    """Whether loaders read a file of this name, which holds no weights."""
-    return bool(_SETTINGS.fullmatch(PurePosixPath(name).name))
-
-
-def names_in(folder: Path) -> list[str]:
-    """The files in a folder and its subfolders, less the hidden and the needless ones."""
-    found, seen = [], set()
-    for parent, subfolders, files in os.walk(folder, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not (name.startswith(".") or _NEEDLESS_FOLDERS.fullmatch(name))
-            and not any(Path(s).is_relative_to(Path(parent, name).resolve()) for s in seen)
-        ]
-        found += [Path(parent, name).relative_to(folder).as_posix() for name in files]
-    return found
+    needed: list[str]
+    optional: list[str]
+    left_out: list[str]
+    behind_links: list[str]
+    unmatched: list[str]
 
 
-def sort(folder: Path, names: Iterable[str], weights: Collection[str]) -> Companions:
+def sort(
+    folder: Path, names: Iterable[str], weights: Collection[str], globs: Collection[str] = ()
+) -> Companions:
     """Decide on each of `names` but the `weights` that were read. They need not be on disk yet."""
-    listed, modules = set(names), _module_folders(folder)
-    heavy = {name.partition("/")[0] for name in listed if name.endswith(folders.ANY_WEIGHTS)}
+    listed, modules = set(names).difference(weights), references.module_folders(folder)
+    closed = {name for name in listed if _is_closed(folder, name, globs)}
+    files = listed - closed
+
+    def with_references(start: Iterable[str]) -> set[str]:
+        found, new = set[str](), set(start)
+        while new:
+            found |= new
+            reached = (references.referred_to(folder, name) for name in new - closed)
+            new = (set().union(*reached) & listed) - found
+        return found
+
+    known = (name for name in listed if _is_needed(name, modules, listed))
+    needed = with_references([*known, folders.CONFIG]) & listed
+    picked = {glob: {n for n in files if listing.matches(glob, n)} for glob in globs}
+    picked = {glob: {n for n in found if not _would_mislead(n)} for glob, found in picked.items()}
+    papers = (name for name in listed if name == usual_names.CARD or _LEGAL.fullmatch(name))
+    optional = (with_references(papers).union(*picked.values()) & files) - needed
+
     series = set(map(_series, weights))
-    sorted_ = Companions([], {})
-    for name in sorted(listed.difference(weights)):
-        path, top = PurePosixPath(name), name.partition("/")[0]
-        is_weights = name.endswith(folders.ANY_WEIGHTS) or ".index." in name
-        if any(part.startswith(".") for part in path.parts):
-            continue
-        if _ARCHIVES.fullmatch(path.name) and not name.endswith(".safetensors"):
-            sorted_.left_out[name] = "an archive or a backup"
-        elif top in modules:
-            if not (
-                path.suffix in folders.PICKLES and f"{path.parent}/{folders.WEIGHTS}" in listed
-            ):
-                sorted_.carried.append(name)
-        elif top != name:
-            if _NEEDLESS_FOLDERS.fullmatch(top) or path.suffix.lower() in _ILLUSTRATIONS:
-                continue
-            if top in heavy:
-                sorted_.left_out[f"{top}/"] = "a folder with weights of its own"
-            elif path.suffix in _TEXT:
-                sorted_.carried.append(name)
-            else:
-                sorted_.left_out[f"{top}/"] = "a folder of which only the text files are copied"
-        elif is_weights:
-            if _series(name) in series:
-                sorted_.left_out[name] = "a shard that was not read with the others"
-            elif not _COPIES.fullmatch(name):
-                sorted_.left_out[name] = "a file of weights that are not the model's own"
-        elif not _DECLARATIONS.fullmatch(name):
-            sorted_.carried.append(name)
-    return sorted_
+    missed = (n for n in listed - needed - optional if _series(n) in series or not _is_needless(n))
+    return Companions(
+        sorted(needed & files),
+        sorted(optional),
+        sorted({"".join(name.partition("/")[:2]) for name in missed}),
+        sorted(needed & closed),
+        [glob for glob, found in picked.items() if not found],
+    )
+
+
+def _is_closed(folder: Path, name: str, globs: Collection[str]) -> bool:
+    """Whether a name is of a folder that was not entered, or of a link that is not followed."""
+    if name.endswith("/"):
+        return True
+    if not (folder / name).is_symlink():  # `names_in` has dealt with the folders above it
+        return False
+    parent, _, own = name.rpartition("/")
+    is_far = listing.leaves(folder, name) and listing.leaves(folder / parent, own)
+    return is_far and not listing.spelled_out(globs, name)
+
+
+def _is_needed(name: str, modules: Collection[str], listed: Collection[str]) -> bool:
+    """Whether loaders read a file although no other file names it."""
+    path, (top, in_folder, rest) = PurePosixPath(name), name.partition("/")
+    if _is_hidden(name):
+        return False
+    if not in_folder:
+        return usual_names.is_setting(name) or bool(_CLASS_FILES.fullmatch(name))
+    if top in modules or _PROCESSOR_FOLDERS.fullmatch(top):
+        is_copy = path.suffix in folders.PICKLES and f"{path.parent}/{folders.WEIGHTS}" in listed
+        is_template = usual_names.is_template(rest)
+        return not rest or is_template or (usual_names.is_part_of_module(rest) and not is_copy)
+    is_template = usual_names.is_template(name) or name == f"{usual_names.TEMPLATES}/"
+    return is_template or bool(_CLASS_FILES.fullmatch(name))
+
+
+def _would_mislead(name: str) -> bool:
+    """Whether loaders would take a file for the result's weights, or for their description."""
+    is_weights = usual_names.WEIGHTS.fullmatch(name) and name.endswith(".safetensors")
+    return bool(is_weights or folders.is_index(name) or usual_names.DECLARATIONS.fullmatch(name))
+
+
+def _is_needless(name: str) -> bool:
+    top, in_folder, _ = name.partition("/")
+    own = PurePosixPath(name).name
+    if _is_hidden(name) or (in_folder and _NEEDLESS_FOLDERS.fullmatch(top)):
+        return True
+    if in_folder:
+        return own == "pytorch_model.bin"
+    is_copy = name.endswith(folders.ANY_WEIGHTS) and _COPIES.fullmatch(name)
+    return bool(is_copy or usual_names.INDEXES.fullmatch(name) or _would_mislead(name))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or "/." in name
 
 
 def _series(name: str) -> str:
     """What the names of a model's shards have in common."""
     return re.sub(r"\d+(?=-of-\d+)", "#", name)
-
-
-def _module_folders(folder: Path) -> set[str]:
-    modules = folders.read_json(folder / MODULES)
-    entries = modules if isinstance(modules, list) else []
-    paths = (entry.get("path") for entry in entries if isinstance(entry, dict))
-    return {path.partition("/")[0] for path in paths if isinstance(path, str) and path}

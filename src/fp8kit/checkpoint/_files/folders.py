@@ -17,6 +17,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 UNFINISHED = ".fp8kit-unfinished"
+CALIBRATION = ".fp8kit-calibration"  # the store of the layers that are calibrated so far
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 ANY_WEIGHTS = (

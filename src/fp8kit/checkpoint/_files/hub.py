@@ -1,12 +1,11 @@
 """Models on the Hugging Face Hub, through its cache."""
 
 import contextlib
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-from fp8kit.checkpoint._files import companions, folders
+from fp8kit.checkpoint._files import companions, folders, machine_paths, usual_names
 from fp8kit.checkpoint._results import CheckpointError
 
 _DOWNLOADS_AT_ONCE = 8
@@ -14,12 +13,11 @@ _DOWNLOADS_AT_ONCE = 8
 
 def could_name_a_model(text: str) -> bool:
     """Whether a path that does not exist is worth asking the Hub about."""
-    named = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)
-    return bool(named) and not text.endswith(folders.ANY_WEIGHTS)
+    return machine_paths.is_hub_name(text) and not text.endswith(folders.ANY_WEIGHTS)
 
 
 def download(
-    name: str, revision: str | None, inner: PurePosixPath, file: str | None
+    name: str, revision: str | None, inner: PurePosixPath, file: str | None, copy: Collection[str]
 ) -> tuple[Path, list[str]]:
     """Fetch one copy of the weights in a repository's folder `inner`, with their companions.
 
@@ -60,15 +58,21 @@ def download(
     configs = [name for name in names if name in (folders.CONFIG, folders.MISTRAL_CONFIG)]
     if file is not None and not (folders.is_configured(file) and configs):
         return fetch([file], revision) / inner, names
-    guides = configs + [n for n in names if n == companions.MODULES or folders.is_index(n)]
+    others = usual_names.MODULES, usual_names.ADAPTER
+    guides = configs + [n for n in names if n in others or folders.is_index(n)]
     # The first file pins the commit. Without a guide to read, the names alone settle the weights.
     first = guides or folders.find_weights(Path(name, inner), names).files
     snapshot = fetch(first[:1], revision)
     fetch(first, snapshot.name)
     folder = snapshot / inner
     weights = [file] if file else folders.find_weights(folder, names).files
-    fetch([*weights, *companions.sort(folder, names, weights).carried], snapshot.name)
-    return folder, names
+    fetched = set[str]()
+    while True:  # a file that is fetched may refer to more, as code does to what it imports
+        found = companions.sort(folder, names, weights, copy)
+        if not (new := {*weights, *found.needed, *found.optional} - fetched):
+            return folder, names
+        fetch(sorted(new), snapshot.name)
+        fetched |= new
 
 
 @contextlib.contextmanager

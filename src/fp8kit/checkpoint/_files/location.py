@@ -1,6 +1,7 @@
 """Where a checkpoint is, as a user names it."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -15,15 +16,28 @@ class Location(NamedTuple):
     revision: str | None = None
     subfolder: str | None = None
     file: str | None = None
+    copy: str | Sequence[str] = ()
 
     @property
     def options(self) -> dict[str, str]:
         """Those that were given."""
         return {key: value for key, value in self._asdict().items() if value and key != "path"}
 
+    @property
+    def globs(self) -> tuple[str, ...]:
+        """`copy`: the further files of the folder that a result is to have."""
+        globs = (self.copy,) if isinstance(self.copy, str) else self.copy
+        if not (isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs)):
+            raise TypeError(f"`copy` must be a string or a list of strings; got {self.copy!r}")
+        for glob in globs:
+            if glob.startswith("/") or ".." in glob.split("/"):
+                raise ValueError(f"`copy` takes globs relative to the model's folder; got {glob}")
+        return tuple(str(PurePosixPath(glob)) for glob in globs)
+
     def resolve(self) -> tuple[Path, list[str] | None]:
         """The folder or file on disk; and for a model on the Hub, its folder's files there."""
-        for option, value in zip(self._fields[1:], self[1:], strict=True):
+        for option in ("revision", "subfolder", "file"):
+            value = getattr(self, option)
             if not (value is None or isinstance(value, str)):
                 raise TypeError(f"`{option}` must be a string; got {value!r}")
         inner = PurePosixPath(self.subfolder or "", self.file or "")
@@ -37,10 +51,10 @@ class Location(NamedTuple):
         elif not hub.could_name_a_model(name):
             raise FileNotFoundError(f"{root} does not exist")
         elif self.file:
-            folder, on_hub = hub.download(name, self.revision, inner.parent, inner.name)
+            folder, on_hub = hub.download(name, self.revision, inner.parent, inner.name, self.globs)
             path = folder / inner.name
         else:
-            path, on_hub = hub.download(name, self.revision, inner, None)
+            path, on_hub = hub.download(name, self.revision, inner, None, self.globs)
         if not os.path.lexists(path):
             why = "" if on_hub is None else " in the cache, and the Hub cannot be reached"
             raise FileNotFoundError(f"{path} does not exist{why}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fp8kit.checkpoint._files import companions, folders
+from fp8kit.checkpoint._files import folders, listing, machine_paths, usual_names
 from fp8kit.checkpoint._files.location import Location
 from fp8kit.checkpoint._files.paths import PathLike
 from fp8kit.checkpoint._files.safetensors import FileTensor, read_header
@@ -32,6 +32,8 @@ class Source:
         facts: What has been worked out of its config so far, such as its architecture.
         stamps: The versions of the files that this was read from.
         on_hub: The files that its folder has on the Hub, whether they were fetched or not.
+        copy: Globs for the further files of its folder that a result is to have.
+        public_name: What saved files may call it. It is empty if it has only a machine's path.
     """
 
     path: Path
@@ -47,10 +49,29 @@ class Source:
     stamps: dict[Path, Stamp | None] = field(default_factory=dict)
     hub_name: str | None = None
     on_hub: tuple[str, ...] = ()
+    copy: tuple[str, ...] = ()
+    public_name: str = ""
 
     def require_unchanged(self) -> None:
         """Raise unless its files are still those whose headers were read."""
         require_unchanged(self.stamps)
+
+    def require_no_adapter(self) -> None:
+        """Raise if transformers would apply an adapter to these weights, as we would not."""
+        is_adapter = any(usual_names.ADAPTER_FILES.fullmatch(path.name) for path in self.shards)
+        if self.folder and not is_adapter and os.path.lexists(self.folder / usual_names.ADAPTER):
+            raise CheckpointError(
+                f"{self.hub_name or self.folder} holds an adapter beside its model, which "
+                "transformers applies and fp8kit would leave out. Put adapter_config.json and "
+                "adapter_model.* in one folder and the other files in another, and use the second. "
+                "peft.PeftModel.from_pretrained(model, adapter_folder) then adds the adapter, also "
+                "to a model from fp8kit.torch.load"
+            )
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether it stands for a model that is being exported, which has no tokenizer."""
+        return any(tensor.memory for tensor in self.tensors.values())
 
     @property
     def in_mistrals_form(self) -> bool:
@@ -134,7 +155,7 @@ def load(location: PathLike | Location) -> Source:
         present = [entry.name for entry in path.iterdir()]
         # Subfolders matter only to say what could be read instead.
         if not any(name.endswith(".safetensors") for name in present):
-            present = companions.names_in(path)
+            present = listing.names_in(path)
         weights = folders.find_weights(path, on_hub or present)
     elif path.suffix in folders.PICKLES:
         raise CheckpointError(f"{path} is a pickle, not a safetensors file. {folders.PICKLE_HINT}")
@@ -170,9 +191,13 @@ def load(location: PathLike | Location) -> Source:
         index,
         tuple(name for name in weights.listed if name not in tensors),
         folder,
-        bool(folder and (folder / companions.MODULES).exists()),
+        bool(folder and (folder / usual_names.MODULES).exists()),
         config_name=config.name,
         stamps=stamps,
         hub_name=None if on_hub is None else os.fspath(where.path),
         on_hub=tuple(on_hub or ()),
+        copy=where.globs,
+        public_name=machine_paths.public_name(
+            os.fspath(where.path), where.subfolder, on_hub is not None
+        ),
     )

@@ -1,39 +1,59 @@
 """The output folder: what may be written there, what can be resumed, and when it is finished."""
 
-import contextlib
 import errno
-import fcntl
 import filecmp
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+from fp8kit._spec.messages import and_more
 from fp8kit._version import __version__
-from fp8kit.checkpoint._files import folders
+from fp8kit.checkpoint._files import folders, usual_names
 from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, write_bytes
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.old_model import old_files
-from fp8kit.checkpoint._writing.plan import Plan, is_one_file
+from fp8kit.checkpoint._writing.plan import Plan, hidden_path, is_one_file
 
 _RECORD_VERSION = 2
 _OVERWRITE = "choose another place, or pass `overwrite=True`"
 
 
+class OwnStore(NamedTuple):
+    """Says that a run is part of a calibration, which has the lock and owns the store.
+
+    Attributes:
+        growth: The bytes that the store will take, beyond those that it has.
+    """
+
+    growth: int = 0
+
+
+def require_no_work_in(store: Path, out: Path) -> None:
+    """Raise if a run would destroy what another calibration has stored."""
+    if any(path.is_file() for path in store.rglob("*")):
+        raise CheckpointError(
+            f"{out} holds an unfinished calibration with other settings, text or source files: "
+            f"repeat that one to resume it, {_OVERWRITE} to discard it"
+        )
+
+
 class Destination:
     """Until a run ends, `staging` holds its record, its partial files and its receipts.
 
-    If the folder has an old model, new shards wait in `staging` too, so that a failure loses
+    If the folder has an old model, all new files wait in `staging` too, so that a failure loses
     nothing. Once the old files are gone, their folder is renamed, and they move out of it.
     """
 
-    def __init__(self, plan: Plan, overwrite: bool) -> None:
+    def __init__(self, plan: Plan, overwrite: bool, own_store: OwnStore | None = None) -> None:
         self._plan, self._overwrite, out = plan, overwrite, plan.out
-        self._alone = is_one_file(out)
+        self._alone, self._own_store = is_one_file(out), own_store
         self.folder = out.parent if self._alone else out
-        self.staging = self.folder / (f".{out.name}" * self._alone + folders.UNFINISHED)
+        self.staging = hidden_path(out, folders.UNFINISHED)
+        self._store = hidden_path(out, folders.CALIBRATION)
         self._spent = self.staging.with_name(f"{self.staging.name}-spent")
         self._record = self.staging / "run.json"
         self._waiting, self._moving = self.staging / "waiting", self.staging / "moving"
@@ -45,6 +65,9 @@ class Destination:
             path for path in self._replaced() if path.is_dir() and not path.is_symlink()
         ]:
             raise CheckpointError(f"{blocking[0]} is a folder, where the result has a file")
+        parents = {self.folder / each for name in plan.files for each in Path(name).parents}
+        if blocking := sorted(filter(Path.is_file, parents)):
+            raise CheckpointError(f"{blocking[0]} is a file, where the result has a folder")
         self._require_apart()
 
     def _require_apart(self) -> None:
@@ -68,7 +91,7 @@ class Destination:
         """The files here that bear our names or would be loaded with ours."""
         if self._alone:
             return [path for path in [self._plan.out] if path.is_symlink() or path.exists()]
-        return old_files(self.folder, self._names)
+        return old_files(self.folder, self._names, self._plan.source.is_in_memory)
 
     @property
     def shard_folder(self) -> Path:
@@ -81,17 +104,36 @@ class Destination:
         return tuple(sorted(str(p.relative_to(self.folder)) for p in self._replaced() if clears))
 
     def bystanders(self) -> list[Finding]:
-        """Warnings of other people's safetensors files, which stay."""
-        found = set() if self._alone else set(self.folder.glob("[!.]*.safetensors"))
-        cause = "it was in the folder and is kept, though some loaders read every safetensors file"
+        """Warnings of the safetensors files that stay, since they are not the old model's."""
+        cause = "it was in the folder and is kept, and the result's config and index do not name it"
         return [
-            Finding("other-weights", path.name, cause, "Move it elsewhere", "warning")
-            for path in sorted(found.difference(self._replaced()))
+            Finding("other-weights", name, cause, "Move it elsewhere before you upload", "warning")
+            for name in self._kept("[!.]*.safetensors")
         ]
+
+    def _kept(self, pattern: str) -> list[str]:
+        found = set() if self._alone else set(self.folder.glob(pattern))
+        return sorted(path.name for path in found.difference(self._replaced()))
+
+    def _require_no_intruders(self) -> None:
+        """Raise if a loader would take a file that stays for a part of the new model."""
+        if self._plan.config is None:
+            return
+        # Without an index, vLLM and SGLang read every safetensors file in the folder.
+        reads_all = folders.WEIGHTS in self._names and folders.INDEX not in self._names
+        found = self._kept("[!.]*.safetensors") if reads_all else []
+        found += self._kept(usual_names.ADAPTER) + self._kept(folders.MODELOPT_CONFIG)
+        if found:
+            raise CheckpointError(
+                f"{self.folder} holds {and_more(found, 8)}, which loaders would read with the "
+                "result, and which is no part of an old model: move that, or choose another place"
+            )
 
     def looks_finished(self) -> bool:
         """Whether all is here that would be written. The shards' data is yet to be compared."""
         if self._overwrite or self.staging.exists():
+            return False
+        if self._store.exists() and self._own_store is None:
             return False
         if {*self._replaced()} != {self.folder / name for name in self._names}:
             return False
@@ -105,8 +147,13 @@ class Destination:
 
     def require_free(self) -> None:
         """Raise unless the run may start or resume here."""
-        if self._overwrite:
-            return
+        if not self._overwrite:
+            if self._own_store is None:
+                require_no_work_in(self._store, self._plan.out)
+            self._require_nothing_to_replace()
+        self._require_no_intruders()
+
+    def _require_nothing_to_replace(self) -> None:
         record = folders.read_object(self._record)
         if record is None or (self._alone and record != self._describe()):
             others = (path for path in self.folder.glob("[!.]*") if path.name != "lost+found")
@@ -126,25 +173,16 @@ class Destination:
             if {*self._replaced()} - {self.folder / name for name in ours}:
                 raise self.occupied()
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keep other runs out, and clear away whatever cannot be resumed."""
+    def claim(self) -> None:
+        """Clear away whatever cannot be resumed. The caller has the lock."""
         self.require_free()
         self.require_room()
         self.staging.mkdir(parents=True, exist_ok=True)
-        with (self.staging / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CheckpointError(f"another run is writing {self._plan.out}") from None
-            for partial in self.staging.glob(f".*{PARTIAL}"):
-                partial.unlink()
-            if not self._resuming():
-                self._start()
-            if self._waiting.exists() and self._needed() > self._free():
-                self._remove_old_model()  # the disk cannot hold both
-            self._move_in()
-            yield
+        for partial in self.staging.glob(f".*{PARTIAL}"):
+            partial.unlink()
+        if not self._resuming():
+            self._start()
+        self._move_in(shard.name for shard in self._plan.shards)
 
     def _resuming(self) -> bool:
         return self._record.exists() and self._record.read_bytes() == self._record_text()
@@ -168,16 +206,26 @@ class Destination:
         self._waiting.rename(self._moving)
         sync_folder(self.staging)
 
-    def _move_in(self) -> None:
-        for path in self._moving.glob("*"):
-            path.replace(self.folder / path.name)
+    def _move_in(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (self._moving / name).exists():
+                (self._moving / name).replace(self._place(self.folder, name))
+
+    def _place(self, folder: Path, name: str) -> Path:
+        """Where a file is about to go. All others must be on disk before the config is."""
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name == self._plan.source.config_name:
+            sync_folder(folder)
+        return folder / name
 
     def require_room(self) -> None:
-        """Raise unless the result fits, at least once an old model is gone."""
-        needed, free = self._needed(), self._free()
-        old = [] if self._alone else [(self.folder / name).lstat() for name in self.to_remove()]
-        if needed > free + sum(status.st_size for status in old if status.st_nlink == 1):
+        """Raise unless the result fits beside an old model and a calibration's store."""
+        growth = self._own_store.growth if self._own_store else 0
+        needed, free = self._needed() + growth, self._free()
+        if needed > free:
             message = f"No space left on device: {needed} more bytes are needed and {free} are free"
+            message += f". That counts {growth} for the calibrated layers" * bool(growth)
+            message += ". The old model stays until the new one is whole" * bool(self.to_remove())
             raise OSError(errno.ENOSPC, message, str(self._plan.out))
 
     def _needed(self) -> int:
@@ -202,20 +250,26 @@ class Destination:
         return folders.read_object(shards.receipt(shard, self.staging))
 
     def finish(self) -> None:
-        """Write the small files. Loaders need `config.json`, so that comes last."""
-        if self._waiting.exists():
-            self._remove_old_model()
-            self._move_in()
+        """Write the small files, and only then remove an old model. `config.json` comes last."""
+        folder = self.shard_folder
         for name, content in self._plan.files.items():
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if name == self._plan.source.config_name:
-                sync_folder(self.folder)
             if isinstance(content, Path):
-                copy_file(self.folder / name, content, self.staging)
+                copy_file(self._place(folder, name), content, self.staging)
             else:
-                write_bytes(self.folder / name, content, self.staging)
+                write_bytes(self._place(folder, name), content, self.staging)
+        if folder == self._waiting:
+            for inner in {(folder / name).parent for name in self._names}:
+                sync_folder(inner)
+            self._remove_old_model()
+            self._move_in(self._names)
         sync_folder(self.folder)
+        self.remove_store()
         self._remove_staging()
+
+    def remove_store(self) -> None:
+        """Remove what a calibration left, which a finished result has no use for."""
+        if self._store.exists():
+            shutil.rmtree(self._store)
 
     def discard(self) -> None:
         """Remove what this run has written."""

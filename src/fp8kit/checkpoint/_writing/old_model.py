@@ -1,50 +1,67 @@
-"""What `overwrite` removes from a folder: all that a loader would read along with the new model."""
+"""What `overwrite` removes from a folder: the old model's own files, and no others."""
 
-import re
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
 
-from fp8kit.checkpoint._files import companions, folders
-
-_TEMPLATES = "additional_chat_templates"
-_GENERATION = "custom_generate/generate.py"  # transformers runs it although no config names it
-_WEIGHTS = re.compile(
-    r"((diffusion_)?pytorch_model|adapter_model|model|consolidated)\b.*\.(safetensors|bin|pth)"
-    r"|.*-\d+-of-\d+\.safetensors|.*\.index\.(\w+\.)?json|recipe\.yaml"
-    r"|tf_model\.h5|flax_model\.msgpack"
-)
+from fp8kit.checkpoint._files import folders, listing, references, usual_names
+from fp8kit.checkpoint._results import CheckpointError
 
 
-def old_files(folder: Path, new: Iterable[str]) -> list[Path]:
+def old_files(folder: Path, new: Collection[str], keeps_preprocessing: bool) -> list[Path]:
     """The files that bear the `new` names or belong to an earlier model, in the order of removal.
 
-    A safetensors file of an unusual name counts only where a config or an index shows that the
-    folder is one model's. Otherwise the folder may be a collection.
+    `config.json` goes first, so that no loader takes the rest for a model. A file that shows others
+    to be the model's goes after them, so that a run that is killed still knows them next time.
+
+    Args:
+        folder: Where the result goes.
+        new: The names of the result's files.
+        keeps_preprocessing: Whether the old tokenizer, processor and sentence-transformers' modules
+            serve the new model too, as they do one that is exported from memory.
     """
-    names = list(new)
-    found = [folder / name for name in (*names, _GENERATION)]
-    for inner in dict.fromkeys([".", _TEMPLATES, *(str(PurePosixPath(n).parent) for n in names)]):
-        files = [path for path in sorted((folder / inner).glob("[!.]*")) if not path.is_dir()]
-        configs = folders.CONFIG, folders.MISTRAL_CONFIG
-        is_one_model = any(path.name in configs or folders.is_index(path.name) for path in files)
-        found += [
-            path
-            for path in files
-            if companions.is_setting(path.name)
-            or _WEIGHTS.fullmatch(path.name)
-            or (is_one_model and path.suffix == ".safetensors")
-        ]
-    present = {_own(path, folder) for path in found if path.is_symlink() or path.exists()}
-    # Unusual shards go before the files that identify them, so that a kill cannot orphan them.
-    return sorted(present, key=lambda path: (_rank(path), path))
+    top = [path.name for path in folder.glob("[!.]*") if not path.is_dir()]
+    indexes = list(filter(usual_names.INDEXES.fullmatch, top))
+    if folders.CONFIG in top:  # otherwise the folder may be a collection of models
+        indexes += filter(folders.is_index, top)
+    weights = [*filter(usual_names.WEIGHTS.fullmatch, top), *indexes]
+    inner = [name for index in indexes for name in _listed_in(folder / index)]
+    own = [usual_names.MODEL_SETTINGS, usual_names.DECLARATIONS, usual_names.ADAPTER_FILES]
+    kinds = own if weights else []
+    if weights and not keeps_preprocessing:
+        kinds.append(usual_names.SENTENCE_SETTINGS)
+        inner += [usual_names.GENERATION_CODE, *_module_files(folder)]
+    if (weights and not keeps_preprocessing) or any(map(usual_names.VOCABULARY.fullmatch, new)):
+        kinds.append(usual_names.PREPROCESSING)
+        templates = (folder / usual_names.TEMPLATES).glob("*.jinja")
+        inner += [f"{usual_names.TEMPLATES}/{path.name}" for path in templates]
+    settings = [name for name in top if any(kind.fullmatch(name) for kind in kinds)]
+
+    ranks = dict.fromkeys([*new, *settings], 2) | dict.fromkeys(inner, 1)
+    ranks |= dict.fromkeys(weights, 3) | dict.fromkeys(indexes, 4)
+    order = sorted(ranks, key=lambda name: (name != folders.CONFIG, ranks[name], name))
+    paths = dict.fromkeys(_own(folder / name, folder) for name in order)
+    return [path for path in paths if path.is_symlink() or path.exists()]
+
+
+def _listed_in(index: Path) -> set[str]:
+    """The shards that a file lists, if it is an index of safetensors files."""
+    with contextlib.suppress(CheckpointError):
+        if folders.is_index(index.name):
+            return set(folders.read_index(index).values())
+    return set()
+
+
+def _module_files(folder: Path) -> list[str]:
+    return [
+        f"{module}/{name}"
+        for module in references.module_folders(folder) - {"", ".", ".."}
+        for name in listing.names_in(folder / module)
+        if usual_names.is_part_of_module(name) and not name.endswith("/")
+    ]
 
 
 def _own(path: Path, folder: Path) -> Path:
     """The files of a linked subfolder may serve other models too, so the link goes instead."""
     parents = (folder / parent for parent in reversed(path.relative_to(folder).parents[:-1]))
     return next(filter(Path.is_symlink, parents), path)
-
-
-def _rank(path: Path) -> int:
-    is_unusual = path.suffix == ".safetensors" and not _WEIGHTS.fullmatch(path.name)
-    return 0 if is_unusual else 1 if path.name == folders.CONFIG else 2

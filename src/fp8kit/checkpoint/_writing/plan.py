@@ -9,6 +9,7 @@ from fp8kit.checkpoint._checks.headers import review_result
 from fp8kit.checkpoint._dialects.registry import METADATA_KEYS, WRITERS, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
+from fp8kit.checkpoint._files.machine_paths import text_without_paths, without_paths
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing.assignment import Assignment
 from fp8kit.checkpoint._writing.producer import Produce, Producer
@@ -51,6 +52,11 @@ def out_path(out: PathLike) -> Path:
 def is_one_file(out: Path) -> bool:
     """Whether a result is a lone safetensors file, not a folder."""
     return out.suffix == ".safetensors"
+
+
+def hidden_path(out: Path, name: str) -> Path:
+    """The place of a run's working file: inside a result's folder, or beside a lone file."""
+    return out.with_name(f".{out.name}{name}") if is_one_file(out) else out / name
 
 
 def require_fit(writer: Writer, out: Path) -> None:
@@ -113,7 +119,9 @@ def assemble(
     for tensor, made in steps:
         grouped.setdefault(names[tensor.path], []).extend(made)
     for path, found in source.shards.items():
-        carried = {key: text for key, text in found.items() if key not in METADATA_KEYS}
+        carried = {
+            k: text_without_paths(text) for k, text in found.items() if k not in METADATA_KEYS
+        }
         metadata.setdefault(names[path], {"format": "pt"}).update(carried)
     shards = tuple(
         Shard(name, tuple(made), metadata[name], source.stamps) for name, made in grouped.items()
@@ -132,7 +140,7 @@ def assemble(
             index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
             files[source.index.name if source.index else folders.INDEX] = json_text(index)
         if config is not None:
-            files[source.config_name] = json_text(config)
+            files[source.config_name] = json_text(without_paths(config))
     config = None if alone else config
     return Plan(
         source,

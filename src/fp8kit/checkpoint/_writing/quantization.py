@@ -28,6 +28,7 @@ from fp8kit.checkpoint._writing.assignment import (
     folder_choices,
     load_original,
 )
+from fp8kit.checkpoint._writing.destination import OwnStore
 from fp8kit.checkpoint._writing.plan import is_one_file, out_path, plan_quantization, require_fit
 from fp8kit.checkpoint._writing.producer import Producer
 from fp8kit.checkpoint._writing.run import Progress, run
@@ -48,6 +49,7 @@ class Prepared(NamedTuple):
         overwrite: bool = False,
         scheduler: str | None = None,
         progress: Progress | None = None,
+        own_store: OwnStore | None = None,
     ) -> Summary:
         """Under static activations, the producer gives the input scales too."""
         return run(
@@ -57,6 +59,7 @@ class Prepared(NamedTuple):
             overwrite=overwrite,
             scheduler=scheduler,
             progress=progress,
+            own_store=own_store,
         )
 
 

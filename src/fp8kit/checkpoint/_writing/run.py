@@ -11,7 +11,8 @@ from fp8kit.checkpoint._checks.headers import as_warning
 from fp8kit.checkpoint._files.stamps import SourceChangedError, Stamp, require_unchanged, stamp
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary
 from fp8kit.checkpoint._writing import shards
-from fp8kit.checkpoint._writing.destination import Destination
+from fp8kit.checkpoint._writing.destination import Destination, OwnStore
+from fp8kit.checkpoint._writing.lock import locked
 from fp8kit.checkpoint._writing.plan import Plan
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
@@ -30,9 +31,22 @@ def run(
     overwrite: bool,
     scheduler: str | None,
     progress: Progress | None,
+    own_store: OwnStore | None = None,
 ) -> Summary:
     """Write what is not written yet."""
-    destination = Destination(plan, overwrite)
+    destination = Destination(plan, overwrite, own_store)
+    with contextlib.nullcontext() if dry_run or own_store else locked(plan.out):
+        return _write(plan, findings, destination, dry_run, scheduler, progress)
+
+
+def _write(
+    plan: Plan,
+    findings: Iterable[Finding],
+    destination: Destination,
+    dry_run: bool,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> Summary:
     copied = {path: stamp(path) for path in plan.files.values() if isinstance(path, Path)}
     watched = copied | plan.source.stamps
     require_unchanged(watched)
@@ -47,15 +61,15 @@ def run(
                     errors = _map(executor, shards.compare, plan, pending, destination, progress)
             except shards.DiffersError:
                 raise destination.occupied() from None
+            destination.remove_store()
             destination.sweep()
             pending = []
     elif dry_run:
         destination.require_free()
         destination.require_room()
     else:
-        with contextlib.ExitStack() as stack:
-            executor = stack.enter_context(_executor(scheduler))
-            stack.enter_context(destination.claimed())
+        with _executor(scheduler) as executor:
+            destination.claim()
             earlier = {shard.name: destination.errors(shard) for shard in plan.shards}
             pending = [shard for shard in plan.shards if earlier[shard.name] is None]
             try:

@@ -10,7 +10,10 @@ from typing import NamedTuple
 import torch
 
 from fp8kit._version import __version__
-from fp8kit.checkpoint import CheckpointError, Finding
+from fp8kit.checkpoint import CheckpointError, Finding, Summary
+from fp8kit.checkpoint._files import usual_names
+from fp8kit.checkpoint._writing.destination import OwnStore
+from fp8kit.checkpoint._writing.lock import locked
 from fp8kit.checkpoint._writing.nearest import Scales
 from fp8kit.checkpoint._writing.quantization import Prepared
 from fp8kit.torch._activations import Activations
@@ -22,6 +25,7 @@ from fp8kit.torch._calibration.static_scales import CacheWatch, input_scales, re
 from fp8kit.torch._calibration.store import Calibrated, Store
 from fp8kit.torch._calibration.sweep import Sweep
 from fp8kit.torch._evaluation.text import Progress
+from fp8kit.torch._loading.build import ModelCodeError, memory_errors
 
 
 class Options(NamedTuple):
@@ -34,6 +38,7 @@ class Options(NamedTuple):
 
 
 @torch.no_grad()
+@memory_errors()
 def run(
     prepared: Prepared,
     options: Options,
@@ -61,46 +66,59 @@ def run(
     def with_cache(scales: dict[str, float]) -> Prepared:
         return prepared._replace(assignment=assignment.with_cache_scales(scales))
 
-    # Whatever the writer would refuse, it refuses before the long part.
-    trial = with_cache(dict.fromkeys(watch.names, 1.0)) if watch else prepared
-    planned = trial.write(Calibrated(name, store), dry_run=True, overwrite=overwrite)
+    def plan() -> Summary:
+        """Whatever the writer would refuse, it refuses before the long part."""
+        trial = with_cache(dict.fromkeys(watch.names, 1.0)) if watch else prepared
+        own = OwnStore(store.growth(assignment.layers.values()))
+        return trial.write(
+            Calibrated(name, store), dry_run=True, overwrite=overwrite, own_store=own
+        )
+
+    planned = plan()
     text = None if options.text is None else tokens.from_file(model, options.text)
     if dry_run:
+        store.require_no_other(overwrite)
         return Calibration(**vars(planned))
 
-    store.open()
-    try:
-        if not (text or store.get("")):
-            store.put("", tuple(tokens.sampled(model, progress)))
-        text = text or tokens.Tokens(*store.get(""))
-        if is_static := assignment.choice.activations == "static":
-            require_inputs(model, text.fitted[0][:1])
-        sweep = Sweep(model, store, options.scales, progress)
-        sweep.run(text.fitted)
-        inputs = input_scales(model, sweep.input_maxima) if is_static else {}
-        cached = watch.scales() if watch else {}
-        final = with_cache(cached) if watch else prepared
-        narrow = functools.partial(watch.rounding, cached) if watch else contextlib.nullcontext
-        activations = {
-            module: Activations.beside(layer.scheme, inputs.get(module))
-            for module, layer in model.assigned.items()
-            if assignment.choice.activations != "none"
-        }
-        variants = (lambda module: store.get(module)["weight"]), sweep.plain
-        measure, (ours, plain) = score(
-            model, text.held_out, variants, activations, narrow, progress
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(locked(prepared.out))
+        store.require_no_other(overwrite)
+        plan()  # again, as another run may have ended since
+        stack.enter_context(store.opened())
+        try:
+            if not (text or store.get("")):
+                store.put("", tuple(tokens.sampled(model, progress)))
+            text = text or tokens.Tokens(*store.get(""))
+            if is_static := assignment.choice.activations == "static":
+                require_inputs(model, text.fitted[0][:1])
+            sweep = Sweep(model, store, options.scales, progress)
+            sweep.run(text.fitted)
+            inputs = input_scales(model, sweep.input_maxima) if is_static else {}
+            cached = watch.scales() if watch else {}
+            final = with_cache(cached) if watch else prepared
+            narrow = functools.partial(watch.rounding, cached) if watch else contextlib.nullcontext
+            activations = {
+                module: Activations.beside(layer.scheme, inputs.get(module))
+                for module, layer in model.assigned.items()
+                if assignment.choice.activations != "none"
+            }
+            variants = (lambda module: store.get(module)["weight"]), sweep.plain
+            measure, (ours, plain) = score(
+                model, text.held_out, variants, activations, narrow, progress
+            )
+        except CheckpointError as error:
+            if not isinstance(error, ModelCodeError):  # a run that is resumed would meet it again
+                store.remove()
+            raise
+        # The work outlives a refusal here, as the user can clear the place and resume.
+        # The writer removes the store when the result is whole.
+        summary = final.write(
+            Calibrated(name, store, inputs),
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=lambda done, total: progress("Writing", done, total),
+            own_store=OwnStore(),
         )
-    except CheckpointError:  # a run that is resumed would meet it again
-        store.remove()
-        raise
-    # The work outlives a refusal here, as the user can clear the place and resume.
-    summary = final.write(
-        Calibrated(name, store, inputs),
-        overwrite=overwrite,
-        scheduler=scheduler,
-        progress=lambda done, total: progress("Writing", done, total),
-    )
-    store.remove()
 
     warnings = [*summary.warnings, *map(_fallback, sweep.fallbacks.items())]
     if not ours < plain:
@@ -126,10 +144,19 @@ def _fallback(entry: tuple[str, str]) -> Finding:
 
 def _key(prepared: Prepared, options: Options) -> str:
     """A digest of all that a run's codes and scales depend on."""
-    assignment, text = prepared.assignment, None
-    if options.text:
-        with options.text.open("rb") as file:
-            text = hashlib.file_digest(file, "sha256").hexdigest()
-    files = [(str(path.resolve()), stamp) for path, stamp in assignment.source.stamps.items()]
-    facts = __version__, files, assignment.choice, list(assignment.layers), text, options[1:]
+    assignment, source = prepared.assignment, prepared.assignment.source
+    files = [(str(path.resolve()), stamp) for path, stamp in source.stamps.items()]
+    # The tokenizer's files, and the settings that sampling starts from.
+    beside = sorted(source.folder.iterdir()) if source.folder else []
+    settings = {
+        p.name: _digest(p) for p in beside if usual_names.is_setting(p.name) and p.is_file()
+    }
+    text = options.text and _digest(options.text)
+    layers = list(assignment.layers)
+    facts = __version__, files, settings, assignment.choice, layers, text, options[1:]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -24,6 +25,10 @@ from fp8kit.torch._loading.tensors import Tensors
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
 
 
+class ModelCodeError(CheckpointError):
+    """A model's code raised an error. The cause may lie in the machine, and may pass."""
+
+
 def build(
     source: Source,
     dtype: torch.dtype,
@@ -36,6 +41,7 @@ def build(
 
     With `on_disk`, those are `FileLinear`s, except where they are tied to another tensor.
     """
+    source.require_no_adapter()
     kind, config = model_class(source), model_config(source.plain_config)
     tensors = Tensors(source)
     with torch.device("meta"):
@@ -119,21 +125,34 @@ def build(
                 module.save_pretrained = _refuse_saving  # type: ignore[method-assign]
     if activations and tensors.cache_scales:
         cache.round_as_stored(cache.attention_modules(model, layers), tensors.cache_scales)
-    model.name_or_path = model.config.name_or_path = str(source.folder)
+    # peft saves this name with an adapter, and in the adapter's card.
+    model.name_or_path = model.config.name_or_path = source.public_name
     order = {path: at for at, path in enumerate(model.modules())}
     return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raise `MemoryError` when the CPU's memory runs out, where torch raises `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory", str(error)):
+            raise MemoryError(str(error)) from error
+        raise
 
 
 @contextlib.contextmanager
 def explained(source: Source) -> Iterator[None]:
     """Name the model in an error of its code, which may raise anything at a senseless setting."""
     try:
-        yield
+        with memory_errors():
+            yield
     except (CheckpointError, MemoryError, OSError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
-        raise CheckpointError(
+        raise ModelCodeError(
             f"transformers cannot run {source.path} as its config.json describes it: {reason}"
         ) from error
 

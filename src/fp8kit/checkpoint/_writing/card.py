@@ -1,0 +1,124 @@
+"""The model card of a result: the source's, with a note on what was done."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from fp8kit._version import __version__
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
+from fp8kit.checkpoint._files import Source, machine_paths
+
+_CAVEAT = "> The rest of this card is the source's, and its results were not measured again.\n"
+_EARLIER_NOTE = re.compile(rf"(?m)^> This is .*, by fp8kit \S+\.\n{re.escape(_CAVEAT)}\n*")
+_HOME = re.compile(r"/home/|/Users/|[A-Za-z]:[/\\]+Users\b")
+
+# The tags that promise files for another runtime, and how the names of those files end.
+_RUNTIMES = {
+    **dict.fromkeys(("onnx", "onnxruntime", "transformers.js"), ".onnx"),
+    **dict.fromkeys(("tf", "tensorflow", "keras"), ".h5"),
+    **dict.fromkeys(("jax", "flax"), ".msgpack"),
+    **dict.fromkeys(("gguf", "ggml"), ".gguf"),
+    **dict.fromkeys(("tflite", "litert"), ".tflite"),
+    "openvino": ".xml",
+    "rust": ".ot",
+    "coreml": ".mlmodel",
+    "nemo": ".nemo",
+    "tensorboard": ".tfevents",
+}
+_FORMAT_TAGS = re.compile(r"(mx|nv)?fp[48]([-_].*)?|float[48].*|e[2-5]m[1-3]\w*|w\d+a\d+|[48]-?bit")
+_DIALECT_TAGS = re.compile(
+    r"compressed[-_]tensors|llm[-_]?compressor|model ?opt(imizer)?|quark|fbgemm([-_]fp8)?|autofp8"
+)
+
+
+def card_for(
+    path: Path, source: Source, settings: dict[str, Any], carried: Collection[str]
+) -> bytes | Path:
+    """The new card, or the path of one to copy. `carried` names the result's small files."""
+    text = path.read_text("utf-8-sig", "surrogateescape")
+    if "\0" in text:  # as in UTF-16, which a note in UTF-8 would garble
+        return path
+    found = re.match(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", text, re.DOTALL)
+    front, body = (found[1] or "", text[found.end() :]) if found else ("", text)
+    body = _EARLIER_NOTE.sub("", body)
+    paths = _local_paths(front, body, source)
+
+    def is_true(tag: str) -> bool:
+        return not any(path in tag for path in paths) and _holds(tag.lower(), settings, carried)
+
+    front = _filtered(front, "tags", is_true)
+    front = _filtered(front, "base_model", machine_paths.is_hub_name)
+    is_quantized = settings["command"] != "dequantize"
+    fields = {"base_model": source.hub_name} if source.hub_name else {}
+    fields |= {"base_model_relation": "quantized"} if source.hub_name and is_quantized else {}
+    for key in [*fields, *(() if is_quantized else ("base_model_relation", "quantized_by"))]:
+        front = _field(key).sub("", front)
+    front += "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
+
+    card = (f"---\n{front}---\n\n" if front else "") + _note(source, settings) + body.lstrip("\n")
+    for local in sorted(paths, key=len, reverse=True):
+        card = card.replace(local, machine_paths.shortened(local))
+    return card.encode("utf-8", "surrogateescape")
+
+
+def _note(source: Source, settings: dict[str, Any]) -> str:
+    done = {
+        "quantize": "quantized to {format}, with {scheme} scales, in the {dialect} dialect",
+        "convert": "converted to the {dialect} dialect, with the same values",
+        "dequantize": "dequantized to {dtype}",
+    }[settings["command"]].format(
+        **settings, format="FP4 (e2m1fn)" if settings.get("scheme") in FP4_KINDS else "FP8 (e4m3fn)"
+    )
+    origin = f"`{source.hub_name}`" if source.hub_name else "the model described below"
+    return f"> This is {origin}, {done}, by fp8kit {__version__}.\n{_CAVEAT}\n"
+
+
+def _local_paths(front: str, body: str, source: Source) -> set[str]:
+    """The paths that are known to be a machine's. An example's, such as /v1/models, stay."""
+    found = {path for _, path in machine_paths.paths_in(source.config)}
+    found |= {*_items(front, "base_model"), str(source.folder)}
+    for key in ("model-index", "datasets"):  # where a trainer writes its arguments
+        found.update(machine_paths.paths_in_text("".join(_field(key).findall(front))))
+    if not source.hub_name:
+        own = f"{Path('~').expanduser()}/"
+        in_text = machine_paths.paths_in_text(front + body)
+        found.update(path for path in in_text if _HOME.match(path) or path.startswith(own))
+    return set(filter(machine_paths.is_path, found))
+
+
+def _holds(tag: str, settings: dict[str, Any], carried: Collection[str]) -> bool:
+    """Whether a tag of the source is true of the result."""
+    command, dialect, scheme = (settings.get(key) for key in ("command", "dialect", "scheme"))
+    if tag in _RUNTIMES:
+        return any(_RUNTIMES[tag] in name for name in carried)
+    if _DIALECT_TAGS.fullmatch(tag):
+        return tag == dialect
+    if _FORMAT_TAGS.fullmatch(tag):
+        if command == "convert":  # which keeps the format, unless it expands FP4 to FP8 blocks
+            return dialect != "fp8" or "4" not in tag
+        return command == "quantize" and tag in (scheme, "fp4" if scheme in FP4_KINDS else "fp8")
+    return command != "dequantize" or tag not in ("quantized", "quantization")
+
+
+def _field(key: str) -> re.Pattern[str]:
+    """Matches a field of the front matter, with the indented or listed lines after it."""
+    return re.compile(rf"(?m)^{key} *:.*\n(?:[ \t#-].*\n|\n)*")
+
+
+def _items(front: str, key: str) -> list[str]:
+    """The strings in a field that holds one string, or a list of them."""
+    value = re.sub(r"(?m)(^|\s)#.*", "", "".join(_field(key).findall(front)).partition(":")[2])
+    is_inline = value.lstrip().startswith("[")
+    items = re.split(r"[][,]" if is_inline else r"(?m)^\s*-\s", value)
+    return [item.strip().strip("'\"") for item in items if item.strip()]
+
+
+def _filtered(front: str, key: str, keeps: Callable[[str], bool]) -> str:
+    """The front matter without some items of a field. The other fields keep their text."""
+    items = _items(front, key)
+    if (kept := list(filter(keeps, items))) == items:
+        return front
+    text = f"{key}: {json.dumps(kept, ensure_ascii=False)}\n" if kept else ""
+    return _field(key).sub(lambda _: text, front)
