@@ -58,6 +58,7 @@ def test_a_dry_run_lists_what_then_goes(source, old, wanted):
         "notes.txt"
     }
     assert files_in(old) == wanted
+    assert {path.name for path in old.iterdir()} == wanted.keys()
 
 
 def test_a_run_that_fails_removes_nothing(old, tmp_path):

@@ -233,3 +233,10 @@ def test_the_page_is_repeatable_and_leaves_matplotlib_alone():
     evaluation = made_up(layers={UP: layer(0.6, 0.4)})
     assert page(evaluation) == page(evaluation)
     assert dict.items(matplotlib.rcParams) == dict.items(before)
+
+
+def test_the_page_shows_no_path_of_the_machine():
+    command = "fp8kit quantize '/home/ada/my model' out"
+    root = parsed(model="/home/ada/my model", text="/home/ada/a.txt", command=command)
+    assert "/home/ada" not in "".join(root.itertext())
+    assert text(root.find(".//pre")) == "fp8kit quantize 'my model' out"

@@ -1,5 +1,6 @@
 """The output folder: what may be written there, what can be resumed, and when it is finished."""
 
+import contextlib
 import errno
 import filecmp
 import hashlib
@@ -202,6 +203,8 @@ class Destination:
     def _remove_old_model(self) -> None:
         for path in self._replaced():
             path.unlink()
+            with contextlib.suppress(OSError):  # unless that was its folder's last file
+                path.parent.rmdir()
         sync_folder(self.folder)
         self._waiting.rename(self._moving)
         sync_folder(self.staging)

@@ -1,10 +1,13 @@
 """An evaluation as one HTML page, which runs no script and fetches nothing."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from fp8kit._spec.format import Format
+from fp8kit._spec.messages import quoted
+from fp8kit.checkpoint._files.machine_paths import is_path, shortened
 from fp8kit.torch._evaluation.report_histogram import histogram
 from fp8kit.torch._evaluation.report_map import layer_map
 from fp8kit.torch._evaluation.report_markup import STYLE, cells, code, escape, number, percent
@@ -18,6 +21,7 @@ _Sides = Mapping[str, Mapping[str, TensorCost]]  # "weights" and "activations", 
 
 def page(evaluation: Evaluation) -> str:
     """The whole document, to be written as UTF-8."""
+    evaluation = _without_paths(evaluation)
     sections = [_summary(evaluation), _schemes(evaluation)]
     if layers := evaluation.layers:
         sides = {"weights": {name: layer.weights for name, layer in layers.items()}}
@@ -44,6 +48,18 @@ def page(evaluation: Evaluation) -> str:
 </body>
 </html>
 """
+
+
+def _without_paths(evaluation: Evaluation) -> Evaluation:
+    """People share reports, so the model and the text go by the last parts of their paths."""
+    model, text, command = evaluation.model, evaluation.text, evaluation.command
+    short = shortened(model) if is_path(model) else model
+    return dataclasses.replace(
+        evaluation,
+        model=short,
+        text=shortened(text) if text and is_path(text) else text,
+        command=command and command.replace(quoted(model), quoted(short), 1),
+    )
 
 
 def _kept(evaluation: Evaluation) -> set[str]:
