@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -42,6 +42,7 @@ def convert(
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
+    copy: str | Sequence[str] = (),
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -64,7 +65,7 @@ def convert(
     """
     require_choice("dialect", dialect, get_args(Dialect))
     target = out_path(out)
-    parsed = parse(load(Location(source, revision, subfolder, file))).require_values()
+    parsed = parse(load(Location(source, revision, subfolder, file, copy))).require_values()
     writer, bad_scales = WRITERS[dialect], require_finite_scales(parsed)
     require_fit(writer, target)
     gate.inspect_source(parsed)

@@ -30,6 +30,7 @@ def calibrate(
     revision: str | None = None,
     subfolder: str | None = None,
     file: str | None = None,
+    copy: str | Sequence[str] = (),
     dry_run: bool = False,
     force: bool = False,
     overwrite: bool = False,
@@ -72,7 +73,7 @@ def calibrate(
 
     is_static = static or scheme == "nvfp4"
     prepared = prepare(
-        Location(source, revision, subfolder, file),
+        Location(source, revision, subfolder, file, copy),
         out,
         scheme=scheme,
         dialect=dialect,
@@ -85,5 +86,5 @@ def calibrate(
     )
     options = Options(None if text is None else expanded(text), scales, bool(kv_cache), place)
     return run(
-        prepared, options, dry_run, force, overwrite, scheduler, progress or (lambda *_: None)
+        prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None)
     )

@@ -16,6 +16,7 @@ from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.assignment import Assignment, Choice, Wishes, assign, load_original
 from fp8kit.checkpoint._writing.choosing import Planned, allowed_choices, best_plan, ways_out
+from fp8kit.checkpoint._writing.destination import OwnStore
 from fp8kit.checkpoint._writing.nearest import Scales
 from fp8kit.checkpoint._writing.plan import is_one_file, out_path, plan_quantization, require_fit
 from fp8kit.checkpoint._writing.producer import Producer
@@ -46,6 +47,7 @@ class Prepared(NamedTuple):
         overwrite: bool = False,
         scheduler: str | None = None,
         progress: Progress | None = None,
+        own_store: OwnStore | None = None,
     ) -> Summary:
         """Under static activations, the producer gives the input scales too."""
         return run(
@@ -55,6 +57,7 @@ class Prepared(NamedTuple):
             overwrite=overwrite,
             scheduler=scheduler,
             progress=progress,
+            own_store=own_store,
         )
 
 
