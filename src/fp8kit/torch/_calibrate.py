@@ -85,6 +85,4 @@ def calibrate(
         force=force,
     )
     options = Options(None if text is None else expanded(text), scales, bool(kv_cache), place)
-    return run(
-        prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None)
-    )
+    return run(prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None))

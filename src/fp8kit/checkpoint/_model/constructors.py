@@ -21,12 +21,14 @@ class Origin(NamedTuple):
     Attributes:
         calls: The calls whose results it may be given.
         causes: The arguments and other names that decide whether, or to which of them, it is set.
-        optional: All the attributes that the same constructor builds only under some conditions.
+        branch: The conditions under which it is built, as text, if one statement builds it.
+        optional: The causes of all that the same constructor builds only under some conditions.
     """
 
     calls: tuple[ast.Call, ...]
     causes: frozenset[str]
-    optional: frozenset[str]
+    branch: str
+    optional: Mapping[str, frozenset[str]]
 
     def sole_call(self, kind: type) -> ast.Call | None:
         """The call of this class, unless the attribute may be built in some other way too."""
@@ -83,6 +85,12 @@ class _Assignment(NamedTuple):
         value = self.statement.value or ast.Constant(None)
         return [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
 
+    @property
+    def branch(self) -> str:
+        """Equal for assignments that build something under the very same conditions."""
+        arms = [_builds(value) and "Identity" not in ast.unparse(value) for value in self.values]
+        return str([*map(ast.dump, self.conditions), arms if len(arms) > 1 else ""])
+
 
 @functools.lru_cache(maxsize=32)
 def _origins_in(file: str) -> dict[int, Origin]:
@@ -94,17 +102,18 @@ def _origins_in(file: str) -> dict[int, Origin]:
         by_target: dict[str, list[_Assignment]] = {}
         for each in _assignments(function.body, []):
             by_target.setdefault(each.target, []).append(each)
-        attributes = {t: group for t, group in by_target.items() if t.startswith("self.")}
-        optional = frozenset(
-            target.removeprefix("self.")
-            for target, group in attributes.items()
-            if any(each.conditions and any(map(_builds, each.values)) for each in group)
-        )
         arguments = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
-        for group in attributes.values():
+        optional: dict[str, frozenset[str]] = {}
+        for target, group in by_target.items():
             calls = tuple(v for each in group for v in each.values if isinstance(v, ast.Call))
             tests = [test for each in group for test in each.conditions]
-            origin = Origin(calls, frozenset(_causes(tests, by_target, arguments)), optional)
+            causes = frozenset(_causes(tests, by_target, arguments))
+            building = [each for each in group if any(map(_builds, each.values))]
+            if tests and building and target.startswith("self."):
+                optional[target.removeprefix("self.")] = causes
+            origin = Origin(
+                calls, causes, building[0].branch if len(building) == 1 else "", optional
+            )
             for _, statement, _ in group:
                 lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
                 found |= dict.fromkeys(lines, origin)
@@ -117,10 +126,12 @@ def _assignments(body: list[ast.stmt], conditions: list[ast.expr]) -> Iterator[_
             target = each.targets[0] if isinstance(each, ast.Assign) else each.target
             choice = [each.value.test] if isinstance(each.value, ast.IfExp) else []
             yield _Assignment(ast.unparse(target), each, [*conditions, *choice])
-        inner = [*conditions, each.test if isinstance(each, ast.If) else ast.Name(_LOOP)]
-        yield from _assignments([*getattr(each, "body", ()), *getattr(each, "orelse", ())], inner)
+        test = each.test if isinstance(each, ast.If) else ast.Name(_LOOP)
+        otherwise = [*conditions, ast.UnaryOp(ast.Not(), test)]
+        yield from _assignments(getattr(each, "body", []), [*conditions, test])
+        yield from _assignments(getattr(each, "orelse", []), otherwise)
         if any(isinstance(node, ast.Return) for node in ast.walk(each)):
-            conditions = inner
+            conditions = otherwise
 
 
 def _causes(

@@ -18,6 +18,7 @@ VARIES = "?"  # it may differ from layer to layer
 ITEMS = "#"  # the nodes that its numbered children may be
 COUNT = "*"  # the dotted key of the config that says how many there are; "" if they have no gaps
 PART = "@"  # for a model that its config chooses: that config's key, and the surveyed model type
+TOGETHER = "&"  # groups of children that it has all of, or none
 UNSEEN = "+"  # the attributes that it has only under other configs
 
 Node: TypeAlias = Mapping[str, Any]
@@ -93,20 +94,27 @@ class _Slot(NamedTuple):
 
 @dataclass
 class _Fit:
-    """How stored tensors compare with a node. `strangers` counts the matrices that it lacks."""
+    """How stored tensors compare with a node.
+
+    Attributes:
+        matches: How many of them it has.
+        strangers: How many of them are matrices that it does not have.
+    """
 
     lacking: list[str] = field(default_factory=list)
     uniform: list[_Slot] = field(default_factory=list)
+    matches: int = 0
     strangers: int = 0
 
     def add(self, other: "_Fit") -> None:
         self.lacking += other.lacking
         self.uniform += other.uniform
+        self.matches += other.matches
         self.strangers += other.strangers
 
     @property
-    def misses(self) -> tuple[int, int]:
-        return len(self.lacking), sum(not slot.is_filled for slot in self.uniform)
+    def distance(self) -> tuple[int, int, int]:
+        return -self.matches, len(self.lacking), sum(not slot.is_filled for slot in self.uniform)
 
 
 class _Comparison(NamedTuple):
@@ -117,6 +125,8 @@ class _Comparison(NamedTuple):
     def compare(self, number: int, stored: _Stored, path: str) -> _Fit:
         """Compare the tensors under `path`, which is empty or ends in a dot, with a node."""
         node, fit = self.nodes[number], _Fit()
+        groups = (group for group in node.get(TOGETHER, ()) if not stored.keys().isdisjoint(group))
+        wanted = {*stored}.union(*groups)
         for key, child in node.items():
             mark, name = key[0], key[1:]
             if mark not in (ALWAYS, UNIFORM, VARIES):
@@ -126,7 +136,8 @@ class _Comparison(NamedTuple):
                 fit.uniform.append(_Slot(kind, path + name, name in stored))
             if child is None:
                 fit.lacking += [path + name] * (mark == ALWAYS and name not in stored)
-            elif mark == ALWAYS or name in stored:
+                fit.matches += name in stored
+            elif mark == ALWAYS or name in wanted:
                 inner = _under(stored, name)
                 fit.add(self._child(child, inner, f"{path}{name}.", is_certain=mark == ALWAYS))
         numbered = {int(found[1]): name for name in stored if (found := NUMBER.fullmatch(name))}
@@ -135,7 +146,7 @@ class _Comparison(NamedTuple):
             inner, place = _under(stored, name), f"{path}{name}."
             fit.add(_best(self.compare(kind, inner, place) for kind in node[ITEMS]))
         if numbered and ITEMS not in node:  # experts that are stored apart, where it has stacks
-            return _Fit()
+            return _Fit(matches=1)
         for name, inner in stored.items():
             if not (_children(node, name) or name in node.get(UNSEEN, ())):
                 fit.strangers += _matrices(inner)
@@ -167,7 +178,7 @@ class _Comparison(NamedTuple):
 def _best(fits: Iterable[_Fit]) -> _Fit:
     """The closest of a module's possible classes. If none has all its matrices, it is another."""
     possible = (fit for fit in fits if not fit.strangers)
-    return min(possible, key=lambda fit: fit.misses, default=_Fit())
+    return min(possible, key=lambda fit: fit.distance, default=_Fit())
 
 
 def _under(stored: _Stored, name: str) -> _Stored:

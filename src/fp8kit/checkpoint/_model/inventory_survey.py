@@ -21,6 +21,7 @@ from fp8kit.checkpoint._model.inventory import (
     ITEMS,
     NUMBER,
     PART,
+    TOGETHER,
     UNIFORM,
     UNSEEN,
     VARIES,
@@ -70,13 +71,14 @@ class _Builder:
                 node[PART] = [key.removeprefix(scope).rstrip("."), module.config.model_type]
                 scope = key
         fixed = fixed_arguments(call, type(module))
+        # Classes are told apart by their matrices, so another kind of norm may lack a vector.
+        is_sure = call or _has_matrix(module)
         tensors = [*parameters_of(module), *buffers_of(module)]
         for name in (name for name in tensors if path + name in self._saved):
             mark = self._tensor_mark(module, name, path, fixed)
-            # Another class in this place, such as another kind of norm, may lack a vector.
-            is_sure = call or not path or getattr(module, name).ndim > 1
             node[(UNIFORM if mark == ALWAYS and not is_sure else mark) + name] = None
-        items = []
+        items: list[int] = []
+        branches: dict[str, list[str]] = {}
         for name, child in children_of(module).items():
             origin, child = (
                 self._origins.get((module, name)),
@@ -88,12 +90,18 @@ class _Builder:
                 items.append(number)
             elif self.nodes[number]:
                 node[mark + name] = number
+                is_solid = _has_matrix(child) or ALWAYS + "weight" in self.nodes[number]
+                if mark != ALWAYS and origin and origin.branch and child_call and is_solid:
+                    branches.setdefault(origin.branch, []).append(name)
+        if together := [names for names in branches.values() if len(names) > 1]:
+            node[TOGETHER] = together
         if any(self.nodes[number] for number in items):
             node[ITEMS], count = sorted(set(items)), self._counts.get(path, "")
             if isinstance(module, nn.ModuleList) and all(self.nodes[number] for number in items):
                 node[COUNT] = count.removeprefix(scope) if count.startswith(scope) else ""
         origins = (self._origins.get((module, name)) for name in (*children_of(module), *tensors))
-        others = {name for origin in origins if origin for name in origin.optional}
+        optional = (each for origin in origins if origin for each in origin.optional.items())
+        others = {name for name, causes in optional if causes - fixed}
         if node and (unseen := sorted(others - {key[1:] for key in node})):
             node[UNSEEN] = unseen
         if node not in self.nodes:
@@ -113,6 +121,10 @@ class _Builder:
         if any(re.search("layer|idx|index", cause) for cause in origin.causes - fixed):
             return VARIES
         return UNIFORM if origin.causes - fixed else ALWAYS
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters())
 
 
 def _module_mark(

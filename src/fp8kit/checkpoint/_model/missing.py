@@ -36,7 +36,6 @@ def missing_tensors(source: Source, tensors: Mapping[str, FileTensor]) -> list[s
     loaded = {
         each: count
         for name, count in axes.items()
-        if not layout.ignores(name)
         for each in layout.loaded_as(name) or _unknown(layout, name)
     }
     loaded |= dict.fromkeys(_tied_to(source, layout, loaded), 0)
@@ -51,6 +50,8 @@ def missing_tensors(source: Source, tensors: Mapping[str, FileTensor]) -> list[s
 
 def _can_be_judged(source: Source, known: Architecture) -> bool:
     """Whether its names are transformers' own. Code that comes with a model may have others."""
+    if source.class_name not in (None, known.own.name):  # a class that the table lacks
+        return False
     if "auto_map" not in (source.config or {}):
         return not known.own.approximate
     return all(is_spare(source, name) for name in unplaced(source, known.own))
@@ -59,17 +60,18 @@ def _can_be_judged(source: Source, known: Architecture) -> bool:
 def _class_to_fill(source: Source, known: Architecture) -> Layout:
     """The config's class, unless only its base model was saved, as sentence-transformers does."""
     own = known.own
-    if not known.base:
+    prefix = f"{own.prefix}."
+    if not (known.base and any(module.startswith(prefix) for module in own.modules)):
         return own
-    is_bare = not any(name.startswith(f"{own.prefix}.") for name in source.tensors)
+    is_bare = not any(name.startswith(prefix) for name in source.tensors)
     has_head = any(f"{head}.weight" in source.tensors for head in own.heads)
     is_unused = source.sentence_model or (is_bare and not own.generates)
-    return known.base if source.class_name != own.name or (is_unused and not has_head) else own
+    return known.base if not source.class_name or (is_unused and not has_head) else own
 
 
 def _unknown(layout: Layout, name: str) -> list[str]:
     """Where a tensor of a module that the survey did not see would go."""
-    return list(layout.spellings(layout.renamed(name)))
+    return [] if layout.ignores(name) else list(layout.spellings(layout.renamed(name)))
 
 
 def _tied_to(source: Source, layout: Layout, loaded: Mapping[str, int]) -> Iterator[str]:

@@ -129,6 +129,8 @@ def build(
         cache.round_as_stored(cache.attention_modules(model, layers), tensors.cache_scales)
     # peft saves this name with an adapter, and in the adapter's card.
     model.name_or_path = model.config.name_or_path = source.public_name
+    if not source.public_name:
+        model.resize_token_embeddings = functools.partial(_resize_if_named, model)
     order = {path: at for at, path in enumerate(model.modules())}
     return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
 
@@ -212,6 +214,17 @@ def _require_all_experts(
 def _refuse(source: Source, fault: str, names: Iterable[str]) -> None:
     if found := sorted(names):
         raise CheckpointError(f"{source.path} {fault} {and_more(found, 3)}")
+
+
+def _resize_if_named(model: PreTrainedModel, *arguments: Any, **options: Any) -> nn.Embedding:
+    """peft saves resized embeddings only if it can find the checkpoint, to compare their sizes."""
+    if not model.name_or_path:
+        raise ValueError(
+            "peft would not save resized embeddings, as this model has no name by which to find "
+            "its checkpoint. Load it by a relative path, or set `model.name_or_path` to its folder, "
+            "which is then saved with any adapter"
+        )
+    return type(model).resize_token_embeddings(model, *arguments, **options)
 
 
 def _refuse_saving(*arguments: object, **options: object) -> NoReturn:
