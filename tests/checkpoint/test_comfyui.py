@@ -17,6 +17,8 @@ OPEN_CLIP = ["transformer.resblocks.0.ln_1", "transformer.resblocks.0.mlp.c_fc"]
 DIFFUSERS = ["x_embedder", "transformer_blocks.0.attn.add_q_proj"]
 T5 = ["encoder.block.0.layer.0.SelfAttention.k", "encoder.block.23.layer.1.DenseReluDense.wi_1"]
 E4M3 = {"format": "float8_e4m3fn"}
+# The best outcome of a file with a marker for each layer, since no ComfyUI was run on those.
+NO_FAULT = "unverified", {"unverified"}
 
 
 def weights(modules, prefix="", rows=8):
@@ -58,13 +60,14 @@ def out(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
-def test_flux_loads_and_its_activations_stay_wide(file, out, prefix):
+def test_flux_is_written_with_one_warning_and_its_activations_stay_wide(file, out, prefix):
     summary = checkpoint.quantize(file(weights(FLUX, prefix)), out)
-    assert (len(summary.changed), summary.warnings) == (len(FLUX), ())
+    (warning,) = summary.warnings
+    assert (len(summary.changed), "only read" in warning.cause) == (len(FLUX), True)
     for module in FLUX:
         stored = tensors_in(out)[f"{prefix}{module}.comfy_quant"].numpy().tobytes()
         assert json.loads(stored) == E4M3 | {"full_precision_matrix_mult": True}
-    assert outcome(out) == ("loads", set())
+    assert outcome(out) == NO_FAULT
 
 
 @pytest.mark.parametrize("modules", [CLIP, OPEN_CLIP, T5], ids=["CLIP", "OpenCLIP", "T5-base"])
@@ -95,7 +98,7 @@ def test_an_all_in_one_file_keeps_clip_and_the_vae_wide(file, out, modules, pref
     summary = checkpoint.quantize(file(kept | rest), out)
     assert (set(summary.changed), set(summary.skipped)) == (set(rest), set(kept))
     assert all(torch.equal(tensors_in(out)[name], weight) for name, weight in kept.items())
-    assert outcome(out) == ("loads", set())
+    assert outcome(out) == NO_FAULT
 
     report = checkpoint.check(file(scaled(kept | rest)))
     assert {f.tensor for f in report.findings if f.severity == "fault"} == set(kept)
@@ -103,8 +106,12 @@ def test_an_all_in_one_file_keeps_clip_and_the_vae_wide(file, out, modules, pref
 
 def test_a_large_clip_is_not_advised_to_be_included(file, out):
     tensors = weights(FLUX, "model.diffusion_model.") | weights(CLIP, "cond_stage_model.")
-    (warning,) = checkpoint.quantize(file(tensors), out).warnings
-    assert (warning.code, "CLIP" in warning.cause) == ("mostly-wide", True)
+    doubt, warning = checkpoint.quantize(file(tensors), out).warnings
+    assert (doubt.code, warning.code, "CLIP" in warning.cause) == (
+        "unverified",
+        "mostly-wide",
+        True,
+    )
     assert "include" not in warning.remedy
 
 
@@ -127,9 +134,9 @@ def test_fp8_without_scales_has_none_to_lose(file, modules):
 
 def test_activations_at_scale_one_are_found_and_put_right(file, out):
     source = file(scaled(weights(FLUX)))
-    assert outcome(source) == ("loads", {"unscaled-activations"})
+    assert outcome(source) == ("unverified", {"unverified", "unscaled-activations"})
     checkpoint.convert(source, out, dialect="comfyui")
-    assert outcome(out) == ("loads", set())
+    assert outcome(out) == NO_FAULT
     assert all(torch.equal(dequantized(out)[n], w) for n, w in dequantized(source).items())
 
 
@@ -152,13 +159,13 @@ def test_activations_at_scale_one_are_run_so_and_convert_to_dynamic(tmp_path):
 def test_an_input_scale_is_kept(file, out):
     inputs = {f"{module}.input_scale": torch.tensor(0.25) for module in FLUX}
     checkpoint.convert(file(scaled(weights(FLUX)) | inputs), out, dialect="comfyui")
-    assert outcome(out) == ("loads", set())
+    assert outcome(out) == NO_FAULT
     assert torch.equal(tensors_in(out)["img_in.comfy_quant"], marker(E4M3))
     assert tensors_in(out)["img_in.input_scale"] == 0.25
 
 
 def test_a_text_encoder_never_has_its_activations_cast(file):
-    assert outcome(file(scaled(weights(T5, rows=10240)))) == ("loads", set())
+    assert outcome(file(scaled(weights(T5, rows=10240)))) == NO_FAULT
 
 
 @pytest.mark.parametrize(
@@ -176,7 +183,9 @@ def test_activations_in_the_old_form(file, size, input_scale, cast):
 @pytest.mark.parametrize("tensors", [weights(["fc"]), weights(FLUX, "mine.")])
 def test_a_model_that_comfyui_may_not_recognise_is_unverified(file, out, tensors):
     source = file(tensors)
-    assert {warning.code for warning in checkpoint.quantize(source, out).warnings} == {"unverified"}
+    warnings = checkpoint.quantize(source, out).warnings
+    assert {warning.code for warning in warnings} == {"unverified"}
+    assert "not known to recognise" in warnings[0].cause
     assert outcome(out) == outcome(source) == ("unverified", {"unverified"})
 
 

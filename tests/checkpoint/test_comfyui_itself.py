@@ -87,7 +87,8 @@ def distances(path):
 def test_what_we_write_is_loaded_exactly(folder, kind):
     path = folder / kind / "default.safetensors"
     report = checkpoint.check(path)
-    assert (report.verdicts, report.findings) == ({"comfyui": "loads"}, ())
+    assert report.verdicts == {"comfyui": "unverified"}
+    assert ["only read" in finding.cause for finding in report.findings] == [True]
     stored, found = load_file(path), distances(path)
     scaled = [name for name in stored if f"{name}_scale" in stored]
     assert scaled
@@ -123,5 +124,6 @@ def test_what_we_refuse_is_garbage(folder, kind):
 
 def test_a_marker_without_an_input_scale_has_activations_cast(folder):
     path = folder / "flux/unscaled.safetensors"
-    assert {finding.code for finding in checkpoint.check(path).findings} == {"unscaled-activations"}
+    codes = {finding.code for finding in checkpoint.check(path).findings}
+    assert codes == {"unverified", "unscaled-activations"}
     assert distance(loaded(path)["output"], loaded(path.with_stem("default"))["output"]) > 0.01

@@ -205,10 +205,10 @@ def test_routers_and_experts(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "options", "expected"),
     [
-        ("LlamaForCausalLM", {}, ("loads", set())),
+        ("LlamaForCausalLM", {}, ("unverified", set())),
         ("LlamaForCausalLM", {"dialect": "fp8"}, ("fails", {"scale-name"})),
-        ("LlamaForCausalLM", {"dialect": "fp8", "scheme": "tensor"}, ("loads", set())),
-        ("Qwen3ForCausalLM", {"dialect": "fp8", "skip": "q_proj"}, ("loads", set())),
+        ("LlamaForCausalLM", {"dialect": "fp8", "scheme": "tensor"}, ("unverified", set())),
+        ("Qwen3ForCausalLM", {"dialect": "fp8", "skip": "q_proj"}, ("unverified", set())),
         ("Qwen3ForCausalLM", {"dialect": "fp8", "scheme": "tensor"}, ("fails", {"scale-name"})),
         ("LlamaForCausalLM", {"scheme": "mxfp8"}, ("unverified", set())),
         (
@@ -222,6 +222,23 @@ def test_sglang(tmp_path, architecture, options, expected):
     out = llama(tmp_path, architecture, **options)
     assert judged(out, "sglang") == expected
     assert "sglang" not in checkpoint.check(out).verdicts
+
+
+@pytest.mark.parametrize(
+    ("architecture", "faults"),
+    [
+        ("LlamaForCausalLM", set()),
+        ("Qwen2ForCausalLM", {"dropped-scale"}),
+        ("Qwen3ForCausalLM", {"dropped-scale"}),
+    ],
+)
+def test_sglangs_qwen_drops_the_scales_of_the_cache(tmp_path, architecture, faults):
+    out = llama(tmp_path, architecture)
+    scales = {f"model.layers.0.self_attn.{x}_scale": torch.ones(1) for x in "kv"}
+    cached = write_model(tmp_path / "cached", tensors_in(out) | scales, config_of(out))
+    assert judged(cached, "sglang")[1] == set()  # the cache stays wide, and needs no scales
+    edit_config(cached, kv_cache_scheme={"num_bits": 8, "type": "float", "strategy": "tensor"})
+    assert judged(cached, "sglang")[1] == faults
 
 
 def test_sglangs_skip_list_takes_parts_of_names_and_no_patterns(tmp_path):

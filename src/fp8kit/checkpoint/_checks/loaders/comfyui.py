@@ -3,6 +3,7 @@
 The version that was run, 0.3.64 (commit a125cd8), predates per-layer markers: it ignores them and
 returns NaN. It was given the same codes and scales in the old form. How later versions treat
 markers is from their source: comfy/utils.py at 018855e, ops.py at 0271a46 and sd.py at 021eb96.
+So a file with such markers is at best unverified.
 """
 
 from collections.abc import Iterator
@@ -10,21 +11,30 @@ from collections.abc import Iterator
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._model.comfyui import Model, model_of
-from fp8kit.checkpoint._results import Finding
+from fp8kit.checkpoint._results import Finding, faults_in
 
 _TRY_IT = "Load it in ComfyUI, and compare its outputs with the original model's"
 
 
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
-    source = parsed.source
+    source, findings = parsed.source, list[Finding]()
     for name, layer in parsed.layers.items():
         if problems := list(LOADER.dialect_problems(parsed, layer)):
-            yield from (LOADER.fault(name, *problem) for problem in problems)
+            findings += (LOADER.fault(name, *problem) for problem in problems)
         else:
-            yield from _review_layer(name, layer, model_of(source, name))
+            findings += _review_layer(name, layer, model_of(source, name))
+    yield from findings
+    if not faults_in(findings) and any(map(_has_own_marker, parsed.layers.values())):
+        cause = "comfyui's code for per-layer markers was only read, and never run"
+        yield LOADER.doubt(source.path.name, cause, _TRY_IT)
     # With no scale to lose, it is enough that ComfyUI knows the model.
     if not (parsed.layers or any(model_of(source, name).scales for name in source.tensors)):
         yield LOADER.doubt(source.path.name, "comfyui is not known to recognise it", _TRY_IT)
+
+
+def _has_own_marker(layer: Layer) -> bool:
+    """The old form, which has one marker for a whole model, calls its scales `scale_weight`."""
+    return layer.scale_name != "scale_weight"
 
 
 def _review_layer(name: str, layer: Layer, model: Model) -> Iterator[Finding]:

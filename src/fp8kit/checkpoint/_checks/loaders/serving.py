@@ -27,7 +27,7 @@ def scheme_problems(layer: Layer) -> Iterator[Problem]:
         yield "unsupported-scheme", cause, REQUANTIZE
     elif layer.activations == "static":
         cause = "raises on blocks with static activations"
-        yield "unsupported-scheme", cause, "Declare dynamic activations in the quantization config"
+        yield "unsupported-scheme", cause, REQUANTIZE
 
 
 def fusion_problems(parsed: ParsedCheckpoint, layer: Layer, last_too: bool) -> Iterator[Problem]:

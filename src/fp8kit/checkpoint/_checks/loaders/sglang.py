@@ -1,4 +1,4 @@
-"""What SGLang loads, from reading its source. Whatever was not read is unverified."""
+"""What SGLang fails on, from reading its source. It was never run, so the rest is unverified."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,6 @@ from fp8kit.checkpoint._checks.loaders.loader import (
     Loader,
     Problem,
 )
-from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import Finding
@@ -21,6 +20,8 @@ _TRY = "Serve it with SGLang, and compare its outputs with the original model's"
 # activation_scale to input_scale. The others take every name as it is.
 _RENAMING = tuple(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Ministral3", "Phi3"))
 _READ = (*_RENAMING, *(f"{name}ForCausalLM" for name in ("Qwen2", "Qwen3", "Gemma2")))
+# Qwen2 does not look for the cache's scales, and Qwen3 builds attention without a place for them.
+_WITHOUT_CACHE_SCALES = ("Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
 # For each dialect and kind of scheme that was read, what a Linear calls its scale.
 _PARAMETERS = {
@@ -33,10 +34,8 @@ _WHOLE_BLOCKS = "fp8"
 
 
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
-    architecture = parsed.source.class_name
-    if not (read := architecture in _READ):
-        what = architecture or "a model whose config names no architecture"
-        yield LOADER.doubt("config.json", f"sglang's code for {what} was not read", _TRY)
+    yield LOADER.doubt("config.json", "sglang's source was only read, and never run", _TRY)
+    read = parsed.source.class_name in _READ
     yield from (LOADER.fault("config.json", *found) for found in serving.config_problems(parsed))
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or [*serving.scheme_problems(layer)]
@@ -44,9 +43,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
             problems += _name_problems(parsed, layer)
             problems += serving.fusion_problems(parsed, layer, parsed.dialect == _WHOLE_BLOCKS)
         yield from (LOADER.fault(name, *problem) for problem in problems)
-        if read and not problems and not _was_read(parsed, layer):
-            cause = f"sglang's code for this layer with such {layer.kind} scales was not read"
-            yield LOADER.doubt(name, cause, _TRY)
+    yield from _dropped_cache_scales(parsed)
     if read and parsed.declaration.skip_list is not None:
         yield from _skips(parsed, parsed.declaration.skip_list)
 
@@ -69,14 +66,15 @@ def _name_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
             yield "scale-name", cause, LOADER.otherwise
 
 
-def _was_read(parsed: ParsedCheckpoint, layer: Layer) -> bool:
-    """Only the decoder's own Linear layers were, with whole blocks of 128x128 if any."""
-    whole = layer.scheme.block == BLOCK and not any(n % BLOCK[0] for n in layer.weight.shape)
-    return (
-        (parsed.dialect, layer.kind) in _PARAMETERS
-        and layer.weight.name.startswith("model.layers.")
-        and (layer.kind != "block" or whole)
-    )
+def _dropped_cache_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
+    """SGLang switches to an FP8 cache if the config declares one scale for each tensor of it."""
+    scheme = parsed.source.quantization.get("kv_cache_scheme")
+    has_fp8_cache = isinstance(scheme, dict) and scheme.get("strategy") == "tensor"
+    if has_fp8_cache and parsed.source.class_name in _WITHOUT_CACHE_SCALES:
+        cause = "drops this scale, and keeps the attention cache in FP8 at scale 1"
+        remedy = "Quantize the original model without `kv_cache`, or use another loader"
+        for scale in parsed.keys_and_values.values():
+            yield LOADER.fault(scale.name, "dropped-scale", cause, remedy)
 
 
 def _skips(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator[Finding]:
