@@ -66,7 +66,8 @@ def test_each_writers_own_values(name, tmp_path):
     assert (ours - plain).norm() < (1e-4 if dtype == "float32" else 1e-2) * plain.norm()
     verdicts = checkpoint.check(sample(name)).verdicts
     assert verdicts["transformers"] == ("loads" if "llm" in name else "fails")
-    assert verdicts["vllm"] == ("fails" if name == "modelopt-mxfp4" else "unverified")
+    modelopt = "fails" if name == "modelopt-mxfp4" else "unverified"
+    assert verdicts["vllm"] == ("loads" if "llm" in name else modelopt)
 
 
 def test_nvfp4_has_modelopts_bytes():

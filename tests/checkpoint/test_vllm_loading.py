@@ -42,6 +42,17 @@ SURVEYED_AGAIN = [
 ]
 USUAL = Choice("channel", "compressed-tensors", "dynamic")
 BLOCK = Choice("block", "fp8", "dynamic")
+DENSE_AND_EXPERTS = ["LlamaForCausalLM", "BertModel", "Qwen3MoeForCausalLM", "MixtralForCausalLM"]
+# All that `quantize` and `calibrate` write in compressed-tensors.
+EVERY_CHOICE = [
+    Choice(kind, "compressed-tensors", activations)
+    for activations, kinds in {
+        "dynamic": ("channel", "tensor", "block", "mxfp8", "mxfp4"),
+        "static": ("channel", "tensor", "nvfp4"),
+        "none": ("channel", "tensor", "block", "mxfp8", "nvfp4", "mxfp4"),
+    }.items()
+    for kind in kinds
+]
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +88,26 @@ def variants(sample):
     yield "no skip list", list(made.tensors), made.config
 
 
-def compared(vllm, sample):
+def every_choice(sample):
+    for choice in EVERY_CHOICE:
+        made = assign(unstack(sample), choice)
+        yield str(choice), list(made.tensors), made.config
+
+
+def float32_scales(sample):
+    """Channel scales in float32 in a bfloat16 model, under each strategy of dynamic inputs."""
+    for strategy in ("token", "tensor"):
+        made = assign(unstack(sample), USUAL)
+        (group,) = made.config["quantization_config"]["config_groups"].values()
+        group["input_activations"]["strategy"] = strategy
+        tensors = [
+            tensor._replace(element="float32") if tensor.name.endswith("_scale") else tensor
+            for tensor in made.tensors
+        ]
+        yield strategy, tensors, made.config | {"dtype": "bfloat16"}
+
+
+def compared(vllm, sample, variants=variants):
     """For each variant: our verdict, our findings, and what went wrong in vLLM."""
     with vllm.architecture():
         original = vllm.load(sample.config, sample.tensors.values())
@@ -98,6 +128,34 @@ def test_verdicts_are_those_of_vllm(vllm, architecture, tmp_path):
         if architecture in RAGGED and label.startswith("fp8"):
             allowed.add("unverified")
         assert verdict in allowed, (label, findings[:3], wrong)
+
+
+@pytest.mark.parametrize("architecture", DENSE_AND_EXPERTS)
+def test_every_scheme_has_vllms_verdict(vllm, architecture, tmp_path):
+    sample = samples.sample(architecture, tmp_path)
+    for label, verdict, findings, wrong in list(compared(vllm, sample, every_choice)):
+        assert verdict == ("fails" if wrong else "loads"), (label, findings[:3], wrong)
+
+
+@pytest.mark.parametrize("architecture", DENSE_AND_EXPERTS)
+def test_channel_scales_in_float32(vllm, architecture, tmp_path):
+    sample = samples.sample(architecture, tmp_path)
+    results = compared(vllm, sample, float32_scales)
+    found = {strategy: (verdict, bool(wrong)) for strategy, verdict, _, wrong in results}
+    has_experts = any("experts" in name for name in sample.tensors)
+    loads, fails = ("loads", False), ("fails", True)
+    assert found == {"token": loads, "tensor": fails if has_experts else loads}
+
+
+@pytest.mark.parametrize("architecture", DENSE_AND_EXPERTS)
+def test_settings_for_transformers_change_nothing(vllm, architecture, tmp_path):
+    sample = samples.sample(architecture, tmp_path)
+    with vllm.architecture():
+        for label, tensors, config in every_choice(sample):
+            plain = {key: value for key, value in config.items() if key != "dtype"}
+            settings = config["quantization_config"] | {"dequantize": True}
+            mended = plain | {"dtype": "bfloat16", "quantization_config": settings}
+            assert vllm.load(mended, tensors) == vllm.load(plain, tensors), label
 
 
 def test_the_table_is_of_this_vllm(vllm):

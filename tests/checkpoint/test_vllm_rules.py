@@ -77,10 +77,26 @@ def test_the_rules_need_no_torch(tmp_path):
         ({"scheme": "block"}, "loads"),
         ({"scheme": "block", "dialect": "fp8"}, "loads"),
         ({"scheme": "tensor", "dialect": "fp8"}, "fails"),
+        ({"scheme": "nvfp4"}, "loads"),
+        ({"scheme": "mxfp4"}, "loads"),
     ],
 )
 def test_llama(tmp_path, options, verdict):
     assert judged(llama(tmp_path, **options))[0] == verdict
+
+
+@pytest.mark.parametrize(("skip", "verdict"), [((), "fails"), ("wk", "unverified")])
+def test_fp4_does_not_fail_for_a_layer_that_is_left_wide(tmp_path, skip, verdict):
+    modules = [DOWN, "model.layers.0.self_attn.indexer.wk"]
+    source = wide(tmp_path / "in", "DeepseekV32ForCausalLM", "deepseek_v32", modules)
+    checkpoint.quantize(source, tmp_path / "out", scheme="mxfp4", skip=skip, force=True)
+    assert judged(tmp_path / "out")[0] == verdict
+
+
+def test_fp4_in_a_float16_model_is_unverified(tmp_path):
+    out = llama(tmp_path, scheme="mxfp4")
+    (out / "config.json").write_text(json.dumps(config_of(out) | {"dtype": "float16"}))
+    assert judged(out) == ("unverified", set())
 
 
 @pytest.mark.parametrize("loader", ["vllm", "sglang"])
@@ -181,8 +197,9 @@ def test_modelopts_list_matches_substrings(tmp_path):
         assert judged(tmp_path) == expected
 
 
-def test_weights_only_mxfp8_is_a_warning(tmp_path):
-    report = checkpoint.check(llama(tmp_path, scheme="mxfp8", weights_only=True), loader="vllm")
+@pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4"])
+def test_weights_only_mx_is_a_warning(tmp_path, scheme):
+    report = checkpoint.check(llama(tmp_path, scheme=scheme, weights_only=True), loader="vllm")
     assert [(f.code, f.severity) for f in report.findings] == [("activations-quantized", "warning")]
 
 

@@ -1,4 +1,4 @@
-"""The ways of storing FP8 layers that the survey tries, as headers and a quantization config."""
+"""The ways of storing a layer that the survey tries, as headers and a quantization config."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import scheme_of
-from fp8kit.checkpoint._dialects.declaration import Activations
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
 from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._files import FileTensor, planned
 from fp8kit.checkpoint._model.vllm import form_of
@@ -22,7 +22,7 @@ _MODELOPT = {
 
 
 class Form(NamedTuple):
-    """`inputs` is "dynamic", "none", or the name of the static scale of a layer's input."""
+    """A way to store a layer. Its fields are the arguments of `form_of`."""
 
     dialect: str
     kind: str
@@ -34,13 +34,15 @@ class Form(NamedTuple):
 
     @property
     def activations(self) -> Activations:
-        return (
-            "dynamic" if self.inputs == "dynamic" else "none" if self.inputs == "none" else "static"
-        )
+        if self.inputs.startswith("dynamic"):
+            return "dynamic"
+        return "none" if self.inputs == "none" else "static"
 
     @property
     def has_stacks(self) -> bool:
         """Whether there is a custom for storing a stack of experts in this form."""
+        if self.kind in FP4_KINDS:
+            return False
         return self.dialect != "modelopt" and self.scale != "scale" and self.activations != "static"
 
     def settings(self, kept: list[str]) -> dict[str, Any]:
@@ -51,6 +53,8 @@ class Form(NamedTuple):
         settings = writer.config(scheme_of(self.kind), self.activations, [], []) or {}
         if self.dialect != CT:
             return settings | dict.fromkeys(("ignored_layers", "modules_to_not_convert"), kept)
+        if strategy := self.inputs.partition("dynamic-")[2]:
+            settings["config_groups"]["group_0"]["input_activations"]["strategy"] = strategy
         # `quantize` gives experts a pattern too, which matches whatever vLLM calls their matrices.
         experts = {name.partition(".experts.")[0] for name in kept if ".experts.0." in name}
         patterns = [rf"re:{re.escape(parent)}\.experts\." for parent in sorted(experts)]
@@ -59,6 +63,9 @@ class Form(NamedTuple):
     def tensors(self, weight: FileTensor) -> Iterator[FileTensor]:
         """What is stored for a weight."""
         scheme = scheme_of(self.kind)
+        if self.kind in FP4_KINDS:
+            yield from WRITERS[CT].parts(weight, scheme, self.activations).tensors
+            return
         shape = geometry.scale_shape(scheme, weight.shape) if scheme.block else ()
         if self.dialect == CT:
             shape = shape or (1,)
@@ -97,4 +104,10 @@ FORMS = (
     Form("modelopt", "channel"),
     Form("modelopt", "block", inputs="none"),
     Form("modelopt", "mxfp8"),
+    Form(CT, "channel", inputs="dynamic-tensor"),
+    Form(CT, "tensor", inputs="dynamic-token"),
+    Form(CT, "nvfp4", inputs="none"),
+    Form(CT, "nvfp4", inputs="input_global_scale"),
+    Form(CT, "mxfp4"),
+    Form(CT, "mxfp4", inputs="none"),
 )

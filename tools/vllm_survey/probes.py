@@ -186,9 +186,8 @@ class Probes:
             return "y"
         first = chosen[0].name if chosen else "nothing"
         self.log(f"{form}, {first}: {' '.join(next(iter(wrong.items())))}")
-        # Building fails for want of a kernel too, and loading where it needs values.
-        telling = outcome.built and not outcome.needs_values
-        return "n" if chosen and telling and self._loads_unchanged(form.dialect) else "?"
+        telling = chosen and not outcome.inconclusive
+        return "n" if telling and self._loads_unchanged(form.dialect) else "?"
 
     def _loads_unchanged(self, dialect: str) -> bool:
         """If it does not with every layer skipped, a failure says nothing of the layers tried."""
@@ -228,6 +227,8 @@ class Probes:
             ragged = {
                 "block": any(t.shape[0] % 128 for t in split) or unit[0].shape[1] % 128,
                 "mxfp8": unit[0].shape[1] % 32,
+                "mxfp4": unit[0].shape[1] % 32,
+                "nvfp4": unit[0].shape[1] % 16,
             }
             if not ragged.get(form.kind):
                 yield from unit

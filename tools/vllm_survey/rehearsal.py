@@ -19,6 +19,19 @@ from fp8kit.checkpoint._files import FileTensor
 VARIABLE = "FP8KIT_VLLM_PYTHON"
 FP8 = "float8_e4m3fn"
 
+# Errors that say nothing of a checkpoint's form, because they come from the way we run vLLM.
+_INCONCLUSIVE = re.compile(
+    "|".join(
+        (
+            "[Mm]eta",  # the tensors have no values
+            "CUDA|[Tt]riton|current GPU",  # there is no GPU
+            "Mock|ImportError|ModuleNotFoundError|the process died",  # a stand-in was not enough
+            "find a kernel|backend supports",  # the kernels are absent
+            "not divisible",  # the sample is too small for a block
+        )
+    )
+)
+
 
 class Parameter(NamedTuple):
     """One of the parameters of vLLM's model.
@@ -54,13 +67,11 @@ class Outcome:
     """One load.
 
     Attributes:
-        built: Whether the model was built, so that any error came from loading it.
         stored: The type of each stored tensor.
         places: Those of each stored tensor that was not dropped.
         unfilled: The parameters that were left empty, or partly so.
     """
 
-    built: bool
     error: str | None
     stored: dict[str, str]
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -68,9 +79,9 @@ class Outcome:
     unfilled: set[str] = field(default_factory=set)
 
     @property
-    def needs_values(self) -> bool:
-        """Whether the error is only that there are no values, or no GPU."""
-        return bool(re.search("[Mm]eta|CUDA|Mock|[Tt]riton", self.error or ""))
+    def inconclusive(self) -> bool:
+        """Whether the error is one that a real server might not have. Any other is a refusal."""
+        return bool(_INCONCLUSIVE.search(self.error or ""))
 
     def is_fp8(self, place: Place) -> bool:
         found = self.parameters.get(place.parameter)
@@ -87,12 +98,12 @@ class Outcome:
                 wrong[name] = "is dropped"
             elif dtype != FP8 and name in original.stored and any(map(self.is_fp8, places)):
                 wrong[name] = "is cast to FP8 without a scale"
-            elif dtype == FP8 and {p.layer for p in places} - self._scaled_layers(name):
+            elif _is_codes(name, dtype) and {p.layer for p in places} - self._scaled_layers(name):
                 wrong[name] = "loses its scale"
         return wrong
 
     def _scaled_layers(self, weight: str) -> set[str]:
-        module = weight.removesuffix(".weight")
+        module = weight.removesuffix("_packed").removesuffix(".weight")
         ends = ".weight_scale", ".weight_scale_inv", ".scale", "_scale", "_scale_inv"
         return {place.layer for end in ends for place in self.places.get(module + end, [])}
 
@@ -137,14 +148,14 @@ class Vllm:
         self._forked = True
         answer = self._ask(json.dumps({"config": config, "tensors": headers}))
         stored = {name: dtype for name, (dtype, _) in headers.items()}
-        outcome = Outcome(answer["built"], answer.get("error"), stored)
+        outcome = Outcome(answer.get("error"), stored)
         for parameter, about in answer.get("parameters", {}).items():
             outcome.parameters[parameter] = Parameter(*(about[key] for key in Parameter._fields))
             for names, offset, _ in about["writes"]:
                 for name in names:
                     outcome.places.setdefault(name, []).append(Place(parameter, offset))
             filled = sum({offset: count for _, offset, count in about["writes"]}.values())
-            if filled < about["size"] and not _has_a_default(parameter):
+            if filled < about["size"] and not (about["unused"] or _has_a_default(parameter)):
                 outcome.unfilled.add(parameter)
         return outcome
 
@@ -163,6 +174,11 @@ class Vllm:
         if not (line := self._process.stdout.readline()):
             raise RuntimeError("vLLM's process ended: see its output above")
         return json.loads(line)
+
+
+def _is_codes(name: str, dtype: str) -> bool:
+    """Whether a stored tensor is a quantized weight. NVFP4's block scales are FP8 too."""
+    return name.endswith(".weight_packed") or (dtype == FP8 and not name.endswith("_scale"))
 
 
 def _has_a_default(parameter: str) -> bool:

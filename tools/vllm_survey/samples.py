@@ -41,6 +41,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "minimax_m2": {"rotary_dim": 64, "use_routing_bias": True, "scoring_func": "sigmoid"},
 }
 _QWEN4 = {
+    "hc_lowrank": 124,  # with hc_count, a multiple of 16: else vLLM adds rows that nothing fills
     "indexer_n_heads": 2,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 128,

@@ -97,8 +97,15 @@ def load(model: Any, headers: dict[str, Any]) -> dict[str, Any]:
                 "matrices": [getattr(owner, key) for key in _EXPERT_NAMES if hasattr(owner, key)],
                 "is_table": hasattr(owner, "num_embeddings"),
                 "outputs": len(getattr(owner, "output_partition_sizes", [0])),
+                "unused": _is_unused(name, owner),
             }
     return parameters
+
+
+def _is_unused(name: str, owner: Any) -> bool:
+    """NVFP4 experts get parameters for their inputs' scales even if those inputs stay wide."""
+    method = getattr(owner, "quant_method", None)
+    return name.endswith("input_global_scale") and getattr(method, "use_a16", False) is True
 
 
 def refused_model_types() -> Iterator[str]:
@@ -117,16 +124,15 @@ def refused_model_types() -> Iterator[str]:
 def answer_to(request: dict[str, Any], scratch: Path) -> dict[str, Any]:
     if "config" not in request:
         return {"refused": sorted(refused_model_types())}
-    model = None
     try:
         with contextlib.ExitStack() as stack:
             model = build(request["config"], scratch, stack)
-            return {"built": True, "parameters": load(model, request["tensors"])}
+            return {"parameters": load(model, request["tensors"])}
     except Exception as error:
         frames = reversed(traceback.extract_tb(error.__traceback__)[-9:])
         where = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
         message = " ".join(str(error).split())[:200]
-        return {"built": model is not None, "error": f"{type(error).__name__}: {message} ({where})"}
+        return {"error": f"{type(error).__name__}: {message} ({where})"}
 
 
 def serve_architecture(first: str, requests: TextIO, answers: TextIO, scratch: Path) -> None:
@@ -158,7 +164,7 @@ def main(scratch: Path) -> None:
         if not (child := os.fork()):
             serve_architecture(line, sys.stdin, answers, scratch)
             os._exit(0)
-        died = {"built": False, "error": "the process died"}
+        died = {"error": "the process died"}
         print(json.dumps(died if os.waitpid(child, 0)[1] else {}), file=answers, flush=True)
 
 

@@ -100,11 +100,12 @@ def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
         raise UnknownMethodError(
             f"config group {name} has {found}, which is not FP8, NVFP4 or MXFP4"
         )
+    input_strategy = str(inputs.get("strategy") or "tensor") if inputs else None
     match weights.get("strategy") or "tensor":
         case "tensor":
-            return LayerScaling(None, activations)
+            return LayerScaling(None, activations, input_strategy=input_strategy)
         case "channel":
-            return LayerScaling(CHANNEL, activations)
+            return LayerScaling(CHANNEL, activations, input_strategy=input_strategy)
         case "block":
             return LayerScaling(block_of(weights.get("block_structure")), activations)
         case "group":

@@ -26,12 +26,14 @@ class LayerScaling(NamedTuple):
     Attributes:
         packed: The preset of its weights, if they are FP4.
         fp8_inputs: Whether such a layer quantizes its input to FP8, and not to FP4.
+        input_strategy: What shares a scale in its input, such as "token", if the config says so.
     """
 
     block: Shape | None
     activations: Activations
     packed: SchemeName | None = None
     fp8_inputs: bool = False
+    input_strategy: str | None = None
 
 
 class PackedForm(NamedTuple):

@@ -20,7 +20,8 @@ TABLE = Path(__file__).with_name("vllm.jsonl")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 # What `quantize` writes by default: see `form_of`.
-USUAL_FORM = "compressed-tensors channel weight_scale dynamic"
+USUAL_DIALECT = "compressed-tensors"
+USUAL_FORM = f"{USUAL_DIALECT} channel weight_scale dynamic"
 
 Group = tuple[str, ...]
 
@@ -66,7 +67,7 @@ class Facts:
 
         A dialect that was not tried goes by exact names, as `fp8` does.
         """
-        tried = dialect if dialect == USUAL_FORM.split()[0] else "fp8"
+        tried = dialect if dialect == USUAL_DIALECT else "fp8"
         return self.skip.get(tried, {}).get(pattern)
 
     def widens(self, pattern: str, form: str) -> bool | None:
@@ -156,7 +157,11 @@ def part_of(pattern: str, stacked: bool = False) -> str:
 
 
 def form_of(dialect: str, kind: str, scale: str, inputs: str) -> str:
-    """A way to store a layer. `inputs` is "dynamic", "none", or the name of a static scale."""
+    """A way to store a layer.
+
+    `inputs` is "dynamic", "none", or the name of a static scale. Where dynamic inputs have another
+    strategy than is usual with such weights, it is added, as in "dynamic-token".
+    """
     return f"{dialect} {kind} {scale} {inputs}"
 
 

@@ -7,10 +7,10 @@ from fp8kit.checkpoint._checks.loaders.loader import (
     INVERSE_NAMES,
     KINDS,
     SERVED_FP4,
-    USE_CONVERT,
     Loader,
     Problem,
 )
+from fp8kit.checkpoint._checks.loaders.vllm_advice import Advice
 from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._files import Source
@@ -26,6 +26,9 @@ _SPLIT_ROWS = (
 )
 _SPLIT_COLUMNS = ("o_proj", "out_proj", "down_proj", "w2", "fc2", "dense", "dense_4h_to_h")
 
+# The strategy of dynamic inputs that usually goes with each kind of weights.
+_USUAL_STRATEGY = {"channel": "token", "tensor": "tensor"}
+
 
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     source = parsed.source
@@ -35,28 +38,48 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     if not (facts := vllm.facts_of(source)):
         what = source.class_name or "a model whose config names no architecture"
         yield LOADER.doubt("config.json", f"vllm's loading code was not run on {what}", _TRY)
+    advice = Advice(parsed, facts) if facts else None
+    mixed_parts = _mixed_parts(parsed, facts) if facts else set()
     yield from (LOADER.fault("config.json", *found) for found in serving.config_problems(parsed))
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or [
             *serving.scheme_problems(layer),
             *serving.fusion_problems(parsed, layer, last_too=False),
-            *_split_problems(parsed, layer, ranks),
+            *_split_problems(parsed, layer, ranks, advice),
         ]
-        yield from (LOADER.fault(name, *problem) for problem in problems)
+        for code, cause, remedy in problems:
+            yield LOADER.fault(name, code, cause, _remedy(advice, layer, code) or remedy)
         # A scale that the dialect does not declare is reported once, for all loaders.
-        if facts and not problems and layer.scale_name in parsed.declaration.scale_names:
-            yield from _surveyed(parsed, layer, facts)
+        if facts and advice and not problems and layer.scale_name in parsed.declaration.scale_names:
+            yield from _surveyed(parsed, layer, facts, advice, mixed_parts)
     for name, problem in serving.partly_quantized_experts(parsed):
         yield LOADER.fault(name, *problem)
     yield from vllm_skips.review(LOADER, parsed, facts)
-    if any(x.kind == "mxfp8" and x.activations == "none" for x in parsed.layers.values()):
-        cause = "quantizes the activations of MXFP8 layers, although the config says not to"
-        remedy = "Use channel scales if only the weights are to be quantized"
+    if any(_has_inputs_quantized_anyway(parsed, layer) for layer in parsed.layers.values()):
+        cause = (
+            "quantizes the activations of MX layers on Blackwell, although the config says not to"
+        )
+        remedy = advice.wide_inputs() if advice else "Serve it on an older card"
         yield LOADER.warning("config.json", "activations-quantized", cause, remedy)
     if (heads := source.count("num_attention_heads")) and heads % ranks:
         cause = f"cannot share {heads} attention heads among {ranks} devices"
         remedy = "Choose a tensor-parallel size that divides them"
         yield LOADER.fault("config.json", "tensor-parallel", cause, remedy)
+
+
+def _remedy(advice: Advice | None, layer: Layer, code: str) -> str | None:
+    """What replaces the remedy of a rule that other loaders share, which knows no architecture."""
+    if advice and code in ("unsupported-dialect", "scale-name"):
+        return advice.another_form(layer)
+    if advice and code in ("unsupported-scheme", "unsupported-format", "ragged-block"):
+        return advice.another_scheme(layer)
+    return None
+
+
+def _has_inputs_quantized_anyway(parsed: ParsedCheckpoint, layer: Layer) -> bool:
+    """For compressed-tensors, vLLM picks an MX kernel by the card and not by the activations."""
+    is_mx = layer.kind in ("mxfp8", "mxfp4")
+    return is_mx and layer.activations == "none" and parsed.dialect == vllm.USUAL_DIALECT
 
 
 def _lacking(source: Source) -> str | None:
@@ -71,7 +94,16 @@ def _lacking(source: Source) -> str | None:
     return None
 
 
-def _surveyed(parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts) -> Iterator[Finding]:
+def _mixed_parts(parsed: ParsedCheckpoint, facts: vllm.Facts) -> set[str]:
+    """The parts of the model with a wide layer that the survey quantized."""
+    patterns = {vllm.pattern_of(t.module) for t in parsed.plain.values() if len(t.shape) == 2}
+    known = filter(None, map(facts.known_as, patterns))
+    return {vllm.part_of(pattern) for pattern in known if pattern in facts.scaled}
+
+
+def _surveyed(
+    parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts, advice: Advice, mixed_parts: set[str]
+) -> Iterator[Finding]:
     """What became of such a layer when vLLM loaded a tiny model of this architecture."""
     name, pattern = layer.weight.name, vllm.pattern_of(layer.weight.module)
     if pattern in facts.dropped or structure.role_of(layer.weight, parsed.source) == "Conv1D":
@@ -80,15 +112,12 @@ def _surveyed(parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts) -> Iter
         cause = f"the {facts.architecture} that vllm's loading code was run on has no such layer"
         yield LOADER.doubt(name, cause, _TRY)
         return
-    if layer.scheme.packed:
-        yield LOADER.doubt(name, f"vllm's loading code was not run on {layer.kind}", _TRY)
-        return
-    inputs = str(layer.activations)
-    if layer.activations == "static":
-        inputs = layer.input_scale.name.rpartition(".")[2] if layer.input_scale else "input_scale"
+    inputs = _inputs_of(parsed, layer)
     form = vllm.form_of(parsed.dialect, layer.kind, layer.scale_name, inputs)
     part = vllm.part_of(known, stacked=len(layer.weight.shape) == 3)
     loads = facts.widens(known, form) if known in facts.wide else facts.loads(part, form)
+    if layer.scheme.packed and not loads and known in facts.scaled and part in mixed_parts:
+        loads = None  # FP4 often fails for a single layer, which may be one that is wide here
     if loads is None or (loads and not _like_the_survey(parsed, layer, known in facts.merged)):
         cause = f"vllm's loading code was not run on this layer with such {layer.kind} scales"
         yield LOADER.doubt(name, cause, _TRY)
@@ -97,21 +126,35 @@ def _surveyed(parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts) -> Iter
         remedy = "Leave it unquantized, or use another loader"
         yield LOADER.fault(name, "no-place-for-scale", cause, remedy)
     elif not loads:
+        what = f"the experts of {facts.architecture}" if "expert" in part else facts.architecture
+        how = {"none": "unquantized", "static": "static"}.get(layer.activations, inputs)
         cause = (
-            f"does not load {facts.architecture} with {layer.kind} scales called "
-            f"{layer.scale_name} in the {parsed.dialect} dialect: it fails, or ignores them"
+            f"does not load {what} with {layer.kind} scales called {layer.scale_name} and "
+            f"{how.replace('-', ' per-')} activations in the {parsed.dialect} dialect: "
+            "it fails, or ignores the scales"
         )
-        yield LOADER.fault(name, "unsupported-form", cause, _way_out(facts, part, layer))
+        yield LOADER.fault(name, "unsupported-form", cause, advice.another_form(layer))
 
 
-def _way_out(facts: vllm.Facts, part: str, layer: Layer) -> str:
-    if facts.loads(part, vllm.USUAL_FORM.replace("channel", layer.kind)):
-        return USE_CONVERT
-    return serving.REQUANTIZE if facts.loads(part, vllm.USUAL_FORM) else "Leave it unquantized"
+def _inputs_of(parsed: ParsedCheckpoint, layer: Layer) -> str:
+    """How a layer's input is quantized, in the words of `vllm.form_of`."""
+    if layer.activations == "static":
+        return layer.input_scale.name.rpartition(".")[2] if layer.input_scale else "input_scale"
+    scaling = parsed.declaration.scaling_of(layer.weight.module)
+    strategy = scaling.input_strategy if scaling else None
+    if strategy and strategy != _USUAL_STRATEGY.get(layer.kind):
+        return f"dynamic-{strategy}"
+    return layer.activations
 
 
 def _like_the_survey(parsed: ParsedCheckpoint, layer: Layer, merged: bool) -> bool:
-    """The survey's blocks were whole ones of 128x128, with scales in a floating-point type."""
+    """Whether the survey's result holds for this layer.
+
+    Its blocks were whole ones of 128x128, with scales in a floating-point type. Its FP4 layers had
+    no FP8 inputs, and were not in a float16 model.
+    """
+    if layer.scheme.packed:
+        return not layer.fp8_inputs and parsed.source.setting("dtype", "torch_dtype") != "float16"
     if layer.kind != "block" or not layer.scheme.block:
         return True
     source, sizes = parsed.source, [layer.weight.shape[-1]]
@@ -127,7 +170,9 @@ def _like_the_survey(parsed: ParsedCheckpoint, layer: Layer, merged: bool) -> bo
     )
 
 
-def _split_problems(parsed: ParsedCheckpoint, layer: Layer, ranks: int) -> Iterator[Problem]:
+def _split_problems(
+    parsed: ParsedCheckpoint, layer: Layer, ranks: int, advice: Advice | None
+) -> Iterator[Problem]:
     leaf = layer.weight.module.rpartition(".")[2]
     if ranks == 1 or len(layer.weight.shape) != 2 or leaf not in _SPLIT_ROWS + _SPLIT_COLUMNS:
         return
@@ -140,7 +185,10 @@ def _split_problems(parsed: ParsedCheckpoint, layer: Layer, ranks: int) -> Itera
             f"splits its {size} {('rows', 'columns')[axis]} among {parts} devices, "
             f"and each needs a multiple of {block}"
         )
-        yield "tensor-parallel", cause, "Choose another tensor-parallel size, or channel scales"
+        remedy = "Choose another tensor-parallel size"
+        if size % parts == 0 and advice and advice.loads("channel", layer.activations):
+            remedy += ", or channel scales"
+        yield "tensor-parallel", cause, remedy
 
 
 # These are the names that any architecture takes. The table says which does.
