@@ -36,6 +36,7 @@ ARCHITECTURES = [
 RAGGED = ("DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM")
 SURVEYED_AGAIN = [
     "BertModel",
+    "FalconH1ForCausalLM",  # its build fails for the sample's size, which must stay unknown
     "LlamaForCausalLM",
     "Qwen3MoeForCausalLM",
     "Mistral3ForConditionalGeneration",

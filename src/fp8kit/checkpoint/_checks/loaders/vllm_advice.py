@@ -14,7 +14,12 @@ class Advice:
     def __init__(self, parsed: ParsedCheckpoint, facts: vllm.Facts) -> None:
         self._facts = facts
         layers = parsed.layers.values()
-        self._parts = {part for layer in layers if (part := self._part_of(layer)) is not None}
+        parts = {part for layer in layers if (part := self._part_of(layer)) is not None}
+        self._loading_forms = {
+            form
+            for form in vllm.survey().forms
+            if parts and all(facts.loads(part, form) for part in parts)
+        }
         self._whole_blocks = not any(n % BLOCK[0] for x in layers for n in x.weight.shape[-2:])
         # What `convert` asks of a source: matrices in E4M3 or FP4, all scaled alike.
         self._convertible = len({(x.kind, x.activations) for x in layers}) == 1 and all(
@@ -30,7 +35,7 @@ class Advice:
         static = "input_global_scale" if kind == "nvfp4" else "input_scale"
         inputs = static if activations == "static" else activations
         form = vllm.form_of(vllm.USUAL_DIALECT, kind, "weight_scale", inputs)
-        return all(self._facts.loads(part, form) for part in self._parts)
+        return form in self._loading_forms
 
     def another_form(self, layer: Layer) -> str:
         """For a layer that does not load as it is stored. `convert` is best, as it is exact."""
