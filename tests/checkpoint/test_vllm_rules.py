@@ -77,10 +77,26 @@ def test_the_rules_need_no_torch(tmp_path):
         ({"scheme": "block"}, "loads"),
         ({"scheme": "block", "dialect": "fp8"}, "loads"),
         ({"scheme": "tensor", "dialect": "fp8"}, "fails"),
+        ({"scheme": "nvfp4"}, "loads"),
+        ({"scheme": "mxfp4"}, "loads"),
     ],
 )
 def test_llama(tmp_path, options, verdict):
     assert judged(llama(tmp_path, **options))[0] == verdict
+
+
+@pytest.mark.parametrize(("skip", "verdict"), [((), "fails"), ("wk", "unverified")])
+def test_fp4_does_not_fail_for_a_layer_that_is_left_wide(tmp_path, skip, verdict):
+    modules = [DOWN, "model.layers.0.self_attn.indexer.wk"]
+    source = wide(tmp_path / "in", "DeepseekV32ForCausalLM", "deepseek_v32", modules)
+    checkpoint.quantize(source, tmp_path / "out", scheme="mxfp4", skip=skip, force=True)
+    assert judged(tmp_path / "out")[0] == verdict
+
+
+def test_fp4_in_a_float16_model_is_unverified(tmp_path):
+    out = llama(tmp_path, scheme="mxfp4")
+    (out / "config.json").write_text(json.dumps(config_of(out) | {"dtype": "float16"}))
+    assert judged(out) == ("unverified", set())
 
 
 @pytest.mark.parametrize("loader", ["vllm", "sglang"])
@@ -181,8 +197,9 @@ def test_modelopts_list_matches_substrings(tmp_path):
         assert judged(tmp_path) == expected
 
 
-def test_weights_only_mxfp8_is_a_warning(tmp_path):
-    report = checkpoint.check(llama(tmp_path, scheme="mxfp8", weights_only=True), loader="vllm")
+@pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4"])
+def test_weights_only_mx_is_a_warning(tmp_path, scheme):
+    report = checkpoint.check(llama(tmp_path, scheme=scheme, weights_only=True), loader="vllm")
     assert [(f.code, f.severity) for f in report.findings] == [("activations-quantized", "warning")]
 
 
@@ -205,10 +222,10 @@ def test_routers_and_experts(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "options", "expected"),
     [
-        ("LlamaForCausalLM", {}, ("loads", set())),
+        ("LlamaForCausalLM", {}, ("unverified", set())),
         ("LlamaForCausalLM", {"dialect": "fp8"}, ("fails", {"scale-name"})),
-        ("LlamaForCausalLM", {"dialect": "fp8", "scheme": "tensor"}, ("loads", set())),
-        ("Qwen3ForCausalLM", {"dialect": "fp8", "skip": "q_proj"}, ("loads", set())),
+        ("LlamaForCausalLM", {"dialect": "fp8", "scheme": "tensor"}, ("unverified", set())),
+        ("Qwen3ForCausalLM", {"dialect": "fp8", "skip": "q_proj"}, ("unverified", set())),
         ("Qwen3ForCausalLM", {"dialect": "fp8", "scheme": "tensor"}, ("fails", {"scale-name"})),
         ("LlamaForCausalLM", {"scheme": "mxfp8"}, ("unverified", set())),
         (
@@ -222,6 +239,23 @@ def test_sglang(tmp_path, architecture, options, expected):
     out = llama(tmp_path, architecture, **options)
     assert judged(out, "sglang") == expected
     assert "sglang" not in checkpoint.check(out).verdicts
+
+
+@pytest.mark.parametrize(
+    ("architecture", "faults"),
+    [
+        ("LlamaForCausalLM", set()),
+        ("Qwen2ForCausalLM", {"dropped-scale"}),
+        ("Qwen3ForCausalLM", {"dropped-scale"}),
+    ],
+)
+def test_sglangs_qwen_drops_the_scales_of_the_cache(tmp_path, architecture, faults):
+    out = llama(tmp_path, architecture)
+    scales = {f"model.layers.0.self_attn.{x}_scale": torch.ones(1) for x in "kv"}
+    cached = write_model(tmp_path / "cached", tensors_in(out) | scales, config_of(out))
+    assert judged(cached, "sglang")[1] == set()  # the cache stays wide, and needs no scales
+    edit_config(cached, kv_cache_scheme={"num_bits": 8, "type": "float", "strategy": "tensor"})
+    assert judged(cached, "sglang")[1] == faults
 
 
 def test_sglangs_skip_list_takes_parts_of_names_and_no_patterns(tmp_path):
