@@ -84,7 +84,9 @@ def family(model_type: str) -> dict[str, Any]:
 
 def _describe(kind: Any, config: Any) -> dict[str, Any]:
     """Some default configurations leave a size open that the model needs. Any will do here."""
-    if hasattr(text := getattr(config, "text_config", config), "enable_moe_block"):  # Gemma 4's experts
+    if hasattr(
+        text := getattr(config, "text_config", config), "enable_moe_block"
+    ):  # Gemma 4's experts
         text.enable_moe_block = True
     try:
         return survey.describe(kind, config)

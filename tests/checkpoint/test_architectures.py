@@ -60,7 +60,7 @@ ARCHITECTURES = [
     ("BertForMaskedLM", TEXT, r"cls\..*"),
     ("ElectraForMaskedLM", TEXT | {"embedding_size": 64}, "generator_.*"),
     ("RobertaForMaskedLM", TEXT, r"lm_head\..*"),
-    ("T5ForConditionalGeneration", SEQ2SEQ | {"d_ff": 128, "num_layers": 1}, r"lm_head|.*\.wo"),
+    ("T5ForConditionalGeneration", SEQ2SEQ | {"d_ff": 128, "num_layers": 1}, r"lm_head"),
     ("BartForConditionalGeneration", BART, "lm_head"),
     ("WhisperForConditionalGeneration", BART, "proj_out"),
     (
@@ -110,8 +110,8 @@ def test_the_layers_chosen_are_the_linear_ones(tmp_path, name, settings, kept):
     experts = [n for n in tensors_in(source) if re.search(r"\.experts\.\d+\..*weight", n)]
     assert set(experts) <= set(summary.changed)
     assert len(summary.changed) == len(wanted) + len(experts)
-    if summary.dialect == "compressed-tensors":  # in `fp8`, a CPU multiplies the scales in at once
-        assert scaled(models.load(out)) == wanted
+    narrow = transformers.CompressedTensorsConfig(dequantize=False)
+    assert scaled(models.load(out, quantization_config=narrow)) == wanted
     models.assert_loads_exactly(out)
     assert checkpoint.check(out, loader="transformers").findings == ()
 

@@ -9,7 +9,7 @@ import torch
 
 from fp8kit import checkpoint
 
-from support.checkpoints import command, llama_tensors, write_llama, write_model
+from support.checkpoints import TOY, command, llama_tensors, write_llama, write_model
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
@@ -110,18 +110,22 @@ def test_nonfinite_weights_end_the_run_and_can_be_skipped(tmp_path, scheme, valu
     with pytest.raises(checkpoint.CheckpointError, match=r"1\.mlp\.down_proj\.weight holds NaN"):
         checkpoint.quantize(source, out, scheme=scheme)
     assert not out.exists()
-    summary = checkpoint.quantize(source, out, scheme=scheme, skip="model.layers.1.mlp.down_proj")
+    options = {"scheme": scheme, "skip": "model.layers.1.mlp.down_proj"}
+    with pytest.raises(checkpoint.CheckpointError, match=r"down_proj\.weight holds .* spread"):
+        checkpoint.quantize(source, out, **options)
+    assert not out.exists()
+    summary = checkpoint.quantize(source, out, **options, force=True)
     assert len(summary.changed) == 13
 
 
 def test_names_are_printed_as_text(tmp_path):
     name = "[bold red]x[/]\x1b[2J\n.weight"
     tensors = {name: torch.ones(4, 4), "[/nothing].embed.weight": torch.ones(4, 4)}
-    done = command("quantize", write_model(tmp_path / "source", tensors), tmp_path / "out")
+    done = command("quantize", write_model(tmp_path / "source", tensors, TOY), tmp_path / "out")
     assert r"in [bold red]x[/]\x1b[2J\n.weight" in done.stdout
     assert "[/nothing].embed.weight (embedding)" in done.stdout
     tensors[name][0, 0] = float("nan")
-    source = write_model(tmp_path / "nan", tensors)
+    source = write_model(tmp_path / "nan", tensors, TOY)
     for done in (command("check", source), command("quantize", source, tmp_path / "again")):
         assert r"[bold red]x[/]\x1b[2J" in done.stdout + done.stderr
         assert "\x1b" not in done.stdout + done.stderr
@@ -132,8 +136,8 @@ def test_names_are_printed_as_text(tmp_path):
     [
         ({"scheme": "tile"}, "scheme must be one of 'tensor', 'channel', 'block', 'mxfp8'"),
         ({"dialect": "modelopt"}, "dialect must be one of"),
-        ({"dialect": "fp8", "scheme": "channel"}, "use `scheme='block'`"),
-        ({"dialect": "comfyui", "scheme": "block"}, "use `scheme='tensor'`"),
+        ({"dialect": "fp8", "scheme": "channel"}, "no channel scheme, only block, tensor"),
+        ({"dialect": "comfyui", "scheme": "block"}, "no block scheme, only tensor, nvfp4"),
         ({"dialect": "fp8", "weights_only": True}, "cannot say `weights_only`"),
         ({"skip": ["qproj"]}, "`skip='qproj'` matches no tensor"),
         ({"skip": ["re:down_proj"]}, "it must match from the start"),

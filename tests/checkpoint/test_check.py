@@ -96,11 +96,11 @@ def test_a_tied_head_may_be_skipped_though_it_has_no_tensor(tmp_path):
     assert faults(tmp_path) == set()
 
 
-def test_a_config_without_a_model_type_is_a_warning(tmp_path):
+def test_a_config_without_a_model_type_fails(tmp_path):
     source = write_model(tmp_path / "source", {WEIGHT: torch.ones(8, 8)}, {"_class_name": "UNet"})
-    checkpoint.quantize(source, tmp_path / "out")
-    report = checkpoint.check(tmp_path / "out")
-    assert ("no-model", "warning") in [(f.code, f.severity) for f in report.findings]
+    checkpoint.quantize(source, tmp_path / "out", force=True)
+    assert checkpoint.check(tmp_path / "out").verdicts["transformers"] == "fails"
+    assert "no-model" in {finding.code for finding in checkpoint.check(tmp_path / "out").findings}
 
 
 def test_scales_that_nothing_declares(good, tmp_path):
@@ -112,9 +112,10 @@ def test_scales_that_nothing_declares(good, tmp_path):
 def test_an_index_that_lists_too_much(tmp_path):
     index = write_llama(tmp_path, shards=2) / "model.safetensors.index.json"
     content = json.loads(index.read_text())
-    content["weight_map"]["gone"] = content["weight_map"]["lm_head.weight"]
+    gone = "model.layers.0.mlp.up_proj.bias"
+    content["weight_map"][gone] = content["weight_map"]["lm_head.weight"]
     index.write_text(json.dumps(content))
-    assert faults(tmp_path) == {("missing-tensor", "gone")}
+    assert faults(tmp_path) == {("missing-tensor", gone)}
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,9 @@ def test_the_command(good):
     assert [finding["tensor"] for finding in report["findings"]] == ["lm_head.weight"]
 
 
-@pytest.mark.parametrize("module", ["lm_head", "embed_tokens", "layers.0.self_attn.q_proj"])
+@pytest.mark.parametrize(
+    "module", ["lm_head", "model.embed_tokens", "model.layers.0.self_attn.q_proj"]
+)
 def test_a_missing_weight_is_named(good, tmp_path, module):
     tensors = {name: tensor for name, tensor in tensors_in(good).items() if module not in name}
     report = checkpoint.check(write_model(tmp_path / "part", tensors, config_of(good)))

@@ -28,24 +28,7 @@ def codes(summary):
     return {finding.code: finding for finding in summary.warnings}
 
 
-def test_an_encoder_decoder_gets_the_dialect_in_which_it_generates(tmp_path):
-    settings = {"vocab_size": 96, "d_model": 128, "d_ff": 128, "num_layers": 1, "num_heads": 2}
-    source = saved(
-        "T5ForConditionalGeneration", tmp_path / "in", decoder_start_token_id=0, **settings
-    )
-    summary = checkpoint.quantize(source, tmp_path / "chosen")
-    assert summary.dialect == "fp8"
-    assert "generate()" in codes(summary)["dialect-chosen"].cause
-    assert models.load(summary.out).generate(models.TOKENS, max_new_tokens=2).shape[1] > 1
-
-    named = checkpoint.quantize(source, tmp_path / "named", dialect="compressed-tensors")
-    assert "bypassed-hook" in codes(named)
-    assert checkpoint.check(named.out, loader="transformers").verdicts == {"transformers": "fails"}
-    with pytest.raises(RuntimeError):
-        models.load(named.out).generate(models.TOKENS, max_new_tokens=2)
-
-
-def test_a_sentence_model_gets_the_dialect_that_needs_no_hook(tmp_path):
+def test_a_sentence_model_needs_no_hook(tmp_path):
     source = saved("BertModel", tmp_path / "in", vocab_size=96, **SMALL)
     (source / "modules.json").write_text(json.dumps([{"idx": 0, "path": ""}]))
     out = checkpoint.quantize(source, tmp_path / "out").out

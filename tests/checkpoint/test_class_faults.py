@@ -5,6 +5,7 @@ import pytest
 from fp8kit import checkpoint
 
 from support import real_loads, tiny
+from support.checkpoints import edit_config
 
 CT, FP8 = {"dialect": "compressed-tensors"}, {"dialect": "fp8"}
 
@@ -14,6 +15,8 @@ def forced(name, options, folder):
     model = tiny.build(name)
     model.save_pretrained(folder / "source")
     checkpoint.quantize(folder / "source", folder / "out", force=True, **options)
+    if options.get("dialect") == "compressed-tensors":
+        edit_config(folder / "out", dequantize=False)  # as other tools write it
     real_loads.write_reference(folder / "source", folder / "out", folder / "plain")
     report = checkpoint.check(folder / "out", loader="transformers")
     return type(model), {

@@ -12,6 +12,7 @@ from fp8kit import checkpoint
 
 from support import models
 from support.checkpoints import (
+    TOY,
     command,
     config_of,
     dequantized,
@@ -137,7 +138,7 @@ def assert_converted(source, out, dialect):
 def test_converted_files_load_in_transformers(tmp_path, name, dialect):
     source = shared(f"checkpoints/{name}")
     if (name, dialect) == ("modelopt-channel", "fp8"):
-        with pytest.raises(checkpoint.CheckpointError, match=f"would change: use `dialect='{CT}'`"):
+        with pytest.raises(checkpoint.CheckpointError, match=f"Instead, use `dialect='{CT}'`"):
             checkpoint.convert(source, tmp_path, dialect=dialect)
     else:
         assert not checkpoint.check(source, loader="transformers").ok
@@ -220,7 +221,9 @@ def test_a_scale_under_a_foreign_name_is_not_taken_for_one(tmp_path, codes, scal
 
 def test_float16_never_clips_a_weight(tmp_path):
     def dequantize(value):
-        source = write_model(tmp_path / f"{value}", {"m.weight": torch.full((2, 32), float(value))})
+        source = write_model(
+            tmp_path / f"{value}", {"m.weight": torch.full((2, 32), float(value))}, TOY
+        )
         checkpoint.quantize(source, source / "fp8", scheme="mxfp8")
         return checkpoint.dequantize(source / "fp8", source / "back", dtype="float16").out
 

@@ -117,11 +117,16 @@ def deepseek_v4(folder, spread):
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
     }
-    write_model(folder, tensors, {"expert_dtype": "fp4", "quantization_config": settings})
+    write_model(
+        folder,
+        tensors,
+        {"model_type": "deepseek_v4", "expert_dtype": "fp4", "quantization_config": settings},
+    )
     elements = torch.stack([E2M1[(packed % 16).long()], E2M1[(packed // 16).long()]], -1)
     return (elements.view(256, 256) * scales.repeat_interleave(32, 1)).numpy()
 
 
+@pytest.mark.usefixtures("fragments")
 def test_deepseek_v4_mixes_fp4_and_fp8_and_becomes_fp8_exactly(tmp_path):
     expected = deepseek_v4(tmp_path / "v4", spread=14)
     np.testing.assert_array_equal(
@@ -340,5 +345,5 @@ def test_a_divisor_that_overflows_is_damage(tmp_path):
 
 
 def test_a_refusal_of_mxfp4_names_both_ways_out(tmp_path):
-    with pytest.raises(CheckpointError, match="'compressed-tensors'` or `dialect='fp8'"):
+    with pytest.raises(CheckpointError, match="'compressed-tensors'`, or use `dialect='fp8'"):
         checkpoint.convert(sample("modelopt-mxfp4"), tmp_path / "a.safetensors", dialect="comfyui")

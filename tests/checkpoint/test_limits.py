@@ -30,7 +30,7 @@ def test_a_shard_larger_than_the_address_space(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 
     few = os.environ | {"OPENBLAS_NUM_THREADS": "2"}  # each reserves address space
-    done = command("quantize", path, tmp_path / "out", preexec_fn=limit, env=few)
+    done = command("quantize", path, tmp_path / "out", "--force", preexec_fn=limit, env=few)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out" / "model.safetensors").stat().st_size > size // 2
     (tmp_path / "out" / "model.safetensors").unlink()

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from fp8kit import checkpoint
 
-from support.checkpoints import config_of, files_in, tensors_in, write_llama
+from support.checkpoints import config_of, files_in, tensors_in, tensors_warned_of, write_llama
 
 MODEL = {"config.json", "model.safetensors"}
 PRIVATE = ["hf_token.txt", "credentials.json", "id_rsa", "train.jsonl", "train.py", ".env"]
@@ -92,7 +92,7 @@ def test_a_link_that_leaves_the_folder_is_followed_only_by_name(source, tmp_path
     (source / "LICENSE").symlink_to(far / "secret.json")
     (source / "vocab.json").symlink_to("data/train.json")
     summary = checkpoint.quantize(source, tmp_path / "a", copy="**/*.json")
-    assert {"linked/", "LICENSE"} <= {finding.tensor for finding in summary.warnings}
+    assert {"linked/", "LICENSE"} <= tensors_warned_of(summary, "left-out")
     assert not {"linked/secret.json", "LICENSE"} & files_in(summary.out).keys()
 
     (source / "tokenizer.json").symlink_to(far / "words.json")

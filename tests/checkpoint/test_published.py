@@ -15,6 +15,8 @@ from fp8kit import checkpoint
 
 from support.checkpoints import tensors_in, write_model
 
+pytestmark = pytest.mark.usefixtures("fragments")
+
 GENERATOR = torch.Generator().manual_seed(0)
 M, ATTENTION = "model.layers.0.mlp.down_proj", "model.layers.0.self_attn"
 EXPERTS = "model.layers.0.mlp.experts"

@@ -10,7 +10,15 @@ from fp8kit import checkpoint
 from fp8kit.checkpoint._files import tiles
 
 from support import checkpoints
-from support.checkpoints import command, config_of, files_in, tensors_in, write_llama, write_model
+from support.checkpoints import (
+    TOY,
+    command,
+    config_of,
+    files_in,
+    tensors_in,
+    write_llama,
+    write_model,
+)
 
 SCHEMES = ["tensor", "channel", "block", "mxfp8"]
 LAYER = "model.layers.0"
@@ -40,7 +48,7 @@ def test_bytes_equal_torchs_however_tiled(tmp_path, monkeypatch, scheme, dtype, 
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(shape, generator=generator) * torch.logspace(-2, 1, shape[0])[:, None]
     weight = weight.to(dtype)
-    source, out = write_model(tmp_path / "source", {"fc.weight": weight}), tmp_path / "out"
+    source, out = write_model(tmp_path / "source", {"fc.weight": weight}, TOY), tmp_path / "out"
     summary = checkpoint.quantize(source, out, scheme=scheme, weights_only=True)
 
     stored = tensors_in(out)
@@ -61,7 +69,7 @@ def test_bytes_equal_torchs_however_tiled(tmp_path, monkeypatch, scheme, dtype, 
 @pytest.mark.parametrize("factor", [0.0, 1e-30, 1e37])
 def test_the_error_of_extreme_weights(tmp_path, factor):
     weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) * factor
-    source = write_model(tmp_path / "source", {"fc.weight": weight})
+    source = write_model(tmp_path / "source", {"fc.weight": weight}, TOY)
     (error,) = checkpoint.quantize(source, tmp_path / "out").errors.values()
     assert 0.02 < error < 0.03 if factor else error == 0
     assert checkpoint.check(tmp_path / "out").ok
@@ -150,21 +158,3 @@ def test_a_hub_cache_saved_on_windows_under_an_odd_path(tmp_path):
     assert config.items() < config_of(out).items()
     assert "_name_or_path" not in config_of(out)
     assert checkpoint.check(out).findings == ()
-
-
-def test_an_incomplete_model_gives_warnings_only(tmp_path):
-    config = config_of(write_llama(tmp_path / "whole")) | {"num_hidden_layers": 3, "vocab_size": 9}
-    tensors = checkpoints.llama_tensors()
-    del tensors[f"{LAYER}.mlp.down_proj.weight"]
-    summary = checkpoint.quantize(write_model(tmp_path / "part", tensors, config), tmp_path / "out")
-    assert {(finding.code, finding.tensor) for finding in summary.warnings} == {
-        ("missing-weight", "layers.2"),
-        ("missing-weight", "layers.0.mlp.down_proj.weight"),
-        ("size-mismatch", "model.embed_tokens.weight"),
-    }
-
-
-def test_quantizing_twice_is_refused(tmp_path):
-    checkpoint.quantize(write_llama(tmp_path / "source"), tmp_path / "once")
-    with pytest.raises(checkpoint.CheckpointError, match=r"already quantized .*fp8kit convert"):
-        checkpoint.quantize(tmp_path / "once", tmp_path / "twice")

@@ -13,7 +13,7 @@ import pytest
 
 from fp8kit import checkpoint
 
-from support.checkpoints import command, files_in, write_llama
+from support.checkpoints import TOY, command, files_in, write_llama
 
 FIRST = "model-00001-of-00003.safetensors"
 
@@ -170,7 +170,7 @@ def test_the_source_is_never_the_destination(source, tmp_path):
     links = {tmp_path / "links": "tokenizer.json"}
     for model, out in [*pairs, (source / FIRST, source), (tmp_path / "links", source)]:
         with pytest.raises(checkpoint.CheckpointError, match="would change the source"):
-            checkpoint.quantize(model, out, overwrite=True, copy=links.get(model, ()))
+            checkpoint.quantize(model, out, force=True, overwrite=True, copy=links.get(model, ()))
 
 
 def test_two_runs_cannot_share_a_destination(source, tmp_path):
@@ -192,9 +192,11 @@ def test_memory_stays_below_the_size_of_one_tensor(tmp_path, shape, scheme):
     path = tmp_path / "in.safetensors"
     path.write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate(path, 8 + len(header) + 2**28)
+    (tmp_path / "config.json").write_text(json.dumps(TOY))
     script = (
         "import os, shutil; from fp8kit.checkpoint import *\n"
-        f"quantize('in.safetensors', 'fp8', scheme='{scheme}'); assert check('fp8').ok\n"
+        f"quantize('.', 'fp8', scheme='{scheme}')\n"
+        "assert check('fp8').ok\n"
         "dequantize('fp8', 'back'); shutil.rmtree('fp8'); shutil.rmtree('back')"
     )
     # A child's peak starts at its parent's, so a small process stands in between.

@@ -58,7 +58,7 @@ def in_fp8(weight, dialect):
 def test_transformers_has_no_form_for_those(name, dialect, form, tmp_path):
     """Once this fails, transformers has learnt one, and `quantize` should write it."""
     kind, out = saved(name, tmp_path / "source"), tmp_path / "out"
-    checkpoint.quantize(tmp_path / "source", out, dialect=dialect)
+    checkpoint.quantize(tmp_path / "source", out, dialect=dialect, force=True)
     tensors, config = tensors_in(out), config_of(out)
     for stack in [tensor for tensor in tensors if tensor.endswith(STACKS)]:
         weights = {stack: tensors.pop(stack)}

@@ -6,7 +6,7 @@ import torch
 from fp8kit import checkpoint
 
 from support import models
-from support.checkpoints import write_llama
+from support.checkpoints import edit_config, write_llama
 from support.needs import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -29,15 +29,16 @@ def test_every_scheme_and_dialect(tmp_path, dialect, scheme, dtype):
     source = write_llama(tmp_path / "source", dtype=dtype, shards=3)
     checkpoint.quantize(source, tmp_path / "out", dialect=dialect, scheme=scheme)
     codes = [f.code for f in checkpoint.check(tmp_path / "out", loader="transformers").findings]
+    assert codes == []
+    models.assert_loads_exactly(tmp_path / "out", dtype)
     if (dialect, scheme) == (CT, "mxfp8") and dtype != torch.bfloat16:
-        assert codes == ["needs-bfloat16"]
+        edit_config(tmp_path / "out", dequantize=False)  # as other tools write it
+        found = checkpoint.check(tmp_path / "out", loader="transformers").findings
+        assert [finding.code for finding in found] == ["needs-bfloat16"]
         assert checkpoint.check(tmp_path / "out").verdicts["transformers"] == "fails"
         with pytest.raises(RuntimeError, match="same dtype"):
             models.assert_loads_exactly(tmp_path / "out", dtype)
         models.assert_loads_exactly(tmp_path / "out", torch.bfloat16)
-    else:
-        assert codes == []
-        models.assert_loads_exactly(tmp_path / "out", dtype)
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel", "block", "mxfp8"])
@@ -52,7 +53,7 @@ def test_weights_only_leaves_activations_alone(tmp_path, scheme):
 def test_experts(tmp_path, dialect, scheme):
     source, options = shared("checkpoints/moe-bf16"), {"dialect": dialect, "scheme": scheme}
     if dialect == CT and scheme in ("block", "mxfp8"):
-        with pytest.raises(checkpoint.CheckpointError, match=r"raises on experts(?s:.*)Use `sch"):
+        with pytest.raises(checkpoint.CheckpointError, match=r"raises on experts(?s:.*)use `sch"):
             checkpoint.quantize(source, tmp_path, **options)
         checkpoint.quantize(source, tmp_path, force=True, **options)
         assert_misloads(tmp_path)
@@ -81,7 +82,7 @@ def test_ragged_sizes_are_refused_exactly_where_they_misload(tmp_path, inner, op
     else:
         models.assert_loads_exactly(out)
         return
-    assert "`scheme='channel', dialect='compressed-tensors'`; or pass `force=True`" in refusal
+    assert "use `scheme='channel', dialect='compressed-tensors'`" in refusal
     assert not out.exists()
     checkpoint.quantize(source, out, force=True, **options)
     assert not checkpoint.check(out, loader="transformers").ok

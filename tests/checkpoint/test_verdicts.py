@@ -139,9 +139,9 @@ def test_a_quantized_head_that_is_tied_fails(source, tmp_path):
         tmp_path / "tied", tensors_in(source), config_of(source) | {"tie_word_embeddings": True}
     )
     options = {"include": "lm_head", "dialect": "compressed-tensors"}
-    with pytest.raises(checkpoint.CheckpointError, match="raises on tying"):
-        checkpoint.quantize(tied, tmp_path / "out", **options)
-    out = checkpoint.quantize(tied, tmp_path / "out", force=True, **options).out
+    out = checkpoint.quantize(tied, tmp_path / "out", **options).out
+    models.assert_loads_exactly(out)
+    edit_config(out, dequantize=False)
     assert verdict(out) == verdict(out, rehearse=True) == "fails"
     with pytest.raises(RuntimeError):
         models.logits(models.load(out))
@@ -192,9 +192,10 @@ def test_tensors_that_do_not_fit_the_config(good, tmp_path, monkeypatch, dropped
     bad = write_model(tmp_path / "bad", tensors, config_of(good) | settings)
     with pytest.raises(RuntimeError):
         models.load(bad)
-    assert checkpoint.check(bad).verdicts == {"transformers": "fails", "vllm": "unverified"}
+    unrehearsed = "unverified" if settings else "fails"
+    assert checkpoint.check(bad).verdicts == {"transformers": "fails", "vllm": unrehearsed}
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert set(checkpoint.check(bad).verdicts.values()) == {"unverified"}
+    assert set(checkpoint.check(bad).verdicts.values()) == {unrehearsed}
 
 
 def test_a_rehearsal_reports_what_the_unquantized_model_lacks_too(good, tmp_path):
@@ -205,4 +206,4 @@ def test_a_rehearsal_reports_what_the_unquantized_model_lacks_too(good, tmp_path
     assert verdict(fewer_heads, rehearse=True) == "fails"
     del tensors["model.norm.weight"]
     no_norm = write_model(tmp_path / "norm", tensors, config_of(good))
-    assert verdict(no_norm, rehearse=True) == "unverified"
+    assert verdict(no_norm, rehearse=True) == "fails"

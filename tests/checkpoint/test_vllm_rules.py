@@ -19,6 +19,8 @@ from support.checkpoints import (
     write_model,
 )
 
+pytestmark = pytest.mark.usefixtures("fragments")
+
 DOWN = "model.layers.0.mlp.down_proj"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 BERT = "bert.encoder.layer.0"

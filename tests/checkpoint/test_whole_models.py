@@ -18,6 +18,7 @@ from support.checkpoints import (
     edit_config,
     files_in,
     tensors_in,
+    tensors_warned_of,
     write_llama,
     write_model,
 )
@@ -36,10 +37,6 @@ def add(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("{}")
-
-
-def warned(summary, code):
-    return {finding.tensor for finding in summary.warnings if finding.code == code}
 
 
 def test_each_file_is_carried_or_named_or_a_copy_of_the_weights(source, tmp_path):
@@ -64,11 +61,17 @@ def test_each_file_is_carried_or_named_or_a_copy_of_the_weights(source, tmp_path
         "modules.json",
         *carried,
     }
-    assert warned(summary, "left-out") == {*named, "codec/", "notes.txt", "code/", "assets/"}
+    assert tensors_warned_of(summary, "left-out") == {
+        *named,
+        "codec/",
+        "notes.txt",
+        "code/",
+        "assets/",
+    }
     printed = command("quantize", source, tmp_path / "again", "--dry-run").stdout
     (line,) = (line for line in printed.splitlines() if line.startswith("Not copied: "))
     assert line.endswith(" and 3 more. Pass --copy with a glob for more.")
-    assert sum(name in line for name in warned(summary, "left-out")) == 12
+    assert sum(name in line for name in tensors_warned_of(summary, "left-out")) == 12
 
 
 def test_a_broken_link_that_loaders_need_is_an_error(source, tmp_path):
@@ -137,22 +140,24 @@ def test_cache_scales_and_fields_go_where_the_dialect_has_them(cached, tmp_path)
     settings = config_of(same.out)["quantization_config"]
     assert (settings["scale_fmt"], settings["expert_dtype"]) == ("ue8m0", "fp8")
     assert tensors_in(same.out)[f"{ATTENTION}.v_scale"].item() == 2.0
-    assert not warned(same, "field-dropped") | warned(same, "cache-scale-dropped")
+    assert not tensors_warned_of(same, "field-dropped") | tensors_warned_of(
+        same, "cache-scale-dropped"
+    )
 
     other = checkpoint.convert(cached, tmp_path / "other", dialect=CT)
-    assert warned(other, "field-dropped") == {"scale_fmt", "expert_dtype"}
+    assert tensors_warned_of(other, "field-dropped") == {"scale_fmt", "expert_dtype"}
     attention = models.load(other.out).model.layers[0].self_attn
     assert (attention.k_scale.item(), attention.v_scale.item()) == (0.5, 2.0)
 
     alone = checkpoint.convert(cached, tmp_path / "a.safetensors", dialect="comfyui")
-    assert len(warned(alone, "cache-scale-dropped")) == 2
+    assert len(tensors_warned_of(alone, "cache-scale-dropped")) == 2
 
 
 def test_half_a_set_of_cache_scales_is_not_declared(cached, tmp_path):
     tensors = {name: t for name, t in tensors_in(cached).items() if not name.endswith("v_scale")}
     half = write_model(tmp_path / "half", tensors, config_of(cached))
     summary = checkpoint.convert(half, tmp_path / "out", dialect=CT)
-    assert warned(summary, "cache-scale-dropped") == {f"{ATTENTION}.k_proj.k_scale"}
+    assert tensors_warned_of(summary, "cache-scale-dropped") == {f"{ATTENTION}.k_proj.k_scale"}
     assert "kv_cache_scheme" not in config_of(summary.out)["quantization_config"]
 
 
@@ -168,8 +173,11 @@ def test_a_byte_order_mark_is_a_fault_for_transformers(source, tmp_path):
 
 def test_the_shards_beside_a_chosen_one_are_named(tmp_path):
     source = write_llama(tmp_path / "source", layers=1, shards=2)
-    summary = checkpoint.quantize(source, tmp_path / "out", file="model-00001-of-00002.safetensors")
-    assert warned(summary, "left-out") == {"model-00002-of-00002.safetensors"}
+    options = {"file": "model-00001-of-00002.safetensors"}
+    with pytest.raises(checkpoint.CheckpointError, match="the files do not"):
+        checkpoint.quantize(source, tmp_path / "out", **options)
+    summary = checkpoint.quantize(source, tmp_path / "out", **options, force=True)
+    assert tensors_warned_of(summary, "left-out") == {"model-00002-of-00002.safetensors"}
 
 
 def test_an_index_adds_files_to_a_whole_model(source, tmp_path):
@@ -179,7 +187,7 @@ def test_an_index_adds_files_to_a_whole_model(source, tmp_path):
     (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     summary = checkpoint.quantize(source, tmp_path / "out")
     assert checkpoint.open(summary.out).keys() == places.keys()
-    assert not warned(summary, "left-out")
+    assert not tensors_warned_of(summary, "left-out")
 
 
 def test_a_card_keeps_its_fields_after_a_blank_line(source, tmp_path):
@@ -201,4 +209,4 @@ def test_a_cache_without_scales_and_sparsity_are_carried_or_named(source, tmp_pa
     same = checkpoint.convert(first, tmp_path / "same", dialect=CT).out
     assert config_of(same)["quantization_config"].items() >= fields.items()
     other = checkpoint.convert(first, tmp_path / "other", dialect="fp8")
-    assert warned(other, "field-dropped") == fields.keys()
+    assert tensors_warned_of(other, "field-dropped") == fields.keys()

@@ -13,12 +13,12 @@ from support.checkpoints import command, write_llama
     ("options", "keywords", "flags"),
     [
         (
-            {"scheme": "block"},
-            "Use `scheme='channel', dialect='compressed-tensors'`;",
-            "Use --scheme channel --dialect compressed-tensors;",
+            {"scheme": "block", "dialect": "fp8"},
+            "use `scheme='channel', dialect='compressed-tensors'`.",
+            "use --scheme channel --dialect compressed-tensors.",
         ),
         ({"scheme": "tensor", "scales": "search"}, "drop `scales`", "drop --scales"),
-        ({"scheme": "block"}, "or pass `force=True` to", "or pass --force to"),
+        ({"scheme": "block", "dialect": "fp8"}, "With `force=True`,", "With --force,"),
         (
             {"skip": r"re:it's\.x"},
             '`skip="re:it\'s\\\\.x"`',

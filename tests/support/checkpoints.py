@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 SCALES = (".weight_scale", ".weight_scale_inv", ".scale_weight")
 NOT_WEIGHTS = (*SCALES, ".input_scale", ".activation_scale", ".comfy_quant")
 
+TOY = {"model_type": "toy"}  # the config of a few tensors that are no model of transformers
+
 
 def command(*arguments, **options):
     """Run the command line in its own process."""
@@ -37,6 +39,10 @@ def edit_config(folder, **changes):
     config = config_of(folder)
     config["quantization_config"] = config.get("quantization_config", {}) | changes
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def tensors_warned_of(summary, code):
+    return {name for f in summary.warnings if f.code == code for name in (f.tensor, *f.others)}
 
 
 def expanded(scale, shape):

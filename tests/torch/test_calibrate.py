@@ -20,7 +20,7 @@ from fp8kit.torch import calibrate, load
 from fp8kit.torch._calibration import rounding, statistics, tokens
 
 from support import models, tiny
-from support.checkpoints import config_of, files_in, tensors_in
+from support.checkpoints import config_of, edit_config, files_in, tensors_in, tensors_warned_of
 from support.language_models import save
 from support.needs import ROOT
 from support.training import normal
@@ -134,7 +134,8 @@ def test_experts_with_few_tokens_fall_back(text, tmp_path):
     found = calibrate(source, tmp_path / "out", text=text, static=True)
     experts = [name for name in found.changed if ".experts." in name]
     assert set() < found.fallbacks.keys() < set(experts)
-    assert {f.tensor for f in found.warnings if f.code == "not-calibrated"} == {*found.fallbacks}
+    assert tensors_warned_of(found, "not-calibrated") == {*found.fallbacks}
+    assert fp8.checkpoint.check(found.out).verdicts == {"transformers": "loads", "vllm": "loads"}
     measured = kl(source, load(tmp_path / "out", activations=True), windows(source, text, True))
     assert found.divergence == pytest.approx(measured, rel=0.1)
 
@@ -170,13 +171,13 @@ def test_the_divergence_counts_the_rounded_cache(llama, text, tmp_path):
     assert found.divergence == pytest.approx(measured, rel=0.02)
 
 
-def test_cache_scales_that_transformers_cannot_load_are_refused(text, tmp_path):
+def test_cache_scales_that_transformers_cannot_load_are_mended(text, tmp_path):
     sizes = {key: size for key, size in SIZES.items() if key != "intermediate_size"}
     source = save(tmp_path / "opt", transformers.OPTConfig(**sizes, ffn_dim=96))
-    run = functools.partial(calibrate, source, tmp_path / "out", text=text, kv_cache=True)
-    with pytest.raises(CheckpointError, match="has no num_key_value_heads"):
-        run()
-    run(force=True)
+    out = calibrate(source, tmp_path / "out", text=text, kv_cache=True).out
+    assert fp8.checkpoint.check(out, rehearse=True).verdicts["transformers"] == "loads"
+    assert models.logits(transformers.AutoModelForCausalLM.from_pretrained(out)).isfinite().all()
+    edit_config(out, dequantize=False)
     assert (
         fp8.checkpoint.check(tmp_path / "out", loader="transformers").verdicts["transformers"]
         != "loads"

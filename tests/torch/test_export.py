@@ -13,7 +13,7 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.torch import Recipe, convert, export, load
 
 from support import models
-from support.checkpoints import files_in
+from support.checkpoints import dequantized, files_in
 from support.training import PRESETS
 
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -44,12 +44,18 @@ def test_the_checkpoint_computes_what_was_trained(name, tmp_path):
             fp8.dequantize(stored[f"model.layers.0.{layer}.weight"]) == used.detach().numpy()
         ).all()
     torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(model))
-    report = fp8.checkpoint.check(tmp_path, loader="transformers", rehearse=True)
-    faults = {finding.code for finding in report.findings if finding.severity == "fault"}
-    assert faults == ({"needs-bfloat16"} if name == "mxfp8" else set())
-    assert any(f.code == "rounded-again" for f in summary.warnings) == (
-        name in ("current", "delayed")
-    )
+    verdicts = fp8.checkpoint.check(tmp_path, rehearse=True).verdicts
+    assert verdicts == {"transformers": "loads", "vllm": "loads"}
+    torch.testing.assert_close(models.logits(models.load(tmp_path)), models.logits(model))
+
+
+@pytest.mark.parametrize("name", ["current", "rowwise"])
+def test_by_default_both_loaders_keep_the_trained_values(name, tmp_path):
+    summary = export(trained(name).bfloat16(), tmp_path)
+    assert summary.warnings == ()
+    assert fp8.checkpoint.check(tmp_path).verdicts == {"transformers": "loads", "vllm": "loads"}
+    found = models.load(tmp_path).state_dict()
+    assert all(torch.equal(found[name], x) for name, x in dequantized(tmp_path).items())
 
 
 @pytest.mark.parametrize("name", ["current", "blockwise"])
@@ -65,10 +71,9 @@ def test_experts(name, tmp_path):
 
 def test_what_loaders_would_change_is_said(tmp_path):
     summary = export(trained("rowwise", skip=()).bfloat16(), tmp_path / "a")
-    remedies = {finding.code: finding.remedy for finding in summary.warnings}
-    assert "'blockwise'" in remedies["rounded-scale"]
-    assert "stored-wide" in remedies
-    assert export(trained("blockwise").bfloat16(), tmp_path / "b").dialect == "fp8"
+    assert [finding.code for finding in summary.warnings] == ["stored-wide"]
+    summary = export(trained("current"), tmp_path / "b", dialect="fp8")
+    assert "rounded-again" in {finding.code for finding in summary.warnings}
     with pytest.raises(CheckpointError, match="one tensor scale"):
         export(trained(Recipe(None, "nvfp4", None)), tmp_path / "c")
     with pytest.raises(CheckpointError, match="loaders take the weights of"):

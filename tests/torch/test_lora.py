@@ -12,7 +12,7 @@ import fp8kit as fp8
 from fp8kit.torch import load
 
 from support import models
-from support.checkpoints import files_in
+from support.checkpoints import files_in, tensors_in
 from support.language_models import save
 
 SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
@@ -54,6 +54,17 @@ def test_a_saved_adapter_shows_no_path_of_the_machine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load("narrow").name_or_path == "narrow"
     assert load(f"../{tmp_path.name}/narrow").name_or_path == ""
+
+
+def test_resized_embeddings_are_saved_or_refused(tmp_path):
+    model = bases(tmp_path, "channel")[0]
+    with pytest.raises(ValueError, match="would not save resized embeddings"):
+        model.resize_token_embeddings(260)
+    model.name_or_path = str(tmp_path / "narrow")
+    model.resize_token_embeddings(260)
+    with pytest.warns(UserWarning, match="has been resized"):
+        adapted(model).save_pretrained(tmp_path / "adapter")
+    assert any("embed_tokens" in name for name in tensors_in(tmp_path / "adapter"))
 
 
 def test_an_adapter_beside_a_model_is_refused(tmp_path):

@@ -57,9 +57,11 @@ def dequantize(
     return products
 
 
-def widen(words: RawArray, element: Element, result: str = "float32") -> RawArray:
+def widen(
+    words: RawArray, element: Element, result: str = "float32", purpose: str = "wide"
+) -> RawArray:
     """The same values in scratch memory, as float32 unless they are in a format."""
-    wide = scratch("wide", words.shape, result)
+    wide = scratch(purpose, words.shape, result)
     if isinstance(element, Format):
         NATIVE.decode(Operand(words, element, RAW_WORDS), element, result, wide)
     elif element == "bfloat16":
@@ -77,15 +79,19 @@ def floats(words: RawArray, element: Element) -> npt.NDArray[np.float32]:
 
 
 def largest(words: RawArray, element: Element) -> float:
-    """The largest magnitude, or NaN if there is one."""
+    """The largest magnitude, or NaN if there is one. `words` may be what `widen` gave."""
+
+    def magnitude(some: RawArray) -> float:
+        return float(np.abs(widen(some, element, purpose="largest").view(np.float32)).max())
+
     if not words.size:
         return 0.0
     # The bits of floats order as integers do: signed for those above zero, unsigned for the rest.
     sign = 1 << 8 * words.itemsize - 1
     top = int(words.max()) & sign - 1
     if isinstance(element, Format) and element.name not in ("float8_e4m3fn", "float8_e5m2"):
-        return float(np.abs(floats(words, element)).max())
+        return magnitude(words)
     top = max(top, int(words.view(f"i{words.itemsize}").max()))
     if element == "float64":
         return float(np.array([top], words.dtype).view(np.float64)[0])
-    return float(floats(np.array([top], words.dtype), element)[0])
+    return magnitude(np.array([top], words.dtype))

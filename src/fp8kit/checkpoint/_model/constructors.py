@@ -83,6 +83,9 @@ class _Assignment(NamedTuple):
     @property
     def values(self) -> list[ast.expr]:
         value = self.statement.value or ast.Constant(None)
+        match value:  # a module stays the same when it is given a type
+            case ast.Call(ast.Attribute(ast.Call() as built, "to" | "float")):
+                value = built
         return [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
 
     @property

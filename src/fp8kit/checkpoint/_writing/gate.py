@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fp8kit.checkpoint._checks import completeness, headers
 from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS
+from fp8kit.checkpoint._checks.loaders.transformers_hook import OF_ACTIVATIONS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Source
@@ -75,9 +76,17 @@ def review(
         config = with_dtype(config, loaded_dtype(source, source.tensors))
     best = _checked(source, named, config)
     for mended in _mends(config, writer) if config and writer else ():
-        if any(finding.loader for finding in best.own):
+        if _needs_mending(best, named):
             best = min(best, _checked(source, named, mended), key=_badness)
     return best
+
+
+def _needs_mending(found: Review, names: Iterable[str]) -> bool:
+    """A scale that is rounded like the weights is no reason to lose the scales of activations."""
+    codes = {finding.code for finding in found.own if finding.loader}
+    if codes == {"rounded-scale"}:
+        return not any(name.endswith(OF_ACTIVATIONS) for name in names)
+    return bool(codes)
 
 
 def _mends(config: Config, writer: Writer) -> Iterator[Config]:

@@ -116,6 +116,6 @@ def _largest(tensor: FileTensor, start: int, count: int) -> float:
 def not_finite(tensor: FileTensor) -> BadValuesError:
     """The error for a weight that holds NaN or Inf."""
     return BadValuesError(
-        f"{tensor.name} holds NaN or Inf, which no scale can represent: "
-        f"repair the model, or keep the layer as it is with {as_keywords({'skip': tensor.module})}"
+        f"{tensor.name} holds NaN or Inf, which no scale can represent: repair the model, or keep "
+        f"the layer as it is with {as_keywords({'skip': tensor.module, 'force': True})}"
     )

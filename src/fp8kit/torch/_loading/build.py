@@ -221,8 +221,8 @@ def _resize_if_named(model: PreTrainedModel, *arguments: Any, **options: Any) ->
     if not model.name_or_path:
         raise ValueError(
             "peft would not save resized embeddings, as this model has no name by which to find "
-            "its checkpoint. Load it by a relative path, or set `model.name_or_path` to its folder, "
-            "which is then saved with any adapter"
+            "its checkpoint. Load it by a relative path, or set `model.name_or_path` to its "
+            "folder, which is then saved with any adapter"
         )
     return type(model).resize_token_embeddings(model, *arguments, **options)
 

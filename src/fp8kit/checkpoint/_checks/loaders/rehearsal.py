@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from fp8kit.checkpoint._checks.loaders.loader import Loader
+from fp8kit.checkpoint._checks.loaders.transformers_hook import OF_ACTIVATIONS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import survey
@@ -22,8 +23,6 @@ _COMPLAINTS = {
     "unexpected_keys": "has no place for this, and drops it",
     "mismatched_keys": "expects another shape of this",
 }
-# A model that is widened on loading leaves its activations wide, and so has no use for these.
-_OF_ACTIVATIONS = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 # Older versions may load a quantized model without comparing shapes, and raise only when it runs.
 _COMPARES_SHAPES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
@@ -110,7 +109,7 @@ def _load(source: Source, tensors: Mapping[str, FileTensor], config: dict[str, A
             key if isinstance(key, str) else key[0]: complaint
             for kind, complaint in _COMPLAINTS.items()
             for key in loaded[1][kind]
-            if not (kind == "unexpected_keys" and key.endswith(_OF_ACTIVATIONS))
+            if not (kind == "unexpected_keys" and key.endswith(OF_ACTIVATIONS))
         }
     )
 

@@ -16,7 +16,7 @@ from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._model.architecture import Architecture, architecture_of, is_spare
+from fp8kit.checkpoint._model.architecture import Architecture, architecture_of, is_matrix, is_spare
 from fp8kit.checkpoint._model.experts import methods_apart
 from fp8kit.checkpoint._model.layout import LINEARS, READ_UNSCALED, Layout, template
 from fp8kit.checkpoint._results import Finding, faults_in
@@ -135,7 +135,7 @@ def _module_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[
                 "dropped-scale", name, f"its scale is lost: {reason}", again, loader=LOADER.name
             )
     for name, tensor in parsed.source.tensors.items():
-        is_weight = name in parsed.layers or (name in parsed.plain and len(tensor.shape) == 2)
+        is_weight = name in parsed.layers or (name in parsed.plain and is_matrix(tensor))
         if is_weight and not own.place(name) and _has_only_stacks(own, tensor):
             cause = "has these experts in stacks, cannot stack them, and leaves them at random"
             remedy = "Quantize the original model, whose stacks then stay as they are"
@@ -172,9 +172,8 @@ def _tied_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding
 def _has_only_stacks(layout: Layout, matrix: FileTensor) -> bool:
     """Whether the class has stacks for the experts of a matrix that it has no place for."""
     experts = structure.experts_of(matrix.module)
-    return bool(
-        experts and layout.place(f"{experts}.down_proj") and not layout.ignores(matrix.name)
-    )
+    stack = layout.place(f"{experts}.down_proj") if experts else None
+    return bool(stack and stack.kind == "stack" and not layout.ignores(matrix.name))
 
 
 def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:

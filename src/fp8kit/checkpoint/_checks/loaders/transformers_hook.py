@@ -16,6 +16,9 @@ from fp8kit.checkpoint._model.architecture import Architecture, architecture_of
 from fp8kit.checkpoint._model.dtype import loaded_dtype
 from fp8kit.checkpoint._results import Finding
 
+# A model that is widened on loading leaves its activations wide, and so has no use for these.
+OF_ACTIVATIONS = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+
 _REMEDY = 'Add "dequantize": true to the quantization config, as `fp8kit convert` does'
 # The classes that sentence-transformers takes without any file of its own.
 _ENCODER = re.compile(r"(?<!LMHead)Model$|For(MaskedLM|PreTraining|SequenceClassification)$")
