@@ -1,15 +1,20 @@
 """The main job on seven published models, each used through its ordinary entry point."""
 
+import subprocess
+
 import huggingface_hub
 import numpy as np
 import pytest
+import scipy.signal
 import torch
 import transformers
+from matplotlib import cbook
 from PIL import Image
 
 from fp8kit import checkpoint
 
 from support.checkpoints import command
+from support.needs import tool
 from support.real_loads import distance
 
 pytestmark = pytest.mark.slow
@@ -21,7 +26,7 @@ PASSAGES = ["Paris is the capital of France.", "Bananas are yellow.", "Lyon is a
 def through_pipeline(task, source, given, **options):
     """The pipeline's answer, and the model's first output."""
     run, outputs = transformers.pipeline(task, str(source)), []
-    run.model.register_forward_hook(lambda *call: outputs.append(call[2].logits))
+    run.model.register_forward_hook(lambda *call: outputs.append(call[2].logits.clone()))
     return run(given, **options), outputs[0]
 
 
@@ -60,18 +65,18 @@ def translate(source):
 
 
 def transcribe(source):
-    """A rising tone has no words, so only the outputs are compared."""
-    sound = np.sin(np.linspace(0, 90, 16000, dtype=np.float32) ** 2) / 4
-    options = {"generate_kwargs": {"max_new_tokens": 4}}
-    found, logits = through_pipeline("automatic-speech-recognition", source, sound, **options)
-    return found.keys(), logits
+    line = [tool("espeak-ng"), "--stdout", "-s", "130", "This is a test of the weather."]
+    wave = subprocess.run(line, capture_output=True, check=True).stdout
+    sound = np.frombuffer(wave, np.int16, offset=44) / np.float32(2**15)
+    sound = scipy.signal.resample_poly(sound, 16000, 22050)
+    found, logits = through_pipeline("automatic-speech-recognition", source, sound)
+    return "a test" in found["text"], logits.softmax(-1)
 
 
 def classify(source):
-    squares = np.uint8(np.indices((224, 224)) // 16).sum(0) % 2 * 255
-    picture = Image.fromarray(np.uint8(squares)).convert("RGB")
-    found, logits = through_pipeline("image-classification", source, picture)
-    return len(found), logits
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        found, logits = through_pipeline("image-classification", source, Image.open(file))
+    return found[0]["label"], logits
 
 
 MODELS = {

@@ -50,6 +50,13 @@ def test_loads_and_fails(good):
     assert json.loads(done.stdout)["verdicts"] == {"transformers": "fails", "vllm": "fails"}
 
 
+def test_an_adapter_without_its_weights_fails(good):
+    (good / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    assert verdict(good) == "fails"
+    with pytest.raises(OSError, match="adapter"):
+        models.load(good)
+
+
 def unknown_architecture(folder):
     config = {"model_type": "novel", "architectures": ["NovelForCausalLM"]}
     return checkpoint.quantize(write_model(folder / "in", llama_tensors(1), config), folder / "out")

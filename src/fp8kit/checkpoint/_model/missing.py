@@ -38,12 +38,13 @@ def missing_tensors(source: Source, tensors: Mapping[str, FileTensor]) -> list[s
         for name, count in axes.items()
         for each in layout.loaded_as(name) or _unknown(layout, name)
     }
-    loaded |= dict.fromkeys(_tied_to(source, layout, loaded), 0)
+    filled = {*loaded, *_tied_to(source, layout, loaded)}
+    lacking = layout.inventory.lacking(loaded, source.config or {}, inventories_of)
     listed = (name for name in source.absent if not layout.ignores(name))
     return [
-        *(name for name in listed if set(layout.loaded_as(name)) - loaded.keys()),
+        *(name for name in listed if set(layout.loaded_as(name)) - filled),
         *(name for name in source.absent if _OF_AN_EXPERT.fullmatch(name)),
-        *layout.inventory.lacking(loaded, source.config or {}, inventories_of),
+        *(name for name in lacking if name not in filled),
         *_experts(source, experts, layout),
     ]
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from fp8kit.checkpoint._checks.loaders import transformers_hook, transformers_settings
 from fp8kit.checkpoint._checks.loaders.loader import (
@@ -14,7 +15,7 @@ from fp8kit.checkpoint._checks.loaders.loader import (
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.registry import WRITERS
-from fp8kit.checkpoint._files import FileTensor
+from fp8kit.checkpoint._files import FileTensor, usual_names
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import Architecture, architecture_of, is_matrix, is_spare
 from fp8kit.checkpoint._model.experts import methods_apart
@@ -37,6 +38,8 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         findings.append(
             LOADER.fault(config.name, "byte-order-mark", cause, "Save it as plain UTF-8")
         )
+    if source.folder and (source.folder / usual_names.ADAPTER).exists():
+        findings.append(_adapter_finding(source.folder))
     if source.config is not None and not source.model_type:
         cause = "cannot tell what model this is, as config.json has no model_type"
         remedy = "Only models of transformers have a loader for this dialect"
@@ -70,6 +73,14 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
             LOADER.doubt("config.json", cause, "Make sure that the original model loads")
         )
     yield from findings
+
+
+def _adapter_finding(folder: Path) -> Finding:
+    """transformers applies an adapter that lies beside a model."""
+    name, remedy = usual_names.ADAPTER, "Move the adapter to a folder of its own"
+    if not any(folder.glob("adapter_model.*")):
+        return LOADER.fault(name, "missing-tensor", "raises, as the adapter has no weights", remedy)
+    return LOADER.doubt(name, "transformers applies this adapter, which was not checked", remedy)
 
 
 def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Finding]:
