@@ -83,19 +83,21 @@ def family(model_type: str) -> dict[str, Any]:
 
 
 def _describe(kind: Any, config: Any) -> dict[str, Any]:
-    """Some default configurations leave a size open that the model needs. Any will do here."""
-    if hasattr(
-        text := getattr(config, "text_config", config), "enable_moe_block"
-    ):  # Gemma 4's experts
-        text.enable_moe_block = True
+    if hasattr(text := getattr(config, "text_config", config), "enable_moe_block"):
+        text.enable_moe_block = True  # or Gemma 4 has no experts
     try:
         return survey.describe(kind, config)
     except TypeError:
-        for part in (config, config.get_text_config()):
-            for name, value in list(vars(part).items()):
-                if value is None and re.search("(head_dim|_heads|_experts|_size|_per_tok)$", name):
-                    setattr(part, name, 8)
-        return survey.describe(kind, config)
+        return survey.describe(kind, with_all_sizes(config))
+
+
+def with_all_sizes(config: Any) -> Any:
+    """Some default configurations leave a size open that the model needs. Any will do here."""
+    for part in (config, config.get_text_config()):
+        for name, value in list(vars(part).items()):
+            if value is None and re.search("(head_dim|_heads|_experts|_size|_per_tok)$", name):
+                setattr(part, name, 8)
+    return config
 
 
 def _pool(inventory: dict[str, Any], pool: list[dict[str, Any]]) -> None:

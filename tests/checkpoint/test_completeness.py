@@ -1,7 +1,10 @@
 """An incomplete model is refused without transformers, and a complete one never is."""
 
 import dataclasses
+import itertools
 import json
+import re
+import statistics
 import sys
 
 import pytest
@@ -14,14 +17,20 @@ import fp8kit.torch
 from fp8kit import checkpoint
 from fp8kit.checkpoint._files import Source, planned
 from fp8kit.checkpoint._model import survey
-from fp8kit.checkpoint._model.architecture import TABLE
+from fp8kit.checkpoint._model.architecture import TABLE, table_entry
 from fp8kit.checkpoint._model.missing import missing_tensors
 
+import survey as survey_tool
 from support import models, tiny
-from support.checkpoints import config_of, tensors_in, write_llama, write_model
+from support.checkpoints import TOY, config_of, llama_tensors, tensors_in, write_llama, write_model
 from support.tiny_classes import CLASSES, SPREAD
 
 LAYER = "model.layers.1"
+# Codecs of convolutions under weight norm, and models whose renames the table cannot follow.
+NEED_A_REHEARSAL = ("encodec", "wavtokenizer_encoder", "inkling2_loop", "inkling2_loop_text")
+# The classes for which the table has not found the setting that counts their layers.
+UNCOUNTED = """
+"""
 
 
 @pytest.fixture
@@ -55,6 +64,14 @@ def test_every_command_refuses_an_incomplete_model(part, tmp_path, no_transforme
     with pytest.raises(checkpoint.CheckpointError, match=part):
         checkpoint.dequantize(forced, out)
     assert checkpoint.dequantize(forced, out, force=True).warnings[0].code == "missing-weight"
+
+
+def test_a_layer_unlike_the_others_in_a_model_of_unknown_class(tmp_path):
+    whole = write_model(tmp_path / "whole", llama_tensors(layers=6), TOY)
+    with pytest.raises(checkpoint.CheckpointError, match=rf"{LAYER}\.mlp\.up_proj\.weight: the"):
+        checkpoint.quantize(
+            without(whole, f"{LAYER}.mlp.up_proj", tmp_path / "in"), tmp_path / "out"
+        )
 
 
 def test_a_stale_entry_of_an_index_does_no_harm(tmp_path, no_transformers):
@@ -140,6 +157,47 @@ def test_no_setting_makes_a_complete_model_seem_incomplete(name):
             assert missing_tensors(source, source.tensors) == [], change
 
 
+@pytest.mark.parametrize("name", EVERY_CLASS)
+def test_a_lost_last_layer_is_noticed(name):
+    source = as_saved(getattr(transformers, name), small_config(name))[0]
+    layers = [found for n in source.tensors if (found := re.match(r"(.*?\.)(\d+)\.", n))]
+    run = statistics.mode(found[1] for found in layers)
+    last = f"{run}{max(int(found[2]) for found in layers if found[1] == run)}."
+    rest = {n: x for n, x in source.tensors.items() if not n.startswith(last)}
+    assert missing_tensors(source, rest) or name in UNCOUNTED.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("Qwen3MoeForCausalLM", "layers.0.mlp."),
+        ("T5ForConditionalGeneration", "decoder.block."),
+        ("LlavaForConditionalGeneration", "multi_modal_projector"),
+    ],
+)
+def test_a_lost_module_is_noticed(name, part):
+    source = as_saved(getattr(transformers, name), small_config(name))[0]
+    assert missing_tensors(source, {n: x for n, x in source.tensors.items() if part not in n})
+
+
+@pytest.mark.parametrize("decoder", ["trocr", "gpt2", "bert", "mbart"])
+def test_a_part_of_another_type_may_tie_its_head(decoder):
+    settings = {"is_decoder": True, "add_cross_attention": True, "num_hidden_layers": 2}
+    config = transformers.VisionEncoderDecoderConfig(
+        encoder=small_config("ViTModel").to_dict(),
+        decoder=transformers.AutoConfig.for_model(decoder, **settings).to_dict(),
+    )
+    source = as_saved(transformers.VisionEncoderDecoderModel, config)[0]
+    assert missing_tensors(source, source.tensors) == []
+
+
+def test_what_only_a_rehearsal_finds_is_refused_too(tmp_path):
+    whole = write_llama(tmp_path / "whole")
+    source = write_model(tmp_path / "in", tensors_in(whole), config_of(whole) | {"mlp_bias": True})
+    with pytest.raises(checkpoint.CheckpointError, match=r"bias and 5 more: .* finds no tensor"):
+        checkpoint.quantize(source, tmp_path / "out", rehearse=True)
+
+
 @pytest.mark.parametrize("name", SPREAD[:12])
 def test_nearly_every_lost_tensor_is_noticed(name):
     """A tensor that only some layers have under some configs may be lost unnoticed."""
@@ -147,3 +205,25 @@ def test_nearly_every_lost_tensor_is_noticed(name):
     rests = ({n: x for n, x in source.tensors.items() if n != lost} for lost in parameters)
     noticed = [bool(missing_tensors(source, rest)) for rest in rests]
     assert sum(noticed) >= 0.9 * len(noticed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type", [k for k, v in json.loads(TABLE.read_text()).items() if "classes" in v]
+)
+def test_every_architecture_in_the_table(model_type):
+    """Its last class is complete as it is built by default, and is not once it loses a matrix."""
+    kind = getattr(transformers, list(table_entry(model_type)["classes"])[-1])
+    with survey.quietly():
+        config = transformers.CONFIG_MAPPING[model_type]()
+        try:
+            source, parameters = as_saved(kind, config)
+        except TypeError:  # the default config leaves a size open
+            source, parameters = as_saved(kind, survey_tool.with_all_sizes(config))
+    assert missing_tensors(source, source.tensors) == []
+    lost = [name for name in parameters if len(source.tensors[name].shape) > 1]
+    rests = (
+        {n: x for n, x in source.tensors.items() if n != each} for each in lost[len(lost) // 2 :]
+    )
+    is_noticed = any(missing_tensors(source, rest) for rest in itertools.islice(rests, 3))
+    assert is_noticed or model_type in NEED_A_REHEARSAL

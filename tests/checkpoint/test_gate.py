@@ -55,8 +55,9 @@ def test_a_model_that_is_called_in_parts_is_mended(name, run, tmp_path):
 
 def test_a_class_that_cannot_widen_on_loading_is_declared_bfloat16(tmp_path):
     source = saved("HrmTextForCausalLM", tmp_path / "in", torch.float32)
-    out = checkpoint.quantize(source, tmp_path / "out", scheme="mxfp8").out
+    summary = checkpoint.quantize(source, out := tmp_path / "out", scheme="mxfp8")
     assert config_of(out)["dtype"] == "bfloat16"
+    assert "config-mended" in {finding.code for finding in summary.warnings}
     assert models.logits(models.load(out)).isfinite().all()
 
 
@@ -79,7 +80,7 @@ def test_the_default_scheme_gives_way_to_one_that_loads(tmp_path):
 
 def advised(error, options):
     """The options that each piece of a refusal's advice leads to."""
-    for offer in re.search(r"Instead, (.*)\.\n", str(error))[1].split(", or "):
+    for offer in re.search(r"(?:Instead|there too), (.*)\.\n", str(error))[1].split(", or "):
         verb, keywords = re.fullmatch(r"(\w+) `(.*)`", offer).groups()
         if verb == "drop":
             yield {key: value for key, value in options.items() if key != keywords}
@@ -93,6 +94,7 @@ def advised(error, options):
     [
         ("MixtralForCausalLM", {"scheme": "nvfp4"}),
         ("MixtralForCausalLM", {"scheme": "mxfp8", "weights_only": True}),
+        ("MixtralForCausalLM", {"scheme": "block", "dialect": CT, "scales": "search"}),
         ("LlamaForCausalLM", {"include": "embed_tokens"}),
         ("HrmTextForCausalLM", {"skip": "gqkv_proj"}),
         ("HrmTextForCausalLM", {"dialect": "fp8"}),
@@ -108,6 +110,16 @@ def test_advice_works(name, options, tmp_path):
     for number, better in enumerate(advised(refusal.value, options)):
         out = checkpoint.quantize(source, tmp_path / str(number), **better).out
         assert real_loads.distance(models.logits(models.load(out)), wanted) < 0.5
+
+
+@pytest.mark.parametrize("options", [{"scheme": "mxfp8"}, {"weights_only": True}], ids=str)
+def test_advice_on_vllm_leads_to_a_model_that_both_loaders_take(options, tmp_path):
+    source = saved("MixtralForCausalLM", tmp_path / "in")
+    warnings = checkpoint.quantize(source, tmp_path / "out", **options).warnings
+    (remedy,) = {finding.remedy for finding in warnings if finding.loader == "vllm"}
+    for number, better in enumerate(advised(f"{remedy}.\n", options)):
+        out = checkpoint.quantize(source, tmp_path / str(number), **better).out
+        assert checkpoint.check(out).verdicts == {"transformers": "loads", "vllm": "loads"}
 
 
 def test_no_advice_is_given_where_nothing_works(tmp_path):
@@ -144,7 +156,7 @@ def test_a_bad_scale_is_not_converted(tmp_path):
 def test_a_model_of_timm_is_refused(tmp_path):
     config = {"architecture": "vit_tiny_patch16_224", "pretrained_cfg": {}}
     source = write_model(tmp_path / "in", {"blocks.0.mlp.fc1.weight": torch.ones(8, 8)}, config)
-    with pytest.raises(checkpoint.CheckpointError, match=r"no model_type\.\n  No other options"):
+    with pytest.raises(checkpoint.CheckpointError, match=r"timm, read no dialect\.\n  No other"):
         checkpoint.quantize(source, tmp_path / "out")
 
 
@@ -152,7 +164,7 @@ def test_a_model_of_diffusers_is_refused_and_can_be_dequantized(tmp_path):
     from diffusers import DiTTransformer2DModel as Dit
 
     Dit(2, 16, num_layers=1, sample_size=8, norm_num_groups=4).save_pretrained(tmp_path / "in")
-    with pytest.raises(checkpoint.CheckpointError, match="no model_type"):
+    with pytest.raises(checkpoint.CheckpointError, match="diffusers and timm"):
         checkpoint.quantize(tmp_path / "in", tmp_path / "out")
     summary = checkpoint.quantize(tmp_path / "in", tmp_path / "out", force=True)
     with pytest.raises(ValueError, match="quantiz"):

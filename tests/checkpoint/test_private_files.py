@@ -130,7 +130,7 @@ def test_no_path_of_the_machine_is_saved(source, tmp_path):
     assert json.loads(small["tokenizer_config.json"]) == {"eos_token": "/a/b"}
     assert b"GET /v1/models" in small["README.md"]
     assert b"base_model" not in small["README.md"]
-    shortened = [f.tensor for f in summary.warnings if f.code == "path-shortened"]
+    shortened = sorted(tensors_warned_of(summary, "path-shortened"))
     assert shortened == ["tower in config.json"]
 
 
@@ -146,3 +146,23 @@ def test_a_card_has_one_note_and_only_true_tags(source, tmp_path, tags):
     assert "quantized to FP4" in cards[2].text
     assert cards[2].text.endswith("again.\n\n# Model\n")
     assert cards[2].data.license == "mit"
+
+
+def test_paths_outside_a_home_folder_and_inside_text_are_shortened(tmp_path):
+    source = write_llama(tmp_path / "in", layers=1)
+    settings = {"cmd": "train --data /mnt/ada/a.json", "labels": "/home/ada/labels.txt"}
+    (source / "config.json").write_text(json.dumps(config_of(source) | settings))
+    (source / "README.md").write_text("path: /workspace/ada/b.jsonl\nSee /path/to/model\n")
+    out = checkpoint.quantize(source, tmp_path / "out").out
+    assert config_of(out).items() >= {"cmd": "train --data a.json", "labels": "labels.txt"}.items()
+    assert (out / "README.md").read_text().endswith("path: b.jsonl\nSee /path/to/model\n")
+
+
+def test_overwriting_leaves_no_false_card_and_names_an_earlier_copy(tmp_path):
+    source, out = write_llama(tmp_path / "in", layers=1), tmp_path / "out"
+    add(source, {"README.md": "# Old", "notes.txt": "private"})
+    checkpoint.quantize(source, out, scheme="nvfp4", copy="notes.txt")
+    (source / "README.md").unlink()
+    summary = checkpoint.quantize(source, out, overwrite=True)
+    assert not (out / "README.md").exists()
+    assert tensors_warned_of(summary, "left-over") == {"notes.txt"}

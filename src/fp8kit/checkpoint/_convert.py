@@ -75,7 +75,7 @@ def convert(
         raise CheckpointError(f"{error}. {gate.advice(_ways_out(parsed))}") from None
     if (faults := faults_in(bad_scales) + review.faults) and not force:
         raise gate.refusal(faults, _ways_out(parsed))
-    findings = [*bad_scales, *_losses(parsed, writer), *review.findings]
+    findings = [*bad_scales, *_losses(parsed, writer), *review.warnings(_ways_out(parsed, True))]
     if writer.fuses:  # a plan has no values, so the source's stand in
         findings += fp4_values.scan(parsed)
     settings = {"command": "convert", "dialect": dialect}
@@ -283,11 +283,15 @@ def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
             yield Finding("activations-changed", name, cause, remedy, "warning")
 
 
-def _ways_out(parsed: ParsedCheckpoint) -> Iterator[str]:
-    """The dialects for a folder, and the plain form, in which this checkpoint passes the gate."""
+def _ways_out(parsed: ParsedCheckpoint, everywhere: bool = False) -> Iterator[str]:
+    """The dialects for a folder, and the plain form, in which this checkpoint passes the gate.
+
+    With `everywhere`, only the dialects in which it loads in every loader.
+    """
     for writer in writers(one_file=False):
         with contextlib.suppress(CheckpointError):
-            if not _plan(parsed, writer).review.faults:
+            review = _plan(parsed, writer).review
+            if review.loads_everywhere if everywhere else not review.faults:
                 yield f"use {as_keywords({'dialect': writer.name})}"
-    if not plan_dequantization(parsed, "bfloat16")[1].faults:
+    if not everywhere and not plan_dequantization(parsed, "bfloat16")[1].faults:
         yield "run `fp8kit dequantize`, which gives a plain model"

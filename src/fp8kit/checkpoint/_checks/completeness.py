@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.missing import missing_tensors
 from fp8kit.checkpoint._results import Finding
 
@@ -20,11 +21,22 @@ _SIZES = {
 
 
 def missing(parsed: ParsedCheckpoint) -> Iterator[Finding]:
-    """The tensors that the model needs, and that no file holds."""
+    """The tensors that the model needs, and that no file holds. A rehearsal has the last word."""
     source, listed = parsed.source, set(parsed.source.absent)
     tensors = parsed.plain | {name: layer.weight for name, layer in parsed.layers.items()}
     # A weight whose scale is at fault is in neither of those.
-    for name in dict.fromkeys(source.absent if parsed.faults else missing_tensors(source, tensors)):
+    names = source.absent if parsed.faults else missing_tensors(source, tensors)
+    if (
+        names
+        and not parsed.faults
+        and source.config
+        and (known := architecture_of(source))
+        and known.live
+    ):
+        from fp8kit.checkpoint._checks.loaders.rehearsal import lacks_nothing
+
+        names = () if lacks_nothing(parsed) else names
+    for name in dict.fromkeys(names):
         if name in listed:
             cause = "the index lists it, and no shard holds it"
             yield Finding("missing-tensor", name, cause, "Download or copy the model again")

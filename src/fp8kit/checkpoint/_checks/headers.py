@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from fp8kit._spec.elements import FLOATS
 from fp8kit.checkpoint._checks import completeness
-from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._files import Source
@@ -31,14 +30,16 @@ def review(parsed: ParsedCheckpoint, loaders: Sequence[Loader], ranks: int = 1) 
             cause = f"fp8kit has no rules for how {loader.name} loads this form ({parsed.dialect})"
             remedy = "Load it, and compare its outputs with those of `fp8kit dequantize`'s result"
             findings.append(loader.doubt(parsed.source.config_name, cause, remedy))
-    return findings + _size_doubts(parsed.source, loaders, findings)
+    return findings + _fit_doubts(parsed.source, loaders, findings)
 
 
-def _size_doubts(source: Source, loaders: Sequence[Loader], found: list[Finding]) -> list[Finding]:
-    """A weight of an odd size leaves every verdict open, unless a rehearsal has loaded it."""
-    known, faulted = architecture_of(source), {finding.loader for finding in faults_in(found)}
-    is_cleared = known and known.live and not faulted & {None, transformers.LOADER.name}
-    if is_cleared or not (odd := completeness.odd_size(source)):
+def _fit_doubts(source: Source, loaders: Sequence[Loader], found: list[Finding]) -> list[Finding]:
+    """A weight that does not seem to fit the config leaves every verdict open, unless rehearsed."""
+    known, faults = architecture_of(source), faults_in(found)
+    faulted = {fault.loader for fault in faults}
+    rehearsed = [f for f in faults if f.code in ("missing-weight", "size-mismatch")]
+    odd = completeness.odd_size(source) or next(((f.tensor, f.cause) for f in rehearsed), None)
+    if not odd or None in faulted or (known and known.live and not rehearsed):
         return []
     remedy = "Make sure that config.json and the weights belong together"
     return [

@@ -9,6 +9,7 @@ from typing import Any
 # How a path starts that is absolute, or leaves the current folder, on any system.
 _START = r"(?:/(?=[^\s/]+/)|~[\w-]*/|\.\.[/\\]|file://|[A-Za-z]:[/\\]|\\\\(?=\w+\\))"
 _IN_TEXT = re.compile(rf"""(?<![^\s"'`=(\[]){_START}[^\s"'`,;()\[\]<>]+(?<!\\)""")
+_HOME = re.compile(r"/home/|/Users/|/root/|[A-Za-z]:[/\\]+Users\b")
 _IN_HUB_CACHE = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]\w+[/\\]?$")
 
 # Where a library notes what it loaded. It notes that afresh each time that it loads a model.
@@ -53,24 +54,30 @@ def text_without_paths(text: str) -> str:
 
 def without_paths(value: Any, key: str = "") -> Any:
     """A config without its notes of where it was loaded from, and with other paths shortened."""
-    if _MODELS_TEXT.fullmatch(key):
+    if _is_models_text(key, value):
         return value
     if isinstance(value, dict):
         return {k: without_paths(v, k) for k, v in value.items() if not _is_local_origin(k, v)}
     if isinstance(value, list):
         return [without_paths(item, key) for item in value]
-    return shortened(value) if isinstance(value, str) and is_path(value) else value
+    return text_without_paths(value) if isinstance(value, str) else value
 
 
 def paths_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """The key and the value of each path that `without_paths` takes out of a config."""
-    if _MODELS_TEXT.fullmatch(key):
+    if _is_models_text(key, value):
         return
     if isinstance(value, dict | list):
         for inner, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
             yield from paths_in(item, inner)
     elif isinstance(value, str) and (is_path(value) or _is_local_origin(key, value)):
         yield key, value
+    elif isinstance(value, str):
+        yield from ((key, path) for path in paths_in_text(value))
+
+
+def _is_models_text(key: str, value: Any) -> bool:
+    return bool(_MODELS_TEXT.fullmatch(key)) and not (isinstance(value, str) and _HOME.match(value))
 
 
 def is_origin(key: str) -> bool:

@@ -37,9 +37,15 @@ def table_entry(key: str) -> dict[str, Any] | None:
 
 def architecture_of(source: Source) -> Architecture | None:
     """None if neither the table nor `consult_transformers` knows the model."""
-    if "architecture" not in source.facts:
-        source.facts["architecture"] = _from_table(source)
-    found: Architecture | None = source.facts["architecture"]
+    built: Architecture | None = source.facts.get("architecture")
+    return built or surveyed_architecture(source)
+
+
+def surveyed_architecture(source: Source) -> Architecture | None:
+    """What the table says, even if transformers has been consulted since."""
+    if "surveyed" not in source.facts:
+        source.facts["surveyed"] = _from_table(source)
+    found: Architecture | None = source.facts["surveyed"]
     return found
 
 

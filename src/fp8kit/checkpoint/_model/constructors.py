@@ -21,12 +21,14 @@ class Origin(NamedTuple):
     Attributes:
         calls: The calls whose results it may be given.
         causes: The arguments and other names that decide whether, or to which of them, it is set.
+        is_always_built: Whether it is given some module, whichever branch the constructor takes.
         branch: The conditions under which it is built, as text, if one statement builds it.
         optional: The causes of all that the same constructor builds only under some conditions.
     """
 
     calls: tuple[ast.Call, ...]
     causes: frozenset[str]
+    is_always_built: bool
     branch: str
     optional: Mapping[str, frozenset[str]]
 
@@ -114,13 +116,30 @@ def _origins_in(file: str) -> dict[int, Origin]:
             building = [each for each in group if any(map(_builds, each.values))]
             if tests and building and target.startswith("self."):
                 optional[target.removeprefix("self.")] = causes
-            origin = Origin(
-                calls, causes, building[0].branch if len(building) == 1 else "", optional
-            )
+            only_calls = len(calls) == sum(len(each.values) for each in group)
+            is_built = only_calls and not any(_class_called(call) == "Identity" for call in calls)
+            always = is_built and _builds_always(function.body, target)
+            branch = building[0].branch if len(building) == 1 else ""
+            origin = Origin(calls, causes, always, branch, optional)
             for _, statement, _ in group:
                 lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
                 found |= dict.fromkeys(lines, origin)
     return found
+
+
+def _builds_always(body: list[ast.stmt], target: str) -> bool:
+    """Whether every way through some statements sets `target`, or raises."""
+    for each in body:
+        if isinstance(each, ast.Raise):
+            return True
+        if isinstance(each, ast.If):
+            if _builds_always(each.body, target) and _builds_always(each.orelse, target):
+                return True
+        elif isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == target:
+            return True
+        if any(isinstance(node, ast.Return) for node in ast.walk(each)):
+            break
+    return False
 
 
 def _assignments(body: list[ast.stmt], conditions: list[ast.expr]) -> Iterator[_Assignment]:

@@ -2,21 +2,29 @@
 
 A class is a tree of *nodes*. A node maps each attribute of a module to the number of another node,
 or to `None` for a tensor. `inventory_survey.py` builds the trees from one config and from the
-class's source, so the first character of each key says what other configs may change.
+class's source, so the first character of each key says what other configs may change. This
+is a layer whose attention is always there, and whose MLP is dense or sparse:
+
+    {"!self_attn": 3, "~mlp": 5, "!input_layernorm": 0}
+
+The comparison errs toward finding nothing absent. A module of uncertain class that has a matrix
+unknown to its node is taken to be of some other class, and nothing in it is missed.
 """
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 ALWAYS = "!"  # the attribute is there, and of this class
+SOME = "~"  # it is there, and other configs may give it another class
 UNIFORM = "="  # the config decides, for all layers alike
 VARIES = "?"  # it may differ from layer to layer
+_MARKS = ALWAYS, SOME, UNIFORM, VARIES
 
 # Keys that describe the module itself.
 ITEMS = "#"  # the nodes that its numbered children may be
-COUNT = "*"  # the dotted key of the config that says how many there are; "" if they have no gaps
+COUNT = "*"  # the config's dotted key that counts or lists those; "" if they only have no gaps
 PART = "@"  # for a model that its config chooses: that config's key, and the surveyed model type
 TOGETHER = "&"  # groups of children that it has all of, or none
 UNSEEN = "+"  # the attributes that it has only under other configs
@@ -27,6 +35,7 @@ _Stored: TypeAlias = dict[str, Any]
 
 NUMBER = re.compile(r"(?:expert_)?(\d{1,9})")
 _MOST_ITEMS = 10_000  # more than any model has layers, so that a damaged config takes no time
+_SAME_UNLESS_STATED = {"num_decoder_layers": "num_layers"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class Inventory:
 def _children(node: Node, name: str) -> list[int | None]:
     if NUMBER.fullmatch(name):
         return list(node.get(ITEMS, ()))
-    return [node[mark + name] for mark in (ALWAYS, UNIFORM, VARIES) if mark + name in node]
+    return [node[mark + name] for mark in _MARKS if mark + name in node]
 
 
 class _Slot(NamedTuple):
@@ -121,6 +130,7 @@ class _Comparison(NamedTuple):
     nodes: Sequence[Node]
     config: Mapping[str, Any]
     classes_of: Callable[[str], Iterable[Inventory]]
+    is_absent: bool = False  # whether all of the enclosing layer is
 
     def compare(self, number: int, stored: _Stored, path: str) -> _Fit:
         """Compare the tensors under `path`, which is empty or ends in a dot, with a node."""
@@ -129,7 +139,7 @@ class _Comparison(NamedTuple):
         wanted = {*stored}.union(*groups)
         for key, child in node.items():
             mark, name = key[0], key[1:]
-            if mark not in (ALWAYS, UNIFORM, VARIES):
+            if mark not in _MARKS:
                 continue
             if mark == UNIFORM:
                 kind = re.sub(r"\d+", "#", path) + name, number
@@ -137,14 +147,15 @@ class _Comparison(NamedTuple):
             if child is None:
                 fit.lacking += [path + name] * (mark == ALWAYS and name not in stored)
                 fit.matches += name in stored
-            elif mark == ALWAYS or name in wanted:
+            elif mark in (ALWAYS, SOME) or name in wanted:
                 inner = _under(stored, name)
                 fit.add(self._child(child, inner, f"{path}{name}.", is_certain=mark == ALWAYS))
         numbered = {int(found[1]): name for name in stored if (found := NUMBER.fullmatch(name))}
-        for item in self._numbers(node, numbered) if ITEMS in node else ():
+        for item in self._numbers(node, numbered, path) if ITEMS in node else ():
             name = numbered.get(item, str(item))
             inner, place = _under(stored, name), f"{path}{name}."
-            fit.add(_best(self.compare(kind, inner, place) for kind in node[ITEMS]))
+            within = self._replace(is_absent=not inner)
+            fit.add(_best(within.compare(kind, inner, place) for kind in node[ITEMS]))
         if numbered and ITEMS not in node:  # experts that are stored apart, where it has stacks
             return _Fit(matches=1)
         for name, inner in stored.items():
@@ -155,6 +166,8 @@ class _Comparison(NamedTuple):
     def _child(self, number: int, stored: _Stored, path: str, is_certain: bool) -> _Fit:
         if PART not in self.nodes[number]:
             fit = self.compare(number, stored, path)
+            if is_certain and ALWAYS + "weight" in self.nodes[number]:
+                fit.strangers = 0  # a layer whose weight has another name lacks its weight
             return fit if is_certain else _best([fit])
         key, surveyed = self.nodes[number][PART]
         config = _lookup(self.config, key)
@@ -162,17 +175,26 @@ class _Comparison(NamedTuple):
             config = {}
         if (model_type := config.get("model_type", surveyed)) == surveyed:
             return _best([self._replace(config=config).compare(number, stored, path)])
-        return _best(
-            self._replace(nodes=other.nodes, config=config).compare(other.root, stored, path)
-            for other in self.classes_of(str(model_type))
-        )
+        fits = []
+        for other in self.classes_of(str(model_type)):
+            fit = self._replace(nodes=other.nodes, config=config).compare(other.root, stored, path)
+            tied = {path + name for group in other.ties for name in group}
+            fits.append(replace(fit, lacking=[name for name in fit.lacking if name not in tied]))
+        return _best(fits)
 
-    def _numbers(self, node: Node, stored: Iterable[int]) -> Iterable[int]:
+    def _numbers(self, node: Node, stored: Iterable[int], path: str) -> Iterable[int]:
         """The numbered children that there must be. Any beyond the config's count are unused."""
-        if COUNT not in node:
+        if (key := node.get(COUNT)) is None:
             return stored
-        count = _lookup(self.config, node[COUNT])
-        return range(min(count if type(count) is int else max(stored, default=-1) + 1, _MOST_ITEMS))
+        # A # stands for the number of the enclosing stage, as in `depths.#`.
+        count = _lookup(self.config, key.replace("#", "".join(re.findall(r"\d+", path)[-1:])))
+        if count is None and key in _SAME_UNLESS_STATED:
+            count = self.config.get(_SAME_UNLESS_STATED[key])
+        if isinstance(count, list):
+            count = len(count)
+        if type(count) is not int:
+            count = max(stored, default=0 if key or self.is_absent else -1) + 1
+        return range(min(count, _MOST_ITEMS))
 
 
 def _best(fits: Iterable[_Fit]) -> _Fit:
@@ -192,5 +214,7 @@ def _matrices(stored: _Stored | int) -> int:
 
 def _lookup(config: Any, dotted: str) -> Any:
     for key in dotted.split("."):
+        if isinstance(config, list):
+            config = {str(number): item for number, item in enumerate(config)}
         config = config.get(key) if isinstance(config, Mapping) else None
     return config

@@ -5,6 +5,7 @@ One config shows only one form of a model. `constructors.py` says what each attr
 
 import ast
 import copy
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from fp8kit.checkpoint._model.inventory import (
     ITEMS,
     NUMBER,
     PART,
+    SOME,
     TOGETHER,
     UNIFORM,
     UNSEEN,
@@ -28,7 +30,9 @@ from fp8kit.checkpoint._model.inventory import (
 )
 from fp8kit.checkpoint._model.layout import template
 
-_FEW_LAYERS = 4  # a list this short may equal a setting by chance
+_DEPTH = re.compile(r"(layers?|depth|blocks)$")
+_KINDS = re.compile(r"layer_types|layers_block_type")
+_FEW_LAYERS = 3  # a list this short may equal a setting by chance
 
 
 def take_inventory(
@@ -131,14 +135,14 @@ def _module_mark(
     origin: Origin | None, module: nn.Module, fixed: set[str]
 ) -> tuple[str, ast.Call | None]:
     """A child's mark, and the call that built it if no config would build another class."""
-    if not origin or origin.causes - fixed - {"config"}:
-        mark = VARIES
-    else:
-        mark = UNIFORM if origin.causes - fixed else ALWAYS
-    call = origin.sole_call(type(module)) if origin else None
-    # An Auto class gives some model. Any other unnamed class may have no tensors at all.
-    is_model = isinstance(module, PreTrainedModel) and origin and origin.calls
-    return (VARIES if mark == ALWAYS and not (call or is_model) else mark), call
+    if not origin:
+        return VARIES, None
+    call, causes = origin.sole_call(type(module)), origin.causes - fixed
+    if not causes and (call or (isinstance(module, PreTrainedModel) and origin.calls)):
+        return ALWAYS, call
+    if origin.is_always_built and _has_matrix(module):  # another norm may have no tensors at all
+        return SOME, None
+    return UNIFORM if causes == {"config"} else VARIES, call
 
 
 def _configs(config: PreTrainedConfig, key: str = "") -> Iterator[tuple[str, PreTrainedConfig]]:
@@ -155,22 +159,44 @@ def _lengths(model: nn.Module) -> dict[str, int]:
 
 
 def _counts(model: PreTrainedModel) -> dict[str, str]:
-    """The config's key for the length of each list of layers, found by changing such settings."""
-    lengths, config = _lengths(model), copy.deepcopy(model.config)
+    """The config's key for the length of each list of layers."""
+    lengths = _lengths(model)
+    return _counts_by_likeness(model, lengths) | _counts_by_trial(model, lengths)
+
+
+def _counts_by_trial(model: PreTrainedModel, lengths: dict[str, int]) -> dict[str, str]:
+    """Gives each setting that may be a depth a value of its own, and sees which lists follow."""
+    config = copy.deepcopy(model.config)
     changes: dict[tuple[int, int], str] = {}
     for start, part in _configs(config):
         for name, value in list(vars(part).items()):
-            if type(value) is int and re.search(r"(layers?|depth|blocks)$", name):
-                free = (n for n in range(1, value + 9) if n != value and (value, n) not in changes)
-                if value in lengths.values():
-                    vars(part)[name] = changed = next(free)
-                    changes[value, changed] = start + name
+            if type(value) is int and _DEPTH.search(name) and value in lengths.values():
+                others = itertools.chain(range(2, value), itertools.count(value + 1))
+                vars(part)[name] = changed = next(n for n in others if (value, n) not in changes)
+                changes[value, changed] = start + name
     try:
         with torch.device("meta"):
             after = _lengths(type(model)(config)) if changes else {}
-    except Exception:  # its depth must agree with other settings, so a clear likeness has to do
-        likely = {value: changed for value, changed in changes if value > _FEW_LAYERS}
-        likely = {v: n for v, n in likely.items() if [value for value, _ in changes].count(v) == 1}
-        after = {path: likely.get(n, 0) for path, n in lengths.items() if template(path) == path}
+    except Exception:  # its depth must agree with other settings
+        return {}
     pairs = {path: (length, after.get(path, 0)) for path, length in lengths.items()}
     return {path: changes[pair] for path, pair in pairs.items() if pair in changes}
+
+
+def _counts_by_likeness(model: PreTrainedModel, lengths: dict[str, int]) -> dict[str, str]:
+    """Settings of a list's own config that equal its length, or list as many kinds of layer."""
+    keys = {id(config): key for key, config in _configs(model.config)}
+    found = {}
+    for path, length in lengths.items():
+        parents = (model.get_submodule(path[: dot.start()]) for dot in re.finditer(r"\.", path))
+        config = [model.config, *(m.config for m in parents if isinstance(m, PreTrainedModel))][-1]
+        start, settings = keys.get(id(config), "?"), vars(config)
+        if template(path) == path and length > _FEW_LAYERS:
+            depths = [name for name, v in settings.items() if _DEPTH.search(name) and v == length]
+            kinds = (name for name, v in settings.items() if _KINDS.fullmatch(name) and v)
+            names = depths if len(depths) == 1 else [n for n in kinds if len(settings[n]) == length]
+            found |= {path: start + names[0]} if names else {}
+        stages = [n for other, n in lengths.items() if template(other) == template(path) != path]
+        if stages and stages == list(settings.get("depths") or ()) and len(set(stages)) > 1:
+            found[path] = f"{start}depths.#"
+    return found

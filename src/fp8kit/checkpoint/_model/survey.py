@@ -162,7 +162,8 @@ def _renames(transform: Any) -> Iterator[list[Any]]:
         scopes = list(dict.fromkeys([base + scope, scope]))
     pattern, targets = transform.compiled_sources.pattern, transform.target_patterns
     if isinstance(transform, loading.GroupWeightRename):
-        for source, target in zip(transform.source_patterns, targets, strict=True):
+        # One name's target is the next one's source. From last to first, none is renamed twice.
+        for source, target in zip(transform.source_patterns[::-1], targets[::-1], strict=True):
             yield [scopes, f"(?P<g0>{source})", [target]]
     elif not isinstance(transform, loading.WeightConverter):
         yield [scopes, pattern, targets[:1]]

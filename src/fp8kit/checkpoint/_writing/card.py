@@ -12,7 +12,8 @@ from fp8kit.checkpoint._files import Source, machine_paths
 
 _CAVEAT = "> The rest of this card is the source's, and its results were not measured again.\n"
 _EARLIER_NOTE = re.compile(rf"(?m)^> This is .*, by fp8kit \S+\.\n{re.escape(_CAVEAT)}\n*")
-_HOME = re.compile(r"/home/|/Users/|[A-Za-z]:[/\\]+Users\b")
+# Paths in a card that say nothing of its maker's machine: of examples, servers and the system.
+_PUBLIC = re.compile(r"/(path/to|v\d+|api|dev|usr|etc|bin)/|\.\./")
 
 # The tags that promise files for another runtime, and how the names of those files end.
 _RUNTIMES = {
@@ -63,6 +64,11 @@ def card_for(
     return card.encode("utf-8", "surrogateescape")
 
 
+def has_note(path: Path) -> bool:
+    """Whether a card says that it describes a result of fp8kit."""
+    return path.is_file() and bool(_EARLIER_NOTE.search(path.read_text("utf-8", "replace")))
+
+
 def _note(source: Source, settings: dict[str, Any]) -> str:
     done = {
         "quantize": "quantized to {format}, with {scheme} scales, in the {dialect} dialect",
@@ -82,9 +88,7 @@ def _local_paths(front: str, body: str, source: Source) -> set[str]:
     for key in ("model-index", "datasets"):  # where a trainer writes its arguments
         found.update(machine_paths.paths_in_text("".join(_field(key).findall(front))))
     if not source.hub_name:
-        own = f"{Path('~').expanduser()}/"
-        in_text = machine_paths.paths_in_text(front + body)
-        found.update(path for path in in_text if _HOME.match(path) or path.startswith(own))
+        found.update(p for p in machine_paths.paths_in_text(front + body) if not _PUBLIC.match(p))
     return set(filter(machine_paths.is_path, found))
 
 

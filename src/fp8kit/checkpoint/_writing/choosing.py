@@ -16,6 +16,7 @@ from fp8kit.checkpoint._model.layout import template
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.assignment import Assignment, Choice, Wishes, assign
+from fp8kit.checkpoint._writing.nearest import NO_SEARCH
 
 _DEFAULT_SCHEMES = ("channel", "block", "tensor")  # from the least error to the most
 _MOST_OFFERS = 2
@@ -35,17 +36,21 @@ class Planned(NamedTuple):
 
 
 def allowed_choices(
-    dialects: Sequence[Writer], scheme: str | None, activations: Activations
+    dialects: Sequence[Writer], scheme: str | None, activations: Activations, searched: bool = False
 ) -> list[Choice]:
-    """The forms that fit these options, the preferred one first. It raises if there is none."""
+    """The forms that fit these options, the preferred one first. It raises if there is none.
+
+    Scales that are `searched` for rule out the scheme with one scale for a whole tensor.
+    """
     choices = [
         Choice(kind, w.name, w.activations(activations, kind) if kind in FP4_KINDS else activations)
         for kind in ((scheme,) if scheme else _DEFAULT_SCHEMES)
         for w in dialects
         if scheme or kind in w.kinds[:2]
     ]
-    if not (allowed := [choice for choice in choices if not choice.obstacle()]):
-        raise CheckpointError(choices[0].obstacle())
+    allowed = [c for c in choices if not (c.obstacle() or (searched and c.scheme == "tensor"))]
+    if not allowed:
+        raise CheckpointError(choices[0].obstacle() or NO_SEARCH)
     return allowed
 
 
@@ -57,27 +62,31 @@ def best_plan(model: Source, usual: Planned, others: Sequence[Choice]) -> Planne
     for each in itertools.chain([usual], _plans(model, usual, ((c, wishes) for c in others))):
         if each.review.faults:
             continue
-        lacks_the_model = any(f.code == "unsupported-model" for f in each.review.elsewhere)
-        if each.review.loads_everywhere or lacks_the_model:
+        if not each.review.form_fails_elsewhere:
             return each
         best = each if best.review.faults else best
     return best
 
 
-def ways_out(model: Source, refused: Planned, activations: Activations) -> Iterator[str]:
-    """A few changes of options whose results pass the gate, as phrases such as "drop `skip`"."""
+def ways_out(
+    model: Source, refused: Planned, activations: Activations, searched: bool
+) -> Iterator[str]:
+    """A few changes of options that do better, as phrases such as "drop `skip`".
+
+    Their results pass the gate. If `refused` does so already, they load in every loader.
+    """
     offers = (
         phrase
-        for phrase, choice, wishes in _changes(model, refused, activations)
+        for phrase, choice, wishes in _changes(model, refused, activations, searched)
         if (choice, wishes) != (refused.assignment.choice, refused.assignment.wishes)
-        for planned in _plans(model, refused, [(choice, wishes)])
-        if not planned.review.faults
+        for _, review in _plans(model, refused, [(choice, wishes)])
+        if review.loads_everywhere or (refused.review.faults and not review.faults)
     )
     return itertools.islice(offers, _MOST_OFFERS)
 
 
 def _changes(
-    model: Source, refused: Planned, activations: Activations
+    model: Source, refused: Planned, activations: Activations, searched: bool
 ) -> Iterator[tuple[str, Choice, Wishes]]:
     """Each change that is worth planning, the smallest first, with the words for it."""
     assignment = refused.assignment
@@ -87,20 +96,24 @@ def _changes(
     if WRITERS[choice.dialect].one_file:
         return
 
+    if activations == "none" and choice.scheme != "nvfp4":
+        yield "drop `weights_only`", choice._replace(activations="dynamic"), wishes
     # The same scheme, then the others of the same width, and then the default's.
     alike = FP4_KINDS if choice.scheme in FP4_KINDS else _DEFAULT_SCHEMES
     use = "train with weights that give" if assignment.is_trained else "use"
     for scheme in dict.fromkeys([choice.scheme, *alike, *_DEFAULT_SCHEMES]):
         with contextlib.suppress(CheckpointError):  # the scheme has no such activations
-            for other in allowed_choices(writers(one_file=False), scheme, activations):
+            for other in allowed_choices(writers(one_file=False), scheme, activations, searched):
                 yield f"{use} {as_keywords(other.options)}", other, wishes
 
-    faulty = {fault.tensor for fault in refused.review.faults} & assignment.layers.keys()
+    faults = refused.review.faults or refused.review.elsewhere
+    faulty = {fault.tensor for fault in faults} & assignment.layers.keys()
     patterns = sorted({template(name).replace("#", "*").removesuffix(".weight") for name in faulty})
     if len(patterns) <= 3:
         added = " and ".join(as_keywords({"skip": pattern}) for pattern in patterns)
         yield f"add {added}", choice, wishes._replace(skip=[*wishes.skip, *patterns])
-    if any(model_of(model, name).scales == "applied" for name in assignment.layers):
+    is_known = any(model_of(model, name).scales == "applied" for name in assignment.layers)
+    if is_known and refused.review.faults and not searched:
         (other, *_) = allowed_choices(writers(one_file=True), None, activations)
         yield f"write for ComfyUI, with {as_keywords(other.options)}", other, wishes
 

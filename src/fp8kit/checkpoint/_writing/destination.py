@@ -105,11 +105,15 @@ class Destination:
         return tuple(sorted(str(p.relative_to(self.folder)) for p in self._replaced() if clears))
 
     def bystanders(self) -> list[Finding]:
-        """Warnings of the safetensors files that stay, since they are not the old model's."""
-        cause = "it was in the folder and is kept, and the result's config and index do not name it"
+        """Warnings of files that stay: other weights, and any that the result itself leaves out."""
+        left_out = (each.tensor for each in self._plan.warnings if each.code == "left-out")
+        copies = [name for name in left_out if not self._alone and (self.folder / name).exists()]
+        named = {"other-weights": self._kept("[!.]*.safetensors"), "left-over": copies}
+        cause = "it was already in the folder and is kept, although it is no part of the result"
         return [
-            Finding("other-weights", name, cause, "Move it elsewhere before you upload", "warning")
-            for name in self._kept("[!.]*.safetensors")
+            Finding(code, name, cause, "Move it elsewhere before you upload", "warning")
+            for code, names in named.items()
+            for name in names
         ]
 
     def _kept(self, pattern: str) -> list[str]:

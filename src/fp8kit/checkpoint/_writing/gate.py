@@ -38,11 +38,13 @@ class Review(NamedTuple):
         config: The result's config.json, with any mends.
         own: The findings that hold in the model's own library, which is the dialect's main loader.
         elsewhere: Those that hold only in other loaders, such as vLLM.
+        mend: What the user should know of the mend, if there is one and it changes anything else.
     """
 
     config: Config | None
     own: list[Finding]
     elsewhere: list[Finding]
+    mend: Finding | None = None
 
     @property
     def faults(self) -> list[Finding]:
@@ -56,6 +58,21 @@ class Review(NamedTuple):
     @property
     def findings(self) -> list[Finding]:
         return self.own + self.elsewhere
+
+    @property
+    def form_fails_elsewhere(self) -> bool:
+        """Whether another loader has this model, and does not load it in this form."""
+        return any(fault.code != "unsupported-model" for fault in faults_in(self.elsewhere))
+
+    def warnings(self, ways_out: Iterable[str]) -> list[Finding]:
+        """What to say of a result that is written. `ways_out` lead to ones that load everywhere."""
+        found = [*self.own, *([self.mend] if self.mend else [])]
+        if not self.form_fails_elsewhere or self.faults:
+            return found + self.elsewhere
+        # A loader's own remedy may be a form that the model's library does not load.
+        offers = ", or ".join(ways_out)
+        remedy = f"To load it there too, {offers}" if offers else "No form loads in both loaders"
+        return found + [dataclasses.replace(each, remedy=remedy) for each in self.elsewhere]
 
 
 def inspect_source(parsed: ParsedCheckpoint, rehearse: bool = False) -> None:
@@ -75,25 +92,40 @@ def review(
         # transformers would go by the first wide tensor, which may now be a scale.
         config = with_dtype(config, loaded_dtype(source, source.tensors))
     best = _checked(source, named, config)
-    for mended in _mends(config, writer) if config and writer else ():
+    for mended, note in _mends(config, writer, named) if config and writer else ():
         if _needs_mending(best, named):
-            best = min(best, _checked(source, named, mended), key=_badness)
+            best = min(best, _checked(source, named, mended)._replace(mend=note), key=_badness)
     return best
 
 
 def _needs_mending(found: Review, names: Iterable[str]) -> bool:
-    """A scale that is rounded like the weights is no reason to lose the scales of activations."""
+    """Whether the main loader has a finding that is worth a mend."""
     codes = {finding.code for finding in found.own if finding.loader}
-    if codes == {"rounded-scale"}:
+    if codes == {"rounded-scale"}:  # that is too slight a reason to lose the activations' scales
         return not any(name.endswith(OF_ACTIVATIONS) for name in names)
     return bool(codes)
 
 
-def _mends(config: Config, writer: Writer) -> Iterator[Config]:
-    """Configs that give the same weights, and under which transformers has fewer faults."""
-    if writer.widening:
-        yield config | {"quantization_config": {**config["quantization_config"], **writer.widening}}
-        yield with_dtype(config, "bfloat16")  # for the classes that cannot widen on loading
+def _mends(
+    config: Config, writer: Writer, names: Iterable[str]
+) -> Iterator[tuple[Config, Finding | None]]:
+    """Configs with the same weights that may suit transformers, each with its side effect."""
+    if not writer.widening:
+        return
+
+    def note(cause: str, remedy: str) -> Finding:
+        return Finding("config-mended", "config.json", cause, remedy, "warning")
+
+    unused = note(
+        "transformers must widen this model as it loads, and then leaves activations and the "
+        "cache wide",
+        "Servers still use their scales, as does fp8kit.torch.load with activations=True",
+    )
+    settings = {**config["quantization_config"], **writer.widening}
+    has_scales = any(name.endswith(OF_ACTIVATIONS) for name in names)
+    yield config | {"quantization_config": settings}, unused if has_scales else None
+    cause = "transformers runs this model in this scheme only in bfloat16, so that is declared"
+    yield with_dtype(config, "bfloat16"), note(cause, "Load it in that type")
 
 
 def _badness(found: Review) -> tuple[int, int]:
@@ -130,4 +162,4 @@ def refusal(faults: Sequence[Finding], ways_out: Iterable[str]) -> CheckpointErr
 def advice(ways_out: Iterable[str]) -> str:
     """A sentence that offers each of these phrases."""
     offers = ", or ".join(ways_out)
-    return f"Instead, {offers}." if offers else "No other options avoid this."
+    return f"Instead, {offers}." if offers else "No other options avoid this, so keep it as it is."

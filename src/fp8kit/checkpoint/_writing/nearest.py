@@ -22,6 +22,7 @@ from fp8kit.checkpoint._writing.producer import Produced, tensor_scale_for
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
 Scales = Literal["max", "search"]
+NO_SEARCH = "one scale for a whole tensor gains nothing from a search: drop `scales`"
 
 
 def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
@@ -29,9 +30,7 @@ def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
     if scales == "max" or not (scales or kind_of(scheme) in FP4_KINDS):
         return scheme
     if scheme.block is None:
-        raise CheckpointError(
-            "one scale for a whole tensor gains nothing from a search: drop `scales`"
-        )
+        raise CheckpointError(NO_SEARCH)
     return dataclasses.replace(scheme, scale_rule="search")
 
 

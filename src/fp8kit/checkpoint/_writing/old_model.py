@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fp8kit.checkpoint._files import folders, listing, references, usual_names
 from fp8kit.checkpoint._results import CheckpointError
+from fp8kit.checkpoint._writing.card import has_note
 
 
 def old_files(folder: Path, new: Collection[str], keeps_preprocessing: bool) -> list[Path]:
@@ -36,6 +37,8 @@ def old_files(folder: Path, new: Collection[str], keeps_preprocessing: bool) -> 
         templates = (folder / usual_names.TEMPLATES).glob("*.jinja")
         inner += [f"{usual_names.TEMPLATES}/{path.name}" for path in templates]
     settings = [name for name in top if any(kind.fullmatch(name) for kind in kinds)]
+    if weights and has_note(folder / usual_names.CARD):  # which would be false of the new model
+        settings.append(usual_names.CARD)
 
     ranks = dict.fromkeys([*new, *settings], 2) | dict.fromkeys(inner, 1)
     ranks |= dict.fromkeys(weights, 3) | dict.fromkeys(indexes, 4)

@@ -36,7 +36,8 @@ class Prepared(NamedTuple):
         planned = Planned.of(self.assignment.with_cache_scales(scales))
         if planned.review.faults and not self.forced:
             raise gate.refusal(planned.review.faults, ["drop `kv_cache`"])
-        findings = [*dict.fromkeys([*self.findings, *planned.review.findings])]
+        known = {finding.code for finding in self.findings}
+        findings = self.findings + [f for f in planned.review.warnings(()) if f.code not in known]
         return self._replace(assignment=planned.assignment, findings=findings)
 
     def write(
@@ -87,9 +88,7 @@ def prepare(
         require_choice("scheme", scheme, get_args(SchemeName))
     dialects = [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(target))
     require_fit(dialects[0], target)
-    choices = allowed_choices(dialects, scheme, activations)
-    if scales == "search":  # which is of no use to one scale for a whole tensor
-        choices = [choice for choice in choices if choice.scheme != "tensor"] or choices
+    choices = allowed_choices(dialects, scheme, activations, searched := scales == "search")
     wishes = Wishes(
         *(
             sorted({each} if isinstance(each, str) else set(each))
@@ -100,10 +99,11 @@ def prepare(
     remedy = "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
     model = load_original(source, remedy, rehearse)
     usual = Planned.of(assign(model, choices[0], wishes, is_trained))
-    assignment, review = best_plan(model, usual, choices[1:])
+    assignment, review = best = best_plan(model, usual, choices[1:])
+    offers = ways_out(model, best, activations, searched)
     if review.faults and not force:
-        raise gate.refusal(review.faults, ways_out(model, usual, activations))
-    findings = review.findings + assignment.wide_share()
+        raise gate.refusal(review.faults, offers)
+    findings = review.warnings(offers) + assignment.wide_share()
     if assignment.choice != choices[0]:
         fault = faults_in(usual.review.findings)[0]
         cause = f"{as_keywords(choices[0].options)} would not work, as {fault.cause}"

@@ -16,6 +16,7 @@ from fp8kit.checkpoint._checks.loaders.transformers_hook import OF_ACTIVATIONS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model import survey
+from fp8kit.checkpoint._model.missing import may_be_absent
 from fp8kit.checkpoint._results import Finding
 
 _COMPLAINTS = {
@@ -43,12 +44,9 @@ def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
             outcomes["on a GPU "] = _load(source, parsed.stored, source.config or {})
     if _COMPARES_SHAPES and not any(map(any, outcomes.values())):
         return
-    weights = {
-        name: layer.weight._replace(element="bfloat16") for name, layer in parsed.layers.items()
-    }
-    plain = _load(source, parsed.plain | weights, source.plain_config)
+    plain, weights = _load_unquantized(parsed), parsed.layers.keys()
     version = transformers.__version__
-    yield from _own_flaws(plain, outcomes[""], loader)
+    yield from _own_flaws(source, plain, outcomes[""], loader)
     if plain.error or not plain.complaints.keys().isdisjoint(weights):
         why = plain.error or f"it has no place for {min(plain.complaints.keys() & weights)}"
         if all(outcome.error or outcome.complaints for outcome in outcomes.values()):
@@ -67,7 +65,20 @@ def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         reported |= complaints.keys()
 
 
-def _own_flaws(plain: _Outcome, quantized: _Outcome, loader: Loader) -> Iterator[Finding]:
+def lacks_nothing(parsed: ParsedCheckpoint) -> bool:
+    """Whether transformers finds every tensor of the model."""
+    complaints, error = _load_unquantized(parsed)
+    return not error and _COMPLAINTS["missing_keys"] not in complaints.values()
+
+
+def _load_unquantized(parsed: ParsedCheckpoint) -> _Outcome:
+    weights = {name: x.weight._replace(element="bfloat16") for name, x in parsed.layers.items()}
+    return _load(parsed.source, parsed.plain | weights, parsed.source.plain_config)
+
+
+def _own_flaws(
+    source: Source, plain: _Outcome, quantized: _Outcome, loader: Loader
+) -> Iterator[Finding]:
     """Where the tensors do not fit config.json, quantized or not. Unused ones do no harm."""
     remedy = "Make sure that config.json and the weights belong together"
     for name, complaint in sorted(plain.complaints.items()):
@@ -78,6 +89,8 @@ def _own_flaws(plain: _Outcome, quantized: _Outcome, loader: Loader) -> Iterator
         cause = f"{transformers.__version__} {complaint}"
         if is_misshapen:
             yield loader.fault(name, "size-mismatch", f"{cause}, and raises", remedy)
+        elif complaint == _COMPLAINTS["missing_keys"] and not may_be_absent(source, name):
+            yield loader.fault(name, "missing-weight", cause, remedy)
         elif complaint == _COMPLAINTS["missing_keys"]:
             yield loader.doubt(
                 name, f"{loader.name} {cause}", "Make sure that the model does not use it"

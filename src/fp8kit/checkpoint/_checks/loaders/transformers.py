@@ -41,8 +41,10 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     if source.folder and (source.folder / usual_names.ADAPTER).exists():
         findings.append(_adapter_finding(source.folder))
     if source.config is not None and not source.model_type:
-        cause = "cannot tell what model this is, as config.json has no model_type"
-        remedy = "Only models of transformers have a loader for this dialect"
+        cause = (
+            "needs a model_type, and other libraries, such as diffusers and timm, read no dialect"
+        )
+        remedy = "Keep the model wide, or write one file for ComfyUI"
         findings.append(LOADER.fault("config.json", "no-model", cause, remedy))
     if any(finding.code in ("unsupported-dialect", "no-model") for finding in findings):
         yield from findings
@@ -92,7 +94,9 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
     scaled = parsed.layers.values() if in_a_hook else ()
     modules = (module for layer in scaled for module in structure.modules_in(layout, layer.weight))
     for weight in layout.unscaled_among(modules)[:1]:
-        cause = f"raises on a quantized {layout.name} that has no scaled {weight}"
+        cause = (
+            f"raises on a quantized {layout.name}, unless it has a {weight} with a scale in memory"
+        )
         remedy = "If that is a Linear's, quantize it in compressed-tensors; if not, keep 16 bits"
         yield LOADER.fault("config.json", "split-layer", cause, remedy)
 

@@ -40,7 +40,7 @@ class Advice:
     def another_form(self, layer: Layer) -> str:
         """For a layer that does not load as it is stored. `convert` is best, as it is exact."""
         if self._convertible and self.loads(layer.kind, layer.activations):
-            return USE_CONVERT
+            return f"{USE_CONVERT}, with `force=True` if transformers would not load that"
         return self.another_scheme(layer)
 
     def another_scheme(self, layer: Layer) -> str:
