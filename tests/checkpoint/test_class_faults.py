@@ -37,12 +37,16 @@ def forced(name, options, folder):
         ("HYV4ForCausalLM", CT, "dtype-clash", "same dtype"),
         ("BlipForConditionalGeneration", CT, "bypassed-hook", "same dtype"),
         ("ErgoForCausalLM", FP8, "false-scale", ""),
+        ("MambaForCausalLM", CT | {"scheme": "mxfp4"}, "packed-weight", "no attribute 'weight'"),
+        ("OlmoHybridForCausalLM", CT | {"scheme": "mxfp4"}, "packed-weight", "conversion"),
     ],
 )
 def test_a_fault_is_real(name, options, code, error, tmp_path):
     kind, found = forced(name, options, tmp_path)
     assert (code, "fails") in found
-    with pytest.raises((AssertionError, RuntimeError, ValueError), match=error or None):
+    with pytest.raises(
+        (AssertionError, AttributeError, RuntimeError, ValueError), match=error or None
+    ):
         real_loads.assert_loads_like(
             kind, tmp_path / "out", tmp_path / "plain", generate=tiny.generates(kind)
         )

@@ -1,6 +1,7 @@
 """`loads` means that a model runs in each ordinary way, under each scheme and in each type."""
 
 import itertools
+import re
 import shutil
 
 import pytest
@@ -55,7 +56,23 @@ def test_each_use(name, scheme, dtype, tmp_path):
     assert set(run(name, scheme, dtype, tmp_path)) >= set(USES[name].split())
 
 
-NEED_BFLOAT16 = ()
+# Their split layers need compressed-tensors' hook, which gives MX weights as bfloat16.
+NEED_BFLOAT16 = (
+    "HrmTextForCausalLM",
+    "Molmo2ForConditionalGeneration",
+    "UnlimitedOcrForConditionalGeneration",
+)
+# As a tiny plain model in float16, one raises and the other returns zeros.
+NO_FLOAT16 = ("DeepseekV4ForCausalLM", "MobileViTForImageClassification")
+# The limits of transformers for which a scheme may be refused, besides those of every scheme.
+LIMITS = {
+    "channel": "raises on a quantized|multiplies the scales in when the whole model is called",
+    "tensor": "raises on a quantized|splits its rows",
+    "block": "raises on a quantized|splits its rows|raises on experts with block scales",
+    "mxfp8": "raises on a quantized|needs a multiple of 32 columns",
+    "nvfp4": "raises on a quantized|for a packed one|drops the tensor scales of experts",
+    "mxfp4": "raises on a quantized|for a packed one",
+}
 
 
 @pytest.mark.slow
@@ -64,8 +81,10 @@ NEED_BFLOAT16 = ()
 def test_every_class(name, scheme, tmp_path):
     """The types take turns, so that each class meets every type, and each scheme does."""
     dtype = DTYPES[(CLASSES.index(name) + SCHEMES.index(scheme)) % len(DTYPES)]
+    dtype = "bfloat16" if dtype == "float16" and name in NO_FLOAT16 else dtype
     try:
         assert run(name, scheme, dtype, tmp_path)
     except checkpoint.CheckpointError as error:
-        print("REFUSED", name, scheme, dtype, " ".join(str(error).split())[:330])
+        if not re.search(f"nothing to quantize|is a Conv1D|{LIMITS[scheme]}", str(error)):
+            raise
         assert not (tmp_path / "out").exists()

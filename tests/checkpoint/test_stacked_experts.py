@@ -19,7 +19,13 @@ def saved(name, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["Llama4ForCausalLM", "Llama4ForConditionalGeneration", "Qwen3MoeForCausalLM"]
+    "name",
+    [
+        "Llama4ForCausalLM",
+        "Llama4ForConditionalGeneration",
+        "Qwen3MoeForCausalLM",
+        "MiniCPM5MoeForCausalLM",
+    ],
 )
 def test_stacks_are_quantized_and_come_back(name, tmp_path):
     source, out, plain = (tmp_path / each for each in ("source", "out", "plain"))
@@ -32,6 +38,8 @@ def test_stacks_are_quantized_and_come_back(name, tmp_path):
     real_loads.assert_loads_like(kind, out, reference)
     checkpoint.dequantize(out, plain)
     real_loads.assert_loads_like(kind, plain, reference)
+    exact = real_loads.write_reference(source, out, tmp_path / "exact", torch.float32)
+    real_loads.assert_fp8kit_runs(kind, out, exact)
 
 
 @pytest.mark.parametrize("name", UNTAKEN)

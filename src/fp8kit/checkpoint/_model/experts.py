@@ -63,9 +63,14 @@ def _parts(
 
 
 def methods_apart(layout: Layout, module: str) -> list[str]:
-    """The quant_methods under which a module's experts, if it is among any, are Linear layers."""
+    """The quant_methods under which a module's experts, if it is among any, are Linear layers.
+
+    That counts only for stacks of transposes. Plain ones are treated as in any other model.
+    """
     match = re.match(r".*\bexperts\b", module)
-    return list(layout.experts_apart.get(template(match[0]), ())) if match else []
+    if not match or template(match[0]) in layout.plain_stacks:
+        return []
+    return list(layout.experts_apart.get(template(match[0]), ()))
 
 
 class Stack(NamedTuple):

@@ -186,7 +186,7 @@ def _counts_by_trial(model: PreTrainedModel, lengths: dict[str, int]) -> dict[st
 def _counts_by_likeness(model: PreTrainedModel, lengths: dict[str, int]) -> dict[str, str]:
     """Settings of a list's own config that equal its length, or list as many kinds of layer."""
     keys = {id(config): key for key, config in _configs(model.config)}
-    found = {}
+    found: dict[str, str] = {}
     for path, length in lengths.items():
         parents = (model.get_submodule(path[: dot.start()]) for dot in re.finditer(r"\.", path))
         config = [model.config, *(m.config for m in parents if isinstance(m, PreTrainedModel))][-1]

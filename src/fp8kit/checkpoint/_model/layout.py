@@ -86,6 +86,7 @@ class Layout:
             checkpoint unless each finds a weight that has a scale in memory.
         dtype_clash: What transformers does wrong under compressed-tensors, if the model is 16-bit.
         approximate: Whether it has renames that `renames` cannot express.
+        initialized: Linear layers that must have a `weight` at the end of loading.
         inventory: All the tensors that it needs.
         linear_attributes: The last parts of the names of Linear layers that `modules` may lack.
         read_attributes: The same for those whose weight the model uses besides calling the layer.
@@ -109,6 +110,7 @@ class Layout:
     must_be_scaled: Sequence[str] = ()
     dtype_clash: str = ""
     approximate: bool = False
+    initialized: Sequence[str] = ()
     inventory: Inventory = field(default_factory=Inventory)
     linear_attributes: frozenset[str] = frozenset()
     read_attributes: frozenset[str] = frozenset()
@@ -139,6 +141,10 @@ class Layout:
             if found := list(filter(self.inventory.holds, dict.fromkeys(spellings))):
                 return found
         return []
+
+    def action_on(self, name: str) -> Action | None:
+        """What is done to a stored tensor of any kind."""
+        return self._converted(name)[1]
 
     def _converted(self, name: str) -> tuple[list[str], Action | None]:
         renamed = self.renamed(name)

@@ -124,6 +124,7 @@ def describe(kind: type[PreTrainedModel], config: PreTrainedConfig) -> dict[str,
         "dtype_clash": _dtype_clash(model),
         "approximate": any(_is_irregular(each) for each in transforms),
         "inventory": take_inventory(model, origins, pairs, ties_head),
+        "initialized": _initialized(model),  # last, because it takes the model apart
     }
     return {key: value for key, value in fields.items() if value}
 
@@ -199,6 +200,29 @@ def _dtype_clash(model: PreTrainedModel) -> str | None:
         if re.search(r"self\.(\w+) = self\.\1\.to\((?!\w*\.?device\))", _source_of(kind.forward)):
             return "does not let the model change the type of its own buffers"
     return None
+
+
+def _initialized(model: Any) -> list[str]:
+    """The Linear layers whose weight its initialization asks for. That runs after loading too."""
+    linears: dict[Any, str] = {
+        m: template(path) for path, m in model.named_modules() if isinstance(m, nn.Linear)
+    }
+    weights = {module: parameters_of(module).pop("weight", None) for module in linears}
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    found: list[str] = []
+    while True:
+        try:
+            with torch.device("meta"):
+                model.initialize_weights()
+        except Exception as error:
+            asked = linears.get(error.obj) if isinstance(error, AttributeError) else None
+            if asked and asked not in found:
+                found.append(asked)
+                for module in (module for module, name in linears.items() if name == asked):
+                    module.weight = weights[module]
+                continue
+        return sorted(found)
 
 
 def only_stacks(converter: loading.WeightConverter) -> bool:

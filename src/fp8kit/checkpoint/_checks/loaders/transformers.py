@@ -99,6 +99,11 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
         )
         remedy = "If that is a Linear's, quantize it in compressed-tensors; if not, keep 16 bits"
         yield LOADER.fault("config.json", "split-layer", cause, remedy)
+    if all(layer.kind in FP4_KINDS for layer in parsed.layers.values()) and parsed.dialect != "fp8":
+        cause = "takes this wide weight for a packed one as it rearranges it, and raises"
+        for name in parsed.plain:
+            if name.endswith(".weight") and layout.action_on(name) in ("convert", "stack"):
+                yield LOADER.fault(name, "packed-weight", cause, "Use an FP8 scheme")
 
 
 def _false_scales(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:

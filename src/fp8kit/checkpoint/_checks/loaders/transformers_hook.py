@@ -14,6 +14,7 @@ from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import Architecture, architecture_of
 from fp8kit.checkpoint._model.dtype import loaded_dtype
+from fp8kit.checkpoint._model.layout import Layout, template
 from fp8kit.checkpoint._results import Finding
 
 # A model that is widened on loading leaves its activations wide, and so has no use for these.
@@ -40,6 +41,8 @@ def review(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         )
     if dtype != "float32" and known and known.own.dtype_clash:
         causes["dtype-clash"] = f"{known.own.dtype_clash}, so the first call raises"
+    if known and (module := _initialized_fp4_layer(parsed, known.own)):
+        causes["packed-weight"] = f"raises on initializing {module}, whose weight is still packed"
     yield from (loader.fault("config.json", code, cause, _REMEDY) for code, cause in causes.items())
 
     for name, layer in parsed.layers.items():
@@ -51,6 +54,12 @@ def review(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         if dtype != "float32" and layer.scale.element != dtype and not is_exact:
             cause = f"may round this {layer.scale.element} scale to the model's {dtype}"
             yield loader.warning(layer.scale.name, "rounded-scale", cause, _REMEDY)
+
+
+def _initialized_fp4_layer(parsed: ParsedCheckpoint, own: Layout) -> str | None:
+    packed = (x for x in parsed.layers.values() if own.initialized and x.kind in FP4_KINDS)
+    modules = (module for layer in packed for module in structure.modules_in(own, layer.weight))
+    return next((module for module in modules if template(module) in own.initialized), None)
 
 
 def _caller_of_a_part(parsed: ParsedCheckpoint, known: Architecture | None) -> str | None:
