@@ -4,7 +4,7 @@ import pytest
 
 from fp8kit import checkpoint
 
-from support import real_loads, tiny
+from support import ordinary_ways, real_loads, tiny
 from support.checkpoints import edit_config
 
 CT, FP8 = {"dialect": "compressed-tensors"}, {"dialect": "fp8"}
@@ -17,7 +17,8 @@ def forced(name, options, folder):
     checkpoint.quantize(folder / "source", folder / "out", force=True, **options)
     if options.get("dialect") == "compressed-tensors":
         edit_config(folder / "out", dequantize=False)  # as other tools write it
-    real_loads.write_reference(folder / "source", folder / "out", folder / "plain")
+    if options.get("scheme") != "mxfp4":
+        real_loads.write_reference(folder / "source", folder / "out", folder / "plain")
     report = checkpoint.check(folder / "out", loader="transformers")
     return type(model), {
         (finding.code, report.verdicts["transformers"]) for finding in report.findings
@@ -37,19 +38,35 @@ def forced(name, options, folder):
         ("HYV4ForCausalLM", CT, "dtype-clash", "same dtype"),
         ("BlipForConditionalGeneration", CT, "bypassed-hook", "same dtype"),
         ("ErgoForCausalLM", FP8, "false-scale", ""),
-        ("MambaForCausalLM", CT | {"scheme": "mxfp4"}, "packed-weight", "no attribute 'weight'"),
-        ("OlmoHybridForCausalLM", CT | {"scheme": "mxfp4"}, "packed-weight", "conversion"),
     ],
 )
 def test_a_fault_is_real(name, options, code, error, tmp_path):
     kind, found = forced(name, options, tmp_path)
     assert (code, "fails") in found
-    with pytest.raises(
-        (AssertionError, AttributeError, RuntimeError, ValueError), match=error or None
-    ):
+    with pytest.raises((AssertionError, RuntimeError, ValueError), match=error or None):
         real_loads.assert_loads_like(
             kind, tmp_path / "out", tmp_path / "plain", generate=tiny.generates(kind)
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("MambaForCausalLM", "no attribute 'weight'"), ("OlmoHybridForCausalLM", "conversion")],
+)
+def test_a_fault_of_packed_weights_is_real(name, error, tmp_path):
+    kind, found = forced(name, CT | {"scheme": "mxfp4"}, tmp_path)
+    assert ("packed-weight", "fails") in found
+    with pytest.raises((AttributeError, RuntimeError), match=error):
+        kind.from_pretrained(tmp_path / "out")
+
+
+def test_features_that_no_form_gives(tmp_path):
+    kind, found = forced("QianfanOCRForConditionalGeneration", CT, tmp_path)
+    assert ("bypassed-hook", "fails") in found
+    features = ordinary_ways.ways_of(kind)["get_image_features"]
+    assert features(kind, tmp_path / "plain").any()
+    with pytest.raises(RuntimeError, match="Float8"):
+        features(kind, tmp_path / "out")
 
 
 def test_a_weight_that_the_model_reads_is_unverified_for_a_gpu(tmp_path):

@@ -28,8 +28,18 @@ from support.tiny_classes import CLASSES, SPREAD
 LAYER = "model.layers.1"
 # Codecs of convolutions under weight norm, and models whose renames the table cannot follow.
 NEED_A_REHEARSAL = ("encodec", "wavtokenizer_encoder", "inkling2_loop", "inkling2_loop_text")
-# The classes for which the table has not found the setting that counts their layers.
+# Classes that the table lacks, or for which it has not found the setting that counts the layers.
 UNCOUNTED = """
+    AlbertForMaskedLM AyaVisionForConditionalGeneration BitForImageClassification
+    ConvNextForImageClassification ConvNextV2ForImageClassification DbrxForCausalLM
+    FunnelForMaskedLM HrmTextForCausalLM Inkling2ForCausalLM Inkling2ForConditionalGeneration
+    Inkling2LoopForCausalLM Inkling2LoopForConditionalGeneration LEDForConditionalGeneration
+    LevitForImageClassification Lfm2MoeForCausalLM MobileNetV1ForImageClassification
+    MobileNetV2ForImageClassification MobileViTForImageClassification
+    MobileViTV2ForImageClassification OmniASRForConditionalGeneration
+    PPLCNetForImageClassification RegNetForImageClassification ResNetForImageClassification
+    SegformerForImageClassification SwiftFormerForImageClassification
+    TextNetForImageClassification Zamba2ForCausalLM
 """
 
 

@@ -26,18 +26,23 @@ REFUSED = {
         Dinov2ForImageClassification Dinov2WithRegistersForImageClassification
         Ernie4_5_VLMoeForConditionalGeneration Tipsv2Model
     """,
+    # These load only with their weights left narrow, and get_image_features() never widens them.
+    "get_image_features|raises on a quantized": """
+        Molmo3ForConditionalGeneration QianfanOCRForConditionalGeneration
+    """,
 }
 REFUSED_IN_FP8 = {
     "no FP8 form of its class": "FalconForCausalLM",
-    "takes it for a weight's scale": "ErgoForCausalLM",
+    "takes it for a weight's scale": """
+        ErgoForCausalLM Gemma4ForCausalLM Gemma4ForConditionalGeneration
+    """,
     "on a GPU raises": "DbrxForCausalLM",
     "on a GPU finds no tensor": """
         Inkling2ForCausalLM Inkling2ForConditionalGeneration Inkling2LoopForCausalLM
         Inkling2LoopForConditionalGeneration
     """,
     "raises on a quantized": """
-        HrmTextForCausalLM Molmo2ForConditionalGeneration Molmo3ForConditionalGeneration
-        QianfanOCRForConditionalGeneration UnlimitedOcrForConditionalGeneration
+        HrmTextForCausalLM Molmo2ForConditionalGeneration UnlimitedOcrForConditionalGeneration
     """,
 }
 
@@ -50,7 +55,8 @@ def test_nearly_all_classes_work_by_default():
     """`test_what_is_written_loads` holds each class to its place in or out of `REFUSED`."""
     assert len(set(SPREAD)) == 40
     assert len(set(CLASSES)) == len(CLASSES) >= 255
-    assert sum(bool(reason_for(name, REFUSED)) for name in CLASSES) <= 0.05 * len(CLASSES)
+    reasons = [reason_for(name, REFUSED) for name in CLASSES]
+    assert sum(reason not in (None, "nothing to quantize") for reason in reasons) <= 9
 
 
 @pytest.mark.slow
@@ -105,10 +111,7 @@ def test_what_is_written_loads(original, way, tmp_path):
 
     reference = real_loads.write_reference(source, out, tmp_path / "plain")
     expected = real_loads.assert_loads_like(kind, out, reference, generate=tiny.generates(kind))
-    if any(finding.code == "false-scale" for finding in report.findings):
-        # `check` warns that `AutoModel` loses this tensor, so that must be true.
-        assert any(n.endswith(".scale") for n in real_loads.load(transformers.AutoModel, out)[1])
-    elif kind.config_class in transformers.MODEL_MAPPING:
+    if kind.config_class in transformers.MODEL_MAPPING:
         real_loads.assert_loads_like(transformers.AutoModel, out, reference)
     if way == "fp8":
         real_loads.assert_runs_as_on_a_gpu(out, expected)

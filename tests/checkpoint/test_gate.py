@@ -86,7 +86,7 @@ def advised(error, options):
             yield {key: value for key, value in options.items() if key != keywords}
         else:
             call = ast.parse(f"f({keywords})", mode="eval").body
-            yield options | {word.arg: word.value.value for word in call.keywords}
+            yield options | {word.arg: ast.literal_eval(word.value) for word in call.keywords}
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,14 @@ def test_advice_on_vllm_leads_to_a_model_that_both_loaders_take(options, tmp_pat
     for number, better in enumerate(advised(f"{remedy}.\n", options)):
         out = checkpoint.quantize(source, tmp_path / str(number), **better).out
         assert checkpoint.check(out).verdicts == {"transformers": "loads", "vllm": "loads"}
+
+
+def test_advice_of_several_patterns_repeats_the_flag(tmp_path):
+    source = saved("MixtralForCausalLM", tmp_path / "in")
+    said = command("quantize", source, tmp_path / "out", "--weights-only", "--dry-run")
+    assert re.search(
+        r"add( --skip '\S+\.w[123]'){3}", " ".join((said.stdout + said.stderr).split())
+    )
 
 
 def test_no_advice_is_given_where_nothing_works(tmp_path):

@@ -7,6 +7,8 @@ from fp8kit import checkpoint
 
 from support.checkpoints import config_of, edit_config, tensors_in, write_model
 
+pytestmark = pytest.mark.usefixtures("fragments")
+
 EXPERTS = [
     f"model.layers.0.mlp.experts.{n}.{x}_proj" for n in (0, 1) for x in ("gate", "up", "down")
 ]

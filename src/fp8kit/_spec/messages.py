@@ -29,8 +29,9 @@ def path_argument(path: str) -> str:
 
 
 def as_flags(options: Mapping[str, object]) -> str:
-    """Options as a shell spells them."""
+    """Options as a shell spells them. A list repeats its flag."""
     return " ".join(
         f"--{name.replace('_', '-')}" + ("" if value is True else f" {quoted(str(value))}")
-        for name, value in options.items()
+        for name, given in options.items()
+        for value in (given if isinstance(given, list) else [given])
     )

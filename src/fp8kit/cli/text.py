@@ -11,7 +11,8 @@ _OPTIONS = (
     "|overwrite|rehearse|revision|rounding|scales|scheduler|schemes?|seed|skip|static|subfolder"
     "|tensor_parallel|text|tokens|weights_only|window"
 )
-_KEYWORD = re.compile(rf"""({_OPTIONS})\b(?:=(True|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?""")
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_KEYWORD = re.compile(rf"({_OPTIONS})\b(?:=(True|{_STRING}|\[{_STRING}(?:, {_STRING})*\]))?")
 _KEYWORDS = re.compile(rf"`{_KEYWORD.pattern}(?:, {_KEYWORD.pattern})*`")
 _REPEATED = {"schemes": "scheme", "formats": "format"}  # one flag each time
 

@@ -139,8 +139,8 @@ class _Comparison(NamedTuple):
         wanted = {*stored}.union(*groups)
         for key, child in node.items():
             mark, name = key[0], key[1:]
-            if mark not in _MARKS:
-                continue
+            if mark not in _MARKS or (mark == SOME and "position" in name and name not in stored):
+                continue  # positions of another class may be computed, and so have no tensor
             if mark == UNIFORM:
                 kind = re.sub(r"\d+", "#", path) + name, number
                 fit.uniform.append(_Slot(kind, path + name, name in stored))

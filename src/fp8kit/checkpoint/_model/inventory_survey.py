@@ -196,7 +196,11 @@ def _counts_by_likeness(model: PreTrainedModel, lengths: dict[str, int]) -> dict
             kinds = (name for name, v in settings.items() if _KINDS.fullmatch(name) and v)
             names = depths if len(depths) == 1 else [n for n in kinds if len(settings[n]) == length]
             found |= {path: start + names[0]} if names else {}
-        stages = [n for other, n in lengths.items() if template(other) == template(path) != path]
-        if stages and stages == list(settings.get("depths") or ()) and len(set(stages)) > 1:
+        stages = {
+            int(re.findall(r"\d+", other)[-1]): n
+            for other, n in lengths.items()
+            if template(other) == template(path) != path
+        }
+        if len({*stages.values()}) > 1 and stages == dict(enumerate(settings.get("depths") or ())):
             found[path] = f"{start}depths.#"
     return found

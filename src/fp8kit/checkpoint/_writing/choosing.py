@@ -110,7 +110,7 @@ def _changes(
     faulty = {fault.tensor for fault in faults} & assignment.layers.keys()
     patterns = sorted({template(name).replace("#", "*").removesuffix(".weight") for name in faulty})
     if len(patterns) <= 3:
-        added = " and ".join(as_keywords({"skip": pattern}) for pattern in patterns)
+        added = as_keywords({"skip": patterns[0] if len(patterns) == 1 else patterns})
         yield f"add {added}", choice, wishes._replace(skip=[*wishes.skip, *patterns])
     is_known = any(model_of(model, name).scales == "applied" for name in assignment.layers)
     if is_known and refused.review.faults and not searched:
