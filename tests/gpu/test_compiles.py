@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
+from support import byte_trace
 from support.needs import ROOT
 
 NARROW = ("tile by block", "transposed", "mxfp8 product")
@@ -22,9 +24,11 @@ def shared_memory(text):
 
 
 @functools.cache
-def assembly(target, *labels):
+def assembly(target, *labels, triton=""):
+    """`triton` is the folder of another version than the installed one."""
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONSAFEPATH": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [triton, os.getenv("PYTHONPATH")]))
     command = [sys.executable, ROOT / "tests" / "support" / "compile_kernels.py", target, *labels]
     return json.loads(subprocess.check_output(command, env=environment))
 
@@ -64,7 +68,37 @@ def assert_lean(kernels):
         names = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@!?U?P\d+ )?([A-Z]+)", kernels[label])
         elements = 128 * 128 // (32 * int(re.findall(r"warps: (\d+)", kernels[label])[-1]))
         assert elements < len(names) - names.count("NOP") <= most * elements, label
-        assert re.findall(r"STACK:(\d+)", kernels[label]) == ["0"], label  # no spills
+
+
+# The calls that convert in hardware: how many codes a thread makes, and how often it stores each.
+CONVERSIONS = {
+    **dict.fromkeys(("both current", "both delayed", "first delayed"), (64, 2)),
+    **dict.fromkeys(("both gradients", "both block"), (64, 2)),
+    **dict.fromkeys(("both rowwise", "both blockwise", "both mxfp8"), (128, 1)),
+    **dict.fromkeys(("columns alone", "current columns"), (64, 1)),
+    **dict.fromkeys(("e4m3fn", "e5m2", "tensor", "channel", "tile", "mxfp8", "given"), (16, 1)),
+    "columns": (16, 1),
+    "block": (32, 1),
+}
+TRITONS = ["3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0"]  # each brings a ptxas of its own
+
+
+@pytest.mark.parametrize(
+    "other", [None, *(pytest.param(v, marks=pytest.mark.slow) for v in TRITONS)]
+)
+def test_hopper_stores_each_code_and_nothing_else(other, tmp_path):
+    """ptxas 12 has put other registers' bytes among transposed codes. Nor may a kernel spill."""
+    if other:
+        install = ["install", "-q", "--no-deps", "--no-compile", "--target", tmp_path]
+        subprocess.run([sys.executable, "-m", "pip", *install, f"triton=={other}"], check=True)
+    wanted = CONVERSIONS | {f"from float32: {k}": v for k, v in CONVERSIONS.items() if other}
+    kernels = assembly("sm_90", *wanted, triton=str(tmp_path) if other else "")
+    shutil.rmtree(tmp_path)
+    for label, (made, times) in wanted.items():
+        stores, foreign = byte_trace.trace(kernels[label])
+        assert (foreign, list(stores.values())) == (0, [times] * made), label
+        assert re.findall(r"STACK:(\d+)", kernels[label]) == ["0"], label
+        assert f"Triton {other or version('triton')}" in kernels[label]
 
 
 @pytest.mark.parametrize("target", [pytest.param("sm_89", marks=pytest.mark.slow), "sm_100"])

@@ -52,7 +52,9 @@ def test_a_cuda_graph_captures_a_layer(recipe):
 def test_a_step_never_waits(recipe, request):
     layer = fp8.torch.Linear(512, 256, device="cuda", dtype=torch.bfloat16, recipe=recipe)
     x = torch.randn(300, 512, device="cuda", dtype=torch.bfloat16)
-    step(layer, x)  # compiles
+    for _ in range(4):  # each kernel is probed, and delayed scaling changes to another one
+        step(layer, x)
+        torch.cuda.synchronize()
     request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
     torch.cuda.set_sync_debug_mode("error")
     assert all(len(step(layer, x)) == 4 for _ in range(4))

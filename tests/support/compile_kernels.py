@@ -53,19 +53,29 @@ CALLS = {
     "given": lambda: fp8.quantize(X, fp8.Scheme(scale_format="float16"), scale=torch.ones(())),
     "batched": lambda: fp8.quantize(X.view(4, 256, 1024), fp8.Scheme(block=(3, 5, 24))),
     "dequantize": lambda: fp8.dequantize(fp8.quantize(X, "block"), dtype="float16"),
-} | {name: lambda name=name: fp8.quantize(X, name) for name in ("tensor", "tile", "mxfp8")}
+} | {
+    name: lambda name=name: fp8.quantize(X, name)
+    for name in ("tensor", "channel", "tile", "block", "mxfp8")
+}
 CALLS |= {f"both {name}": lambda name=name: both_ways(Recipe.of(name)) for name in PRESETS}
 CALLS["both block"] = lambda: both_ways(Recipe.of("blockwise"), role=1)
+CALLS["both gradients"] = lambda: both_ways(Recipe.of("current"), role=2)
+CALLS["first delayed"] = lambda: both_ways(Recipe.of("delayed"), is_filled=False)
+CALLS["current columns"] = lambda: both_ways(Recipe.of("current"), wanted=[True])
 CALLS["columns alone"] = lambda: both_ways(Recipe.of("blockwise"), wanted=[True])
 
 
-def both_ways(recipe, role=0, wanted=(False, True)):
+# A label may start with this.
+FROM_FLOAT32 = "from float32: "
+
+
+def both_ways(recipe, role=0, wanted=(False, True), is_filled=True):
     quantizer = operands.quantizers(recipe._key)[role]
     ways = [
         quantizer.parts(*quantizer.allocate(X, not way, way)[way], way) if way in wanted else None
         for way in (False, True)
     ]
-    delay = Delay(torch.ones(1), True, torch.ones(1)) if recipe.history else None
+    delay = Delay(torch.ones(1), is_filled, torch.ones(1)) if recipe.history else None
     quantizer.fill(adopt(X), torch.tensor(1), ways, delay)
 
 
@@ -82,11 +92,13 @@ def compile_all(name, labels):
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *arguments, **named: compiled.append(kernel.warmup(*arguments, grid=grid, **named))
     )
+    launch.Launcher._passes = lambda *_: True  # nothing can run here
     cards.card_of = lambda _: CARDS[name]
     for module in (fp8._ops.casts, fp8._ops.scaling, fp8._ops.matmul, operands):
         module.backend_for = lambda _: backend.TRITON
     for label in labels or CALLS:
-        CALLS[label]()
+        X.data = X.to(torch.float32 if label.startswith(FROM_FLOAT32) else torch.bfloat16)
+        CALLS[label.removeprefix(FROM_FLOAT32)]()
         yield label, compiled.copy()
         compiled.clear()
 
@@ -104,7 +116,9 @@ def describe(kernel, target):
     if target == "gfx942":
         text = kernel.asm["amdgcn"]
     else:
-        text = kernel.asm["ptx"] + (machine_code(kernel) if kernel.name == "quantize_both" else "")
+        text = kernel.asm["ptx"]
+        text += machine_code(kernel) if "cvt.rn.satfinite" in text else ""
+    text += f"\nTriton {triton.__version__}"
     return f"{text}\nshared memory: {kernel.metadata.shared}\nwarps: {kernel.metadata.num_warps}"
 
 

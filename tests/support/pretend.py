@@ -1,6 +1,8 @@
 """Lets Triton's interpreter and the CPU stand in for each kind of NVIDIA card."""
 
 import contextlib
+import re
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -62,6 +64,19 @@ def exact_instructions(monkeypatch):
     def dot(_, a, b, start, *options):
         return type(start)(_floats(a) @ _floats(b) + start.data, start.dtype.scalar)
 
+    def assembly(_, ptx, constraints, operands, *__):
+        """Our conversion of four values. Each cvt puts its second operand in the lower byte."""
+        pairs = re.findall(r"satfinite\.(\w+)x2\.f32 (\w+), \$(\d), \$(\d)", ptx)
+        halves = {name: [int(low) - 1, int(high) - 1] for _, name, high, low in pairs}
+        order = [n for name in re.search(r"{(\w+), (\w+)}", ptx).groups() for n in halves[name]]
+        (x,), target = operands, {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}[pairs[0][0]]
+        fours = np.resize(convert(x.data, tl.float32, target, None), (-(-x.data.size // 4), 4))
+        codes = np.resize(fours[:, order], x.data.shape)
+        return SimpleNamespace(get_result=lambda _: type(x)(codes, tl.uint8))
+
+    import triton.language as tl
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_inline_asm", assembly)
     monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
     monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_fma", fma)
     monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot)

@@ -1,5 +1,6 @@
-"""The `Backend` for torch tensors on a GPU. Nothing here waits for the device."""
+"""The `Backend` for torch tensors on a GPU. Only a kernel's first use waits for the device."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -11,8 +12,16 @@ from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.native.matrices import host_floats
 from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
-from fp8kit._backends.triton import cards, constants, kernels, tensor_cores, tensor_scales, training
-from fp8kit._backends.triton.launch import launcher, zeros
+from fp8kit._backends.triton import (
+    cards,
+    constants,
+    kernels,
+    probes,
+    tensor_cores,
+    tensor_scales,
+    training,
+)
+from fp8kit._backends.triton.launch import UntrustedError, launcher, zeros
 from fp8kit._backends.triton.tiles import TILE, Tiling, flat_tiling, tiling
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
@@ -128,7 +137,7 @@ class Triton:
             else:
                 _make_scales(Operand(_maxima(x, scheme), "float32", TORCH), scale, scheme, False)
         types = {"SCALE": constants.stored(scale_type(scheme).element), "SCALING": scaling}
-        _narrow(x, out, cast, random, tiles, words_of(scale), GIVEN=given, **types)
+        _narrow(x, out, cast, random, tiles, words_of(scale), scheme, GIVEN=given, **types)
         return Parts(Operand(out, scheme.format, TORCH), scale, scheme)
 
     def quantize_both(self, x: Operand, cast: Cast, random: Random, target: BothWays) -> bool:
@@ -241,6 +250,7 @@ def _narrow(
     random: Random,
     tiles: Tiling,
     scales: torch.Tensor | None = None,
+    scheme: Scheme | None = None,
     **types: Any,
 ) -> None:
     seed, offset, bits = random
@@ -249,22 +259,21 @@ def _narrow(
         kind, pointer = "bits", words_of(bits.array).contiguous()
     elif isinstance(seed, torch.Tensor):
         kind, pointer, seed = "seed", seed, 0
-    _launch(
-        kernels.narrow,
-        tiles,
-        _source(x),
-        words_of(out),
-        scales,
-        pointer,
-        (seed + 2**63) % 2**64 - 2**63,
-        offset // 8,
-        offset % 8,
-        SOURCE=constants.stored(x.element),
-        CAST=constants.device_encoding(cast, cards.card_of(out.device).has_fp8),
-        RANDOM=kind,
-        ALIGNED=cast.rounding == "stochastic" and offset % 8 == 0 and tiles.starts_at_eights,
-        **dict.fromkeys(("SCALE", "SCALING", "GIVEN", "CODE", "TARGET")) | types,
-    )
+    numbers = (seed + 2**63) % 2**64 - 2**63, offset // 8, offset % 8
+    arguments = kernels.narrow, tiles, _source(x), words_of(out), scales, pointer, *numbers
+    types = dict.fromkeys(("SCALE", "SCALING", "GIVEN", "CODE", "TARGET")) | types
+    types |= {
+        "SOURCE": constants.stored(x.element),
+        "RANDOM": kind,
+        "ALIGNED": cast.rounding == "stochastic" and offset % 8 == 0 and tiles.starts_at_eights,
+    }
+    encoding = constants.device_encoding(cast, cards.card_of(out.device).has_fp8)
+    if encoding.hardware and types["TARGET"] is None:
+        probe = probes.OneWay(x.element, cast, scheme, tiles.tile, types["SCALING"] is not None)
+        with contextlib.suppress(UntrustedError):
+            _launch(*arguments, probe=probe, CAST=encoding, **types)
+            return
+    _launch(*arguments, CAST=constants.device_encoding(cast, False), **types)
 
 
 def _widen(

@@ -113,7 +113,6 @@ def narrow(
         bits = generate(key, counter, starts + skipped, TILE.width, ALIGNED)
 
     if TARGET is not None:
-        # Not the hardware's conversion: with Triton 3.6, taking its bytes apart gave wrong values.
         rounded = decode(encode_any(value, bits, CAST).to(tl.int32), CODE)
         if not CODE.has_nan:  # NaN has no code and cannot raise, but the target can hold it
             rounded = float_of(tl.where(value != value, QUIET_NAN, bits_of(rounded)))

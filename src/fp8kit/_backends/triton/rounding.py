@@ -5,6 +5,21 @@ import triton.language as tl
 
 from fp8kit._backends.triton.numbers import INFINITY, bits_of, float_of, magnitude_of
 
+# The hardware's conversion of four values into one word. ptxas 12 may take wrong bytes when it
+# merges that instruction with later moves of single bytes, as in a transpose. The xor keeps them
+# apart: our grids have one axis, so %ctaid.z is 0, but ptxas cannot know that.
+_CONVERSION = """{
+.reg .b16 low, high;
+.reg .b32 codes, zero;
+cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
+cvt.rn.satfinite.FORMATx2.f32 high, $4, $3;
+mov.b32 codes, {low, high};
+mov.u32 zero, %ctaid.z;
+xor.b32 $0, codes, zero;
+}"""
+_TO_E4M3 = tl.constexpr(_CONVERSION.replace("FORMAT", "e4m3"))
+_TO_E5M2 = tl.constexpr(_CONVERSION.replace("FORMAT", "e5m2"))
+
 
 @triton.jit
 def _round_bits(
@@ -100,8 +115,9 @@ def _in_integers(
 def encode_inside(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
     """The fast path: codes of finite float32 values that are in range, or that the cast clips."""
     if CAST.hardware != "":
-        narrow = value.to(tl.float8e4nv if CAST.hardware == "fp8e4nv" else tl.float8e5)
-        code = narrow.to(tl.uint8, bitcast=True)
+        PTX: tl.constexpr = _TO_E4M3 if CAST.hardware == "fp8e4nv" else _TO_E5M2
+        # As it is not pure, Triton does not repeat it in the layout of each store.
+        code = tl.inline_asm_elementwise(PTX, "=r,f,f,f,f", [value], tl.uint8, False, 4)
     else:
         code = _in_integers(value, random, CAST, True)
     return code

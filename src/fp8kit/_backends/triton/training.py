@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fp8kit._backends.libraries.torch import words_of
 from fp8kit._backends.protocol import BothWays, Operand, Parts, Random
-from fp8kit._backends.triton import cards, constants, training_kernels
-from fp8kit._backends.triton.launch import Launcher, launcher, zeros
+from fp8kit._backends.triton import cards, constants, probes, training_kernels
+from fp8kit._backends.triton.launch import Launcher, UntrustedError, launcher, zeros
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.elements import FLOATS, Element
@@ -33,7 +33,8 @@ def quantize_both(x: Operand, cast: Cast, random: Random, target: BothWays) -> b
     (rows, columns), device = source.shape, source.device
     measured = delay is None or not delay.is_filled
     has_fp8 = cards.card_of(device).has_fp8
-    plan = _plan(target.scheme, cast, x.element, has_fp8, measured, columns % 8 == 0)
+    kind = target.scheme, cast, x.element, measured, columns % 8 == 0
+    plan = _plan(has_fp8, *kind)
     if plan is None or not source.numel() or max(rows, columns) * _SIDE >= 2**31:  # tiles use int32
         return False
     programs, maxima = -(-rows // _SIDE) * -(-columns // _SIDE), None
@@ -46,7 +47,13 @@ def quantize_both(x: Operand, cast: Cast, random: Random, target: BothWays) -> b
     if isinstance(seed, int):  # drawn on the host
         seed = torch.full((), (seed + 2**63) % 2**64 - 2**63, device=device)
     ways = *_pointers(target.rows, plan), *_pointers(target.columns, plan)
-    plan.quantize(programs, source, *ways, maxima, *history, seed, rows, columns)
+    arguments = programs, source, *ways, maxima, *history, seed, rows, columns
+    try:
+        plan.quantize(*arguments)
+    except UntrustedError:
+        in_integers = _plan(False, *kind)
+        assert in_integers is not None
+        in_integers.quantize(*arguments)
     return True
 
 
@@ -59,7 +66,7 @@ def _pointers(way: Parts | None, plan: _Plan) -> tuple[Any, Any, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    scheme: Scheme, cast: Cast, source: Element, has_fp8: bool, measured: bool, aligned: bool
+    has_fp8: bool, scheme: Scheme, cast: Cast, source: Element, measured: bool, aligned: bool
 ) -> _Plan | None:
     block = geometry.block_at_rank(scheme, 2)
     span = {(-1, -1): "matrix", (1, -1): "line"}.get((block[0], block[1]), "block")
@@ -76,6 +83,7 @@ def _plan(
             warps,
             # So that two programs fit a multiprocessor, and one loads while the other computes.
             registers=128 if encoding.hardware else None,
+            probe=probes.TwoWays(source, cast, scheme, span, _SIDE) if encoding.hardware else None,
             **shared,
             TALL=block[0],
             WIDE=block[1],

@@ -7,7 +7,7 @@ way has the first one's blocks transposed, and its codes are stored transposed t
 import triton
 import triton.language as tl
 
-from fp8kit._backends.triton.numbers import MAX, float_of, magnitude_of, read
+from fp8kit._backends.triton.numbers import MAX, bits_of, float_of, magnitude_of, read
 from fp8kit._backends.triton.rounding import encode_inside, generate
 from fp8kit._backends.triton.scales import choose, divide_by, prepare_division
 
@@ -29,7 +29,13 @@ def _load_tile(
     y = tl.arange(0, 8)[:, None, None] + 8 * tl.arange(0, HEIGHT // 8)[None, :, None]
     x = tl.arange(0, WIDTH)[None, None, :]
     words = tl.load(source + (y * columns + x), (y < rows - top) & (x < columns - left), other=0)
-    return top, left, read(tl.reshape(tl.permute(words, (1, 0, 2)), (HEIGHT, WIDTH)), SOURCE, False)
+    words = tl.reshape(tl.permute(words, (1, 0, 2)), (HEIGHT, WIDTH))
+    value = read(words, SOURCE, False)
+    if SOURCE.name == "bfloat16":
+        # Triton 3.6 would move each store's change of layout up to a lone widening, and then
+        # encode twice and spill. A second widening stops that, and LLVM folds it away.
+        value = float_of(bits_of(value) & words.to(tl.uint16).to(tl.int32) << 16)
+    return top, left, value
 
 
 @triton.jit
