@@ -48,7 +48,7 @@ class Triton:
     ) -> Array:
         out = _result(x, result, out)
         types = {"CODE": constants.stored(cast.format), "TARGET": constants.stored(result)}
-        _narrow(x, out, cast, random, flat_tiling(out.numel()), None, **types)
+        _narrow(x, out, cast, random, flat_tiling(out.numel()), None, None, **types)
         return out
 
     def decode(self, codes: Operand, format: Format, result: str, out: Array | None) -> Array:

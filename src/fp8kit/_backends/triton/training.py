@@ -47,7 +47,7 @@ def quantize_both(x: Operand, cast: Cast, random: Random, target: BothWays) -> b
     if isinstance(seed, int):  # drawn on the host
         seed = torch.full((), (seed + 2**63) % 2**64 - 2**63, device=device)
     ways = *_pointers(target.rows, plan), *_pointers(target.columns, plan)
-    arguments = programs, source, *ways, maxima, *history, seed, rows, columns
+    arguments: tuple[Any, ...] = programs, source, *ways, maxima, *history, seed, rows, columns
     try:
         plan.quantize(*arguments)
     except UntrustedError:
