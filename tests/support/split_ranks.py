@@ -28,6 +28,23 @@ def tokens():
     return normal(2, 20, 42)
 
 
+def whole(found):
+    """Adding 0 waits for each collective."""
+    return [(x.full_tensor() if hasattr(x, "full_tensor") else x) + 0 for x in found]
+
+
+def resharded(gather, ranks):
+    """A step with an integer `reshard_after_forward` for each layer, or the error's text."""
+    model = wide_mlp("current", gather=gather)
+    everyone = distributed.init_device_mesh("cpu", (4,))
+    fully_shard(model[0], mesh=everyone, reshard_after_forward=ranks[0])
+    fully_shard(model, mesh=everyone, reshard_after_forward=ranks[1])
+    try:
+        return whole([step(model, tokens()) for _ in range(2)][-1])
+    except ValueError as error:
+        return str(error)
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
@@ -40,9 +57,9 @@ def main(rank, folder):
             parallel.parallelize_module(model, mesh["tensor"], plan)
             if gather:
                 fully_shard(model, mesh=mesh["data"])
-            found = [step(model, tokens()) for _ in range(2)][-1]
-            whole = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in found)
-            results[recipe, gather] = [x + 0 for x in whole]  # waits for each collective
+            results[recipe, gather] = whole([step(model, tokens()) for _ in range(2)][-1])
+    ways = ("wide", (2, 2)), ("fp8", (4, 1)), ("fp8", (1, 4)), ("fp8", (2, 4)), ("fp8", (4, 2))
+    results["resharded"] = {way: resharded(*way) for way in ways}
     torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 

@@ -39,6 +39,11 @@ def run_ranks(module, count, folder):
 
 def test_tensor_parallelism_alone_and_under_fsdp2(tmp_path):
     for results in run_ranks("support.split_ranks", 4, tmp_path):
+        for (gather, ranks), found in results.pop("resharded").items():
+            if gather == "fp8" and 2 in ranks:  # 1 means False, and all four True
+                assert "reshard_after_forward=True or False" in found
+            else:
+                torch.testing.assert_close(found, step(wide_mlp("current"), tokens()))
         for (recipe, _), found in results.items():
             model = wide_mlp(recipe)
             wanted = [step(model, tokens()) for _ in range(2)][-1]

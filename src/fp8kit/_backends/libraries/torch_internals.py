@@ -80,6 +80,22 @@ def is_sharded(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def is_resharded_to_fewer_ranks(module: nn.Module) -> bool:
+    """Whether an integer `reshard_after_forward` leaves a module's parameters on a smaller mesh."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    # The module does not know which call of `fully_shard` took it. Older torch has one group each.
+    states = [reference() for reference in _module_state_mapping.values()]
+    return any(
+        parameter._module_info.module is module
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None)
+        or [getattr(state, "_fsdp_param_group", None)]
+        if group and group._use_post_forward_mesh
+        for parameter in group.fsdp_params
+    )
+
+
 def process_group(name: Any) -> "distributed.ProcessGroup":
     """The group that has this `group_name`."""
     return distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]

@@ -154,14 +154,20 @@ class Gathered(Tensor):
         codes[:count] = encode(
             quotients, scheme.format, rounding=layer.recipe.weight_rounding, overflow="saturate"
         )
-        return (codes,), (scheme.format, shape, block, scale, amax)
+        return (codes,), (layer, scheme.format, shape, block, scale, amax)
 
     @torch.no_grad()
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], facts: Any, dtype: torch.dtype, *, out: Any = None
     ) -> Any:
         """The whole weight, wide again."""
-        format, shape, block, scale, amax = facts
+        layer, format, shape, block, scale, amax = facts
+        if out is None and torch_internals.is_resharded_to_fewer_ranks(layer):  # the first gather
+            raise ValueError(
+                "FSDP2 cannot reshard a weight of gather='fp8' to a smaller group of ranks: "
+                "pass reshard_after_forward=True or False, or convert with gather='wide'"
+            )
+        _keep_for_this_stream(scale, amax)
         elements = decode(gathered[0][: shape[0]], format)
         largest = _block_maxima(elements, 0, shape[0], block)
         scale, amax, largest = (_expanded(x, 0, shape, block) for x in (scale, amax, largest))
@@ -170,6 +176,17 @@ class Gathered(Tensor):
             return (weight := weight.to(dtype)), (weight,)
         # Autograd has saved `out`, and must not see it change.
         return (out.to_local() if tensor_parallel.is_distributed(out) else out).data.copy_(weight)
+
+
+def _keep_for_this_stream(*tensors: Tensor) -> None:
+    """Keep the tensors' memory from reuse until the current stream has finished with it.
+
+    FSDP2 runs `fsdp_pre_all_gather` on a stream of its own, and drops its results as soon as
+    `fsdp_post_all_gather` has queued its work. The next layer's gather would overwrite them.
+    """
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            tensor.record_stream(torch.accelerator.current_stream(tensor.device))
 
 
 def _block_maxima(rows: Tensor, first: int, height: int, block: Sequence[int]) -> Tensor:
