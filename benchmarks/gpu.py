@@ -1,4 +1,4 @@
-"""Training, serving, casts and scaling on a GPU, beside peers: `python benchmarks/gpu.py`.
+"""Training, serving, LoRA, casts and scaling on a GPU, beside peers: `python benchmarks/gpu.py`.
 
 Bandwidth counts each input and each result once. Every call allocates its result, and is timed from
 Python, between two waits for the device. The contenders of a row take turns, and each is given its
@@ -103,7 +103,8 @@ def serving() -> None:
     """Four layers take turns, so that none stays in the L2 cache."""
     weights = torch.randn(4, width := 8192 // SHRINK, width, **WIDE)
     heading(f"Tokens x {width}² weights", "µs", "Of bf16's speed, in a graph", "The same, eager")
-    for scheme, tokens in ("channel", 1), ("block", 1), ("channel", 16), ("channel", 512 // SHRINK):
+    one_token = [(scheme, 1) for scheme in ("channel", "block", "nvfp4", "mxfp4")]
+    for scheme, tokens in *one_token, ("channel", 16), ("channel", 512 // SHRINK):
         layers = [FrozenLinear(fp8.quantize(w, scheme), None, None, w.dtype) for w in weights]
         x = torch.randn(tokens, width, **WIDE)
         calls = (
@@ -113,6 +114,26 @@ def serving() -> None:
         ours, bf16, eager, eager_bf16 = milliseconds(*map(graphed, calls), *calls)
         ratios = f"{bf16 / ours:.2f} | {eager_bf16 / eager:.2f}"
         print(f"| {tokens}, `{scheme}` | {ours * 1e3 / len(weights):.1f} | {ratios} |")
+
+
+def adapted_step(base: torch.nn.Linear, tokens: int) -> Call:
+    """As in LoRA, the gradients are those of the input and of two thin matrices."""
+    x = torch.randn(tokens, width := base.in_features, **WIDE, requires_grad=True)
+    down, up = (
+        torch.randn(shape, **WIDE, requires_grad=True) for shape in ((width, 16), (16, width))
+    )
+    gradient = torch.randn_like(x)
+    return lambda: torch.autograd.grad(base(x) + x @ down @ up, (x, down, up), gradient)
+
+
+def fine_tuning() -> None:
+    tokens, width = 4096 // SHRINK, 8192 // SHRINK
+    wide = torch.nn.Linear(width, width, bias=False, **WIDE).requires_grad_(False)
+    heading(f"LoRA, forward and backward, {tokens} x {width} x {width}", "ms", "Of bf16's speed")
+    for scheme in "channel", "block", "mxfp8", "nvfp4", "mxfp4":
+        frozen = FrozenLinear(fp8.quantize(wide.weight, scheme), None, None, wide.weight.dtype)
+        ours, bf16 = milliseconds(*(adapted_step(x, tokens) for x in (frozen, wide)), repeats=3)
+        print(f"| `{scheme}` | {ours:.2f} | {bf16 / ours:.2f} |")
 
 
 def conversions() -> None:
@@ -152,7 +173,7 @@ if __name__ == "__main__":
     fp8.show_config()
     print("A rehearsal: the figures mean nothing" if REHEARSING else torch.cuda.get_device_name())
     status = 0
-    for part in training, serving, conversions:
+    for part in training, serving, fine_tuning, conversions:
         try:
             part()
         except Exception:  # a failed table must not cost the others
