@@ -15,6 +15,7 @@ from support.needs import ROOT
 
 NARROW = ("tile by block", "transposed", "mxfp8 product")
 WIDE = ("one token", "e5m2 weights", "float32 tokens")
+WIDE += ("nvfp4 token", "nvfp4 backward", "tile backward", "long prompt")
 
 
 def shared_memory(text):

@@ -51,7 +51,7 @@ def spread(rows, depth, seed):
 @pytest.fixture(params=list(pretend.CARDS))
 def routes(request, device, monkeypatch):
     """Which way each product went, and the name of the card that is pretended."""
-    from fp8kit._backends.triton import tensor_cores, vendor
+    from fp8kit._backends.triton import tensor_cores, vendor, weight_only
 
     pretend.card(request.param, device, monkeypatch)
     taken = []
@@ -68,7 +68,7 @@ def routes(request, device, monkeypatch):
     note(vendor, "in_fp8", "vendor")
     note(vendor, "in_bfloat16", "bf16")
     note(tensor_cores, "_by_kernel", "ours")
-    note(tensor_cores, "_wide_by_narrow", "wide")
+    note(weight_only, "_by_kernel", "wide")
     return taken, request.param
 
 

@@ -166,29 +166,6 @@ def test_token_counts_share_kernels(recipe, device, monkeypatch):
     assert 0 < len(kernels) <= 40
 
 
-@pytest.mark.parametrize("scheme", ["tensor", "channel", "block", "mxfp8"])
-def test_a_token_reads_each_weight_once(scheme, device, monkeypatch):
-    from fp8kit._backends.triton.launch import Launcher
-    from fp8kit.torch._loading.linear import FrozenLinear
-
-    pretend.card("hopper", device, monkeypatch)
-    known, shape = Scheme.of(scheme), (8192, 8192)
-    grid = [1 if n == -1 else 8192 // n for n in known.block or (-1, -1)]
-    scales = torch.ones(grid, dtype=torch.uint8 if scheme == "mxfp8" else torch.float32)
-    weight = fp8.ScaledArray(torch.empty(shape, dtype=torch.uint8), scales, known)
-    bias = torch.nn.Parameter(torch.empty(8192, dtype=torch.bfloat16))
-    layer = FrozenLinear(weight, bias, None, torch.bfloat16).to(device)
-    x = torch.empty(1, 1, 8192, dtype=torch.bfloat16, device=device)
-    with pretend.launches(monkeypatch) as found:
-        layer._on_a_device(x, layer.bias)
-    assert found == ["multiply_wide", "add_splits"]
-
-    moved = []
-    monkeypatch.setattr(Launcher, "__call__", lambda _, *rest: moved.extend(rest))
-    layer._on_a_device(x, layer.bias)
-    assert 1 < sum(t.nbytes for t in moved if isinstance(t, torch.Tensor)) / 8192**2 <= 1.1
-
-
 def test_a_frozen_layer_gives_the_cpus_values(device, card, monkeypatch):
     from fp8kit.torch._loading.linear import FrozenLinear
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -26,6 +27,7 @@ CARDS = {name: cards.nvidia(divmod(target.arch, 10), (12, 8)) for name, target i
 TARGETS["gfx942"], CARDS["gfx942"] = GPUTarget("hip", "gfx942", 64), cards.amd("gfx942")
 X = torch.empty(1024, 1024, dtype=torch.bfloat16)
 TILE, BLOCK, MX = (fp8.quantize(X.zero_(), name) for name in ("tile", "block", "mxfp8"))
+NVFP4 = fp8.quantize(X, "nvfp4")
 SIDE = sides.side_of(parts_of(MX), transposed=False)
 PRESETS = ("current", "delayed", "rowwise", "blockwise", "mxfp8")
 NATIVE = {"accumulator": "native"}
@@ -35,7 +37,12 @@ CALLS = {
     "mxfp8 product": lambda: fp8.matmul(MX, TILE.T, **NATIVE, dtype="float16"),
     "one token": lambda: fp8.matmul(X[:1], BLOCK.T, **NATIVE, bias=X[0], dtype="bfloat16"),
     "e5m2 weights": lambda: fp8.matmul(X[:1], X.to(torch.float8_e5m2).T, **NATIVE),
-    "float32 tokens": lambda: fp8.matmul(X.float(), MX.T, **NATIVE),
+    "float32 tokens": lambda: fp8.matmul(X[:256].float(), MX.T, **NATIVE),
+    "nvfp4 token": lambda: fp8.matmul(X[:1], NVFP4.T, **NATIVE, dtype="bfloat16"),
+    "nvfp4 backward": lambda: fp8.matmul(X[:256], NVFP4, **NATIVE, dtype="bfloat16"),
+    "tile backward": lambda: fp8.matmul(X, TILE, **NATIVE, dtype="bfloat16"),
+    "long prompt": lambda: fp8.matmul(X, BLOCK.T, **NATIVE, dtype="bfloat16"),
+    "around the vendor": lambda: around_the_vendor(),
     "scale layouts": lambda: (
         vendor._swizzled(SIDE),
         vendor._as_floats(SIDE, (1024, 32), (1, 1024)),
@@ -57,6 +64,13 @@ CALLS = {
 CALLS |= {f"both {name}": lambda name=name: both_ways(Recipe.of(name)) for name in PRESETS}
 CALLS["both block"] = lambda: both_ways(Recipe.of("blockwise"), role=1)
 CALLS["columns alone"] = lambda: both_ways(Recipe.of("blockwise"), wanted=[True])
+
+
+def around_the_vendor():
+    with mock.patch.object(torch, "mm", lambda a, b, out_dtype: torch.empty(len(a), b.shape[1])):
+        channel = fp8.ScaledArray(TILE.data, torch.ones(1024, 1), "channel")
+        for weights in (NVFP4.T, NVFP4, MX, channel.T, channel):
+            fp8.matmul(X, weights, **NATIVE, bias=X[0])
 
 
 def both_ways(recipe, role=0, wanted=(False, True)):

@@ -155,7 +155,6 @@ class Triton:
     ) -> Array:
         if isinstance(summation, Emulation):
             return NATIVE.matmul(a, b, shape, summation, initial, bias, result)
-        a, b = self.plain(a), self.plain(b)
         addends, sums = [x for x in (initial, bias) if x is not None], None
         if summation == "native":
             fused = [tuple(x.array.shape) for x in addends] in ([], [shape[-1:]])

@@ -6,16 +6,7 @@ A factor's `blocks` are its scales' strides across rows and along K, then a bloc
 import triton
 import triton.language as tl
 
-from fp8kit._backends.triton.numbers import (
-    INFINITY,
-    QUIET_NAN,
-    bits_of,
-    decode,
-    float_of,
-    magnitude_of,
-    read,
-    write,
-)
+from fp8kit._backends.triton.numbers import QUIET_NAN, bits_of, float_of, read, write
 
 
 @triton.jit
@@ -73,7 +64,7 @@ def swizzle(
 
 
 @triton.jit
-def _finish(
+def finish(
     total: tl.tensor, bias: tl.tensor, column: tl.tensor, BIAS: tl.constexpr, TARGET: tl.constexpr
 ) -> tl.tensor:
     """The words of the result, from its float32 sums."""
@@ -134,107 +125,5 @@ def multiply(
         b += STEP
 
     inside = (y < rows)[:, None] & (x < columns)[None, :]
-    words = _finish(total, bias, column[None, :], BIAS, TARGET)
+    words = finish(total, bias, column[None, :], BIAS, TARGET)
     tl.store(target + y[:, None] * columns + x[None, :], words, inside)
-
-
-@triton.jit
-def _top_half(bits: tl.tensor) -> tl.tensor:
-    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
-def _dot_wide(
-    codes: tl.tensor, words: tl.tensor, SOURCE: tl.constexpr, CODE: tl.constexpr
-) -> tl.tensor:
-    """Elements times activations, neither rounded. Without a `CODE`, the card widens the codes."""
-    HALF: tl.constexpr = tl.float16 if SOURCE.name == "float16" else tl.bfloat16
-    if CODE is None:
-        # Triton's direct way from e5m2 to bfloat16 makes Inf and NaN finite.
-        weights = (codes.to(tl.float16) if codes.dtype == tl.float8e5 else codes).to(HALF)
-    elif SOURCE.name == "float16":
-        weights = decode(codes.to(tl.int32), CODE).to(HALF)
-    else:
-        weights = _top_half(bits_of(decode(codes.to(tl.int32), CODE)))
-    if SOURCE.name != "float32":
-        partial = tl.dot(weights, words.to(HALF, bitcast=True))
-    else:
-        # A float32 is the exact sum of three bfloat16 values. Inf and NaN go into the first alone.
-        value = float_of(words)
-        first = tl.where(magnitude_of(value) > INFINITY, QUIET_NAN, words & -0x10000)
-        rest = tl.where(magnitude_of(value) < INFINITY, value - float_of(first), 0.0)
-        last = rest - float_of(bits_of(rest) & -0x10000)
-        partial = tl.dot(weights, _top_half(bits_of(last)))
-        partial = tl.dot(weights, _top_half(bits_of(rest)), partial)
-        partial = tl.dot(weights, _top_half(first), partial)
-    return partial
-
-
-@triton.jit(do_not_specialize=["rows"])
-def multiply_wide(
-    inputs: tl.tensor,
-    codes: tl.tensor,
-    target: tl.tensor,
-    bias: tl.tensor,
-    scales: tl.tensor,
-    blocks: tl.tuple,
-    rows: tl.int64,
-    columns: tl.tensor,
-    depth: tl.tensor,
-    share: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
-    SOURCE: tl.constexpr,
-    CODE: tl.constexpr,
-    SCALE: tl.constexpr,
-    BIAS: tl.constexpr,
-    TARGET: tl.constexpr,
-) -> None:
-    """Wide rows times codes, over one `share` of K. `target` has a matrix for each share.
-
-    The tile is held transposed, since tensor cores want their left operand to be the larger.
-    """
-    down, across = tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH)
-    program = tl.program_id(0).to(tl.int64)
-    y = program % down * HEIGHT + tl.arange(0, HEIGHT)
-    x = program // down % across * WIDTH + tl.arange(0, WIDTH)
-    split, column = program // down // across, tl.minimum(x, columns - 1)
-    scales += column // blocks[2] * blocks[0]
-
-    total = tl.zeros((WIDTH, HEIGHT), tl.float32)
-    first = split.to(tl.int32) * share
-    for start in range(first, tl.minimum(first + share, depth), STEP):
-        k = tl.multiple_of(start, STEP) + tl.arange(0, STEP)
-        weights = tl.load(
-            codes + column[:, None] * depth + k[None, :], k[None, :] < depth, other=0.0
-        )
-        present = (k[:, None] < depth) & (y[None, :] < rows)
-        words = tl.load(inputs + y[None, :] * depth + k[:, None], present, other=0)
-        scale = read(tl.load(scales + (start // blocks[3]).to(tl.int64) * blocks[1]), SCALE, False)
-        partial = _dot_wide(weights, words, SOURCE, CODE)
-        total = tl.fma(partial, tl.broadcast_to(scale[:, None], partial.shape), total)
-
-    inside = (y < rows)[None, :] & (x < columns)[:, None]
-    words = _finish(total, bias, column[:, None], BIAS, TARGET)
-    tl.store(target + (split * rows + y[None, :]) * columns + x[:, None], words, inside)
-
-
-@triton.jit
-def add_splits(
-    sums: tl.tensor,
-    target: tl.tensor,
-    bias: tl.tensor,
-    splits: tl.tensor,
-    size: tl.tensor,
-    columns: tl.tensor,
-    STEP: tl.constexpr,
-    BIAS: tl.constexpr,
-    TARGET: tl.constexpr,
-) -> None:
-    """Add the sums over each share of K, in order, so that the result is the same every time."""
-    at = tl.program_id(0) * STEP + tl.arange(0, STEP)
-    total = tl.zeros((STEP,), tl.float32)
-    for split in range(splits):
-        total += tl.load(sums + split * size + at, at < size, other=0.0)
-    tl.store(target + at, _finish(total, bias, at % columns, BIAS, TARGET), at < size)

@@ -9,6 +9,7 @@ from fp8kit._backends.libraries.torch import TORCH, words_of
 from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._backends.triton import constants, product_kernels
 from fp8kit._backends.triton.launch import launcher
+from fp8kit._spec import geometry
 from fp8kit._spec.format import Format
 from fp8kit._spec.scale_types import SCALE_TYPES, ScaleType
 from fp8kit._spec.scheme import Scheme, scale_type
@@ -25,6 +26,29 @@ class Side(NamedTuple):
     scales: Tensor
     scale_type: ScaleType
     block: tuple[int, int]
+    # Only `weight_only` takes a side that has either of these.
+    packed: int | None = None  # the axis along which two codes share a byte
+    tensor_scale: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the elements."""
+        outer, depth = self.codes.shape
+        return outer * (2 if self.packed == 0 else 1), depth * (2 if self.packed == 1 else 1)
+
+    @property
+    def has_whole_steps(self) -> bool:
+        """Whether the scales change along K only between the sums that tensor cores make."""
+        return not self.splits_k or self.block[1] % LEAST_STEP == 0
+
+    @property
+    def fits_bfloat16(self) -> bool:
+        """Whether an element times its block's scale has at most bfloat16's 8 significant bits."""
+        scale = self.scale_type.element
+        if not isinstance(scale, Format):
+            return False
+        scale_bits = 0 if self.scale_type.powers_of_two else scale.mantissa_bits + 1
+        return self.format.mantissa_bits + 1 + scale_bits <= 8
 
     @property
     def splits_k(self) -> bool:
@@ -65,8 +89,19 @@ class Side(NamedTuple):
         return constants.stored(self.scale_type.element)
 
 
+def bias_words(bias: Operand | None) -> tuple[Tensor | None, constants.Stored | None]:
+    """A bias and its type, as a kernel takes them."""
+    return (words_of(bias.array), constants.stored(bias.element)) if bias else (None, None)
+
+
 def side_of(x: Parts, transposed: bool) -> Side | None:
-    """The operand, or None if it is wide or tensor cores cannot take it."""
+    """A plain operand, or None if it is wide or tensor cores cannot sum its bare elements."""
+    side = stored_side(x, transposed)
+    return side if side and side.has_whole_steps else None
+
+
+def stored_side(x: Parts, transposed: bool) -> Side | None:
+    """The operand with any blocks and packing, or None if tensor cores cannot hold its elements."""
     codes, format, _ = x.data
     # Every value must be exact in float16, which tensor cores without FP8 multiply.
     if not isinstance(format, Format) or not format.zero:
@@ -83,7 +118,8 @@ def side_of(x: Parts, transposed: bool) -> Side | None:
         if len(scales) not in (1, len(codes)):
             return None
         block = len(codes) if len(scales) == 1 else 1, block[1]
+    packed = geometry.packed_axis(x.scheme) % 2 if x.scheme and x.scheme.packed else None
     if transposed:
         codes, scales, block = codes.T, scales.T, block[::-1]
-    side = Side(codes, format, scales, kind, (block[0], block[1]))
-    return None if side.splits_k and block[1] % LEAST_STEP else side
+        packed = None if packed is None else 1 - packed
+    return Side(codes, format, scales, kind, (block[0], block[1]), packed, x.tensor_scale)

@@ -7,37 +7,45 @@ from torch import Tensor
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.protocol import Backend, Operand, Parts
-from fp8kit._backends.triton import cards, constants, product_kernels, vendor
+from fp8kit._backends.triton import cards, constants, product_kernels, vendor, weight_only
 from fp8kit._backends.triton.launch import launcher
-from fp8kit._backends.triton.sides import Side, side_of
+from fp8kit._backends.triton.sides import Side, bias_words, side_of, stored_side
+from fp8kit._spec.scheme import is_plain
 
 _PERIOD = 128  # products between promotions, as in DeepSeek-V3
-_WIDE = ("float16", "bfloat16", "float32")
 
 
 def multiply(
     backend: Backend, a: Parts, b: Parts, bias: Operand | None, result: str
 ) -> Tensor | None:
     """The product, or None if tensor cores cannot take it. `bias` is a row of floats."""
-    if len(b.shape) != 2 or 0 in a.shape + b.shape or not (right := side_of(b, transposed=True)):
+    if len(b.shape) != 2 or 0 in a.shape + b.shape or not (weights := stored_side(b, True)):
         return None
-    card = cards.card_of(right.codes.device)
-    if a.data.element in _WIDE and (card.has_bfloat16 or a.data.element == "float16"):
-        product = _wide_by_narrow(card, a.data, right, bias, result)
-    elif len(a.shape) > 1 and (left := side_of(a, transposed=False)):
-        row = bias.array if bias else None
-        with torch.cuda.device_of(right.codes):
-            found = vendor.in_fp8(card, left, right, row, result)
-            if found is None:
-                found = vendor.in_bfloat16(backend, card, left, right, row, result)
-        product = _by_kernel(backend, card, left, right, bias, result) if found is None else found
-    else:
-        return None
-    return product if len(a.shape) == 2 else product.resize_(*a.shape[:-1], b.shape[1])
+    card, product = cards.card_of(weights.codes.device), None
+    if a.data.element in weight_only.PIECES:
+        product = weight_only.multiply(card, a.data, weights, bias, result)
+    elif weights.has_whole_steps:
+        product = _both_narrow(backend, card, a, b, bias, result)
+    elif a.scheme and b.scheme and not is_plain(b.scheme):  # such as NVFP4's short blocks
+        inputs = Operand(backend.dequantize(a, "float32", None), "float32", TORCH)
+        product = weight_only.multiply(card, inputs, weights, bias, result)
+    if product is None or len(a.shape) == 2:
+        return product
+    return product.resize_(*a.shape[:-1], b.shape[1])
 
 
-def _bias(bias: Operand | None) -> tuple[Tensor | None, constants.Stored | None]:
-    return (words_of(bias.array), constants.stored(bias.element)) if bias else (None, None)
+def _both_narrow(
+    backend: Backend, card: cards.Card, a: Parts, b: Parts, bias: Operand | None, result: str
+) -> Tensor | None:
+    if len(a.shape) < 2 or not (left := side_of(backend.plain(a), transposed=False)):
+        return None
+    right, row = side_of(backend.plain(b), transposed=True), bias.array if bias else None
+    assert right is not None
+    with torch.cuda.device_of(right.codes):
+        found = vendor.in_fp8(card, left, right, row, result)
+        if found is None:
+            found = vendor.in_bfloat16(backend, card, left, right, row, result)
+    return _by_kernel(backend, card, left, right, bias, result) if found is None else found
 
 
 def _by_kernel(
@@ -57,7 +65,7 @@ def _by_kernel(
     left, right = operand(a), operand(b)
     (rows, depth), columns, (height, width) = left.shape, len(right), card.tile
     product = left.new_empty((rows, columns), dtype=dtype_for(result))
-    row, row_type = _bias(bias)
+    row, row_type = bias_words(bias)
     kernel = launcher(
         product_kernels.multiply,
         height // 16,
@@ -73,54 +81,4 @@ def _by_kernel(
     )
     programs, scales = -(-rows // height) * -(-columns // width), a.kernel_scales + b.kernel_scales
     kernel(programs, left, right, words_of(product), row, *scales, rows, columns, depth)
-    return product
-
-
-def _wide_by_narrow(
-    card: cards.Card, x: Operand, w: Side, bias: Operand | None, result: str
-) -> Tensor:
-    """Activations times weights that are read once, as codes, and widened in registers."""
-    (columns, depth), width = w.codes.shape, 64
-    inputs = words_of(x.array).contiguous()
-    rows = inputs.numel() // depth
-    height = 16 if rows <= 16 else 64
-    step = math.gcd(_PERIOD if rows <= 16 else _PERIOD // 2, w.block[1] if w.splits_k else 0)
-    tiles = -(-rows // height) * -(-columns // width)
-    # Few rows make too few tiles to fill the card, so K is shared out too. The partial sums, which
-    # are written and read again, may add a sixteenth to the weights' bytes.
-    most = min(4 * card.processors // tiles, depth // (16 * 8 * rows), depth // (4 * step))
-    share = -(-depth // (step * max(most, 1))) * step
-    splits = -(-depth // share)
-
-    product = inputs.new_empty((rows, columns), dtype=dtype_for(result))
-    (row, row_type), target = _bias(bias), constants.stored(result)
-    sums = inputs.new_empty((splits, rows, columns), dtype=torch.float32) if splits > 1 else product
-    in_hardware = card.multiplies_fp8 and constants.hardware_name(w.format)
-    kernel = launcher(
-        product_kernels.multiply_wide,
-        4,
-        card.stages,
-        HEIGHT=height,
-        WIDTH=width,
-        STEP=step,
-        SOURCE=constants.stored(x.element),
-        CODE=None if in_hardware else constants.stored(w.format),
-        SCALE=w.stored_scale,
-        BIAS=row_type if splits == 1 else None,
-        TARGET=target if splits == 1 else constants.stored("float32"),
-    )
-    codes = w.along_k(1).view(dtype_for(w.format) if in_hardware else torch.uint8)
-    arrays = inputs, codes, words_of(sums), row if splits == 1 else None, *w.kernel_scales
-    kernel(tiles * splits, *arrays, rows, columns, depth, share)
-    if splits > 1:
-        add = launcher(product_kernels.add_splits, STEP=512, BIAS=row_type, TARGET=target)
-        add(
-            -(-product.numel() // 512),
-            sums,
-            words_of(product),
-            row,
-            splits,
-            rows * columns,
-            columns,
-        )
     return product

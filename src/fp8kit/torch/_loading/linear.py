@@ -17,7 +17,7 @@ from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
-from fp8kit._spec.scheme import Scheme, is_plain
+from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._loading.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
@@ -120,13 +120,12 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         """Skip `matmul`'s checks where they would pass: they take longer than a token's kernel."""
         buffers = buffers_of(self)
         codes, scales, inputs = buffers["codes"], buffers["scales"], adopt(x)
-        fits = (
-            x.device == codes.device and x.shape[-1:] == codes.shape[1:] and is_plain(self.scheme)
-        )
+        fits = x.device == codes.device and x.shape[-1:] == (self.in_features,)
         if not (fits and inputs.element in FLOATS and (bias is None or bias.device == x.device)):
             return self._in_general(x, bias)
         data, scheme = Operand(codes.T, self.scheme.format, TORCH), _transposed(self.scheme)
-        weight = Parts(data, scales.view(self._dtypes[1]).T, scheme)
+        whole = buffers["tensor_scale"].view(torch.float32) if scheme.tensor_scale else None
+        weight = Parts(data, scales.view(self._dtypes[1]).T, scheme, whole)
         shape, row = (*x.shape[:-1], len(codes)), None if bias is None else describe(bias.detach())
         multiply = backend_for(inputs).matmul
         y: Tensor = multiply(Parts(inputs), weight, shape, "native", None, row, str(inputs.element))
