@@ -144,12 +144,14 @@ def test_k_is_shared_out(scheme, device, routes):
         check_both_ways(weight_of(scheme, *shape), 1, torch.float32, device)
 
 
-def test_nvfp4_activations_stay_on_tensor_cores(device, routes):
-    a, w = weight_of("nvfp4", 5), weight_of("nvfp4")
+@pytest.mark.parametrize(("scheme", "ways"), [("nvfp4", ["kernel:weights"]), ("mxfp4", [])])
+def test_fp4_activations(scheme, ways, device, routes):
+    """Two MXFP4 operands go the way of two MXFP8 ones."""
+    a, w = weight_of(scheme, 5), weight_of(scheme)
     left, right = (layer_of(x, torch.float32, device).scaled for x in (a, w))
     product = fp8.matmul(left, right.T, accumulator="native")
     assert_exact(product, on_the_cpu(fp8.dequantize, a), on_the_cpu(fp8.dequantize, w).T)
-    assert routes == ["kernel:weights"]
+    assert routes == ways
 
 
 def large_layer(scheme, device):
