@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 
 REHEARSING = "--rehearse" in sys.argv
@@ -174,6 +175,7 @@ def conversions() -> None:
 
 if __name__ == "__main__":
     fp8.show_config()
+    warnings.filterwarnings("error", "Triton .* miscompiles")  # or its stand-in would be timed
     print("A rehearsal: the figures mean nothing" if REHEARSING else torch.cuda.get_device_name())
     status = 0
     for part in training, serving, fine_tuning, conversions:

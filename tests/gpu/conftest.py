@@ -9,10 +9,10 @@ import torch
 @pytest.fixture
 def device(monkeypatch):
     pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        yield "cuda"
-        return
-    monkeypatch.setattr("fp8kit._backends.choose.forced", "triton")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter computes with NumPy
-        yield "cpu"
+        if not torch.cuda.is_available():
+            monkeypatch.setattr("fp8kit._backends.choose.forced", "triton")
+            warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter computes with NumPy
+        # Otherwise the kernel in integers would stand in for a faulty one, and pass.
+        warnings.filterwarnings("error", "Triton .* miscompiles")
+        yield "cuda" if torch.cuda.is_available() else "cpu"

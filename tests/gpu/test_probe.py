@@ -13,8 +13,6 @@ from fp8kit.torch._training.ops import quantize_operand
 from support import pretend
 from support.training import PRESETS, normal
 
-pytestmark = pytest.mark.filterwarnings("error:Triton .* miscompiles")
-
 
 def assert_suits(given, real):
     """An argument has all that Triton may have assumed in compiling for the real one."""

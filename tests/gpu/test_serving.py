@@ -99,6 +99,26 @@ def test_a_layer_stays_on_tensor_cores_both_ways(scheme, dtype, device, routes):
     assert routes == WAYS[scheme].split()
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "channel"])
+def test_so_does_a_compiled_layer(scheme, device, routes):
+    weight = weight_of(scheme)
+    layer, values = layer_of(weight, torch.float32, device), on_the_cpu(fp8.dequantize, weight)
+    x, gradient = (normal(FEW, n).to(device) for n in (layer.in_features, layer.out_features))
+    y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x.requires_grad_())
+    y.backward(gradient)
+    assert_exact(y, x, values.T, layer.bias.detach().cpu().double())
+    assert_exact(x.grad, gradient, values)
+    assert routes == WAYS[scheme].split()[:2]
+
+
+@pytest.mark.parametrize("tokens", [1, 48, 200])
+@pytest.mark.parametrize("scheme", ["nvfp4", "channel", "tile"])
+def test_each_tile_at_aligned_sizes(scheme, tokens, device, routes):
+    side = 1024 if device == "cuda" else 128
+    check_both_ways(weight_of(scheme, side, side), tokens, torch.bfloat16, device)
+    assert len(routes) == 2
+
+
 @pytest.mark.parametrize("card", ["ampere"])
 @pytest.mark.parametrize("scheme", WAYS)
 def test_large_tiles_and_cards_without_fp8(scheme, device, routes):

@@ -200,6 +200,10 @@ def samples():
     yield "quantize", (x, CUSTOM._key, *random, torch.ones(3, 3))
     yield "dequantize", (*parts, torch.float16)
     yield "matmul", (*parts, x.T, None, None, "float32", None, None, x[:, 0], torch.float32)
+    fp4 = fp8.quantize(x, "nvfp4")
+    left = fp4.data.view(torch.uint8), fp4.scale.view(torch.uint8), fp4.scheme._key
+    options = "native", None, None, None, torch.float32
+    yield "matmul_in_full", (*left, x.T, None, None, *options, fp4.tensor_scale, None)
     recipe = fp8.torch.Recipe(CUSTOM, CUSTOM, CUSTOM)._key
     yield "linear", (x[None], x, x[:, 0], recipe, None, None, None, torch.float32, True, False)
     rest = recipe, None, None, None, None, torch.float32, torch.bfloat16

@@ -129,7 +129,7 @@ def _real_multiply_scales(scale: Tensor, tensor_scale: Tensor) -> Tensor:
     return scaling.dequantize(ScaledArray(scale, tensor_scale, Scheme(scale.dtype)))
 
 
-# Narrow scales times their tensor scale, which the ops below then take as float32 scales.
+# Narrow scales times their tensor scale, which `dequantize` then takes as float32 scales.
 _define(
     "multiply_scales",
     "(Tensor scale, Tensor tensor_scale) -> Tensor",
@@ -144,9 +144,9 @@ def _shape(data: Tensor, scheme: str | None) -> tuple[int, ...]:
     )
 
 
-def _operand(data: Tensor, scale: Tensor | None, scheme: str | None) -> Any:
-    """A `ScaledArray` from an op's three arguments for one, or the data if it has no scheme."""
-    return ScaledArray(data, scale, scheme_from_key(scheme)) if scheme else data
+def _operand(data: Tensor, scale: Tensor | None, scheme: str | None, whole: Any = None) -> Any:
+    """A `ScaledArray` from an op's arguments for one, or the data if it has no scheme."""
+    return ScaledArray(data, scale, scheme_from_key(scheme), tensor_scale=whole) if scheme else data
 
 
 _define(
@@ -161,22 +161,27 @@ _define(
 
 def _real_matmul(*arguments: Any) -> Any:
     names = "accumulator", "promote_every", "initial", "bias", "dtype"
-    options = dict(zip(names, arguments[6:], strict=True))
-    return matmul.matmul(_operand(*arguments[:3]), _operand(*arguments[3:6]), **options)
+    options = dict(zip(names, arguments[6:11], strict=True))
+    a, b = (*arguments[:3], *arguments[11:12]), (*arguments[3:6], *arguments[12:])
+    return matmul.matmul(_operand(*a), _operand(*b), **options)
 
 
 def _fake_matmul(*arguments: Any) -> Tensor:
     a, b = arguments[0], arguments[3]
     shape = matmul.product_shape(_shape(a, arguments[2]), _shape(b, arguments[5]))
-    result: Tensor = a.new_empty(shape, dtype=arguments[-1])
+    result: Tensor = a.new_empty(shape, dtype=arguments[10])
     return result
 
 
+_MATMUL = (
+    "Tensor a, Tensor? a_scale, str? a_scheme, Tensor b, Tensor? b_scale, str? b_scheme, "
+    "str accumulator, SymInt? promote_every, Tensor? initial, Tensor? bias, ScalarType dtype"
+)
+_define("matmul", f"({_MATMUL}) -> Tensor", _real_matmul, _fake_matmul)
+# With the tensor scales apart. Multiplied into the blocks', they would rule out tensor cores.
 _define(
-    "matmul",
-    "(Tensor a, Tensor? a_scale, str? a_scheme, Tensor b, Tensor? b_scale, str? b_scheme, "
-    "str accumulator, SymInt? promote_every, Tensor? initial, Tensor? bias, ScalarType dtype) "
-    "-> Tensor",
+    "matmul_in_full",
+    f"({_MATMUL}, Tensor? a_tensor_scale, Tensor? b_tensor_scale) -> Tensor",
     _real_matmul,
     _fake_matmul,
 )

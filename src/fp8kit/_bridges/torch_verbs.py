@@ -82,7 +82,12 @@ def matmul(
     dtype: FloatLike = "float32",
 ) -> Tensor:
     options = accumulator, promote_every, _tensor(initial), _tensor(bias), _dtype(dtype)
-    product: Tensor = _OPS.matmul(*_flattened(a), *_flattened(b), *options)
+    (*left, a_whole), (*right, b_whole) = _parts(a), _parts(b)
+    product: Tensor = (
+        _OPS.matmul(*left, *right, *options)
+        if a_whole is None and b_whole is None
+        else _OPS.matmul_in_full(*left, *right, *options, a_whole, b_whole)
+    )
     return product
 
 
@@ -124,9 +129,13 @@ def _tensor(x: Any) -> Tensor | None:
     return None if x is None else torch.as_tensor(x)
 
 
-def _flattened(x: Any) -> tuple[Tensor, Tensor | None, str | None]:
+def _parts(x: Any) -> tuple[Tensor, Tensor | None, str | None, Tensor | None]:
     if not isinstance(x, ScaledArray):
-        return x, None, None
+        return x, None, None, None
+    return x.data, x.scale, x.scheme._key, x.tensor_scale
+
+
+def _flattened(x: ScaledArray) -> tuple[Tensor, Tensor, str]:
     if x.tensor_scale is None:
         return x.data, x.scale, x.scheme._key
     wide = Scheme(x.scheme.format, x.scheme.block, packed=x.scheme.packed)

@@ -112,7 +112,8 @@ class TwoWays(NamedTuple):
 def _values(rows: int, columns: int, element: Element) -> Operand:
     """Values on the CPU that take many codes, and that the hardware's conversion gets."""
     generator, shape = np.random.default_rng(0), (rows, columns)
-    drawn = generator.uniform(-1, 1, shape) * 2 ** generator.uniform(0, 7, shape)
+    drawn = generator.uniform(-1, 1, shape) * 2 ** generator.uniform(0, 8.8, shape)
+    drawn[:, 1::8] *= 2.0**-18  # among the subnormals
     if not (element in FLOATS or (isinstance(element, Format) and element._sign_code)):
         drawn = abs(drawn)
     x = Operand(torch.from_numpy(drawn), "float64", TORCH)

@@ -177,8 +177,8 @@ def multiply_wide(
             word = tl.load(scales + (start // blocks[3]).to(tl.int64) * blocks[1])
             scale = read(word, SCALE, False)[:, None]
             total = tl.fma(partial, tl.broadcast_to(scale, partial.shape), total)
-        else:
-            total += partial
+        else:  # Triton would turn a plain addition into one long sum on the tensor cores
+            total = tl.fma(partial, tl.full(partial.shape, 1, tl.float32), total)
 
     if tensor_scale is not None:
         total *= tl.load(tensor_scale)
