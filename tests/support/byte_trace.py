@@ -41,7 +41,9 @@ class _Machine:
         return self.places.get(operand, _OTHER)
 
     def run(self, op, *modes, operands):
-        target, *sources = operands
+        # These write a predicate first, if any, and then their register.
+        has_flag = op in ("SHFL", "LOP3", "ATOMG") and operands[0].startswith("P")
+        target, *sources = operands[has_flag:]
         size = next((_SIZES[mode] for mode in modes if mode in _SIZES), 4)
         if op in ("STSM", "LDSM"):
             size = 4 * int(modes[-1]) if modes[-1] in ("2", "4") else 4
