@@ -2,7 +2,8 @@
 
 Each register is four bytes, and each byte is a code's name, a known number, or None. Instructions
 are read in a straight line, and one that is not known here makes None. Bytes that pass through
-shared memory are judged where they are written to it.
+shared memory are judged where they are written to it. A subroutine's result is missed, so its
+register may keep an old code, which then seems to be stored too often.
 """
 
 import re
