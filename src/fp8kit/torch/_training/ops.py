@@ -51,11 +51,11 @@ class Op:
     def __init__(self, compute: Callable[..., Any]) -> None:
         self._run = run = on_torch_threads(compute)
         self.op = torch.library.custom_op(f"fp8kit::{compute.__name__}", run, mutates_args=())
-        self._name = compute.__name__
+        self._op_name = compute.__name__
 
     def register_flops(self, formula: Callable[..., int]) -> None:
         """Tell `FlopCounterMode` the op's cost. The formula gets shapes in place of tensors."""
-        register_flop_formula(getattr(torch.ops.fp8kit, self._name))(formula)
+        register_flop_formula(getattr(torch.ops.fp8kit, self._op_name))(formula)
 
     def __call__(self, x: Tensor, *others: Any) -> Any:
         if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
