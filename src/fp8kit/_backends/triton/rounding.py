@@ -116,8 +116,9 @@ def encode_inside(value: tl.tensor, random: tl.tensor, CAST: tl.constexpr) -> tl
     """The fast path: codes of finite float32 values that are in range, or that the cast clips."""
     if CAST.hardware != "":
         PTX: tl.constexpr = _TO_E4M3 if CAST.hardware == "fp8e4nv" else _TO_E5M2
-        # As it is not pure, Triton does not repeat it in the layout of each store.
-        code = tl.inline_asm_elementwise(PTX, "=r,f,f,f,f", [value], tl.uint8, False, 4)
+        code = tl.inline_asm_elementwise(
+            PTX, "=r,f,f,f,f", [value], tl.uint8, is_pure=False, pack=4
+        )
     else:
         code = _in_integers(value, random, CAST, True)
     return code
