@@ -20,7 +20,7 @@ if REHEARSING:
 import torch  # noqa: E402
 
 import fp8kit as fp8  # noqa: E402
-from fp8kit.torch._loading.linear import FrozenLinear  # noqa: E402
+from fp8kit.torch._model.linear import FrozenLinear  # noqa: E402
 from fp8kit.torch._training.ops import quantize_operand  # noqa: E402
 
 if REHEARSING:  # or a few tokens would take the CPU's own kernel

@@ -8,7 +8,7 @@ import torch
 import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends import choose
-from fp8kit.torch._loading.linear import FrozenLinear
+from fp8kit.torch._model.linear import FrozenLinear
 
 from support import pretend
 from support.training import normal

@@ -167,7 +167,7 @@ def test_token_counts_share_kernels(recipe, device, monkeypatch):
 
 
 def test_a_frozen_layer_gives_the_cpus_values(device, card, monkeypatch):
-    from fp8kit.torch._loading.linear import FrozenLinear
+    from fp8kit.torch._model.linear import FrozenLinear
 
     weight, x = fp8.quantize(normal(70, 256).to(device), "tile"), normal(2, 3, 256)
     layer = FrozenLinear(weight, torch.nn.Parameter(normal(70).to(device)), None, torch.float32)

@@ -14,7 +14,7 @@ import fp8kit as fp8
 from fp8kit import checkpoint
 from fp8kit.checkpoint import CheckpointError, _files
 from fp8kit.torch import load
-from fp8kit.torch._loading.build import build
+from fp8kit.torch._model.build import build
 
 from support import models
 from support.checkpoints import config_of, dequantized, tensors_in, write_llama, write_model

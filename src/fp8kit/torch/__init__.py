@@ -8,12 +8,13 @@ except ModuleNotFoundError as _error:
 
 from fp8kit._bridges import torch_ops as _torch_ops  # noqa: F401  # registers the verbs' ops
 from fp8kit._spec.recipe import Recipe
+from fp8kit.torch import _stored_names  # noqa: F401  # lets stored pickles open
 from fp8kit.torch._calibrate import calibrate
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._evaluate import evaluate
 from fp8kit.torch._evaluation.results import Evaluation, LayerCost, SchemeCost, TensorCost
 from fp8kit.torch._export import export
-from fp8kit.torch._loading.load import load
+from fp8kit.torch._load import load
 from fp8kit.torch._training.convert import convert
 from fp8kit.torch._training.linear import Linear
 from fp8kit.torch._training.matmul import matmul

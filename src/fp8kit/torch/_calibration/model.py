@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._writing.assignment import Assignment
-from fp8kit.torch._loading.build import build, explained
-from fp8kit.torch._loading.file_linear import FileLinear
+from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.file_linear import FileLinear
 
 EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+|(?<=\.expert_)\d+")
 

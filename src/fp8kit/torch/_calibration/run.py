@@ -18,14 +18,15 @@ from fp8kit.checkpoint._writing.nearest import Scales
 from fp8kit.checkpoint._writing.quantization import Prepared
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._calibration import tokens
+from fp8kit.torch._calibration.cache_scales import CacheWatch
 from fp8kit.torch._calibration.model import Model
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._calibration.scoring import score
-from fp8kit.torch._calibration.static_scales import CacheWatch, input_scales, require_inputs
+from fp8kit.torch._calibration.static_scales import input_scales, require_inputs
 from fp8kit.torch._calibration.store import Calibrated, Store
 from fp8kit.torch._calibration.sweep import Sweep
-from fp8kit.torch._evaluation.text import Progress
-from fp8kit.torch._loading.build import ModelCodeError, memory_errors
+from fp8kit.torch._model.build import ModelCodeError, memory_errors
+from fp8kit.torch._model.text import Progress
 
 
 class Options(NamedTuple):

@@ -13,7 +13,7 @@ from fp8kit._ops.scaling import dequantize
 from fp8kit.torch._activations import Activations
 from fp8kit.torch._calibration.model import Model
 from fp8kit.torch._calibration.results import Measure
-from fp8kit.torch._evaluation.text import Progress
+from fp8kit.torch._model.text import Progress
 
 
 def score(

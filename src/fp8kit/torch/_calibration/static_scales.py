@@ -1,11 +1,9 @@
 """Scales that are fixed from the largest magnitudes seen: of inputs, keys and values."""
 
-import contextlib
 import fnmatch
-import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,8 +14,7 @@ from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._writing.producer import tensor_scale_for
 from fp8kit.torch._calibration.model import EXPERT_NUMBER, Model
-from fp8kit.torch._loading import cache
-from fp8kit.torch._loading.file_linear import FileLinear
+from fp8kit.torch._model.file_linear import FileLinear
 
 # Loaders round these scales to the model's type, so they are rounded up to bfloat16 beforehand.
 _FP8 = Scheme("e4m3fn", scale_format="bfloat16")
@@ -62,46 +59,10 @@ def _require_called(model: Model, called: Iterable[str]) -> None:
         )
 
 
-class CacheWatch:
-    """Notes the largest keys and values of each attention module, from now on."""
-
-    def __init__(self, model: Model) -> None:
-        modules = cache.attention_modules(model.module, model.linears)
-        if not (modules and model.is_decoder):
-            raise CheckpointError(
-                "`kv_cache` is for a causal language model with an attention cache; "
-                f"got a {type(model.module).__name__}"
-            )
-        self.names = [f"{name}.{part}_scale" for name in modules for part in "kv"]
-        self._maxima: dict[str, Tensor] = {}
-        self._rounding: dict[str, Tensor] = {}
-        for name, module in modules.items():
-            cache.intercept(module, functools.partial(self._note, name))
-
-    def scales(self) -> dict[str, float]:
-        if unseen := [name for name in self.names if name not in self._maxima]:
-            raise CheckpointError(f"nothing was cached for {and_more(unseen)}: drop `kv_cache`")
-        for name, amax in self._maxima.items():
-            _require_finite(f"what {name} scales", float(amax))
-        return {name: _scale(_FP8, float(self._maxima[name])) for name in self.names}
-
-    @contextlib.contextmanager
-    def rounding(self, scales: Mapping[str, float]) -> Iterator[None]:
-        """For the length of the block, keys and values are rounded by these scales."""
-        self._rounding = {name: torch.tensor(scale) for name, scale in scales.items()}
-        try:
-            yield
-        finally:
-            self._rounding = {}
-
-    def _note(self, module: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if self._rounding:
-            of_keys, of_values = (self._rounding[f"{module}.{part}_scale"] for part in "kv")
-            return cache.rounded(keys, of_keys), cache.rounded(values, of_values)
-        for name, x in ((f"{module}.k_scale", keys), (f"{module}.v_scale", values)):
-            amax = x.abs().max()
-            self._maxima[name] = torch.maximum(amax, self._maxima.get(name, amax))
-        return keys, values
+def fp8_scale(what: str, amax: float) -> float:
+    """The static scale for FP8 values whose largest magnitude was `amax`. `what` names them."""
+    _require_finite(what, amax)
+    return _scale(_FP8, amax)
 
 
 def _scale(scheme: Scheme, amax: float) -> float:

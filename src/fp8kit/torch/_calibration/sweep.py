@@ -21,8 +21,8 @@ from fp8kit.torch._calibration.model import Model, is_expert
 from fp8kit.torch._calibration.rounding import round_weight
 from fp8kit.torch._calibration.statistics import Statistics, gather
 from fp8kit.torch._calibration.store import Store
-from fp8kit.torch._evaluation.text import Progress
-from fp8kit.torch._loading.file_linear import linear
+from fp8kit.torch._model.file_linear import linear
+from fp8kit.torch._model.text import Progress
 from fp8kit.torch._threads import on_torch_threads
 
 

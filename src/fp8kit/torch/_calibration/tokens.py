@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.torch._calibration.model import Model
-from fp8kit.torch._evaluation.text import Progress, read, sample, tokenizer_in
-from fp8kit.torch._loading.build import build, explained
+from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.text import Progress, read, sample, tokenizer_in
 
 _TOKENS, _HELD_OUT = 8192, 1024
 _PARTS = (_TOKENS + _HELD_OUT) // _HELD_OUT  # one window in this many is held out

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8kit.torch._evaluation.results import SchemeCost
-from fp8kit.torch._evaluation.text import Progress, Text
 from fp8kit.torch._evaluation.variants import Original, Variant
+from fp8kit.torch._model.text import Progress, Text
 
 # Neighbouring tokens are not independent, so the error comes from the sums of runs this long.
 _RUN = 32

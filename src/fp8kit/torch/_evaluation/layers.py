@@ -16,8 +16,8 @@ from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.scheme import unpacked_scheme
 from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN, LayerCost, TensorCost
-from fp8kit.torch._evaluation.text import Progress, Text
 from fp8kit.torch._evaluation.variants import Original, Rule
+from fp8kit.torch._model.text import Progress, Text
 
 
 class _Tally:

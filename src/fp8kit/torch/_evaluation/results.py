@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+Measure = Literal["KL", "Squared error"]
 
 LOWEST_BIN, BINS = -40, 44
 
@@ -24,8 +27,8 @@ class SchemeCost:
 
     kl: float
     kl_error: float
-    perplexity: float
-    top1_agreement: float
+    perplexity: float | None
+    top1_agreement: float | None
     size: int
     ties: tuple[str, ...] = ()
     obstacle: str | None = None
@@ -102,7 +105,7 @@ class Evaluation:
     tokens: int
     truncated: bool
     window: int
-    perplexity: float
+    perplexity: float | None
     size: int
     schemes: Mapping[str, SchemeCost]
     scheme: str
@@ -114,3 +117,4 @@ class Evaluation:
     advice: str
     floor: SchemeCost | None = None
     meaning: str = ""
+    measure: Measure = "KL"

@@ -16,9 +16,9 @@ from fp8kit.checkpoint._files import Location, PathLike, Source, expanded, load
 from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
 from fp8kit.torch._evaluation import divergence, layers, search, variants
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
-from fp8kit.torch._evaluation.text import Progress, read, sample
 from fp8kit.torch._evaluation.variants import Original, Variant
-from fp8kit.torch._loading.build import build, explained
+from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.text import Progress, read, sample
 
 # Among ties, the first of these is recommended: more loaders and cards run it.
 PREFERRED = ("channel", "block", "tensor", "mxfp8", "nvfp4", "mxfp4")

@@ -20,9 +20,9 @@ from fp8kit.checkpoint._writing.assignment import AssignedLayer, Choice, Wishes,
 from fp8kit.checkpoint._writing.choosing import Planned, allowed_choices, best_plan
 from fp8kit.checkpoint._writing.nearest import chosen_scheme, shared_scales
 from fp8kit.torch._activations import Activations
-from fp8kit.torch._loading.build import build, explained
-from fp8kit.torch._loading.file_linear import linear
-from fp8kit.torch._loading.linear import FrozenLinear
+from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.file_linear import linear
+from fp8kit.torch._model.linear import FrozenLinear
 
 
 class Original(NamedTuple):

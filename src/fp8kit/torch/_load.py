@@ -54,7 +54,7 @@ def load(
         raise TypeError(f"activations must be True or False; got {activations!r}")
     place = usable_device(device)  # before any download
     require_transformers("load")
-    from fp8kit.torch._loading.build import build
+    from fp8kit.torch._model.build import build
 
     source = load_source(Location(path, revision, subfolder, file))
     try:

@@ -10,7 +10,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fp8kit.checkpoint._model.survey import only_stacks
-from fp8kit.torch._loading.experts import is_separable
+from fp8kit.torch._model.experts import is_separable
 
 
 class Places(NamedTuple):

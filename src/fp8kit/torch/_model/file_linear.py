@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.scheme import Shape
 from fp8kit.torch._activations import Activations
-from fp8kit.torch._loading.weight import LazyWeight
+from fp8kit.torch._model.weight import LazyWeight
 
 
 class FileLinear(nn.Module):

@@ -1,7 +1,4 @@
-"""Sees or changes the keys and values that attention caches. Keys have been rotated by then.
-
-Pickled models name these classes, so this module must stay.
-"""
+"""Sees or changes the keys and values that attention caches. Keys have been rotated by then."""
 
 import inspect
 from collections.abc import Callable, Mapping

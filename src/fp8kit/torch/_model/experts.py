@@ -66,7 +66,7 @@ class Experts(nn.ModuleList):
 
 
 def _load_adapters(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Give each expert its own LoRA matrices again. Pickled models name this hook.
+    """Give each expert its own LoRA matrices again.
 
     On loading, peft stacks them to suit transformers' experts, and would then leave them out.
     """

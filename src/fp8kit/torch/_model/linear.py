@@ -1,4 +1,4 @@
-"""A linear layer whose weight stays in FP8. Pickled models name it, so this module must stay."""
+"""A linear layer whose weight stays in FP8."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._activations import Activations
-from fp8kit.torch._loading.weight import LazyWeight
+from fp8kit.torch._model.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
 
 _transposed = functools.lru_cache(maxsize=256)(lambda scheme: geometry.permuted(scheme, (1, 0)))

@@ -16,12 +16,12 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model.architecture import is_spare
 from fp8kit.checkpoint._model.survey import model_class, model_config
-from fp8kit.torch._loading import cache
-from fp8kit.torch._loading.experts import Experts, stored_apart, take_apart
-from fp8kit.torch._loading.file_linear import FileLinear
-from fp8kit.torch._loading.linear import FrozenLinear
-from fp8kit.torch._loading.places import Places, find_places
-from fp8kit.torch._loading.tensors import Tensors
+from fp8kit.torch._model import cache
+from fp8kit.torch._model.experts import Experts, stored_apart, take_apart
+from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.linear import FrozenLinear
+from fp8kit.torch._model.places import Places, find_places
+from fp8kit.torch._model.tensors import Tensors
 
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
 
