@@ -9,9 +9,7 @@ import torch
 import fp8kit as fp8
 from fp8kit import checkpoint
 from fp8kit.checkpoint._dialects import compressed_tensors, registry
-from fp8kit.checkpoint._writing.assignment import load_original
-from fp8kit.checkpoint._writing.producer import Produced
-from fp8kit.checkpoint._writing.quantization import prepare
+from fp8kit.checkpoint._planning import Produced, load_original, prepare
 
 from support import models
 from support.checkpoints import (
@@ -25,26 +23,31 @@ from support.checkpoints import (
 
 
 class Truncate:
-    """Whole layers, rounded toward zero, with static activations."""
+    """Whole layers, rounded toward zero."""
 
-    def __init__(self, name="truncate", extra_scales=(("input", 0.25),), last=None):
-        self.name, self.extra_scales, self.last = name, extra_scales, last
+    def __init__(self, name="truncate", last=None):
+        self.name, self.last = name, last
 
     def produce(self, layer):
         if layer.weight.module == self.last:
             raise InterruptedError
         scaled = fp8.quantize(layer.read(), layer.scheme, rounding="toward_zero")
-        yield lambda: Produced(scaled, extra_scales=dict(self.extra_scales))
+        yield lambda: Produced(scaled)
 
 
-def write(source, out, producer, scheme="channel"):
-    return prepare(source, out, scheme=scheme, activations="static").write(producer)
+def write(source, out, producer, scheme="channel", input_scale=None):
+    activations = "static" if input_scale else "dynamic"
+    prepared = prepare(source, out, scheme=scheme, activations=activations)
+    plan = prepared.plan.with_values(producer).with_layers(
+        lambda layer: layer._replace(inputs=layer.inputs._replace(scale=input_scale))
+    )
+    return prepared.revised(plan).write()
 
 
 @pytest.mark.parametrize("scheme", ["tensor", "channel"])
 def test_another_producer_gives_a_checkpoint_that_loads(tmp_path, scheme):
     source, out = write_llama(tmp_path / "source", shards=2), tmp_path / "out"
-    summary = write(source, out, Truncate(), scheme)
+    summary = write(source, out, Truncate(), scheme, input_scale=0.25)
     original, written = tensors_in(source), tensors_in(out)
     assert len(summary.changed) == 14
     for name in summary.changed:
@@ -59,8 +62,11 @@ def test_another_producer_gives_a_checkpoint_that_loads(tmp_path, scheme):
 
 def test_a_part_that_is_never_produced_is_not_left_as_zeros(tmp_path):
     source, out = write_llama(tmp_path / "source"), tmp_path / "out"
-    with pytest.raises(RuntimeError, match="input_scale were never produced"):
-        write(source, out, Truncate(extra_scales=()))
+    nothing = types.SimpleNamespace(name="nothing", produce=lambda layer: iter(()))
+    with pytest.raises(RuntimeError, match="were never produced"):
+        write(source, out, nothing)
+    with pytest.raises(checkpoint.CheckpointError, match="input_scale holds NaN"):
+        prepare(source, out, activations="static").write(overwrite=True)
     assert not (out / "model.safetensors").exists()
 
 
@@ -102,10 +108,10 @@ def test_tiles_must_make_up_the_layer(tmp_path, scheme, producer, fault):
     source, out = write_llama(tmp_path / "source", layers=1), tmp_path / "out"
     if fault:
         with pytest.raises(RuntimeError, match=fault):
-            prepare(source, out, scheme=scheme).write(producer)
+            write(source, out, producer, scheme)
         assert not (out / "model.safetensors").exists()
     else:
-        prepare(source, out, scheme=scheme).write(producer)
+        write(source, out, producer, scheme)
         whole = checkpoint.quantize(source, tmp_path / "whole", scheme=scheme).out
         assert files_in(out) == files_in(whole)
 

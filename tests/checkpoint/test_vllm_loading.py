@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,8 +11,9 @@ from fp8kit.checkpoint._checks import headers
 from fp8kit.checkpoint._checks.loaders.vllm import LOADER
 from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._model.experts import unstack
+from fp8kit.checkpoint._model.selection import Selection
 from fp8kit.checkpoint._model.vllm import family_of, survey
-from fp8kit.checkpoint._writing.assignment import Choice, Wishes, assign
+from fp8kit.checkpoint._planning.from_options import Form, Request, plan_from_options
 
 from vllm_survey import forms, rehearsal, samples, table
 
@@ -41,12 +43,12 @@ SURVEYED_AGAIN = [
     "Qwen3MoeForCausalLM",
     "Mistral3ForConditionalGeneration",
 ]
-USUAL = Choice("channel", "compressed-tensors", "dynamic")
-BLOCK = Choice("block", "fp8", "dynamic")
+USUAL = Form("channel", "compressed-tensors", "dynamic")
+BLOCK = Form("block", "fp8", "dynamic")
 DENSE_AND_EXPERTS = ["LlamaForCausalLM", "BertModel", "Qwen3MoeForCausalLM", "MixtralForCausalLM"]
 # All that `quantize` and `calibrate` write in compressed-tensors.
 EVERY_CHOICE = [
-    Choice(kind, "compressed-tensors", activations)
+    Form(kind, "compressed-tensors", activations)
     for activations, kinds in {
         "dynamic": ("channel", "tensor", "block", "mxfp8", "mxfp4"),
         "static": ("channel", "tensor", "nvfp4"),
@@ -64,25 +66,32 @@ def vllm():
         yield running
 
 
+def assign(source, form, selection=None):
+    """The layers, the tensors and the config of a result that has not been through the gate."""
+    plan = plan_from_options(source, form, Request((form,), selection or Selection()))
+    config = plan.source.config_with(form.writer.config(plan))
+    return SimpleNamespace(layers=plan.layers, tensors=[*form.writer.tensors(plan)], config=config)
+
+
 def variants(sample):
     """What `quantize` makes of a model, and last a result whose skip list has been emptied."""
     source = unstack(sample)
     usual = assign(source, USUAL)
     names = [name for name in usual.layers if name in source.tensors]
-    attention = Wishes(skip=[n for n in names if ".0." in n and "att" in n])
-    others = Wishes(
+    attention = Selection(skip=[n for n in names if ".0." in n and "att" in n])
+    others = Selection(
         skip=[n for n in names if ".1." in n and "att" not in n and "experts.1" not in n]
     )
-    for label, choice, wishes in [
-        ("default", USUAL, Wishes()),
+    for label, choice, selection in [
+        ("default", USUAL, Selection()),
         ("attention skipped", USUAL, attention),
         ("others skipped", USUAL, others),
-        ("fp8", BLOCK, Wishes()),
+        ("fp8", BLOCK, Selection()),
         ("fp8, attention skipped", BLOCK, attention),
         ("fp8, others skipped", BLOCK, others),
-        ("fp8 tensor", Choice("tensor", "fp8", "dynamic"), Wishes()),
+        ("fp8 tensor", Form("tensor", "fp8", "dynamic"), Selection()),
     ]:
-        made = assign(source, choice, wishes)
+        made = assign(source, choice, selection)
         yield label, list(made.tensors), made.config
     made = assign(source, USUAL, attention)
     made.config["quantization_config"]["ignore"] = ["lm_head"]

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8kit as fp8
 from fp8kit import checkpoint
-from fp8kit.checkpoint import CheckpointError, _files
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.checkpoint._planning import read_plan
 from fp8kit.torch import load
 from fp8kit.torch._model.build import build
 
@@ -144,7 +145,7 @@ def test_stacks_of_fp8_experts(tmp_path, block):
 )
 def test_plain_experts_are_modules_with_gradients(tmp_path, name, original, expert):
     write(tmp_path, name, ARCHITECTURES[name], save_original_format=original)
-    model, layers = build(_files.load(tmp_path), torch.float32)
+    model, layers = build(read_plan(tmp_path, False)[0], torch.float32)
     expected = models.load(tmp_path, dtype=torch.float32)
     assert all(type(layer) is torch.nn.Linear for layer in layers.values())
     for each in (model, expected):

@@ -2,17 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
 from fp8kit.checkpoint._dialects.registry import WRITERS
-from fp8kit.checkpoint._files import FileTensor, planned
+from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.vllm import form_of
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
+from fp8kit.checkpoint._planning import RoundToNearest
 
 CT = "compressed-tensors"
 
+_ANY = planned("any.weight", "bfloat16", (128, 128))
 _MODELOPT = {
     "tensor": "FP8",
     "channel": "FP8_PER_CHANNEL_PER_TOKEN",
@@ -45,12 +49,18 @@ class Form(NamedTuple):
             return False
         return self.dialect != "modelopt" and self.scale != "scale" and self.activations != "static"
 
+    def _layer(self, weight: FileTensor) -> LayerPlan:
+        scheme = scheme_of(self.kind)
+        inputs = InputRule.beside(scheme, 1.0 if self.activations == "static" else None)
+        rule = None if self.activations == "none" else inputs
+        return LayerPlan(weight, scheme, rule, RoundToNearest())
+
     def settings(self, kept: list[str]) -> dict[str, Any]:
         """The quantization config, whose skip list names just `kept`."""
         if self.dialect == "modelopt":
             return {"quant_method": "modelopt", "quant_algo": _MODELOPT[self.kind], "ignore": kept}
         writer = WRITERS[CT if self.dialect == CT else "fp8"]
-        settings = writer.config(scheme_of(self.kind), self.activations, [], []) or {}
+        settings = writer.config(Plan(Source(Path(), {}, {}), {"": self._layer(_ANY)})) or {}
         if self.dialect != CT:
             return settings | dict.fromkeys(("ignored_layers", "modules_to_not_convert"), kept)
         if strategy := self.inputs.partition("dynamic-")[2]:
@@ -64,7 +74,7 @@ class Form(NamedTuple):
         """What is stored for a weight."""
         scheme = scheme_of(self.kind)
         if self.kind in FP4_KINDS:
-            yield from WRITERS[CT].parts(weight, scheme, self.activations).tensors
+            yield from WRITERS[CT].parts(self._layer(weight)).tensors
             return
         shape = geometry.scale_shape(scheme, weight.shape) if scheme.block else ()
         if self.dialect == CT:

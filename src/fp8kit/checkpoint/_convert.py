@@ -12,24 +12,23 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
-from fp8kit._spec.scheme import Scheme, scale_type, scheme_of, unpacked_scheme
+from fp8kit._spec.scheme import scale_type, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks import fp4_values
 from fp8kit.checkpoint._checks.values import require_finite_scales
-from fp8kit.checkpoint._dialects.declaration import BLOCK, FP4_KINDS
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Location, PathLike, load, planned
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._model.selection import skip_list
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
+from fp8kit.checkpoint._planning.recode import FP8_BLOCKS, Copy, Expand
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
-from fp8kit.checkpoint._writing.assignment import AssignedLayer
 from fp8kit.checkpoint._writing.dequantization import plan_dequantization
-from fp8kit.checkpoint._writing.plan import assemble, out_path, require_fit
-from fp8kit.checkpoint._writing.producer import Produce, Producer
-from fp8kit.checkpoint._writing.recode import FP8_BLOCKS, Copy, Expand
+from fp8kit.checkpoint._writing.output import assemble, out_path, require_fit
+from fp8kit.checkpoint._writing.produce import steps_for_layer
 from fp8kit.checkpoint._writing.run import Progress, run
 from fp8kit.checkpoint._writing.steps import Step
 
@@ -70,20 +69,29 @@ def convert(
     require_fit(writer, target)
     gate.inspect_source(parsed)
     try:
-        steps, changed, review = _plan(parsed, writer)
+        steps, plan, review = _convert(parsed, writer)
     except _CannotHoldError as error:
         raise CheckpointError(f"{error}. {gate.advice(_ways_out(parsed))}") from None
     if (faults := faults_in(bad_scales) + review.faults) and not force:
         raise gate.refusal(faults, _ways_out(parsed))
-    findings = [*bad_scales, *_losses(parsed, writer), *review.warnings(_ways_out(parsed, True))]
-    if writer.fuses:  # a plan has no values, so the source's stand in
+    findings = [
+        *bad_scales,
+        *_losses(parsed, plan, writer),
+        *review.warnings(_ways_out(parsed, True)),
+    ]
+    if writer.fuses:  # the result has no values yet, so the source's stand in
         findings += fp4_values.scan(parsed)
     settings = {"command": "convert", "dialect": dialect}
-    plan = assemble(
-        parsed.source, target, writer, settings, steps, review.config, changed, {}, force
+    output = assemble(
+        parsed.source, target, writer, settings, steps, review.config, plan.layers, {}, force
     )
     return run(
-        plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
+        output,
+        findings,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        scheduler=scheduler,
+        progress=progress,
     )
 
 
@@ -92,86 +100,81 @@ class _CannotHoldError(CheckpointError):
 
 
 class _Conversion(NamedTuple):
-    """The steps for each of the source's tensors, the layers' names, and what the gate finds."""
+    """The steps for each of the source's tensors, their plan, and what the gate finds."""
 
     steps: list[tuple[FileTensor, list[Step]]]
-    changed: list[str]
+    plan: Plan
     review: gate.Review
 
 
-def _plan(parsed: ParsedCheckpoint, writer: Writer) -> _Conversion:
-    source, plain = parsed.source, dict(parsed.plain)
-    layers = {
-        name: layer._replace(activations=writer.activations(layer.activations, layer.kind))
-        for name, layer in parsed.layers.items()
-    }
-    expanded = {name: x for name, x in layers.items() if _expands(x, writer)}
-    layers |= {
-        name: x._replace(scheme=FP8_BLOCKS, activations="dynamic") for name, x in expanded.items()
-    }
+def _convert(parsed: ParsedCheckpoint, writer: Writer) -> _Conversion:
+    source, plain, stored = parsed.source, dict(parsed.plain), dict(parsed.layers)
     for tensor in parsed.unscaled:
         if structure.role_of(tensor, source) == "linear":
-            one = planned("", "float32", (1, 1), np.float32(1).tobytes())
-            layers[tensor.name] = Layer(
-                plain.pop(tensor.name), one, Scheme(tensor.element), "none", ""
-            )
-    if not layers:
+            stored[tensor.name] = Layer.unscaled(plain.pop(tensor.name))
+    if not stored:
         raise CheckpointError(f"{source.path} has no FP8 layer to convert: use `fp8kit quantize`")
-    first = next(iter(layers.values()))
-    for layer in layers.values():
+    wanted = {name: _as_written(layer, writer) for name, layer in stored.items()}
+    first = next(iter(wanted.values()))
+    for layer in wanted.values():
         if obstacle := _obstacle(layer, first, writer):
             raise _CannotHoldError(f"{layer.weight.name}: {obstacle}")
 
     cache = _cache_steps(parsed, writer)
+    layers = {name: _layer_plan(stored[name], wanted[name], writer) for name in stored}
+    tensors = plain | {name: layer.weight for name, layer in layers.items()}
+    scales = {step.result.name: step.source for steps in cache.values() for step in steps}
+    plan = Plan(dataclasses.replace(source, tensors=tensors), layers, cache=scales)
 
     def steps_for(name: str) -> list[Step]:
         if name in cache:
             return cache[name]
-        if name in expanded:
-            return _produced(layers[name], Scheme(block=BLOCK), Expand(expanded[name]), writer)
-        if name in layers and layers[name].kind in FP4_KINDS:
-            return _produced(
-                layers[name],
-                unpacked_scheme(scheme_of(layers[name].kind)),
-                Copy(layers[name]),
-                writer,
-            )
         if name in layers:
-            return _layer_steps(layers[name], writer)
+            is_fp4 = stored[name].kind in FP4_KINDS
+            layer = layers[name]
+            return (
+                steps_for_layer(layer, writer) if is_fp4 else _renaming(stored[name], layer, writer)
+            )
         tensor = plain[name]
         if isinstance(tensor.element, Format):  # bfloat16 holds every value of every stored format
             return [Step(tensor, planned(name, "bfloat16", tensor.shape))]
         return [Step(tensor, tensor)]
 
-    modules = [
-        name for layer in layers.values() for name in structure.aliases(layer.weight, source)
-    ]
-    quantization = writer.config(
-        first.scheme, first.activations, modules, skip_list(source, plain.values())
-    )
-    if quantization:
+    if quantization := writer.config(plan):
         quantization |= _extra_config(parsed, writer)
     config = quantization and source.config_with(quantization)
-    if config and expanded:
+    if config and any(_expands(layer, writer) for layer in stored.values()):
         config.pop(EXPERT_DTYPE, None)
-    wanted = layers.keys() | plain.keys() | cache.keys()
-    steps = [(tensor, steps_for(name)) for name, tensor in source.tensors.items() if name in wanted]
+    names = tensors.keys() | cache.keys()
+    steps = [(tensor, steps_for(name)) for name, tensor in source.tensors.items() if name in names]
     results = (result for _, made in steps for step in made for result in step.results)
-    return _Conversion(steps, list(layers), gate.review(source, results, config, writer))
+    return _Conversion(steps, plan, gate.review(source, results, config, writer))
+
+
+def _as_written(layer: Layer, writer: Writer) -> Layer:
+    """A layer with the scheme and the kind of activations that the dialect gives it."""
+    if _expands(layer, writer):
+        return layer._replace(scheme=FP8_BLOCKS, activations="dynamic", input_scheme=None)
+    return layer._replace(activations=writer.activations(layer.activations, layer.kind))
+
+
+def _layer_plan(stored: Layer, wanted: Layer, writer: Writer) -> LayerPlan:
+    """Scales keep their type where the dialect has it, and otherwise widen to float32."""
+    scheme, element = wanted.scheme, stored.scale.element
+    if wanted.kind in FP4_KINDS:
+        scheme = unpacked_scheme(scheme_of(wanted.kind))
+    elif wanted.kind != "mxfp8" and (
+        scale_type(scheme).powers_of_two or writer.scale_type(element) != element
+    ):
+        scheme = dataclasses.replace(scheme, scale_format="float32", scale_rule="ceil")
+    inputs = writer.input_rule(scheme, wanted._replace(scheme=scheme).input_rule())
+    values = Expand(stored) if _expands(stored, writer) else Copy(stored)
+    return LayerPlan(stored.weight, scheme, inputs, values, packed=wanted.kind in FP4_KINDS)
 
 
 def _expands(layer: Layer, writer: Writer) -> bool:
     """Whether MXFP4 goes into a dialect that has only FP8 blocks to hold it."""
     return layer.kind == "mxfp4" and layer.kind not in writer.kinds and "block" in writer.kinds
-
-
-def _produced(layer: Layer, scheme: Scheme, producer: Producer, writer: Writer) -> list[Step]:
-    parts = writer.parts(layer.weight, scheme, layer.activations)
-    assigned = AssignedLayer(layer.weight, scheme, (), layer.weight.module, parts)
-    return [
-        Produce(layer.weight, parts.codes, assigned, producer),
-        *(Step(m, m) for m in parts.markers),
-    ]
 
 
 def _cache_steps(parsed: ParsedCheckpoint, writer: Writer) -> dict[str, list[Step]]:
@@ -192,11 +195,8 @@ def _extra_config(parsed: ParsedCheckpoint, writer: Writer) -> dict[str, Any]:
     """Within a dialect, every field goes along."""
     extras = dict(parsed.declaration.extras)
     schemes = [layer.scheme for layer in parsed.layers.values()]
-    cache = [step.result for steps in _cache_steps(parsed, writer).values() for step in steps]
     same = parsed.dialect == writer.name
-    return (extras if same else {}) | (
-        writer.extra_config(schemes, cache, extras) if schemes else {}
-    )
+    return (extras if same else {}) | (writer.extra_config(schemes, extras) if schemes else {})
 
 
 def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
@@ -230,22 +230,18 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
     return None
 
 
-def _layer_steps(layer: Layer, writer: Writer) -> list[Step]:
-    """Scales keep their type where the dialect has it, and otherwise widen to float32."""
-    scheme, scale = layer.scheme, layer.scale
-    if layer.kind == "mxfp8":
-        scale = scale._replace(element="uint8")
-    elif scale_type(scheme).powers_of_two or writer.scale_type(scale.element) != scale.element:
-        scheme = dataclasses.replace(scheme, scale_format="float32", scale_rule="ceil")
-    parts = writer.parts(layer.weight, scheme, layer.activations)
+def _renaming(stored: Layer, layer: LayerPlan, writer: Writer) -> list[Step]:
+    """The steps that copy an FP8 layer's tensors, under the dialect's names and types."""
+    scale = stored.scale._replace(element="uint8") if stored.kind == "mxfp8" else stored.scale
+    parts = writer.parts(layer)
     steps = [Step(layer.weight, parts.codes), Step(scale, parts.scale)]
-    if (given := layer.input_scale) and (stored := parts.extra_scales.get("input")):
+    if (given := stored.input_scale) and (place := parts.input_scale):
         element = writer.scale_type(given.element if given.element in FLOATS else "float32")
-        steps.append(Step(given, planned(stored.name, element, stored.shape)))
+        steps.append(Step(given, planned(place.name, element, place.shape)))
     return steps + [Step(marker, marker) for marker in parts.markers]
 
 
-def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
+def _losses(parsed: ParsedCheckpoint, plan: Plan, writer: Writer) -> Iterator[Finding]:
     """What the result says differently from the source, although its weights are the same."""
     written, carried = _extra_config(parsed, writer), _cache_steps(parsed, writer)
     for key in (key for key in parsed.declaration.extras if key not in written):
@@ -281,6 +277,15 @@ def _losses(parsed: ParsedCheckpoint, writer: Writer) -> Iterator[Finding]:
             cause = f"its activations were {layer.activations}, and in the result they {now}"
             remedy = "Nothing needs doing, though the model may run more slowly"
             yield Finding("activations-changed", name, cause, remedy, "warning")
+        elif (inputs := plan.layers[name].inputs) and not _same_inputs(layer, inputs):
+            cause = f"its inputs were declared with {layer.input_scheme}, and are {inputs.scheme}"
+            remedy = "Serve the source if your loader follows that declaration"
+            yield Finding("activations-changed", name, cause, remedy, "warning")
+
+
+def _same_inputs(layer: Layer, declared: InputRule) -> bool:
+    """Whether the result declares the scheme that the source gave a layer's input, if any."""
+    return layer.input_scheme in (None, declared.scheme)
 
 
 def _ways_out(parsed: ParsedCheckpoint, everywhere: bool = False) -> Iterator[str]:
@@ -290,7 +295,7 @@ def _ways_out(parsed: ParsedCheckpoint, everywhere: bool = False) -> Iterator[st
     """
     for writer in writers(one_file=False):
         with contextlib.suppress(CheckpointError):
-            review = _plan(parsed, writer).review
+            review = _convert(parsed, writer).review
             if review.loads_everywhere if everywhere else not review.faults:
                 yield f"use {as_keywords({'dialect': writer.name})}"
     if not everywhere and not plan_dequantization(parsed, "bfloat16")[1].faults:

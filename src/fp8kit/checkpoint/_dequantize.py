@@ -11,7 +11,7 @@ from fp8kit.checkpoint._files import Location, ModelDtype, PathLike, load
 from fp8kit.checkpoint._results import CheckpointError, Summary
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.dequantization import plan_dequantization
-from fp8kit.checkpoint._writing.plan import assemble, out_path
+from fp8kit.checkpoint._writing.output import assemble, out_path
 from fp8kit.checkpoint._writing.run import Progress, run
 
 
@@ -59,7 +59,7 @@ def dequantize(
     steps, review = plan_dequantization(parsed, wide)
     if review.faults and not force:
         raise gate.refusal(review.faults, ())
-    plan = assemble(
+    output = assemble(
         model,
         target,
         None,
@@ -72,5 +72,10 @@ def dequantize(
     )
     findings = warnings + review.findings
     return run(
-        plan, findings, dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
+        output,
+        findings,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        scheduler=scheduler,
+        progress=progress,
     )

@@ -9,10 +9,8 @@ from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.elements import WIDE
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._checks.values import require_finite_scales
-from fp8kit.checkpoint._dialects.experts import parse_unstacked
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
-from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load
+from fp8kit.checkpoint._files import FileTensor, Location, PathLike, load
 from fp8kit.checkpoint._files.stamps import require_unchanged
 from fp8kit.checkpoint._results import CheckpointError
 
@@ -44,13 +42,6 @@ def open(
     {'w': ScaledArray(shape=(1, 2), scheme=Scheme('float8_e4m3fn', (1, -1)))}
     """
     return _Tensors(parse(load(Location(path, revision, subfolder, file))).require_values())
-
-
-def open_for_running(source: Source) -> ParsedCheckpoint:
-    """A checkpoint whose scales are all sound, with one layer for each matrix of an expert."""
-    parsed = parse_unstacked(source)
-    require_finite_scales(parsed)
-    return parsed
 
 
 class _Tensors(Mapping[str, Any]):

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import Location, PathLike
-from fp8kit.checkpoint._results import (
-    Summary,
-)
-from fp8kit.checkpoint._writing.nearest import RoundToNearest, Scales, require_scales
-from fp8kit.checkpoint._writing.quantization import prepare
+from fp8kit.checkpoint._planning import Scales, prepare, require_scales
+from fp8kit.checkpoint._results import Summary
 from fp8kit.checkpoint._writing.run import Progress
 
 
@@ -87,9 +84,5 @@ def quantize(
         force=force,
     )
     return prepared.write(
-        RoundToNearest(scales),
-        dry_run=dry_run,
-        overwrite=overwrite,
-        scheduler=scheduler,
-        progress=progress,
+        dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
     )

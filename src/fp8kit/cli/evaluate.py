@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fp8kit._spec.extras import models_lack
-from fp8kit.checkpoint._files import Location
+from fp8kit.checkpoint._planning import Location
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.table import print_table
@@ -29,7 +29,10 @@ _LAYERS_SHOWN = 10
 def evaluate(
     model: Annotated[str, typer.Argument(help="A folder, or a name on the Hub.")],
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8. By default, the model samples some.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="UTF-8 text or .jsonl. By default, the model samples some."
+        ),
     ] = None,
     scheme: Annotated[
         list[str] | None,
@@ -60,7 +63,7 @@ def evaluate(
     file: options.File = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
-    """Measure what FP8 costs a language model. The exit status is 1 if --max-kl is not met."""
+    """Measure what FP8 costs a model of text. The exit status is 1 if --max-kl is not met."""
     if lack := models_lack(*["matplotlib"] * bool(report)):
         raise OSError(f"evaluate needs {lack}")
     report = report and report.expanduser()
@@ -119,14 +122,14 @@ def _print(found: Evaluation) -> None:
     extent = f"The first {found.tokens:,}" if found.truncated else f"{found.tokens:,}"
     print(plain(f"{extent} tokens of {source}, in windows of {found.window}."), end="\n\n")
     rows: list[tuple[str, ...]] = [
-        ("Scheme", "KL", "Perplexity", "Top-1", "Size", "Ties with"),
-        ("original", "", f"{found.perplexity:.3f}", "", size(found.size), ""),
+        ("Scheme", found.measure, "Perplexity", "Top-1", "Size", "Ties with"),
+        ("original", "", _figure(found.perplexity, ".3f"), "", size(found.size), ""),
         *([_scheme_row("bfloat16", found.floor)] if found.floor else []),
         *(_scheme_row(name, cost) for name, cost in found.schemes.items()),
     ]
     if found.with_skip:
         rows.append(_scheme_row(f"{found.scheme}, {len(found.skip)} kept", found.with_skip))
-    print_table(rows)
+    print_table(list(zip(*(c for c in zip(*rows, strict=True) if any(c[1:])), strict=True)))
     for name, cost in found.schemes.items():
         if cost.obstacle:
             print(plain(f"{name} cannot be written: {cost.obstacle}."))
@@ -146,10 +149,14 @@ def _print(found: Evaluation) -> None:
 def _scheme_row(name: str, cost: SchemeCost) -> tuple[str, ...]:
     figures = (
         f"{cost.kl:.3g} +- {cost.kl_error:.2g}",
-        f"{cost.perplexity:.3f}",
-        f"{cost.top1_agreement:.1%}",
+        _figure(cost.perplexity, ".3f"),
+        _figure(cost.top1_agreement, ".1%"),
     )
     return name, *figures, size(cost.size), ", ".join(cost.ties)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
 
 
 def _cells(cost: TensorCost) -> tuple[str, ...]:

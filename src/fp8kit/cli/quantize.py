@@ -12,7 +12,7 @@ from fp8kit import checkpoint
 from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
-from fp8kit.checkpoint._writing.nearest import Scales
+from fp8kit.checkpoint._planning import Scales
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary
@@ -54,7 +54,7 @@ def quantize(
     ] = False,
     text: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Calibrate on this UTF-8 text, not on sampled text."),
+        typer.Option(metavar="FILE", help="Calibrate on this text or .jsonl, not on sampled text."),
     ] = None,
     static: Annotated[
         bool, typer.Option("--static", help="Calibrate, and store a scale for each input.")

@@ -5,9 +5,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fp8kit._spec.options import require_choice
-from fp8kit.checkpoint._files import Location, PathLike, expanded
-from fp8kit.checkpoint._writing.nearest import Scales, require_scales
-from fp8kit.checkpoint._writing.quantization import Dialect, SchemeName, prepare
+from fp8kit.checkpoint._planning import (
+    Dialect,
+    Location,
+    PathLike,
+    Scales,
+    SchemeName,
+    expanded,
+    prepare,
+    require_scales,
+)
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._requirements import require_transformers, usable_device
 
@@ -39,14 +46,16 @@ def calibrate(
 ) -> Calibration:
     """As `checkpoint.quantize`, with less error in the same bytes. It needs the extra `models`.
 
-    Each layer is rounded so as to keep its outputs on some text, and not its weights. An
-    interrupted run resumes when it is called again. See `docs/calibration.md`.
+    Each layer is rounded so as to keep its outputs on some text, and not its weights. If plain
+    rounding does as well, that is written instead. An interrupted run resumes when it is called
+    again. See `docs/calibration.md`.
 
     Args:
         source: A transformers model that reads text, as a folder or a name on the Hub.
         out: A folder.
-        text: A UTF-8 file. By default, a causal language model samples its own from a fixed seed.
-        static: Store a scale for each layer's input. NVFP4 has them unless it is `weights_only`.
+        text: A UTF-8 file, or a `.jsonl` file of `text` or `messages` records. By default, a
+            causal language model samples its own from a fixed seed.
+        static: Store a scale for each layer's input. NVFP4 quantizes inputs only with these.
             In the fp8 dialect, it makes `"tensor"` the default scheme.
         kv_cache: Store scales for the keys and values that attention caches.
         device: Where the model runs: the CPU, which is the default, or a CUDA device.
@@ -71,7 +80,6 @@ def calibrate(
     require_transformers("calibrate")
     from fp8kit.torch._calibration.run import Options, run
 
-    is_static = static or scheme == "nvfp4"
     prepared = prepare(
         Location(source, revision, subfolder, file, copy),
         out,
@@ -79,10 +87,11 @@ def calibrate(
         dialect=dialect,
         skip=skip,
         include=include,
-        activations="none" if weights_only else "static" if is_static else "dynamic",
+        activations="none" if weights_only else "static" if static else "dynamic",
         scales=scales,
         rehearse=rehearse,
         force=force,
     )
-    options = Options(None if text is None else expanded(text), scales, bool(kv_cache), place)
+    path = None if text is None else expanded(text)
+    options = Options(path, scales, bool(static), bool(kv_cache), place)
     return run(prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None))

@@ -7,8 +7,7 @@ from typing import get_args
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.scheme import Scheme
-from fp8kit.checkpoint._files import Location, PathLike, expanded
-from fp8kit.checkpoint._writing.assignment import SchemeName
+from fp8kit.checkpoint._planning import Location, PathLike, SchemeName, expanded
 from fp8kit.torch._evaluation.results import Evaluation
 from fp8kit.torch._requirements import require_transformers
 
@@ -31,13 +30,15 @@ def evaluate(
     file: str | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Evaluation:
-    """Measure what FP8 costs a causal language model, and recommend a `fp8kit quantize` command.
+    """Measure what FP8 costs a model that reads text, and recommend a `fp8kit quantize` command.
 
-    It runs on the CPU in float32, and needs the extra `models`. See `docs/evaluation.md`.
+    That is a causal language model, an encoder or a seq2seq model. It runs on the CPU in float32,
+    and needs the extra `models`. See `docs/evaluation.md`.
 
     Args:
         model: An unquantized model's folder, or its name on the Hub.
-        text: A UTF-8 file. By default, the model samples its own text from a fixed seed.
+        text: A UTF-8 file, or a `.jsonl` file of `text` or `messages` records. By default, a
+            causal language model samples its own text from a fixed seed.
         schemes: Those of `checkpoint.quantize` to compare. By default, the four of FP8.
         formats: Each is tried in each scheme. By default its own, the only one that loaders take.
         weights_only: Leave activations unquantized.

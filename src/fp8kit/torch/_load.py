@@ -8,8 +8,7 @@ from fp8kit._backends.libraries.torch import dtype_for
 from fp8kit._spec.elements import FloatLike
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.spellings import type_name
-from fp8kit.checkpoint._files import Location, ModelDtype, PathLike
-from fp8kit.checkpoint._files import load as load_source
+from fp8kit.checkpoint._planning import Location, ModelDtype, PathLike, read_plan
 from fp8kit.torch._requirements import require_transformers, usable_device
 
 
@@ -56,8 +55,8 @@ def load(
     require_transformers("load")
     from fp8kit.torch._model.build import build
 
-    source = load_source(Location(path, revision, subfolder, file))
+    plan, _ = read_plan(Location(path, revision, subfolder, file), activations)
     try:
-        return build(source, dtype_for(wide), activations, place)[0]
+        return build(plan, dtype_for(wide), place)[0]
     finally:
-        source.require_unchanged()
+        plan.source.require_unchanged()

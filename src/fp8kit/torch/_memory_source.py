@@ -1,7 +1,6 @@
 """A model in memory, seen as the checkpoint that saving it would give."""
 
 import copy
-import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,7 @@ from torch import Tensor, nn
 
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
-from fp8kit.checkpoint import save
-from fp8kit.checkpoint._files import FileTensor, RawArray, Source, load
-from fp8kit.checkpoint._model.experts import unstack
+from fp8kit.checkpoint._planning import FileTensor, InMemory, in_memory
 from fp8kit.torch._training import tensor_parallel
 
 
@@ -31,11 +28,8 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
-def memory_source(model: Any, folder: Path) -> tuple[Source, dict[str, str]]:
-    """The source, and for each of its tensors the name in `state_dict` of the one it comes from.
-
-    `folder` receives the model's configuration, beside a file of weights that is empty.
-    """
+def memory_source(model: Any, folder: Path) -> InMemory:
+    """`folder` receives the model's configuration. Origins are names in `state_dict`."""
     state = {
         plain_name(name): x
         for name, x in model.state_dict().items()
@@ -48,23 +42,14 @@ def memory_source(model: Any, folder: Path) -> tuple[Source, dict[str, str]]:
     places = {name: name for name in state}
     if hasattr(model, "save_pretrained") and hasattr(model, "all_tied_weights_keys"):
         state, places = _as_transformers_saves(model, state, folder)
-    save(file := folder / "model.safetensors", {})
-    tensors = {
-        name: FileTensor(
-            name,
-            adopt(x).element,
-            tuple(x.shape),
-            x.nbytes,
-            file,
-            memory=functools.partial(_bytes, x),
+    tensors = [
+        FileTensor(
+            name, adopt(x).element, tuple(x.shape), x.nbytes, memory=functools.partial(_bytes, x)
         )
         for name, each in state.items()
         for x in [each.contiguous()]
-    }
-    source = dataclasses.replace(load(folder), tensors=tensors)
-    origins = {tensor.memory: places[name] for name, tensor in tensors.items()}
-    forms = source, unstack(source), unstack(source, "any")  # the writer may split more stacks
-    return source, {name: origins[t.memory] for form in forms for name, t in form.tensors.items()}
+    ]
+    return in_memory(folder, tensors, places)
 
 
 def _as_transformers_saves(
@@ -89,5 +74,5 @@ def _as_transformers_saves(
     return stored, places
 
 
-def _bytes(x: Tensor, start: int, end: int) -> RawArray:
+def _bytes(x: Tensor, start: int, end: int) -> Any:
     return x.reshape(-1).view(torch.uint8)[start:end].cpu().numpy()

@@ -5,6 +5,7 @@ import sys
 import types
 
 _MOVED = {
+    "_activations:Activations": "_model.linear:InputRule",
     "_loading.build:_refuse_saving": "_model.build:_refuse_saving",
     "_loading.cache:_Hook": "_model.cache:_Hook",
     "_loading.cache:_Round": "_model.cache:_Round",

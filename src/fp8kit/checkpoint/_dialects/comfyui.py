@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from fp8kit._spec.elements import FLOATS
-from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import (
     NV,
     Activations,
@@ -19,6 +18,7 @@ from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._files.folders import parse_object
 from fp8kit.checkpoint._files.numbers import floats
 from fp8kit.checkpoint._model.comfyui import model_of
+from fp8kit.checkpoint._plan import LayerPlan
 from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
 LOADERS = ("comfyui",)
@@ -123,14 +123,14 @@ class _ComfyUi(Writer):
         """ComfyUI measures no scale as it runs, so a layer without one keeps its input wide."""
         return "static" if wanted == "static" else "none"
 
-    def parts(self, weight: FileTensor, scheme: Scheme, activations: Activations) -> LayerParts:
-        kind = kind_of(scheme)
-        options = {_WEIGHTS_ONLY: True} if self.activations(activations, kind) == "none" else {}
+    def parts(self, layer: LayerPlan) -> LayerParts:
+        weight, scheme, kind = layer.weight, layer.scheme, kind_of(layer.scheme)
+        options = {} if layer.inputs else {_WEIGHTS_ONLY: True}
         text = json.dumps(
             {"format": _NVFP4 if kind == "nvfp4" else scheme.format.name, **options}
         ).encode()
         marker = planned(weight.module + _MARKER, "uint8", (len(text),), text)
-        return super().parts(weight, scheme, activations)._replace(markers=(marker,))
+        return super().parts(layer)._replace(markers=(marker,))
 
 
 WRITER = _ComfyUi()

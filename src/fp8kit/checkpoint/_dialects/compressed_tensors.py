@@ -1,12 +1,13 @@
 """compressed-tensors, as llm-compressor writes it."""
 
+import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
 from fp8kit._spec.elements import Element
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
@@ -24,9 +25,10 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
     object_in,
 )
-from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._dialects.writer import Writer, kept_names, module_names
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
 from fp8kit.checkpoint._results import UnknownMethodError
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -95,27 +97,78 @@ def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
         "static" if inputs.get("dynamic") in (None, False, "local") else "dynamic"
     )
     activations = activations if inputs else "none"
+    input_scheme = _input_scheme(inputs, activations == "static") if inputs else None
     found = {key: weights.get(key, key == "symmetric") for key in _FP8}
     for kind, settings in _FP4_SETTINGS.items() if found == _FP4 else ():
         if all(weights.get(key) == settings[key] for key in ("strategy", "group_size")):
-            block, fp8_inputs = (1, settings["group_size"]), inputs.get("num_bits") == 8
-            return LayerScaling(block, activations, kind, fp8_inputs)
+            return LayerScaling((1, settings["group_size"]), activations, kind, input_scheme)
     if found != _FP8:
         raise UnknownMethodError(
             f"config group {name} has {found}, which is not FP8, NVFP4 or MXFP4"
         )
-    input_strategy = str(inputs.get("strategy") or "tensor") if inputs else None
+    block: Shape | None
     match weights.get("strategy") or "tensor":
         case "tensor":
-            return LayerScaling(None, activations, input_strategy=input_strategy)
+            block = None
         case "channel":
-            return LayerScaling(CHANNEL, activations, input_strategy=input_strategy)
+            block = CHANNEL
         case "block":
-            return LayerScaling(block_of(weights.get("block_structure")), activations)
+            block = block_of(weights.get("block_structure"))
         case "group":
-            return LayerScaling(block_of([1, weights.get("group_size")]), activations)
+            block = block_of([1, weights.get("group_size")])
         case other:
             raise UnknownMethodError(f"config group {name} has the unknown strategy {other!r}")
+    return LayerScaling(block, activations, None, input_scheme)
+
+
+def _input_scheme(inputs: dict[str, Any], is_static: bool) -> Scheme | str:
+    """The scheme of a group's `input_activations`, or else a description of them."""
+    bits, size = inputs.get("num_bits", 8), inputs.get("group_size")
+    strategy = inputs.get("strategy") or ("group" if size else "tensor")
+    if inputs.get("type", "float") == "float" and inputs.get("symmetric", True):
+        is_group = strategy == "group" and type(size) is int and size > 0 and not is_static
+        if (bits, strategy, size) == (4, "tensor_group", NV[1]):
+            return InputRule.beside(Scheme.of("nvfp4")).scheme
+        if is_group and size == MX[1] and (bits == 4 or "uint8" in str(inputs.get("scale_dtype"))):
+            return InputRule.beside(Scheme.of("mxfp4" if bits == 4 else "mxfp8")).scheme
+        if bits == 8 and is_group:
+            return Scheme(block=(inputs["group_size"],))
+        if bits == 8 and (strategy == "tensor" or (strategy == "token" and not is_static)):
+            return Scheme(block=None if strategy == "tensor" else (-1,))
+    keys = "type", "num_bits", "symmetric", "strategy", "group_size", "dynamic"
+    found = {key: inputs[key] for key in keys if key in inputs}
+    return f"inputs that fp8kit cannot quantize ({json.dumps(found)})"
+
+
+def _settings(scheme: Scheme, is_input: bool) -> dict[str, Any]:
+    """What a config says of weights or inputs under a scheme, less whether they are dynamic."""
+    if scheme.format.bits == 4:
+        return _FP4_SETTINGS["nvfp4" if scheme.tensor_scale else "mxfp4"]
+    if scheme.block is None:
+        return {"strategy": "tensor"}
+    if scheme.block[-1] == -1:
+        return {"strategy": "token" if is_input else "channel"}
+    if scheme.block in (MX, MX[1:]) and scale_type(scheme).powers_of_two:
+        return {"strategy": "group", "group_size": MX[1], "scale_dtype": "torch.uint8"}
+    if is_input:
+        return {"strategy": "group", "group_size": scheme.block[-1]}
+    return {"strategy": "block", "block_structure": list(scheme.block)}
+
+
+def _group(scheme: Scheme, inputs: InputRule | None) -> dict[str, Any]:
+    """The config group of layers with this scheme and rule, without its targets."""
+    kind, numbers = kind_of(scheme), {4: _FP4, 8: _FP8}
+    format = "mxfp8-quantized" if kind == "mxfp8" else "float-quantized"
+    declared = None
+    if inputs:
+        dynamic = inputs.scale is None or (inputs.scheme.tensor_scale and "local")
+        settings = _settings(inputs.scheme, is_input=True)
+        declared = {**numbers[inputs.scheme.format.bits], "dynamic": dynamic, **settings}
+    return {
+        "format": f"{kind}-pack-quantized" if kind in _FP4_SETTINGS else format,
+        "weights": {**numbers[scheme.format.bits], "dynamic": False, **_settings(scheme, False)},
+        "input_activations": declared,
+    }
 
 
 class _CompressedTensors(Writer):
@@ -131,60 +184,42 @@ class _CompressedTensors(Writer):
             "none" if kind == "nvfp4" and wanted != "static" else super().activations(wanted, kind)
         )
 
+    def input_rule(self, weights: Scheme, wanted: InputRule | None) -> InputRule | None:
+        """Beside a scale for each tensor or row, loaders take one for each tensor or token."""
+        rules = InputRule(Scheme()), InputRule(Scheme(block=(-1,)))
+        if wanted in rules and kind_of(weights) in ("tensor", "channel"):
+            return wanted
+        return super().input_rule(weights, wanted)
+
     def scale_type(self, model: Element) -> Element:
         return model  # loaders round scales to it, so they are made exact in it
 
     def cache_scale(self, name: str, scale: FileTensor) -> FileTensor | None:
         return planned(name, scale.element, scale.shape if scale.size > 1 else (1,))
 
-    def extra_config(
-        self, schemes: list[Scheme], cache: list[FileTensor], extras: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        strategy = "attn_head" if any(scale.size > 1 for scale in cache) else "tensor"
-        return (
-            {"kv_cache_scheme": {**_FP8, "dynamic": False, "strategy": strategy}} if cache else {}
-        )
-
-    def config(
-        self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
-    ) -> dict[str, Any]:
-        kind = kind_of(scheme)
-        weights: dict[str, Any] = {"strategy": kind}
-        inputs: dict[str, Any] = {"strategy": "token" if kind == "channel" else "tensor"}
-        if kind == "mxfp8":
-            weights = inputs = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-        elif scheme.block and kind == "block":
-            weights["block_structure"] = list(scheme.block)
-            inputs = {"strategy": "group", "group_size": scheme.block[1]}
-        input_settings = {
-            "dynamic": {**_FP8, "dynamic": True, **inputs},
-            "static": {**_FP8, "dynamic": False, "strategy": "tensor"},
-            "none": None,
-        }
-        format = "mxfp8-quantized" if kind == "mxfp8" else "float-quantized"
-        weights = {**_FP8, "dynamic": False, **weights}
-        if kind in _FP4_SETTINGS:
-            weights, format = (
-                {**_FP4, "dynamic": False, **_FP4_SETTINGS[kind]},
-                f"{kind}-pack-quantized",
-            )
-            input_settings |= {
-                "dynamic": weights | {"dynamic": True},
-                "static": weights | {"dynamic": "local"},
-            }
-        group = {
-            "targets": ["Linear"],
-            "format": format,
-            "weights": weights,
-            "input_activations": input_settings[activations],
-        }
-        return {
-            "quant_method": "compressed-tensors",
-            "format": format,
+    def config(self, plan: Plan) -> dict[str, Any]:
+        """Layers that are declared alike form a group. Several groups name their modules."""
+        quantized, kept = module_names(plan, plan.layers.values()), kept_names(plan)
+        members: dict[str, list[LayerPlan]] = {}
+        for layer in plan.layers.values():
+            members.setdefault(json.dumps(_group(layer.scheme, layer.inputs)), []).append(layer)
+        groups = [
+            {"targets": module_names(plan, layers) if len(members) > 1 else ["Linear"]}
+            | json.loads(group)
+            for group, layers in members.items()
+        ]
+        formats = {group["format"] for group in groups}
+        config = {
+            "quant_method": self.name,
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "ignore": [*map(_entry, kept), *_patterns(quantized, kept)],
-            "config_groups": {"group_0": group},
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         }
+        if plan.cache:
+            strategy = "attn_head" if any(x.size > 1 for x in plan.cache.values()) else "tensor"
+            config["kv_cache_scheme"] = {**_FP8, "dynamic": False, "strategy": strategy}
+        return config
 
 
 WRITER = _CompressedTensors()

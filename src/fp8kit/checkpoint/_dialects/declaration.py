@@ -25,15 +25,22 @@ class LayerScaling(NamedTuple):
 
     Attributes:
         packed: The preset of its weights, if they are FP4.
-        fp8_inputs: Whether such a layer quantizes its input to FP8, and not to FP4.
-        input_strategy: What shares a scale in its input, such as "token", if the config says so.
+        input_scheme: The scheme of its input, if the config gives one; or a description of inputs
+            that no scheme can express. Otherwise loaders go by the weights.
     """
 
     block: Shape | None
     activations: Activations
     packed: SchemeName | None = None
-    fp8_inputs: bool = False
-    input_strategy: str | None = None
+    input_scheme: Scheme | str | None = None
+
+    @property
+    def input_strategy(self) -> str | None:
+        """Whether the config gives its input a scale for each "token", or for the "tensor"."""
+        if not isinstance(self.input_scheme, Scheme):
+            return None
+        block = self.input_scheme.block
+        return "tensor" if block is None else "token" if block[-1] == -1 else None
 
 
 class PackedForm(NamedTuple):

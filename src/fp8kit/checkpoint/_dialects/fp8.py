@@ -10,7 +10,6 @@ from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     MX,
-    Activations,
     Declaration,
     LayerScaling,
     PackedForm,
@@ -20,10 +19,11 @@ from fp8kit.checkpoint._dialects.declaration import (
     kind_of,
     names_in,
 )
-from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._dialects.writer import Writer, kept_names, module_names
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import READ_UNSCALED
+from fp8kit.checkpoint._plan import Plan
 
 EXPERT_DTYPE = "expert_dtype"
 _WRITTEN = (
@@ -59,7 +59,7 @@ def read(source: Source) -> Declaration | None:
     @functools.cache
     def scaling_of(module: str) -> LayerScaling | None:
         if _is_fp4(source, module):
-            return LayerScaling(MX, "dynamic", "mxfp4", fp8_inputs=True)
+            return LayerScaling(MX, "dynamic", "mxfp4", Scheme.of("mxfp8"))
         head = not loose and module.endswith("lm_head") and not _is_fp8(source, module)
         return None if head or skips(module) else scaling
 
@@ -134,16 +134,15 @@ class _Fp8(Writer):
     def cache_scale(self, name: str, scale: FileTensor) -> FileTensor | None:
         return planned(name, "float32", ()) if scale.size == 1 else None
 
-    def extra_config(
-        self, schemes: list[Scheme], cache: list[FileTensor], extras: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def extra_config(self, schemes: list[Scheme], extras: Mapping[str, Any]) -> dict[str, Any]:
         # Such scales are widened to float32, and this still tells kernels what they are.
         exact = all(scale_type(scheme).powers_of_two for scheme in schemes)
         return {"scale_fmt": "ue8m0"} if exact or extras.get("scale_fmt") == "ue8m0" else {}
 
-    def config(
-        self, scheme: Scheme, activations: Activations, quantized: list[str], kept: list[str]
-    ) -> dict[str, Any]:
+    def config(self, plan: Plan) -> dict[str, Any]:
+        """It has one form for all layers."""
+        _, scheme, inputs, *_ = next(iter(plan.layers.values()))
+        quantized, kept = module_names(plan, plan.layers.values()), kept_names(plan)
         mx = kind_of(scheme) == "mxfp8"
         # An entry that transformers would also find in a quantized name is pinned to its own.
         names = {re.sub(r"experts\.\d+", "experts.0", name) for name in quantized}
@@ -154,7 +153,7 @@ class _Fp8(Writer):
         return {
             "quant_method": "mxfp8" if mx else "fp8",
             "fmt": "e4m3",
-            "activation_scheme": "static" if activations == "static" else "dynamic",
+            "activation_scheme": "static" if inputs and inputs.scale is not None else "dynamic",
             "weight_block_size": list(scheme.block) if scheme.block else None,
             **({"scale_fmt": "ue8m0"} if mx else {}),
             "modules_to_not_convert": pinned,

@@ -6,8 +6,9 @@ import numpy as np
 
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme
-from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName, kind_of
-from fp8kit.checkpoint._files import FileTensor, RawArray, numbers, views
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, SchemeName, kind_of
+from fp8kit.checkpoint._files import FileTensor, RawArray, numbers, planned, views
+from fp8kit.checkpoint._plan import UNMEASURED, InputRule
 
 
 class Layer(NamedTuple):
@@ -18,7 +19,7 @@ class Layer(NamedTuple):
         scale_name: What the scale is called after the module's name.
         divides: Whether the tensor scale and the input scale are stored as their reciprocals.
         transposed: Whether the plain model holds the transpose of each matrix.
-        fp8_inputs: Whether a layer of FP4 weights quantizes its input to FP8.
+        input_scheme: As in `LayerScaling`.
     """
 
     weight: FileTensor
@@ -30,7 +31,31 @@ class Layer(NamedTuple):
     tensor_scale: FileTensor | None = None
     divides: bool = False
     transposed: bool = False
-    fp8_inputs: bool = False
+    input_scheme: Scheme | str | None = None
+
+    @staticmethod
+    def unscaled(weight: FileTensor) -> "Layer":
+        """An FP8 tensor that has no scale, with a scale of 1."""
+        one = planned("", "float32", (1,) * len(weight.shape), np.float32(1).tobytes())
+        return Layer(weight, one, Scheme(weight.element), "none", "")
+
+    @property
+    def fp8_inputs(self) -> bool:
+        """Whether its weights are FP4, and it is declared with inputs that are not."""
+        inputs = self.input_scheme
+        is_fp4 = isinstance(inputs, Scheme) and inputs.format.bits == 4
+        return self.kind in FP4_KINDS and inputs is not None and not is_fp4
+
+    def input_rule(self) -> InputRule | None:
+        """How its input is quantized. A static scale is read from the file."""
+        if self.activations == "none":
+            return None
+        scale = 1.0 if self.activations == "unscaled" else None
+        if self.activations == "static":
+            scale = self.multiplier(self.input_scale) if self.input_scale else UNMEASURED
+        if isinstance(self.input_scheme, Scheme):
+            return InputRule(self.input_scheme, scale)
+        return InputRule.beside(self.scheme, scale)
 
     @property
     def kind(self) -> SchemeName:

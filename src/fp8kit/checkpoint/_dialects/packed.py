@@ -73,7 +73,7 @@ def _layer(
         tensor_scale,
         form.divides,
         form.transposed,
-        scaling.fp8_inputs,
+        scaling.input_scheme,
     )
 
 

@@ -268,7 +268,13 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
     scheme = Scheme(weight.element, found.block, scale_format=STORED_AS[str(scale.element)].name)
     activations = scaling.activations if scaling else "static" if inputs else "dynamic"
     parsed.layers[weight.name] = Layer(
-        weight, found.scale, scheme, activations, names[scale.name], next(iter(inputs), None)
+        weight,
+        found.scale,
+        scheme,
+        activations,
+        names[scale.name],
+        next(iter(inputs), None),
+        input_scheme=scaling.input_scheme if scaling else None,
     )
     if found.departure == "reshaped" and scaling:
         finding = _misshapen(weight, scale, Scheme(weight.element, scaling.block))

@@ -3,6 +3,7 @@
 import fnmatch
 from typing import Any
 
+from fp8kit._spec.scheme import Scheme, Shape
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
     Activations,
@@ -44,15 +45,31 @@ def _scaling(layer: dict[str, Any]) -> LayerScaling | None:
     activations: Activations = "none"
     if isinstance(inputs, dict):
         activations = "dynamic" if inputs.get("is_dynamic") else "static"
+    block: Shape | None
     match weight.get("qscheme"):
         case "per_tensor":
-            return LayerScaling(None, activations)
+            block = None
         case "per_channel":
-            return LayerScaling(
-                (-1, 1) if weight.get("ch_axis") in (1, -1) else CHANNEL, activations
-            )
+            block = (-1, 1) if weight.get("ch_axis") in (1, -1) else CHANNEL
         case "per_group":
-            return LayerScaling(block_of([1, weight.get("group_size")]), activations)
+            block = block_of([1, weight.get("group_size")])
         case "per_block":
-            return LayerScaling(block_of(weight.get("block_size")), activations)
-    return None
+            block = block_of(weight.get("block_size"))
+        case _:
+            return None
+    scheme = _input_scheme(inputs) if isinstance(inputs, dict) else None
+    return LayerScaling(block, activations, None, scheme)
+
+
+def _input_scheme(inputs: dict[str, Any]) -> Scheme | str:
+    """The scheme of a layer's `input_tensors`, or else a description of them."""
+    dtype, how, size = (inputs.get(key) for key in ("dtype", "qscheme", "group_size"))
+    if format := {"fp8_e4m3": "e4m3fn", "fp8_e5m2": "e5m2"}.get(str(dtype)):
+        if how == "per_tensor":
+            return Scheme(format)
+        if inputs.get("is_dynamic") and how == "per_channel":
+            return Scheme(format, (-1,))
+        if inputs.get("is_dynamic") and how == "per_group" and type(size) is int and size > 0:
+            is_mx = inputs.get("scale_format") == "e8m0"
+            return Scheme(format, (size,), scale_format="e8m0fnu" if is_mx else "float32")
+    return f"inputs that fp8kit cannot quantize ({dtype}, {how})"

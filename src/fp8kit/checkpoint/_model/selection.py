@@ -1,6 +1,6 @@
 """Which weights to quantize, and what to tell loaders of the others."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fp8kit._spec import patterns
@@ -15,19 +15,19 @@ from fp8kit.checkpoint._results import CheckpointError
 _UNSCALABLE = ("embedding", "norm", "router", "Conv1D", "not a Linear")
 
 
-class Wishes(NamedTuple):
+class Selection(NamedTuple):
     """The user's patterns for modules to keep wide, and for ones to quantize against custom.
 
-    `untrained` names the tensors of a model from memory that were not trained in FP8.
+    `wide` names further tensors to keep, each with the reason. `include` overrides it.
     """
 
     skip: Sequence[str] = ()
     include: Sequence[str] = ()
-    untrained: Sequence[str] = ()
+    wide: Mapping[str, str] = {}
 
 
 def select(
-    source: Source, wishes: Wishes, keeps: Callable[[Source, FileTensor], str | None]
+    source: Source, selection: Selection, keeps: Callable[[Source, FileTensor], str | None]
 ) -> tuple[dict[str, FileTensor], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason.
 
@@ -35,13 +35,14 @@ def select(
     """
     matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
     skips = _matcher(
-        "skip", wishes.skip, source, [*source.tensors, *structure.absent_heads(source)]
+        "skip", selection.skip, source, [*source.tensors, *structure.absent_heads(source)]
     )
-    included = {name for pattern in wishes.include for name in _included(pattern, source, matrices)}
+    included = {
+        name for pattern in selection.include for name in _included(pattern, source, matrices)
+    }
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
-    untrained = set(wishes.untrained)
     for name, tensor in matrices.items():
         role = structure.role_of(tensor, source)
         reason = keeps(source, tensor) if role == "linear" else role
@@ -51,8 +52,8 @@ def select(
                 continue
         elif pattern := skips(name):
             skipped[name] = f"--skip {pattern}"
-        elif name in untrained and name not in included:
-            skipped[name] = "not trained in FP8"
+        elif name in selection.wide and name not in included:
+            skipped[name] = selection.wide[name]
         elif tensor.element not in FLOATS or not tensor.size:
             skipped[name] = f"of type {tensor.element}" if tensor.size else "empty"
         else:

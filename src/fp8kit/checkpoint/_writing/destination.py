@@ -17,7 +17,7 @@ from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, wr
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.old_model import old_files
-from fp8kit.checkpoint._writing.plan import Plan, hidden_path, is_one_file
+from fp8kit.checkpoint._writing.output import Output, hidden_path, is_one_file
 
 _RECORD_VERSION = 2
 _OVERWRITE = "choose another place, or pass `overwrite=True`"
@@ -49,8 +49,8 @@ class Destination:
     nothing. Once the old files are gone, their folder is renamed, and they move out of it.
     """
 
-    def __init__(self, plan: Plan, overwrite: bool, own_store: OwnStore | None = None) -> None:
-        self._plan, self._overwrite, out = plan, overwrite, plan.out
+    def __init__(self, output: Output, overwrite: bool, own_store: OwnStore | None = None) -> None:
+        self._output, self._overwrite, out = output, overwrite, output.out
         self._alone, self._own_store = is_one_file(out), own_store
         self.folder = out.parent if self._alone else out
         self.staging = hidden_path(out, folders.UNFINISHED)
@@ -58,7 +58,7 @@ class Destination:
         self._spent = self.staging.with_name(f"{self.staging.name}-spent")
         self._record = self.staging / "run.json"
         self._waiting, self._moving = self.staging / "waiting", self.staging / "moving"
-        self._names = [*(shard.name for shard in plan.shards), *plan.files]
+        self._names = [*(shard.name for shard in output.shards), *output.files]
         if out.exists() and out.is_dir() == self._alone:
             found, wanted = ("folder", "file") if self._alone else ("file", "folder")
             raise CheckpointError(f"{out} is a {found}, and the result is a {wanted}")
@@ -66,14 +66,14 @@ class Destination:
             path for path in self._replaced() if path.is_dir() and not path.is_symlink()
         ]:
             raise CheckpointError(f"{blocking[0]} is a folder, where the result has a file")
-        parents = {self.folder / each for name in plan.files for each in Path(name).parents}
+        parents = {self.folder / each for name in output.files for each in Path(name).parents}
         if blocking := sorted(filter(Path.is_file, parents)):
             raise CheckpointError(f"{blocking[0]} is a file, where the result has a folder")
         self._require_apart()
 
     def _require_apart(self) -> None:
-        source = self._plan.source
-        inputs = [*source.shards, *(p for p in self._plan.files.values() if isinstance(p, Path))]
+        source = self._output.source
+        inputs = [*source.shards, *(p for p in self._output.files.values() if isinstance(p, Path))]
         inputs += [source.index] if source.index else []
         if source.folder:
             inputs += [source.folder / source.config_name, source.folder / folders.MODELOPT_CONFIG]
@@ -86,13 +86,15 @@ class Destination:
             taken & {*map(entry, self._replaced())}
             or source.path.resolve() == self.folder.resolve()
         ):
-            raise CheckpointError(f"{self._plan.out} would change the source: choose another place")
+            raise CheckpointError(
+                f"{self._output.out} would change the source: choose another place"
+            )
 
     def _replaced(self) -> list[Path]:
         """The files here that bear our names or would be loaded with ours."""
         if self._alone:
-            return [path for path in [self._plan.out] if path.is_symlink() or path.exists()]
-        return old_files(self.folder, self._names, self._plan.source.is_in_memory)
+            return [path for path in [self._output.out] if path.is_symlink() or path.exists()]
+        return old_files(self.folder, self._names, self._output.source.is_in_memory)
 
     @property
     def shard_folder(self) -> Path:
@@ -106,7 +108,7 @@ class Destination:
 
     def bystanders(self) -> list[Finding]:
         """Warnings of files that stay: other weights, and any that the result itself leaves out."""
-        left_out = (each.tensor for each in self._plan.warnings if each.code == "left-out")
+        left_out = (each.tensor for each in self._output.warnings if each.code == "left-out")
         copies = [name for name in left_out if not self._alone and (self.folder / name).exists()]
         named = {"other-weights": self._kept("[!.]*.safetensors"), "left-over": copies}
         cause = "it was already in the folder and is kept, although it is no part of the result"
@@ -122,7 +124,7 @@ class Destination:
 
     def _require_no_intruders(self) -> None:
         """Raise if a loader would take a file that stays for a part of the new model."""
-        if self._plan.config is None:
+        if self._output.config is None:
             return
         # Without an index, vLLM and SGLang read every safetensors file in the folder.
         reads_all = folders.WEIGHTS in self._names and folders.INDEX not in self._names
@@ -142,19 +144,19 @@ class Destination:
             return False
         if {*self._replaced()} != {self.folder / name for name in self._names}:
             return False
-        sizes = ((self.folder / s.name).stat().st_size == s.nbytes for s in self._plan.shards)
-        return all(sizes) and all(map(self._holds, self._plan.files))
+        sizes = ((self.folder / s.name).stat().st_size == s.nbytes for s in self._output.shards)
+        return all(sizes) and all(map(self._holds, self._output.files))
 
     def occupied(self) -> CheckpointError:
         """The refusal to write over something else."""
         what = "exists and holds something else" if self._alone else "already holds other files"
-        return CheckpointError(f"{self._plan.out} {what}: {_OVERWRITE}")
+        return CheckpointError(f"{self._output.out} {what}: {_OVERWRITE}")
 
     def require_free(self) -> None:
         """Raise unless the run may start or resume here."""
         if not self._overwrite:
             if self._own_store is None:
-                require_no_work_in(self._store, self._plan.out)
+                require_no_work_in(self._store, self._output.out)
             self._require_nothing_to_replace()
         self._require_no_intruders()
 
@@ -167,14 +169,14 @@ class Destination:
         elif record != self._describe() and self._replaced():
             settings = record.get("settings")
             other = f"from another source or version of fp8kit: {_OVERWRITE}"
-            if record.get("version") == _RECORD_VERSION and settings != self._plan.settings:
+            if record.get("version") == _RECORD_VERSION and settings != self._output.settings:
                 other = f"with other settings ({json.dumps(settings)}): repeat them, {_OVERWRITE}"
             raise CheckpointError(f"{self.folder} holds an unfinished run {other}")
         elif self._waiting.exists():
             raise self.occupied()
         else:
-            ours = {s.name for s in self._plan.shards if shards.receipt(s, self.staging).exists()}
-            ours |= set(filter(self._holds, self._plan.files))
+            ours = {s.name for s in self._output.shards if shards.receipt(s, self.staging).exists()}
+            ours |= set(filter(self._holds, self._output.files))
             if {*self._replaced()} - {self.folder / name for name in ours}:
                 raise self.occupied()
 
@@ -187,7 +189,7 @@ class Destination:
             partial.unlink()
         if not self._resuming():
             self._start()
-        self._move_in(shard.name for shard in self._plan.shards)
+        self._move_in(shard.name for shard in self._output.shards)
 
     def _resuming(self) -> bool:
         return self._record.exists() and self._record.read_bytes() == self._record_text()
@@ -221,7 +223,7 @@ class Destination:
     def _place(self, folder: Path, name: str) -> Path:
         """Where a file is about to go. All others must be on disk before the config is."""
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name == self._plan.source.config_name:
+        if name == self._output.source.config_name:
             sync_folder(folder)
         return folder / name
 
@@ -233,12 +235,14 @@ class Destination:
             message = f"No space left on device: {needed} more bytes are needed and {free} are free"
             message += f". That counts {growth} for the calibrated layers" * bool(growth)
             message += ". The old model stays until the new one is whole" * bool(self.to_remove())
-            raise OSError(errno.ENOSPC, message, str(self._plan.out))
+            raise OSError(errno.ENOSPC, message, str(self._output.out))
 
     def _needed(self) -> int:
-        resuming, plan = self._resuming(), self._plan
-        pending = (s for s in plan.shards if not self._is_written(s) or not resuming)
-        small = (len(f) if isinstance(f, bytes) else f.stat().st_size for f in plan.files.values())
+        resuming, output = self._resuming(), self._output
+        pending = (s for s in output.shards if not self._is_written(s) or not resuming)
+        small = (
+            len(f) if isinstance(f, bytes) else f.stat().st_size for f in output.files.values()
+        )
         return sum(shard.nbytes for shard in pending) + sum(small)
 
     def _is_written(self, shard: shards.Shard) -> bool:
@@ -259,7 +263,7 @@ class Destination:
     def finish(self) -> None:
         """Write the small files, and only then remove an old model. `config.json` comes last."""
         folder = self.shard_folder
-        for name, content in self._plan.files.items():
+        for name, content in self._output.files.items():
             if isinstance(content, Path):
                 copy_file(self._place(folder, name), content, self.staging)
             else:
@@ -280,7 +284,7 @@ class Destination:
 
     def discard(self) -> None:
         """Remove what this run has written."""
-        for shard in self._plan.shards:
+        for shard in self._output.shards:
             if self.errors(shard) is not None:
                 (self.shard_folder / shard.name).unlink()
         self._remove_staging()
@@ -296,7 +300,7 @@ class Destination:
         shutil.rmtree(self._spent, ignore_errors=True)
 
     def _holds(self, name: str) -> bool:
-        path, content = self.folder / name, self._plan.files[name]
+        path, content = self.folder / name, self._output.files[name]
         if isinstance(content, Path):
             return path.is_file() and filecmp.cmp(path, content, shallow=False)
         return path.is_file() and path.read_bytes() == content
@@ -305,16 +309,16 @@ class Destination:
         return json.dumps(self._describe()).encode()
 
     def _describe(self) -> dict[str, object]:
-        plan, digest = self._plan, hashlib.sha256()
-        for path in plan.source.shards:
+        output, digest = self._output, hashlib.sha256()
+        for path in output.source.shards:
             status = path.stat()
             digest.update(repr((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode())
-        for shard in plan.shards:
+        for shard in output.shards:
             digest.update(shard.name.encode() + shard.layout[0])
-        digest.update(json.dumps(plan.source.config).encode())
+        digest.update(json.dumps(output.source.config).encode())
         return {
             "version": _RECORD_VERSION,
             "fp8kit": __version__,
-            "settings": plan.settings,
+            "settings": output.settings,
             "source": digest.hexdigest(),
         }

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._writing.plan import hidden_path
+from fp8kit.checkpoint._writing.output import hidden_path
 
 
 @contextlib.contextmanager

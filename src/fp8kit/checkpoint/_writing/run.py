@@ -1,4 +1,4 @@
-"""Carries out a plan, on threads or on a Dask cluster."""
+"""Writes a result, on threads or on a Dask cluster."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ from fp8kit.checkpoint._results import CheckpointError, Finding, Summary
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.destination import Destination, OwnStore
 from fp8kit.checkpoint._writing.lock import locked
-from fp8kit.checkpoint._writing.plan import Plan
+from fp8kit.checkpoint._writing.output import Output
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
 # Called with the bytes of the source that are done, and their total.
@@ -24,7 +24,7 @@ _SHARDS_AT_ONCE = 2
 
 
 def run(
-    plan: Plan,
+    output: Output,
     findings: Iterable[Finding],
     *,
     dry_run: bool,
@@ -34,31 +34,31 @@ def run(
     own_store: OwnStore | None = None,
 ) -> Summary:
     """Write what is not written yet."""
-    destination = Destination(plan, overwrite, own_store)
-    with contextlib.nullcontext() if dry_run or own_store else locked(plan.out):
-        return _write(plan, findings, destination, dry_run, scheduler, progress)
+    destination = Destination(output, overwrite, own_store)
+    with contextlib.nullcontext() if dry_run or own_store else locked(output.out):
+        return _write(output, findings, destination, dry_run, scheduler, progress)
 
 
 def _write(
-    plan: Plan,
+    output: Output,
     findings: Iterable[Finding],
     destination: Destination,
     dry_run: bool,
     scheduler: str | None,
     progress: Progress | None,
 ) -> Summary:
-    copied = {path: stamp(path) for path in plan.files.values() if isinstance(path, Path)}
-    watched = copied | plan.source.stamps
+    copied = {path: stamp(path) for path in output.files.values() if isinstance(path, Path)}
+    watched = copied | output.source.stamps
     require_unchanged(watched)
     errors: dict[str, float] = {}
-    pending = list(plan.shards)
+    pending = list(output.shards)
     removed, bystanders = destination.to_remove(), destination.bystanders()
     if destination.looks_finished():
         # The same command may have been killed just before it could report success.
         if not dry_run:
             try:
                 with _executor(scheduler) as executor, _watching(watched):
-                    errors = _map(executor, shards.compare, plan, pending, destination, progress)
+                    errors = _map(executor, shards.compare, output, pending, destination, progress)
             except shards.DiffersError:
                 raise destination.occupied() from None
             destination.remove_store()
@@ -70,11 +70,11 @@ def _write(
     else:
         with _executor(scheduler) as executor:
             destination.claim()
-            earlier = {shard.name: destination.errors(shard) for shard in plan.shards}
-            pending = [shard for shard in plan.shards if earlier[shard.name] is None]
+            earlier = {shard.name: destination.errors(shard) for shard in output.shards}
+            pending = [shard for shard in output.shards if earlier[shard.name] is None]
             try:
                 with _watching(watched):
-                    errors = _map(executor, shards.write, plan, pending, destination, progress)
+                    errors = _map(executor, shards.write, output, pending, destination, progress)
             except (BadValuesError, SourceChangedError) as error:
                 destination.discard()
                 raise CheckpointError(str(error)) from None
@@ -82,16 +82,16 @@ def _write(
                 errors |= found or {}
             destination.finish()
     return Summary(
-        out=plan.out,
-        dialect=plan.dialect,
-        source_bytes=sum(path.stat().st_size for path in plan.source.shards),
-        output_bytes=sum(shard.nbytes for shard in plan.shards),
-        changed=plan.changed,
-        skipped=plan.skipped,
-        errors={name: errors[name] for name in plan.changed if name in errors},
-        warnings=(*map(as_warning, findings), *plan.warnings, *bystanders),
+        out=output.out,
+        dialect=output.dialect,
+        source_bytes=sum(path.stat().st_size for path in output.source.shards),
+        output_bytes=sum(shard.nbytes for shard in output.shards),
+        changed=output.changed,
+        skipped=output.skipped,
+        errors={name: errors[name] for name in output.changed if name in errors},
+        warnings=(*map(as_warning, findings), *output.warnings, *bystanders),
         removed=removed,
-        resumed=len(plan.shards) - len(pending),
+        resumed=len(output.shards) - len(pending),
     )
 
 
@@ -117,13 +117,13 @@ def _executor(scheduler: str | None) -> contextlib.AbstractContextManager[Execut
 def _map(
     executor: Executor,
     job: Callable[..., dict[str, float]],
-    plan: Plan,
+    output: Output,
     pending: list[shards.Shard],
     destination: Destination,
     progress: Progress | None,
 ) -> dict[str, float]:
     """Run a job on each shard. Threads report as they go, and a cluster's workers at the end."""
-    total = sum(shard.work for shard in plan.shards)
+    total = sum(shard.work for shard in output.shards)
     done = total - sum(shard.work for shard in pending)
     lock, stopped = threading.Lock(), threading.Event()
 

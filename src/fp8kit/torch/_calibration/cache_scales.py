@@ -1,23 +1,21 @@
 """Scales for the keys and values that attention caches."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import CheckpointError
-from fp8kit.torch._calibration.model import Model
 from fp8kit.torch._calibration.static_scales import fp8_scale
 from fp8kit.torch._model import cache
+from fp8kit.torch._model.simulated import SimulatedModel
 
 
 class CacheWatch:
     """Notes the largest keys and values of each attention module, from now on."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: SimulatedModel) -> None:
         modules = cache.attention_modules(model.module, model.linears)
         if not (modules and model.is_decoder):
             raise CheckpointError(
@@ -36,15 +34,6 @@ class CacheWatch:
         return {
             name: fp8_scale(f"what {name} scales", float(self._maxima[name])) for name in self.names
         }
-
-    @contextlib.contextmanager
-    def rounding(self, scales: Mapping[str, float]) -> Iterator[None]:
-        """For the length of the block, keys and values are rounded by these scales."""
-        self._rounding = {name: torch.tensor(scale) for name, scale in scales.items()}
-        try:
-            yield
-        finally:
-            self._rounding = {}
 
     def _note(self, module: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if self._rounding:

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from fp8kit.checkpoint import Summary
-
-Measure = Literal["KL", "Squared error"]
+from fp8kit.torch._model.measure import Measure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +15,7 @@ class Calibration(Summary):
         measure: How outputs were compared with the original model's: the mean KL divergence, or
             for a model that gives no distribution, the squared error over the outputs' squares.
         divergence: That measure for the result, with the activations and cache it declares.
-        plain_divergence: The same for plain rounding, with each scale from a largest magnitude.
+        plain_divergence: The same for the weights that `checkpoint.quantize` writes.
         tokens: How many tokens the codes and scales were chosen on.
         held_out: How many others they were measured on.
         fallbacks: The weights that got a search for scales and no more, each with the reason.

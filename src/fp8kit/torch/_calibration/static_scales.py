@@ -1,62 +1,68 @@
-"""Scales that are fixed from the largest magnitudes seen: of inputs, keys and values."""
+"""Scales that are fixed from the largest magnitudes seen."""
 
-import fnmatch
+import contextlib
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8kit._ops.scaling import quantize
-from fp8kit._spec.messages import and_more, as_keywords
+from fp8kit._spec.messages import and_more
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint import CheckpointError
-from fp8kit.checkpoint._writing.producer import tensor_scale_for
-from fp8kit.torch._calibration.model import EXPERT_NUMBER, Model
+from fp8kit.checkpoint._planning import LayerPlan, Plan, Prepared, tensor_scale_for
+from fp8kit.torch._calibration.layers import any_expert
 from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.simulated import SimulatedModel
 
 # Loaders round these scales to the model's type, so they are rounded up to bfloat16 beforehand.
 _FP8 = Scheme("e4m3fn", scale_format="bfloat16")
+# Other text reaches larger values. Room for them costs a float nothing but its smallest values.
+_HEADROOM = 2
 
 
-def input_scales(model: Model, maxima: Mapping[str, float]) -> dict[str, float]:
-    """A scale for each layer's input. The experts of a layer share one, as they do in servers."""
-    shared: dict[str, float] = {}
-    for name, amax in maxima.items():
-        _require_finite(f"the input of {name}", amax)
-        group = EXPERT_NUMBER.sub("*", name)
-        shared[group] = max(amax, shared.get(group, 0))
-    _require_called(model, maxima)
-    return {
-        name: _scale(layer.scheme, shared[EXPERT_NUMBER.sub("*", name)])
-        for name, layer in model.assigned.items()
-    }
-
-
-def require_inputs(model: Model, ids: Tensor) -> None:
-    """Refuse, from one short pass, the layers that `input_scales` would refuse after the sweep."""
+def without_unreached_layers(prepared: Prepared, model: SimulatedModel, ids: Tensor) -> Prepared:
+    """Keep wide the layers that one short pass never calls, as they can get no static scale."""
     called = set()
 
-    def note(name: str, x: Tensor) -> Tensor:
-        called.add(name)
-        return FileLinear.forward(model.layers[name], x)
+    def note(layer: Any, inputs: object) -> None:
+        called.add(any_expert(layer.stored.name))
 
-    with model.calling(note):
-        model.run_without_output(ids)
-    _require_called(model, called)
+    with contextlib.ExitStack() as hooks:
+        for layer in model.linears.values():
+            if isinstance(layer, FileLinear):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        model.run(ids)
+    # The new plan may be in another form, which has other layers.
+    while unseen := [name for name in prepared.plan.layers if any_expert(name) not in called]:
+        if not prepared.request.selection.wide.keys().isdisjoint(unseen):
+            raise CheckpointError(
+                f"the model never calls {and_more(unseen)} on text, so no static scale can be "
+                "found for its input: drop `include` or `static`"
+            )
+        prepared = prepared.keeping_wide(dict.fromkeys(unseen, "text never reaches it"))
+    return prepared
 
 
-def _require_called(model: Model, called: Iterable[str]) -> None:
-    groups = {EXPERT_NUMBER.sub("*", name) for name in called}
-    if unseen := [name for name in model.assigned if EXPERT_NUMBER.sub("*", name) not in groups]:
-        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", unseen[0])
-        fits = all(name in unseen for name in fnmatch.filter(model.assigned, pattern))
-        skip = as_keywords({"skip": pattern if fits else unseen[0]})
-        raise CheckpointError(
-            f"the model never calls {and_more(unseen)} on text, so no static scale can be found "
-            f"for its input: keep it wide with {skip}, or use {as_keywords({'weights_only': True})}"
-        )
+def with_input_scales(plan: Plan, maxima: Mapping[str, float]) -> Plan:
+    """Measure the plan's static scales, given the largest input of each weight's layer.
+
+    Servers use one scale for the experts of a layer, and for layers that they fuse.
+    """
+    largest: dict[str, float] = defaultdict(float)
+    for name, amax in maxima.items():
+        _require_finite(f"the input of {name.removesuffix('.weight')}", amax)
+        largest[any_expert(name)] = max(amax, largest[any_expert(name)])
+
+    def measured(layer: LayerPlan) -> LayerPlan:
+        assert layer.inputs is not None
+        amax = max(largest[any_expert(peer.name)] for peer in layer.peers)
+        return layer._replace(inputs=layer.inputs._replace(scale=_scale(layer.inputs.scheme, amax)))
+
+    return plan.with_layers(measured)
 
 
 def fp8_scale(what: str, amax: float) -> float:
@@ -67,8 +73,8 @@ def fp8_scale(what: str, amax: float) -> float:
 
 def _scale(scheme: Scheme, amax: float) -> float:
     if scheme.tensor_scale:
-        return tensor_scale_for(scheme, amax)
-    return float(quantize(torch.tensor(amax), _FP8).scale)
+        return tensor_scale_for(scheme, amax * _HEADROOM)
+    return float(quantize(torch.tensor(amax * _HEADROOM, dtype=torch.float64), _FP8).scale)
 
 
 def _require_finite(what: str, amax: float) -> None:

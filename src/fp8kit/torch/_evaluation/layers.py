@@ -3,20 +3,25 @@
 For small errors, KL is half their quadratic form in the Fisher information. Rounding errors are
 nearly independent, so only its diagonal counts: the squared gradient of the log-likelihood of
 tokens drawn from the model itself. Each value's damage is that times its own squared error.
+For outputs that are no distribution, the identity takes the Fisher information's place.
 """
 
-import contextlib
+import functools
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.scheme import unpacked_scheme
+from fp8kit.checkpoint._planning import LayerPlan, Plan
 from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN, LayerCost, TensorCost
-from fp8kit.torch._evaluation.variants import Original, Rule
+from fp8kit.torch._model import tensors
+from fp8kit.torch._model.build import explained
+from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
 
 
@@ -64,43 +69,42 @@ class _Tally:
 
 
 class _Probe:
-    def __init__(self, layer: nn.Linear, rule: Rule) -> None:
-        self.rule, self.weight = rule, layer.weight.detach()
+    """Observes one wide layer's backward pass, to find what quantizing it by `plan` would cost."""
+
+    def __init__(self, layer: FileLinear, plan: LayerPlan) -> None:
+        self.layer, self.plan = layer, plan
         self.weights, self.inputs = _Tally(), _Tally()
-        self.weights.observe(self.weight, rule.weights())
+        self.weights.observe(self._weight(), tensors.scaled(plan))
 
-    def before(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        """A view, so that the input's gradient is this layer's part alone."""
-        x = inputs[0].view_as(inputs[0]).requires_grad_()
-        if activations := self.rule.activations:
-            values = x.detach()
-            self.inputs.observe(values, scaled := activations.quantize(values))
-            x.register_hook(lambda gradient: self.inputs.blame(values, scaled, gradient))
-        return x
+    def __call__(self, x: Tensor, of_input: Tensor, of_output: Tensor) -> None:
+        if self.plan.inputs:
+            self.inputs.observe(x, scaled := self.plan.inputs.quantize(x))
+            self.inputs.blame(x, scaled, of_input)
+        height, width = self.plan.weight.shape
+        of_weight = self.layer.rescaled(of_output.reshape(-1, height).T @ x.reshape(-1, width))
+        self.weights.blame(self._weight(), tensors.scaled(self.plan), of_weight)
 
-    def after(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        rows = inputs[0].detach().reshape(-1, self.weight.shape[1])
-
-        def blame(gradient: Tensor) -> None:
-            of_weight = gradient.reshape(-1, len(self.weight)).T @ rows
-            self.weights.blame(self.weight, self.rule.weights(), of_weight)
-
-        output.register_hook(blame)
+    def _weight(self) -> Tensor:
+        return tensors.read(self.layer.stored).float()
 
 
 def rank(
-    original: Original, rules: Mapping[str, Rule], text: Text, progress: Progress
+    original: SimulatedModel, plan: Plan, text: Text, progress: Progress
 ) -> dict[str, LayerCost]:
     """Worst first. A layer that holds NaN has a share of NaN, and is left out of the others'."""
-    probes = {name: _Probe(original.layers[name], rule) for name, rule in rules.items()}
+    model = original.under(original.plan)  # a copy, whose modules are changed here
+    _recompute_blocks(model.module)
+    probes = {}
+    for planned in plan.layers.values():
+        if isinstance(layer := model.linears.get(name := planned.weight.module), FileLinear):
+            layer.observer = probes[name] = _Probe(layer, planned)
     generator = torch.Generator().manual_seed(0)
-    with contextlib.ExitStack() as hooks, torch.enable_grad():
-        for name, probe in probes.items():
-            hooks.enter_context(original.layers[name].register_forward_pre_hook(probe.before))
-            hooks.enter_context(original.layers[name].register_forward_hook(probe.after))
+    with torch.enable_grad():
         for batch in text.swept("Ranking layers", progress):
-            logits = original.logits(batch).flatten(0, 1)
-            logits.backward(_score(logits.detach(), generator))
+            values, are_logits = model.outputs(batch)
+            if values.requires_grad:
+                with explained(model.source):
+                    values.backward(_random_gradient(values.detach(), are_logits, generator))
 
     damages = [probe.weights.damage + probe.inputs.damage for probe in probes.values()]
     total = sum(filter(math.isfinite, damages)) or 1.0
@@ -108,7 +112,7 @@ def rank(
         name: LayerCost(
             share=(probe.weights.damage + probe.inputs.damage) / total,
             weights=probe.weights.cost(total),
-            activations=probe.inputs.cost(total) if probe.rule.activations else None,
+            activations=probe.inputs.cost(total) if probe.plan.inputs else None,
         )
         for name, probe in probes.items()
     }
@@ -117,12 +121,28 @@ def rank(
     )
 
 
-def _score(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """A gradient with the covariance of a drawn token's, `diag(p) - p p'`.
+def _recompute_blocks(module: nn.Module) -> None:
+    """Have each block keep only its input for the backward pass, which then runs it again."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(
+            child, nn.ModuleList | nn.ModuleDict
+        ):
+            vars(child)["forward"] = functools.partial(
+                checkpoint, child.forward, use_reentrant=False
+            )
+        else:
+            _recompute_blocks(child)
 
-    It draws a sign for every token and not one token, so that rare ones add less noise.
+
+def _random_gradient(outputs: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
+    """A gradient whose covariance is the measure's curvature.
+
+    For logits that is a drawn token's, `diag(p) - p p'`. A sign is drawn for every token, and not
+    one token, so that rare ones add less noise.
     """
-    p = logits.softmax(-1)
-    signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1)
+    signs = torch.randint(2, outputs.shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1)
+    if not are_logits:
+        return signs.float()
+    p = outputs.softmax(-1)
     noise = p.sqrt().mul_(signs)
     return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))

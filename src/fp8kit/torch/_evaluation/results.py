@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-Measure = Literal["KL", "Squared error"]
+from fp8kit.torch._model.measure import Measure
 
 LOWEST_BIN, BINS = -40, 44
 
@@ -14,10 +13,12 @@ class SchemeCost:
     """How far a quantized model is from the original.
 
     Attributes:
-        kl: The mean KL divergence of its next-token distribution from the original's, in nats.
+        kl: The mean KL divergence of its distributions from the original's, in nats. For a model
+            that gives none, it is the squared error of the outputs over their squares.
         kl_error: The standard error of that mean.
-        perplexity: On the text.
-        top1_agreement: The share of positions where both models' likeliest token is the same.
+        perplexity: On the text, or None unless it is a causal language model.
+        top1_agreement: The share of distributions in which both models' likeliest token or class
+            is the same, or None if there are no distributions.
         size: The bytes of its tensors in a checkpoint.
         ties: The other schemes whose error bars overlap with this one's.
         obstacle: Why `fp8kit quantize` cannot write it so that it loads, or None.
@@ -80,7 +81,7 @@ class Evaluation:
         tokens: How many were measured, with any that the tokenizer starts each window with.
         truncated: Whether the file has more.
         window: The most tokens in one context.
-        perplexity: The original model's.
+        perplexity: The original model's, or None unless it is a causal language model.
         size: The bytes of its tensors.
         schemes: Best first. A format other than e4m3fn is in the name, as in `"channel/e5m2"`, and
             a checkpoint given as `against` is `"checkpoint"`.
@@ -93,6 +94,7 @@ class Evaluation:
         advice: The reason for that command, or for there being none.
         floor: What running the original in bfloat16 costs, which most users already accept.
         meaning: A sentence on what the figures of `scheme` amount to.
+        measure: What each `kl`, and `max_kl`, stands for.
     """
 
     __module__ = "fp8kit.torch"

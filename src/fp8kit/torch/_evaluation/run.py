@@ -1,30 +1,41 @@
 """`evaluate`, once its arguments are known to be good and transformers is there."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import and_more, as_flags, path_argument
 from fp8kit._spec.scheme import scheme_of
-from fp8kit.checkpoint._files import Location, PathLike, Source, expanded, load
-from fp8kit.checkpoint._writing.assignment import FORMAT, Choice, load_original
-from fp8kit.torch._evaluation import divergence, layers, search, variants
+from fp8kit.checkpoint._planning import (
+    Draft,
+    Location,
+    PathLike,
+    Plan,
+    draft_of,
+    expanded,
+    load_original,
+)
+from fp8kit.torch._evaluation import layers, search, variants
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
-from fp8kit.torch._evaluation.variants import Original, Variant
-from fp8kit.torch._model.build import build, explained
-from fp8kit.torch._model.text import Progress, read, sample
+from fp8kit.torch._evaluation.variants import Variant
+from fp8kit.torch._model.build import memory_errors
+from fp8kit.torch._model.divergence import Divergence, compare
+from fp8kit.torch._model.sampling import require_sampling, sample
+from fp8kit.torch._model.simulated import SimulatedModel
+from fp8kit.torch._model.text import Progress, Text, read
 
 # Among ties, the first of these is recommended: more loaders and cards run it.
 PREFERRED = ("channel", "block", "tensor", "mxfp8", "nvfp4", "mxfp4")
+_FLOOR = "bfloat16"
 
 
 @torch.inference_mode(False)
+@memory_errors()
 def run(
     location: Location,
     path: PathLike | None,
@@ -38,59 +49,62 @@ def run(
 ) -> Evaluation:
     """`pairs` are the schemes and formats to compare."""
     source = load_original(location, "name its original, and pass this one as `against`")
-    original = Original(source, *_language_model(source, False))
-    window = min(
-        window, source.count("max_position_embeddings", "n_positions", "max_seq_len") or window
-    )
-    text, vocabulary = None, len(original.model.get_input_embeddings().weight)
-    if path is not None:
-        text = read(expanded(path), source.folder or source.path, vocabulary, tokens, window)
+    original = SimulatedModel(Plan(source).original())
+    if path is None:
+        require_sampling(original)
+    text = None if path is None else read(expanded(path), original, tokens, original.window(window))
+    labelled = {_label(scheme, format): (scheme, format) for scheme, format in pairs}
+
+    def planned(label: str, skip: Sequence[str] = ()) -> Variant:
+        scheme, format = labelled[label]
+        return variants.planned(original, draft_of(source, scheme, weights_only, skip), format)
 
     if against is None:
-        labelled = {_label(scheme, format): (scheme, format) for scheme, format in pairs}
-        found = {k: variants.planned(original, *pair, weights_only) for k, pair in labelled.items()}
+        found = {label: planned(label) for label in labelled}
     else:
-        other = load(against)
-        found = {
-            "checkpoint": variants.stored(
-                original, other, *_language_model(other, not weights_only)
-            )
-        }
-    text = text or sample(original.model, tokens or 0, window, progress)
-    perplexity, costs = divergence.measure(original, found, text, "Comparing", progress)
-    floor = {"bfloat16": variants.in_bfloat16(source)}
-    (cost_of_floor,) = divergence.measure(original, floor, text, "Running bfloat16", progress)[
-        1
-    ].values()
-    chosen, advice = _choose(costs, found, max_kl or math.inf)
+        found = {"checkpoint": variants.stored(original, against, weights_only)}
+    size = 2 * sum(tensor.size for tensor in source.tensors.values())
+    floor = Variant(SimulatedModel(original.plan, dtype=torch.bfloat16), size)
+    text = text or _sampled(original, tokens or 0, original.window(window), progress)
+
+    models = {name: variant.model for name, variant in (found | {_FLOOR: floor}).items()}
+    measure, perplexity, divergences = compare(original, models, text, "Comparing", progress)
+    cost_of_floor = _cost(floor, divergences.pop(_FLOOR))
+    costs = _ranked({name: _cost(found[name], each) for name, each in divergences.items()})
+    word = "KL" if measure == "KL" else "error"
+    chosen, advice = _choose(costs, found, max_kl or math.inf, word)
     variant = found[chosen]
-    if against is not None and (far := variants.far_from(original, variant.rules)):
+    if against is not None and (far := variants.far_from(original, variant.model)):
         advice += (
             f" Rounding does not explain the weights of {and_more(far)}: "
             "the checkpoint is damaged, rescaled, or made from another model."
         )
-    ranked = layers.rank(original, variant.rules, text, progress)
+    ranked = layers.rank(original, variant.model.plan, text, progress)
 
     skip: list[str] = []
-    with_skip, writable = None, variant.choice is not None and not variant.obstacle
-    if writable and max_kl is not None and not costs[chosen].kl <= max_kl:
-        tried: dict[int, Variant] = {}
+    with_skip, draft = None, None if variant.obstacle else variant.draft
+    if draft and max_kl is not None and not costs[chosen].kl <= max_kl:
+        tried: dict[int, Draft | None] = {}
 
-        def measure(skip: list[str]) -> SchemeCost:
-            trial = tried[len(skip)] = variants.planned(
-                original, chosen, FORMAT, weights_only, skip
-            )
-            stage = f"Keeping {len(skip)} modules"
-            return divergence.measure(original, {chosen: trial}, text, stage, progress)[1][chosen]
+        def cost_without(skip: list[str]) -> SchemeCost:
+            trial = planned(chosen, skip)
+            tried[len(skip)], stage = trial.draft, f"Keeping {len(skip)} modules"
+            comparison = compare(original, {chosen: trial.model}, text, stage, progress)
+            return _cost(trial, comparison.divergences[chosen])
 
-        if result := search.shortest_skip(ranked, variant.units, costs[chosen].kl, max_kl, measure):
+        units = {name: draft.unit_of(name) for name in ranked}
+        result = search.shortest_skip(ranked, units, costs[chosen].kl, max_kl, cost_without)
+        if result:
             skip, with_skip = result
-            variant = tried[len(skip)]
-            advice += f" With the skip list, its KL was measured as {with_skip.kl:.3g}."
-            advice += f" That cannot be written: {variant.obstacle}." * bool(variant.obstacle)
+            advice += f" With the skip list, its {word} was measured as {with_skip.kl:.3g}."
+            advice += f" That cannot be written: {with_skip.obstacle}." * bool(with_skip.obstacle)
         else:
-            advice += f" No skip list that leaves a layer in FP8 brings its KL to {max_kl:g}."
-        writable = bool(skip) and not variant.obstacle
+            advice += (
+                f" No skip list that leaves a layer quantized brings its {word} to {max_kl:g}."
+            )
+        draft = tried[len(skip)] if with_skip and not with_skip.obstacle else None
+    for each in (original, variant.model):  # their weights were read all along
+        each.source.require_unchanged()
 
     return Evaluation(
         model=os.fspath(location.path),
@@ -105,33 +119,45 @@ def run(
         size=sum(tensor.nbytes for tensor in source.tensors.values()),
         schemes=costs,
         scheme=chosen,
-        format=next(iter(variant.rules.values())).weights().scheme.format.name,
+        format=next(iter(variant.model.plan.layers.values())).scheme.format.name,
         layers=ranked,
         skip=tuple(skip),
         with_skip=with_skip,
-        command=_command(location, variant.choice, skip) if writable and variant.choice else None,
+        command=_command(location, draft, skip) if draft else None,
         advice=advice,
         floor=cost_of_floor,
         meaning=_meaning(chosen, with_skip or costs[chosen], cost_of_floor),
+        measure=measure,
     )
 
 
-def _language_model(source: Source, activations: bool) -> tuple[Any, dict[str, Any]]:
-    with explained(source):
-        model, found = build(source, torch.float32, activations)
-        is_known = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        is_causal = is_known and (activations or _is_causal(model))  # a batch may share a scale
-    source.require_unchanged()
-    if not is_causal:
-        raise ValueError(f"{source.path} is a {type(model).__name__}, not a causal language model")
-    return model.requires_grad_(False), found
+def _sampled(model: SimulatedModel, tokens: int, window: int, progress: Progress) -> Text:
+    rows = sample(model, tokens, window, 0, progress)
+    whole, rest = divmod(tokens, length := rows.shape[1])
+    return Text.of([*rows[:whole].split(window // length), *[rows[whole:, :rest]] * bool(rest)])
 
 
-@torch.no_grad()
-def _is_causal(model: Any) -> bool:
-    """Encoders such as BERT have such a class too, and look ahead unless they are told not to."""
-    first, second = model(input_ids=torch.tensor([[1, 2], [1, 3]]), use_cache=False).logits[:, 0]
-    return not (first - second).norm() > 1e-4 * first.norm()
+def _cost(variant: Variant, found: Divergence) -> SchemeCost:
+    return SchemeCost(
+        kl=found.mean,
+        kl_error=found.error,
+        perplexity=found.perplexity,
+        top1_agreement=found.top1_agreement,
+        size=variant.size,
+        obstacle=variant.obstacle,
+    )
+
+
+def _ranked(costs: Mapping[str, SchemeCost]) -> dict[str, SchemeCost]:
+    """Best first, and each with its ties."""
+    order = sorted(costs, key=lambda name: (math.isnan(costs[name].kl), costs[name].kl))
+
+    def ties(name: str) -> tuple[str, ...]:
+        a = costs[name]
+        near = (n for n in order if abs(a.kl - costs[n].kl) <= a.kl_error + costs[n].kl_error)
+        return tuple(other for other in near if other != name)
+
+    return {name: dataclasses.replace(costs[name], ties=ties(name)) for name in order}
 
 
 def _label(scheme: str, format: Format) -> str:
@@ -143,11 +169,11 @@ def _label(scheme: str, format: Format) -> str:
 
 
 def _choose(
-    costs: Mapping[str, SchemeCost], found: Mapping[str, Variant], limit: float
+    costs: Mapping[str, SchemeCost], found: Mapping[str, Variant], limit: float, word: str
 ) -> tuple[str, str]:
-    """The scheme to recommend, or else to describe, with the reason."""
+    """The scheme to recommend, or else to describe, with the reason. `word` is the measure."""
     first = next(iter(costs))
-    if found[first].choice is None:
+    if found[first].draft is None:
         return first, "This measures an existing checkpoint, so there is no command to recommend."
     if not (usable := [name for name, cost in costs.items() if not cost.obstacle]):
         return first, f"None of these can be written. For {first}: {costs[first].obstacle}."
@@ -158,25 +184,33 @@ def _choose(
         return chosen, f"Only {chosen} was measured."
     among = "" if len(usable) == len(costs) else " among those that can be written"
     if others := [name for name in tied if name != chosen]:
-        lowest = f"ties with {' and '.join(others)} for the lowest KL{among}"
+        lowest = f"ties with {' and '.join(others)} for the lowest {word}{among}"
         return chosen, f"{chosen} {lowest}, and is the most widely supported of them."
-    return chosen, f"{chosen} has the lowest KL{among}."
+    return chosen, f"{chosen} has the lowest {word}{among}."
 
 
 def _meaning(name: str, cost: SchemeCost, floor: SchemeCost) -> str:
     if not math.isfinite(cost.kl):
         return f"Under {name}, the model gives NaN or Inf."
     subject = "With this checkpoint" if name == "checkpoint" else f"Under {name}"
+    if cost.top1_agreement is None or floor.top1_agreement is None:
+        return (
+            f"{subject}, the model's outputs change by {math.sqrt(cost.kl):.2%} (relative RMS), "
+            f"against {math.sqrt(floor.kl):.2%} from merely running in bfloat16."
+        )
     ratio = f", and its KL is {cost.kl / floor.kl:.3g} times bfloat16's" if floor.kl > 0 else ""
     return (
-        f"{subject}, the model's first choice of token changes at {1 - cost.top1_agreement:.1%} of "
+        f"{subject}, the model's first choice changes at {1 - cost.top1_agreement:.1%} of "
         f"positions, against {1 - floor.top1_agreement:.1%} from merely running in bfloat16{ratio}."
     )
 
 
-def _command(location: Location, choice: Choice, skip: Sequence[str]) -> str:
+def _command(location: Location, draft: Draft, skip: Sequence[str]) -> str:
     model = os.fspath(location.path)
     name = Path(os.path.abspath(expanded(model))).name.removesuffix(".safetensors")  # noqa: PTH100
     paths = model, f"{name or 'model'}-fp8"
-    flags = [as_flags(location.options | choice.options), *(as_flags({"skip": s}) for s in skip)]
+    flags = [
+        as_flags(location.options | draft.form.options),
+        *(as_flags({"skip": s}) for s in skip),
+    ]
     return " ".join(["fp8kit quantize", *map(path_argument, paths), *flags])

@@ -1,4 +1,4 @@
-"""Has transformers load a model around its linear weights, and then puts those in."""
+"""Builds a plan's model. transformers loads all but its linear weights, which are then put in."""
 
 import contextlib
 import copy
@@ -13,15 +13,13 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import CheckpointError
-from fp8kit.checkpoint._files import Source
-from fp8kit.checkpoint._model.architecture import is_spare
-from fp8kit.checkpoint._model.survey import model_class, model_config
-from fp8kit.torch._model import cache
+from fp8kit.checkpoint._planning import FileTensor, Plan, Source
+from fp8kit.checkpoint._planning.in_transformers import is_spare, model_class, model_config
+from fp8kit.torch._model import cache, tensors
 from fp8kit.torch._model.experts import Experts, stored_apart, take_apart
-from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.file_linear import FileLinear, leave_on_disk
 from fp8kit.torch._model.linear import FrozenLinear
-from fp8kit.torch._model.places import Places, find_places
-from fp8kit.torch._model.tensors import Tensors
+from fp8kit.torch._model.places import Places, find_places, is_linear
 
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
 
@@ -31,52 +29,48 @@ class ModelCodeError(CheckpointError):
 
 
 def build(
-    source: Source,
+    plan: Plan,
     dtype: torch.dtype,
-    activations: bool = False,
     device: torch.device | None = None,
-    *,
     on_disk: bool = False,
+    shared: dict[FileTensor, Tensor] | None = None,
 ) -> tuple[PreTrainedModel, dict[str, nn.Module]]:
-    """The model, and its linear layers by their names in the checkpoint once it is unstacked.
+    """The model that computes a plan, and its linear layers by their names in the checkpoint.
 
-    With `on_disk`, those are `FileLinear`s, except where they are tied to another tensor.
+    With `on_disk`, those layers and the embeddings read their weights whenever they are called.
+    Other wide tensors are taken from `shared` if they are there, and are added to it if not.
     """
+    source, stored = plan.source, plan.source.tensors
     source.require_no_adapter()
     kind, config = model_class(source), model_config(source.plain_config)
-    tensors = Tensors(source)
     with torch.device("meta"):
         skeleton = kind(copy.deepcopy(config))
-    apart = stored_apart(skeleton, tensors.stored)
+    apart = stored_apart(skeleton, stored)
     stacks = {
         n: p.shape for path in apart for n, p in skeleton.get_submodule(path).named_parameters(path)
     }
     take_apart(skeleton, apart)
-    places = find_places(skeleton, tensors.stored)
-    _require_whole_stacks(source, skeleton, places, tensors)
-    # Another module needs the values of a tied weight, unless it has its own.
-    tied = {
-        mine.removesuffix(".weight")
-        for pair in skeleton.all_tied_weights_keys.items()
-        for mine, other in (pair, pair[::-1])
-        if other not in tensors.stored
-    }
-    untied = {path: name for path, name in places.linears.items() if path not in tied}
-    replaced = {path: name for path, name in untied.items() if on_disk or tensors.is_fp8(name)}
+    places = find_places(skeleton, stored)
+    _require_whole_stacks(source, skeleton, places)
+    replaced = _replaced_modules(plan, skeleton, places, on_disk)
     experts = [name for stack in places.stacks.values() for e in stack.values() for name in e]
     inside = tuple(f"{path}." for path in apart)
     loose = {path: name for path, name in places.linears.items() if path.startswith(inside)}
-    _require_all_experts(source, skeleton, inside, loose, tensors)
+    _require_all_experts(source, skeleton, inside, loose)
     stacks |= {name: skeleton.get_parameter(name).shape for name in places.stacks}
 
+    def dense(name: str) -> Tensor:
+        if shared is None or name in plan.layers:
+            return tensors.dense(plan, name, dtype)
+        if stored[name] not in shared:
+            shared[stored[name]] = tensors.dense(plan, name, dtype)
+        return shared[stored[name]]
+
     state = {
-        name: _stand_in(tensors.stored[name].shape, dtype)
-        for p, name in replaced.items()
-        if p not in loose
+        name: _stand_in(stored[name].shape, dtype) for p, name in replaced.items() if p not in loose
     }
     state |= {name: _stand_in(shape, dtype) for name, shape in stacks.items()}
-    rest = tensors.stored.keys() - {*replaced.values(), *experts, *loose.values()}
-    state |= {name: tensors.dense(name, dtype) for name in rest}
+    state |= {n: dense(n) for n in stored.keys() - {*replaced.values(), *experts, *loose.values()}}
     loaded: Any = kind.from_pretrained(
         None,
         config=config,
@@ -92,47 +86,70 @@ def build(
     _refuse(source, f"has tensors with no place in a {kind.__name__}:", strays)
     _refuse(source, _MISSHAPEN, (name for name, *_ in report["mismatched_keys"]))
 
-    layers: dict[str, nn.Module] = {}
-
     def layer(name: str, bias: nn.Parameter | None = None) -> nn.Module:
         made: nn.Module
         if on_disk:
-            read = functools.partial(tensors.dense, name, torch.float32)
-            made = FileLinear(read, tensors.stored[name].shape, bias, dtype)
-        elif tensors.is_fp8(name):
-            inputs = tensors.activations(name) if activations else None
-            made = FrozenLinear(tensors.scaled(name), bias, inputs, dtype).to(device)
+            made = FileLinear(stored[name], plan.layers.get(name), bias, dtype)
+        elif planned := plan.layers.get(name):
+            made = FrozenLinear(tensors.scaled(planned), bias, planned.inputs, dtype).to(device)
         else:
-            rows, columns = tensors.stored[name].shape
+            rows, columns = stored[name].shape
             made = nn.Linear(columns, rows, bias=False, device="meta")
-            made.weight = nn.Parameter(tensors.dense(name, dtype).to(dtype))
-        return layers.setdefault(tensors.stored[name].module, made)
+            made.weight = nn.Parameter(dense(name).to(dtype))
+        return made
 
     take_apart(model, apart)
-    for path, name in places.linears.items():
-        if path in replaced or path in loose:
-            model.set_submodule(path, layer(name, model.get_submodule(path).bias))
+    for path, name in (replaced | loose).items():
+        if isinstance(module := model.get_submodule(path), nn.Embedding):
+            leave_on_disk(module, stored[name], torch.empty(0, dtype=dtype, device=device))
         else:
-            layers[tensors.stored[name].module] = model.get_submodule(path)
+            model.set_submodule(path, layer(name, module.bias))
+    layers = {stored[n].module: model.get_submodule(path) for path, n in places.linears.items()}
     for path in dict.fromkeys(name.rpartition(".")[0] for name in places.stacks):
         stacked = model.get_submodule(path)
         first = places.stacks[f"{path}.{'gate_up_proj' if stacked.has_gate else 'up_proj'}"]
         last = places.stacks[f"{path}.down_proj"]
         members = [first[number] + last[number] for number in range(len(last))]
-        each = [{name.split(".")[-2]: layer(name) for name in names} for names in members]
+        layers |= {stored[name].module: layer(name) for names in members for name in names}
+        each = [{n.split(".")[-2]: layers[stored[n].module] for n in names} for names in members]
         model.set_submodule(path, Experts(stacked, each))
     if replaced or experts or loose:
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 module.save_pretrained = _refuse_saving  # type: ignore[method-assign]
-    if activations and tensors.cache_scales:
-        cache.round_as_stored(cache.attention_modules(model, layers), tensors.cache_scales)
+    if scales := {name: tensors.read(scale).float() for name, scale in plan.cache.items()}:
+        cache.round_as_stored(cache.attention_modules(model, layers), scales)
     # peft saves this name with an adapter, and in the adapter's card.
     model.name_or_path = model.config.name_or_path = source.public_name
     if not source.public_name:
         model.resize_token_embeddings = functools.partial(_resize_if_named, model)
     order = {path: at for at, path in enumerate(model.modules())}
     return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+
+
+def _replaced_modules(
+    plan: Plan, skeleton: PreTrainedModel, places: Places, on_disk: bool
+) -> dict[str, str]:
+    """The modules whose weights transformers is not given, each with its weight's stored name."""
+    found = places.linears | places.embeddings
+    groups: dict[str, set[str]] = {}  # each parameter that is tied, with all that it is tied to
+    for pair in skeleton.all_tied_weights_keys.items():
+        group = {each for name in pair for each in groups.get(name, [name])}
+        groups |= dict.fromkeys(group, group)
+    replaced: dict[str, str] = {}
+    for path, name in found.items():
+        tied = groups.get(f"{path}.weight", set()) - plan.source.tensors.keys()
+        # These modules have no tensor of their own, and need this one's values.
+        others = {each.rpartition(".")[0] for each in tied} - found.keys()
+        if name in plan.layers:
+            is_replaced = path in places.linears and not others
+        else:
+            modules = map(skeleton.get_submodule, others)
+            is_replaced = on_disk and all(
+                is_linear(module) or isinstance(module, nn.Embedding) for module in modules
+            )
+        replaced |= dict.fromkeys([path, *others], name) if is_replaced else {}
+    return replaced
 
 
 @contextlib.contextmanager
@@ -173,9 +190,7 @@ def _stand_in(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
     return torch.full((), torch.nan, dtype=dtype).expand(*shape)
 
 
-def _require_whole_stacks(
-    source: Source, skeleton: PreTrainedModel, places: Places, tensors: Tensors
-) -> None:
+def _require_whole_stacks(source: Source, skeleton: PreTrainedModel, places: Places) -> None:
     """transformers sees only stand-ins for these, so it cannot check them."""
     for target, experts in places.stacks.items():
         path = target.rpartition(".")[0]
@@ -189,7 +204,7 @@ def _require_whole_stacks(
         _refuse(source, f"has tensors with no place among {count} experts:", extra)
         names = (name for names in experts.values() for name in names)
         shape = rows // parts, columns
-        _refuse(source, _MISSHAPEN, (n for n in names if tensors.stored[n].shape != shape))
+        _refuse(source, _MISSHAPEN, (n for n in names if source.tensors[n].shape != shape))
 
 
 def _require_all_experts(
@@ -197,7 +212,6 @@ def _require_all_experts(
     skeleton: nn.Module,
     inside: tuple[str, ...],
     found: dict[str, str],
-    tensors: Tensors,
 ) -> None:
     """The same for experts that are taken apart. `found` has each Linear's stored name."""
     weights = {
@@ -207,7 +221,7 @@ def _require_all_experts(
     _refuse(
         source,
         _MISSHAPEN,
-        (n for p, n in found.items() if tensors.stored[n].shape != weights[p].shape),
+        (n for p, n in found.items() if source.tensors[n].shape != weights[p].shape),
     )
 
 

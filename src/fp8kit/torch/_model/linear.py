@@ -18,7 +18,7 @@ from fp8kit._ops.scaled_array import ScaledArray, parts_of
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
-from fp8kit.torch._activations import Activations
+from fp8kit.checkpoint._planning import InputRule
 from fp8kit.torch._model.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
 
@@ -39,7 +39,7 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         self,
         scaled: ScaledArray,
         bias: nn.Parameter | None,
-        activations: Activations | None,
+        activations: InputRule | None,
         dtype: torch.dtype,
     ) -> None:
         nn.Module.__init__(self)  # `nn.Linear` would allocate a wide weight
@@ -70,9 +70,9 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         """The dequantized weight, for models that read it instead of calling the layer."""
         dtype, device = self._like.dtype, self.codes.device
         meta = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
-        return LazyWeight(meta, device, lambda: dequantize(self.scaled, dtype=dtype), self._rescale)
+        return LazyWeight(meta, device, lambda: dequantize(self.scaled, dtype=dtype), self.rescale)
 
-    def _rescale(self, factor: float) -> None:
+    def rescale(self, factor: float) -> None:
         """Multiply the weight by way of its scales, which are widened to hold the product."""
         if (whole := self.scaled.tensor_scale) is not None:
             self.register_buffer("tensor_scale", words_of(whole * factor))
@@ -112,7 +112,7 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         return y if wide else y.to(x.dtype)
 
     def _in_general(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        left = self.activations.quantize(x) if self.activations else x
+        left = self.activations.quantize(x.detach()) if self.activations else x
         y: Tensor = matmul(left, self.scaled.T, bias=bias, dtype=x.dtype, accumulator="native")
         return y
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fp8kit.checkpoint._model.survey import only_stacks
+from fp8kit.checkpoint._planning.in_transformers import only_stacks
 from fp8kit.torch._model.experts import is_separable
 
 
@@ -18,10 +18,12 @@ class Places(NamedTuple):
 
     Attributes:
         linears: The weight of each Linear.
+        embeddings: The weight of each Embedding.
         stacks: For each stack of experts, each expert's matrices in the order of their rows.
     """
 
     linears: dict[str, str]
+    embeddings: dict[str, str]
     stacks: dict[str, dict[int, list[str]]]
 
 
@@ -32,7 +34,7 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     stacking = [p for each in converters if only_stacks(each) for p in each.source_patterns]
     state, modules = model.state_dict(), dict(model.named_modules())
-    linears, members = {}, []
+    linears, embeddings, members = {}, {}, []
     for name in names:
         prefix = model.base_model_prefix
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
@@ -41,18 +43,20 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
         path, _, leaf = target.rpartition(".")
         if target not in state or path not in modules:
             continue
-        if pattern is None and leaf == "weight" and _is_linear(modules[path]):
+        if pattern is None and leaf == "weight" and is_linear(modules[path]):
             linears[path] = name
+        elif pattern is None and leaf == "weight" and isinstance(modules[path], nn.Embedding):
+            embeddings[path] = name
         elif pattern in stacking and is_separable(modules[path]):
             members.append((stacking.index(pattern), target, name))
     stacks: dict[str, dict[int, list[str]]] = defaultdict(dict)
     for _, target, name in sorted(members):
         number = [part for part in name.split(".") if part.isdecimal()][-1]
         stacks[target].setdefault(int(number), []).append(name)
-    return Places(linears, dict(stacks))
+    return Places(linears, embeddings, dict(stacks))
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     """Subclasses with a forward of their own, such as routers, compute something else."""
     kind = type(module)
     return kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"

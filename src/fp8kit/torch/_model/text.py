@@ -1,19 +1,23 @@
-"""The tokens that a model is measured on: a file's, or ones that it samples."""
+"""The tokens that a model is run on, and reading them from a file."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import torch
 import transformers
 from torch import Tensor
 
+from fp8kit.torch._model.simulated import SimulatedModel
+
 # Called with a stage's name, the work that it has done, and its total.
 Progress: TypeAlias = Callable[[str, int, int], None]
 
 _PIECE = 1 << 16  # characters that are tokenized at once
-_SAMPLED_LENGTH = 128  # many short samples take less time than a few long ones
+_RECORD_FILES = (".jsonl", ".ndjson", ".json")
+_RECORD = 'each line must be a JSON object with "text", a string, or "messages", a list'
 
 
 class Text(NamedTuple):
@@ -24,6 +28,11 @@ class Text(NamedTuple):
     window: int
     truncated: bool = False
 
+    @staticmethod
+    def of(batches: Sequence[Tensor]) -> "Text":
+        tokens = sum(batch.numel() for batch in batches)
+        return Text(lambda: iter(batches), tokens, max(batch.shape[1] for batch in batches))
+
     def swept(self, stage: str, progress: Progress) -> Iterator[Tensor]:
         done = 0
         progress(stage, done, self.tokens)
@@ -32,49 +41,92 @@ class Text(NamedTuple):
             progress(stage, done := done + batch.numel(), self.tokens)
 
 
-def tokenizer_in(folder: Path) -> tuple[Any, list[int]]:
-    """A model's tokenizer, and the token that it puts before every text, if any."""
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        firsts = tokenizer.bos_token_id, tokenizer.cls_token_id
-        # Many models expect each context to begin with the token that their tokenizer puts first.
-        start = [t for t in tokenizer("a").input_ids[:1] if t in firsts]
-    except Exception as error:  # the tokenizers library raises the bare class
-        reason = " ".join(str(error).split())[:200]
-        message = f"a text needs the tokenizer of {folder}, which cannot be read: {reason}"
-        raise ValueError(message) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up
-        raise ValueError(f"a text needs the tokenizer of {folder}, whose files are missing")
-    return tokenizer, start
+class Tokenizer:
+    """A model's tokenizer.
+
+    Attributes:
+        start: The token that it puts before every text, if any. Models expect it in each context.
+        end: The token that it puts after every text, if any. Encoders expect that too.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self._own = own = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            )
+            ids = own("a").input_ids
+        except Exception as error:  # the tokenizers library raises the bare class
+            reason = " ".join(str(error).split())[:200]
+            message = f"a text needs the tokenizer of {folder}, which cannot be read: {reason}"
+            raise ValueError(message) from error
+        if len(own) <= len(own.all_special_ids):  # transformers makes one up
+            raise ValueError(f"a text needs the tokenizer of {folder}, whose files are missing")
+        self.start = [t for t in ids[:1] if t in (own.bos_token_id, own.cls_token_id)]
+        self.end = [t for t in ids[-1:] if t in (own.eos_token_id, own.sep_token_id)]
+
+    def ids(self, text: str, place: str) -> list[int]:
+        try:
+            return list(self._own(text, add_special_tokens=False, verbose=False).input_ids)
+        except Exception as error:
+            raise ValueError(f"the tokenizer of {self.folder} fails on {place}: {error}") from error
+
+    def chat(self, record: dict[str, Any], place: str) -> list[int]:
+        """A conversation as the model sees it, with whatever special tokens its template gives."""
+        if not self._own.chat_template:
+            raise ValueError(
+                f'{place} has "messages", and the tokenizer of {self.folder} has no chat template: '
+                'give records with "text"'
+            )
+        messages = record["messages"]
+        if not all(isinstance(each, dict) and "role" in each for each in messages):
+            raise ValueError(f'each message on {place} must be an object with "role" and "content"')
+        try:
+            text = self._own.apply_chat_template(messages, record.get("tools"), tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the chat template fails on {place}: {error}") from error
+        return self.ids(str(text), place)
 
 
-def read(
-    path: Path, folder: Path, vocabulary: int, most: int | None, window: int, fewest: int = 2
-) -> Text:
-    """A UTF-8 file, which is read again for each pass and never held whole."""
-    tokenizer, start = tokenizer_in(folder)
+class _Document(NamedTuple):
+    """A plain file, or one record. Only a chat's `ids` have the special tokens around it."""
 
-    def ids() -> Iterator[int]:
-        with path.open(encoding="utf-8-sig") as file:
-            pieces = iter(lambda: file.read(_PIECE) + file.readline(_PIECE), "")
-            try:
-                for piece in pieces:
-                    yield from tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
-            except UnicodeDecodeError as error:
-                raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from None
-            except Exception as error:
-                raise ValueError(f"the tokenizer of {folder} fails on {path}: {error}") from error
+    ids: Iterator[int]
+    is_chat: bool = False
+
+
+def read(path: Path, model: SimulatedModel, most: int | None, window: int, fewest: int = 2) -> Text:
+    """The first `most` tokens of a file, which is read again for each pass and never held whole.
+
+    Each record of a .jsonl file starts a window of its own.
+    """
+    vocabulary, tokenizer = model.vocabulary, Tokenizer(model.folder)
+    end = [] if model.is_decoder else tokenizer.end
+    if window <= len(tokenizer.start + end):
+        raise ValueError(f"a window of {window} holds only the tokenizer's special tokens")
+
+    def windows(left: int | None) -> Iterator[tuple[list[int], list[int]]]:
+        """The tokens that start each window, and the text's."""
+        for ids, is_chat in _documents(path, tokenizer):
+            start = [] if is_chat else tokenizer.start
+            while True:
+                room = window - len(start + end)
+                if not (taken := list(itertools.islice(ids, min(room, left or room)))):
+                    break
+                yield start, taken
+                start = tokenizer.start
+                if left is not None and (left := left - len(taken)) <= 0:
+                    return
 
     def batches() -> Iterator[Tensor]:
-        rest = itertools.islice(ids(), most)
-        while taken := list(itertools.islice(rest, window - len(start))):
-            if max(start + taken) >= vocabulary:
+        for start, taken in windows(most):
+            if max(ids := start + taken + end) >= vocabulary:
                 raise ValueError(
-                    f"the tokenizer of {folder} has ids beyond the model's {vocabulary}"
+                    f"the tokenizer of {model.folder} has ids beyond the model's {vocabulary}"
                 )
-            yield torch.tensor([start + taken])
+            yield torch.tensor([ids])
 
-    found = sum(1 for _ in itertools.islice(ids(), most and most + 1))
+    found = sum(len(taken) for _, taken in windows(most and most + 1))
     if found < fewest:
         raise ValueError(
             f"{path} has {found} token{'s' * (found != 1)}, and at least {fewest} are needed"
@@ -83,36 +135,35 @@ def read(
     return Text(batches, tokens, window, most is not None and found > most)
 
 
-def sample(
-    model: Any, tokens: int, window: int, progress: Progress, seed: int = 0, at_once: int = 32
-) -> Text:
-    """Sample text from the model's own distribution, with a fixed seed."""
-    length, config = min(_SAMPLED_LENGTH, window, tokens), model.generation_config
-    known = (config.bos_token_id, config.eos_token_id, 0)
-    start = next(t for t in known if t not in (None, []))
-    start = start[0] if isinstance(start, list) else start
-    if type(start) is not int or not 0 <= start < len(model.get_input_embeddings().weight):
-        raise ValueError(f"the model's config gives the token id {start!r}, which it does not have")
-    starts = torch.full((-(-tokens // length), 1), start).to(model.device).split(at_once)
-    steps, total = itertools.count(1), len(starts) * (length - 1)
+def _documents(path: Path, tokenizer: Tokenizer) -> Iterator[_Document]:
+    with path.open(encoding="utf-8-sig") as file:
+        if path.suffix.lower() not in _RECORD_FILES:
+            pieces = _decoded(path, iter(lambda: file.read(_PIECE) + file.readline(_PIECE), ""))
+            yield _Document(id for piece in pieces for id in tokenizer.ids(piece, str(path)))
+            return
+        for number, line in enumerate(_decoded(path, file), 1):
+            if line.strip():
+                yield _record(line, f"line {number} of {path}", tokenizer)
 
-    def report(ids: Tensor, scores: Tensor) -> Tensor:
-        progress("Sampling text", next(steps), total)
-        return scores
 
-    # The model's own settings would bend its distribution.
-    model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-        do_sample=True, top_k=0, max_new_tokens=length - 1, pad_token_id=start
-    )
-    with torch.random.fork_rng(devices=[] if model.device.type == "cpu" else [model.device]):
-        if model.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.cuda.default_generators[model.device.index].manual_seed(seed)
-        rows = [
-            model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[report])
-            for ids in starts
-        ]
-    sampled, (whole, rest) = torch.cat(rows).cpu(), divmod(tokens, length)
-    batches = [*sampled[:whole].split(window // length), *[sampled[whole:, :rest]] * bool(rest)]
-    return Text(lambda: iter(batches), tokens, length)
+def _decoded(path: Path, pieces: Iterator[str] | TextIO) -> Iterator[str]:
+    try:
+        yield from pieces
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from None
+
+
+def _record(line: str, place: str, tokenizer: Tokenizer) -> _Document:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place} is not JSON ({error.msg}): {_RECORD}") from None
+    match record:
+        case {"messages": [_, *_]}:
+            return _Document(iter(tokenizer.chat(record, place)), is_chat=True)
+        case {"text": str(text)}:
+            return _Document(iter(tokenizer.ids(text, place)))
+        case {"messages": []}:
+            return _Document(iter(()))
+    found = f"the keys {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
+    raise ValueError(f"{place} has {found}: {_RECORD}")

@@ -25,12 +25,13 @@ class LazyWeight(Tensor):
     """A tensor that dequantizes when an op reads it. Its metadata costs nothing.
 
     The only change that it takes is a positive factor for the whole of it, which RWKV applies when
-    it starts inference. That goes to `rescale`.
+    it starts inference. That goes to `rescale`. `look_up` gives an embedding's rows for some ids.
     """
 
     _meta: Tensor  # the shape, strides and dtype
     _compute: Callable[[], Tensor]
     _rescale: Callable[[float], None] | None
+    _look_up: Callable[[Tensor], Tensor] | None
     __torch_function__ = torch_internals.no_torch_function
 
     def __new__(
@@ -39,11 +40,12 @@ class LazyWeight(Tensor):
         device: torch.device,
         compute: Callable[[], Tensor],
         rescale: Callable[[float], None] | None = None,
+        look_up: Callable[[Tensor], Tensor] | None = None,
     ) -> Self:
         self = torch_internals.tensor_without_storage(
             cls, meta.shape, meta.stride(), dtype=meta.dtype, device=device
         )
-        self._meta, self._compute, self._rescale = meta, compute, rescale
+        self._meta, self._compute, self._rescale, self._look_up = meta, compute, rescale, look_up
         return self
 
     @property
@@ -76,6 +78,8 @@ class LazyWeight(Tensor):
         cls, op: Any, types: object, arguments: Any = (), options: Any = None
     ) -> Any:
         (first, *rest), options = arguments, options or {}
+        if op is torch.ops.aten.embedding.default and isinstance(first, cls) and first._look_up:
+            return first._look_up(rest[0])
         if op.is_view and isinstance(first, cls):
             return first._lazy_view(op, rest, options)
         factor = None if options else _factor(op.overloadpacket.__name__, rest)

@@ -12,13 +12,12 @@ from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import quantize
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, tensor_divisor
 from fp8kit.checkpoint._dialects.declaration import CHANNEL, FP4_KINDS, kind_of
 from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
 from fp8kit.checkpoint._files.tiles import WeightTile, spans, tiles
+from fp8kit.checkpoint._plan import LayerPlan, Produced
 from fp8kit.checkpoint._results import CheckpointError
-from fp8kit.checkpoint._writing.assignment import AssignedLayer
-from fp8kit.checkpoint._writing.producer import Produced, tensor_scale_for
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
 Scales = Literal["max", "search"]
@@ -41,29 +40,25 @@ def require_scales(scales: Scales | None, scheme: str | None) -> None:
         chosen_scheme(Scheme.of("tensor"), scales)
 
 
-def shared_scales(
-    layer: AssignedLayer, scheme: Scheme, largest: Callable[[str], float]
-) -> dict[str, Any]:
-    """The keywords of `quantize` for a scale that a layer shares with those that are fused to it.
+def tensor_scale_for(scheme: Scheme, amax: float) -> float:
+    """The tensor scale of a layer that is written, given the largest magnitude among its peers.
 
-    `largest` gives the largest magnitude of a weight, by the name of its module.
+    It is rounded up to a power of two. A multiplier and a divisor then mean the same, and every
+    value is exact in bfloat16, so that all loaders agree.
     """
-    if scheme.block is not None and not scheme.tensor_scale:
-        return {}
-    amax = max(largest(peer.module) for peer in layer.peers)
-    if scheme.tensor_scale:
-        return {"tensor_scale": tensor_scale_for(scheme, amax)}
-    return {"scale": float(quantize(np.float32(amax), scheme).scale)}
+    wanted = max(amax / tensor_divisor(scheme), 2.0**-126) if amax else 1.0
+    fraction, exponent = math.frexp(wanted)
+    return math.ldexp(1, exponent - (fraction == 0.5))
 
 
 class RoundToNearest:
     """Works tile by tile, so its memory does not depend on the size of a layer."""
 
-    def __init__(self, scales: Scales | None = None) -> None:
-        self.name, self._scales = f"nearest, {scales}" if scales else "nearest", scales
+    def __init__(self, scales: Scales | None = None, name: str | None = None) -> None:
+        self.name, self._scales = name or (f"nearest, {scales}" if scales else "nearest"), scales
         self._maxima: dict[str, float] = {}  # of the weights scanned so far for a shared scale
 
-    def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
+    def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
         weight, scheme = layer.weight, chosen_scheme(layer.scheme, self._scales)
         scale, factor = None, 1.0
         if scheme.block is None:
@@ -77,7 +72,19 @@ class RoundToNearest:
                 scale = _scale_for(layer, _largest(weight, rows.start * width, width))
             yield functools.partial(_quantize, layer, tile, scale, factor)
 
-    def _shared_maximum(self, layer: AssignedLayer) -> float:
+    def settings(self, layer: LayerPlan) -> dict[str, Any]:
+        """The keywords of `fp8kit.quantize` for a layer: its scheme, and any scale it shares.
+
+        It raises if the weight, or one that is fused with it, holds NaN or Inf.
+        """
+        scheme, amax = chosen_scheme(layer.scheme, self._scales), self._shared_maximum(layer)
+        if scheme.tensor_scale:
+            return {"scheme": scheme, "tensor_scale": tensor_scale_for(scheme, amax)}
+        if scheme.block is None:
+            return {"scheme": scheme, "scale": float(quantize(np.float32(amax), scheme).scale)}
+        return {"scheme": scheme}
+
+    def _shared_maximum(self, layer: LayerPlan) -> float:
         for peer in layer.peers:
             if peer.name not in self._maxima:
                 self._maxima[peer.name] = _largest(peer, 0, peer.size)
@@ -85,7 +92,7 @@ class RoundToNearest:
 
 
 def _quantize(
-    layer: AssignedLayer, tile: WeightTile, given: RawArray | None, factor: float
+    layer: LayerPlan, tile: WeightTile, given: RawArray | None, factor: float
 ) -> Produced:
     original, element = tile.data.read(layer.weight, "data"), layer.weight.element
     sums = np.zeros(2)
@@ -101,7 +108,7 @@ def _quantize(
     )
 
 
-def _scale_for(layer: AssignedLayer, amax: float) -> RawArray:
+def _scale_for(layer: LayerPlan, amax: float) -> RawArray:
     return numbers.quantize(np.array([[amax]]).view(np.uint64), "float64", layer.scheme)[1]
 
 

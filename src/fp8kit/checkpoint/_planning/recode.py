@@ -12,8 +12,7 @@ from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.layer import Layer
 from fp8kit.checkpoint._files import numbers
 from fp8kit.checkpoint._files.tiles import WeightTile, Window, tiles
-from fp8kit.checkpoint._writing.assignment import AssignedLayer
-from fp8kit.checkpoint._writing.producer import Produced
+from fp8kit.checkpoint._plan import LayerPlan, Produced
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
 # What MXFP4 becomes for cards without FP4.
@@ -27,11 +26,9 @@ class Copy:
     stored: Layer
     name = "copy"
 
-    def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
+    def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
         stored = self.stored
-        roles = {"tensor": stored.tensor_scale, "input": stored.input_scale}
-        wanted = layer.parts.extra_scales
-        extras = {role: stored.multiplier(x) for role, x in roles.items() if x and role in wanted}
+        whole = stored.multiplier(stored.tensor_scale) if stored.tensor_scale else None
 
         def copy(tile: WeightTile) -> Produced:
             arrays = tile.data.read(stored.weight, "data"), tile.scale.read(stored.scale, "scale")
@@ -40,7 +37,7 @@ class Copy:
                 stored.weight.shape[1],
             )
             piece = ScaledArray._unchecked(*arrays, layer.scheme)
-            return Produced(piece, corner, {} if any(corner) else extras)
+            return Produced(piece, corner, tensor_scale=whole)
 
         return (functools.partial(copy, tile) for tile in tiles(stored.weight.shape, layer.scheme))
 
@@ -52,7 +49,7 @@ class Expand:
     stored: Layer
     name = "expand"
 
-    def produce(self, layer: AssignedLayer) -> Iterator[Callable[[], Produced]]:
+    def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
         rows = range(layer.weight.shape[0])
         bands = (rows[top : top + BLOCK[0]] for top in rows[:: BLOCK[0]])
         return (functools.partial(self._expand, band, layer.scheme) for band in bands)

@@ -1,25 +1,23 @@
-"""Everything that a run will write, settled before it writes anything."""
+"""Every file that a run will write, settled before it writes anything."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8kit.checkpoint._dialects.registry import METADATA_KEYS, WRITERS, writers
+from fp8kit.checkpoint._dialects.registry import METADATA_KEYS, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
 from fp8kit.checkpoint._files.machine_paths import text_without_paths, without_paths
 from fp8kit.checkpoint._results import CheckpointError, Finding
-from fp8kit.checkpoint._writing.assignment import Assignment
-from fp8kit.checkpoint._writing.producer import Produce, Producer
 from fp8kit.checkpoint._writing.shards import Shard
 from fp8kit.checkpoint._writing.small_files import json_text, small_files
 from fp8kit.checkpoint._writing.steps import Step
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`files` are the small ones, as content or a path to copy, in the order of writing."""
+class Output:
+    """A result's files. `files` are the small ones, as content or a path to copy, in order."""
 
     source: Source
     out: Path
@@ -62,34 +60,6 @@ def require_fit(writer: Writer, out: Path) -> None:
         )
 
 
-def plan_quantization(assignment: Assignment, producer: Producer, out: Path, forced: bool) -> Plan:
-    """The plan that writes what `producer` makes of each assigned layer, and copies the rest."""
-
-    def steps_for(tensor: FileTensor) -> list[Step]:
-        if not (layer := assignment.layers.get(tensor.name)):
-            return [Step(tensor, tensor)]
-        markers = (Step(marker, marker) for marker in layer.parts.markers)
-        return [Produce(tensor, layer.parts.codes, layer, producer), *markers]
-
-    source, choice = assignment.source, assignment.choice
-    return assemble(
-        source,
-        out,
-        WRITERS[choice.dialect],
-        {
-            "command": "quantize",
-            **choice._asdict(),
-            **{option: list(given) for option, given in assignment.wishes._asdict().items()},
-            "producer": producer.name,
-        },
-        ((tensor, steps_for(tensor)) for tensor in source.tensors.values()),
-        assignment.config,
-        assignment.layers,
-        assignment.skipped,
-        forced,
-    )
-
-
 def assemble(
     source: Source,
     out: Path,
@@ -100,7 +70,7 @@ def assemble(
     changed: Iterable[str],
     skipped: Mapping[str, str],
     forced: bool,
-) -> Plan:
+) -> Output:
     """Put each list of steps in the shard that its tensor came from, and add the small files."""
     dialect, alone = (writer.name, writer.one_file) if writer else ("none", is_one_file(out))
     names = {path: path.name for path in source.shards}
@@ -137,7 +107,7 @@ def assemble(
         if config is not None:
             files[source.config_name] = json_text(without_paths(config))
     config = None if alone else config
-    return Plan(
+    return Output(
         source,
         out,
         dialect,

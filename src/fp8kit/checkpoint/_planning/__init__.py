@@ -1,0 +1,56 @@
+"""Makes a `Plan` from options, from a trained model or from a checkpoint, and has it written.
+
+Besides the public verbs, this package is all that `fp8kit.torch` sees of `fp8kit.checkpoint`.
+"""
+
+from fp8kit.checkpoint._dialects.declaration import SchemeName
+from fp8kit.checkpoint._dialects.registry import Dialect
+from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, Source, expanded
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
+from fp8kit.checkpoint._planning.choosing import Draft, draft_of
+from fp8kit.checkpoint._planning.from_checkpoint import read_plan
+from fp8kit.checkpoint._planning.from_options import load_original
+from fp8kit.checkpoint._planning.from_training import (
+    InMemory,
+    TrainedLayer,
+    in_memory,
+    prepare_trained,
+)
+from fp8kit.checkpoint._planning.nearest import (
+    RoundToNearest,
+    Scales,
+    require_scales,
+    tensor_scale_for,
+)
+from fp8kit.checkpoint._planning.prepared import Prepared, prepare
+from fp8kit.checkpoint._planning.store import Store
+
+__all__ = [
+    "Dialect",
+    "Draft",
+    "FileTensor",
+    "InMemory",
+    "InputRule",
+    "LayerPlan",
+    "Location",
+    "ModelDtype",
+    "PathLike",
+    "Plan",
+    "Prepared",
+    "Produced",
+    "RoundToNearest",
+    "Scales",
+    "SchemeName",
+    "Source",
+    "Store",
+    "TrainedLayer",
+    "draft_of",
+    "expanded",
+    "in_memory",
+    "load_original",
+    "prepare",
+    "prepare_trained",
+    "read_plan",
+    "require_scales",
+    "tensor_scale_for",
+]

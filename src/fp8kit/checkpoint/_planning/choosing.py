@@ -1,0 +1,155 @@
+"""Chooses a form that the options leave open, and finds options that avoid a refusal."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from fp8kit._spec.messages import as_keywords
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
+from fp8kit.checkpoint._dialects.registry import writers
+from fp8kit.checkpoint._dialects.writer import Writer
+from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model.comfyui import model_of
+from fp8kit.checkpoint._model.layout import template
+from fp8kit.checkpoint._model.selection import Selection, unit_of
+from fp8kit.checkpoint._plan import Plan
+from fp8kit.checkpoint._planning.from_options import Form, Request, plan_from_options
+from fp8kit.checkpoint._planning.nearest import NO_SEARCH, Scales
+from fp8kit.checkpoint._results import CheckpointError, faults_in
+from fp8kit.checkpoint._writing import gate
+
+_DEFAULT_SCHEMES = ("channel", "block", "tensor")  # from the least error to the most
+_MOST_OFFERS = 2
+
+
+class Draft(NamedTuple):
+    """A plan in one form, and what the gate finds in the checkpoint that it would give."""
+
+    plan: Plan
+    form: Form
+    review: gate.Review
+
+    @staticmethod
+    def of(plan: Plan, form: Form) -> "Draft":
+        writer, quantization = form.writer, form.writer.config(plan)
+        config = quantization and plan.source.config_with(quantization)
+        return Draft(plan, form, gate.review(plan.source, writer.tensors(plan), config, writer))
+
+    @property
+    def size(self) -> int:
+        """The bytes of the checkpoint's tensors."""
+        return sum(tensor.nbytes for tensor in self.form.writer.tensors(self.plan))
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a loader that has this model would not load the checkpoint, if one would not."""
+        faults = faults_in(self.review.findings)
+        return next((fault.cause for fault in faults if fault.code != "unsupported-model"), None)
+
+    def unit_of(self, module: str) -> str:
+        """The same name for all modules that must be quantized together or not at all."""
+        return unit_of(self.plan.source, module)
+
+
+def draft_of(model: Source, scheme: str, weights_only: bool, skip: Sequence[str] = ()) -> Draft:
+    """What `quantize` would write to a folder with these options, even if it would refuse to."""
+    activations: Activations = "none" if weights_only else "dynamic"
+    forms = allowed_forms(writers(one_file=False), scheme, activations)
+    return drafts(model, Request(forms, Selection(skip), activations))[1]
+
+
+def allowed_forms(
+    dialects: Sequence[Writer],
+    scheme: str | None,
+    activations: Activations,
+    scales: Scales | None = None,
+) -> tuple[Form, ...]:
+    """The forms that fit these options, the preferred one first. It raises if there is none."""
+    forms = [
+        Form(kind, w.name, w.activations(activations, kind) if kind in FP4_KINDS else activations)
+        for kind in ((scheme,) if scheme else _DEFAULT_SCHEMES)
+        for w in dialects
+        if scheme or kind in w.kinds[:2]
+    ]
+    allowed = [f for f in forms if not (f.obstacle() or (scales, f.scheme) == ("search", "tensor"))]
+    if not allowed:
+        raise CheckpointError(forms[0].obstacle() or NO_SEARCH)
+    return tuple(allowed)
+
+
+def drafts(model: Source, request: Request) -> tuple[Draft, Draft]:
+    """The draft in the preferred form, and the best one.
+
+    That is the first which loads everywhere, or else in the model's own library, or else the same.
+    """
+    preferred, *others = request.forms
+    best = usual = Draft.of(plan_from_options(model, preferred, request), preferred)
+    if gate.lie_in_the_source(usual.review.faults):
+        return usual, usual
+    for each in itertools.chain([usual], _possible_drafts(model, others, request)):
+        if each.review.faults:
+            continue
+        if not each.review.form_fails_elsewhere:
+            return usual, each
+        best = each if best.review.faults else best
+    return usual, best
+
+
+def ways_out(model: Source, request: Request, refused: Draft) -> Iterator[str]:
+    """A few changes of options that do better, as phrases such as "drop `skip`".
+
+    Their results pass the gate. If `refused` does so already, they load in every loader.
+    """
+    offers = (
+        phrase
+        for phrase, form, selection in _changes(model, request, refused)
+        if (form, selection) != (refused.form, request.selection)
+        for *_, review in _possible_drafts(model, [form], request._replace(selection=selection))
+        if review.loads_everywhere or (refused.review.faults and not review.faults)
+    )
+    return itertools.islice(offers, _MOST_OFFERS)
+
+
+def _changes(
+    model: Source, request: Request, refused: Draft
+) -> Iterator[tuple[str, Form, Selection]]:
+    """Each change that is worth planning, the smallest first, with the words for it."""
+    form, layers = refused.form, refused.plan.layers
+    selection, activations = request.selection, request.activations
+    yield "drop `include`", form, selection._replace(include=[])
+    yield "drop `skip`", form, selection._replace(skip=[])
+    if form.writer.one_file:
+        return
+
+    if activations == "none" and form.scheme != "nvfp4":
+        yield "drop `weights_only`", form._replace(activations="dynamic"), selection
+    # The same scheme, then the others of the same width, and then the default's.
+    alike = FP4_KINDS if form.scheme in FP4_KINDS else _DEFAULT_SCHEMES
+    use = "train with weights that give" if request.is_trained else "use"
+    for scheme in dict.fromkeys([form.scheme, *alike, *_DEFAULT_SCHEMES]):
+        with contextlib.suppress(CheckpointError):  # the scheme has no such activations
+            for other in allowed_forms(
+                writers(one_file=False), scheme, activations, request.scales
+            ):
+                yield f"{use} {as_keywords(other.options)}", other, selection
+
+    faults = refused.review.faults or refused.review.elsewhere
+    faulty = {fault.tensor for fault in faults} & layers.keys()
+    patterns = sorted({template(name).replace("#", "*").removesuffix(".weight") for name in faulty})
+    if len(patterns) <= 3:
+        added = as_keywords({"skip": patterns[0] if len(patterns) == 1 else patterns})
+        yield f"add {added}", form, selection._replace(skip=[*selection.skip, *patterns])
+    is_known = any(model_of(model, name).scales == "applied" for name in layers)
+    if is_known and refused.review.faults and request.scales != "search":
+        (other, *_) = allowed_forms(writers(one_file=True), None, activations)
+        yield f"write for ComfyUI, with {as_keywords(other.options)}", other, selection
+
+
+def _possible_drafts(model: Source, forms: Iterable[Form], request: Request) -> Iterator[Draft]:
+    for form in forms:
+        try:
+            plan = plan_from_options(model, form, request)
+        except CheckpointError:  # nothing is left to quantize
+            continue
+        yield Draft.of(plan, form)

@@ -1,0 +1,179 @@
+"""The plan of a model that was trained in FP8: its layers' own schemes, inputs and codes."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import numpy.typing as npt
+
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import dequantize
+from fp8kit._spec.messages import and_more
+from fp8kit._spec.scheme import Scheme, unpacked_scheme
+from fp8kit.checkpoint._dialects.declaration import SchemeName
+from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
+from fp8kit.checkpoint._files import FileTensor, PathLike, Source, folders, load
+from fp8kit.checkpoint._files.safetensors import lay_out
+from fp8kit.checkpoint._model.experts import unstack
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
+from fp8kit.checkpoint._planning.nearest import not_finite
+from fp8kit.checkpoint._planning.prepared import Prepared, prepare
+from fp8kit.checkpoint._results import CheckpointError, Finding
+from fp8kit.checkpoint._writing.output import is_one_file
+
+
+class TrainedLayer(NamedTuple):
+    """How a layer, or a stack of experts, quantizes in evaluation.
+
+    Attributes:
+        quantize: Takes a matrix of its weight, and the largest magnitude that its scale covers.
+    """
+
+    weights: Scheme
+    inputs: Scheme | None
+    quantize: Callable[[npt.NDArray[np.float32], float], ScaledArray]
+
+
+class InMemory(NamedTuple):
+    """A model in memory, seen as the checkpoint that saving it would give.
+
+    Attributes:
+        origins: For each tensor, even a part of a stack, the name in the model of its parameter.
+    """
+
+    source: Source
+    origins: Mapping[str, str]
+
+
+def in_memory(folder: Path, tensors: list[FileTensor], origins: Mapping[str, str]) -> InMemory:
+    """`folder` has the model's configuration, if any, and the tensors have their `memory`."""
+    (file := folder / folders.WEIGHTS).write_bytes(lay_out([], {})[0])
+    named = {tensor.name: tensor._replace(path=file) for tensor in tensors}
+    source = dataclasses.replace(load(folder), tensors=named)
+    by_memory = {tensor.memory: origins[tensor.name] for tensor in tensors}
+    forms = source, unstack(source), unstack(source, "any")  # the writer may split more stacks
+    parts = (tensor for form in forms for tensor in form.tensors.values())
+    return InMemory(source, {part.name: by_memory[part.memory] for part in parts})
+
+
+def prepare_trained(
+    model: InMemory,
+    class_name: str,
+    trained: Mapping[str, TrainedLayer],
+    out: PathLike,
+    dialect: Dialect | None,
+    weights_only: bool,
+    **options: Any,
+) -> Prepared:
+    """As `prepare`. The `trained` layers go by their parameters' names, and share one scheme."""
+    source, origins = model
+    kind = _kind(next(iter(trained.values())).weights)
+    to_one_file = is_one_file(Path(out))
+    one_file_kinds = [kind for writer in writers(one_file=True) for kind in writer.kinds]
+    if source.config is None and not (to_one_file and kind in one_file_kinds):
+        raise CheckpointError(
+            f"a {class_name} is no model of transformers, and has no config.json. So it needs one "
+            f".safetensors file, which takes {' or '.join(map(repr, one_file_kinds))} weights"
+        )
+    # Servers round fused layers again to share a tensor's scale, so each row gets a copy of it.
+    likely = WRITERS.get(dialect or "") or writers(one_file=to_one_file)[0]
+    kind = "channel" if kind == "tensor" and "channel" in likely.kinds else kind
+    layers = {name: trained[origin] for name, origin in origins.items() if origin in trained}
+    has_inputs = not weights_only and any(layer.inputs for layer in layers.values())
+    prepared = prepare(
+        source,
+        out,
+        scheme=kind,
+        dialect=dialect,
+        wide=dict.fromkeys(sorted(origins.keys() - layers.keys()), "not trained in FP8"),
+        is_trained=True,
+        activations="dynamic" if has_inputs else "none",
+        **options,
+    )
+    # A matrix that only `include` asks for is quantized as the others are.
+    layers = dict.fromkeys(prepared.plan.layers, next(iter(trained.values()))) | layers
+    values, writer = _OwnCodes(layers, origins), prepared.draft.form.writer
+
+    def as_trained(layer: LayerPlan) -> LayerPlan:
+        scheme = layers[layer.weight.name].inputs if has_inputs else None
+        inputs = InputRule(unpacked_scheme(scheme)) if scheme else None
+        return layer._replace(inputs=writer.input_rule(layer.scheme, inputs), values=values)
+
+    plan = prepared.plan.with_layers(as_trained)
+    prepared = prepared.revised(plan, ["pass `weights_only=True`"])
+    findings = [*prepared.findings, *_fused_layers(plan, origins, prepared.forced)]
+    if prepared.draft.form.activations != "none":
+        findings += _changed_inputs(plan, layers)
+    wide = {name: why for name, why in plan.skipped.items() if name in layers}
+    wide |= dict.fromkeys(trained.keys() - origins.values(), "it is saved under another name")
+    remedy = "Name it in `convert`'s skip, so that training sees what is served"
+    for name, why in sorted(wide.items()):
+        cause = f"it was trained in FP8, and is stored wide ({why})"
+        findings.append(Finding("stored-wide", name, cause, remedy, "warning"))
+    return prepared._replace(findings=findings)
+
+
+def _kind(scheme: Scheme) -> SchemeName:
+    kinds: tuple[SchemeName, ...] = get_args(SchemeName)
+    for kind in kinds:
+        if unpacked_scheme(Scheme.of(kind)) == unpacked_scheme(scheme):
+            return kind
+    raise CheckpointError(f"loaders take the weights of {', '.join(kinds)}; got {scheme!r}")
+
+
+def _changed_inputs(plan: Plan, trained: Mapping[str, TrainedLayer]) -> Iterator[Finding]:
+    for name, layer in plan.layers.items():
+        used, served = trained[name].inputs, layer.inputs and layer.inputs.scheme
+        if (used and unpacked_scheme(used)) != served:
+            cause = (
+                f"it was trained with inputs in {used!r}, which loaders do not take beside these "
+                f"weights, so its inputs {f'are declared as {served!r}' if served else 'stay wide'}"
+            )
+            remedy = "Measure the result with `fp8kit evaluate --against`"
+            yield Finding("activations-changed", name, cause, remedy, "warning")
+
+
+def _fused_layers(plan: Plan, origins: Mapping[str, str], force: bool) -> list[Finding]:
+    """Training gives each layer its own scale, and servers want one for the layers they join."""
+    fused = [
+        name
+        for name, layer in plan.layers.items()
+        if layer.scheme.block is None or layer.scheme.tensor_scale
+        if len({origins[peer.name] for peer in layer.peers}) > 1
+    ]
+    if fused and plan.layers[fused[0]].scheme.tensor_scale and not force:
+        raise CheckpointError(
+            f"vLLM needs one tensor scale for layers that it fuses, and {and_more(fused)} has its "
+            "own: train with 'mxfp4' weights, or pass `force=True` for transformers alone"
+        )
+    cause = "vLLM and SGLang fuse it with other layers, and then change its values to fit one scale"
+    remedy = "Load it in transformers, which keeps them"
+    return [Finding("rounded-again", name, cause, remedy, "warning") for name in fused]
+
+
+class _OwnCodes(NamedTuple):
+    """The producer that quantizes each weight as its layer does."""
+
+    layers: Mapping[str, TrainedLayer]
+    origins: Mapping[str, str]
+    name: str = "trained"
+
+    def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
+        yield lambda: self._quantize(layer)
+
+    def _quantize(self, layer: LayerPlan) -> Produced:
+        weight, name = layer.read(), layer.weight.name
+        if not np.isfinite(weight).all():
+            raise not_finite(layer.weight)
+        # An expert's gate and up matrices are stored apart, and were trained as one.
+        together = (peer for peer in layer.peers if self.origins[peer.name] == self.origins[name])
+        amax = max(float(np.abs(layer._replace(weight=each).read()).max()) for each in together)
+        scaled = self.layers[name].quantize(weight, amax)
+        error, norm = (
+            float(np.square(x, dtype=float).sum()) for x in (dequantize(scaled) - weight, weight)
+        )
+        if layer.scheme != scaled.scheme:  # the tensor's one scale is stored for each row
+            scaled = ScaledArray(scaled.data, np.repeat(scaled.scale, len(weight), 0), layer.scheme)
+        return Produced(scaled, squares=(error, norm))

@@ -1,0 +1,87 @@
+"""Text that a model samples from its own distribution, for when the user gives none."""
+
+import itertools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fp8kit.checkpoint import CheckpointError
+from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.simulated import SimulatedModel
+from fp8kit.torch._model.text import Progress
+
+_LENGTH = 128  # many short samples take less time than a few long ones
+# The attention cache may take this many bytes for each parameter, or else `_SMALL_CACHE` bytes.
+_CACHE_PER_PARAMETER, _SMALL_CACHE = 1.5, 1 << 26
+
+
+def require_sampling(model: SimulatedModel) -> None:
+    """Raise unless the model can write text of its own."""
+    if not model.is_decoder:
+        raise CheckpointError(f"a {model.class_name} cannot sample text of its own: give it `text`")
+    _first_token(model)
+
+
+def sample(
+    model: SimulatedModel, tokens: int, window: int, seed: int, progress: Progress
+) -> Tensor:
+    """Sequences of one length, with at least this many tokens. The same seed gives the same."""
+    length, start, device = min(_LENGTH, window, tokens), _first_token(model), model.device
+    sequences = -(-tokens // length)
+    rounds = -(-sequences // _sequences_at_once(model, length))
+    starts = torch.full((sequences, 1), start, device=device).tensor_split(rounds)
+    steps, total = itertools.count(1), rounds * (length - 1)
+
+    def report(ids: Tensor, scores: Tensor) -> Tensor:
+        progress("Sampling text", next(steps), total)
+        return scores
+
+    on_cpu = device.type == "cpu"
+    with explained(model.source), torch.random.fork_rng(devices=[] if on_cpu else [device]):
+        # A GPU would wait for the disk at every token, so it gets the whole model.
+        module: Any = model.module if on_cpu else build(model.plan, torch.bfloat16, device)[0]
+        # The model's own settings would bend its distribution.
+        module.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
+            do_sample=True, top_k=0, max_new_tokens=length - 1, pad_token_id=start
+        )
+        generator = (
+            torch.default_generator if on_cpu else torch.cuda.default_generators[device.index]
+        )
+        generator.manual_seed(seed)
+        rows = [
+            module.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[report])
+            for ids in starts
+        ]
+    return torch.cat(rows).cpu()
+
+
+def _first_token(model: SimulatedModel) -> int:
+    config = model.module.generation_config
+    start = next(t for t in (config.bos_token_id, config.eos_token_id, 0) if t not in (None, []))
+    start = start[0] if isinstance(start, list) else start
+    if type(start) is not int or not 0 <= start < model.vocabulary:
+        raise CheckpointError(
+            f"the model's config gives the token id {start!r}, which it does not have"
+        )
+    return start
+
+
+@torch.no_grad()
+def _sequences_at_once(model: SimulatedModel, length: int) -> int:
+    """As many as keep the cache small. Its size is measured, as architectures differ in it."""
+    one, two = (_bytes_in(model.run(torch.ones(1, n).long(), use_cache=True)) for n in (1, 2))
+    parameters = sum(tensor.size for tensor in model.source.tensors.values())
+    room = max(_CACHE_PER_PARAMETER * parameters, _SMALL_CACHE)
+    return max(1, int(room // max(1, one + (two - one) * (length - 1))))
+
+
+def _bytes_in(found: object, depth: int = 6) -> int:
+    """The bytes of the tensors in a model's output, or in any object within it."""
+    if isinstance(found, Tensor):
+        return found.nbytes
+    if isinstance(found, dict):
+        found = [part for key, part in found.items() if key != "logits"]
+    parts = found if isinstance(found, list | tuple) else getattr(found, "__dict__", {}).values()
+    return sum(_bytes_in(part, depth - 1) for part in parts) if depth else 0
