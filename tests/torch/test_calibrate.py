@@ -58,7 +58,7 @@ def kl(source, model, ids):
 def test_the_same_layout_with_less_error(llama, text, tmp_path, scheme):
     ours, plain = tmp_path / "ours", tmp_path / "plain"
     found = calibrate(llama, ours, text=text, scheme=scheme, weights_only=True)
-    fp8.checkpoint.quantize(llama, plain, scheme=scheme, weights_only=True, scales="max")
+    fp8.checkpoint.quantize(llama, plain, scheme=scheme, weights_only=True)
     a, b = ({n: (t.dtype, t.shape) for n, t in tensors_in(x).items()} for x in (ours, plain))
     assert a == b
     assert config_of(ours) == config_of(plain)
@@ -86,13 +86,13 @@ def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch,
     stored = tensors_in(tmp_path)
     for name, (amax, _) in maxima.items():
         if scheme == "nvfp4":
-            assert amax <= 2688 / stored[f"{name}.input_global_scale"] < 2.5 * amax
+            assert 2 * amax <= 2688 / stored[f"{name}.input_global_scale"] < 5 * amax
         else:
-            assert amax <= 448 * stored[f"{name}.input_scale"] < 1.1 * amax
+            assert 2 * amax <= 448 * stored[f"{name}.input_scale"] < 2.2 * amax
     for n, (_, key) in enumerate(keys):
         attention = f"model.layers.{n}.self_attn"
         for part, amax in ("k", key.abs().max()), ("v", maxima[f"{attention}.v_proj"][1]):
-            assert amax <= 448 * stored[f"{attention}.{part}_scale"] < 1.2 * amax
+            assert 2 * amax <= 448 * stored[f"{attention}.{part}_scale"] < 2.4 * amax
     assert fp8.checkpoint.check(tmp_path, loader="transformers").ok
     assert models.logits(models.load(tmp_path, dtype=torch.bfloat16)).isfinite().all()
     assert found.divergence < found.plain_divergence
@@ -186,19 +186,47 @@ def test_cache_scales_that_transformers_cannot_load_are_mended(text, tmp_path):
         models.load(tmp_path / "out")
 
 
-def test_a_layer_with_no_input_is_refused_before_the_sweep(text, tmp_path):
+def test_a_layer_that_text_never_reaches_stays_wide(text, tmp_path):
     sizes = SIZES | {"num_key_value_heads": 2, "num_experts": 1, "use_mamba_kernels": False}
     config = transformers.JambaConfig(**sizes, mamba_dt_rank=16, mamba_d_state=4)
-    source = save(tmp_path / "jamba", config)
-    with pytest.raises(CheckpointError, match=r"skip='model\.layers\.\*\.mamba\.dt_proj'"):
-        calibrate(
-            source,
-            tmp_path / "out",
-            text=text,
-            static=True,
-            progress=lambda *_: pytest.fail("begun"),
-        )
+    source, name = save(tmp_path / "jamba", config), "model.layers.0.mamba.dt_proj.weight"
+    options = {"text": text, "static": True}
+    with pytest.raises(CheckpointError, match=r"never calls .* drop `include`"):
+        calibrate(source, tmp_path / "out", **options, include="*dt_proj", progress=pytest.fail)
     assert not (tmp_path / "out").exists()
+    found = calibrate(source, tmp_path / "out", **options)
+    assert found.skipped[name] == "text never reaches it"
+    assert torch.equal(tensors_in(found.out)[name], tensors_in(source)[name])
+    assert models.load(found.out)(models.TOKENS, use_cache=False).logits.isfinite().all()
+
+
+def test_static_scales_see_every_token_of_layers_that_share_a_cache(text, tmp_path):
+    """Asked for the last logits only, Gemma 4 gives its last layers only the last token."""
+    sizes = SIZES | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "num_key_value_heads": 2}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 16}
+    sizes |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 256}
+    source = save(tmp_path / "gemma", transformers.Gemma4TextConfig(**sizes, global_head_dim=32))
+    stored = tensors_in(calibrate(source, tmp_path / "out", text=text, static=True).out)
+    original, used = models.load(source, dtype=torch.float32), []
+    for name, layer in original.named_modules():
+        if (scale := stored.get(f"{name}.input_scale")) is not None:
+            layer.register_forward_pre_hook(lambda _, x, s=scale: used.append(x[0].abs().max() / s))
+    original(windows(source, text, False))
+    assert len(used) > 20
+    assert max(used) <= 448 / 2
+
+
+@pytest.mark.parametrize("options", [{"scheme": "nvfp4"}, {"static": True, "kv_cache": True}])
+def test_plain_rounding_is_written_if_it_does_better(llama, text, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(statistics, "_REFIT", 20)
+    found = calibrate(llama, tmp_path / "out", text=text, **options)
+    assert found.divergence == found.plain_divergence
+    assert "no-gain" in {finding.code for finding in found.warnings}
+    fp8.checkpoint.quantize(llama, tmp_path / "plain", scheme=options.get("scheme"))
+    ours, plain = (tensors_in(tmp_path / name) for name in ("out", "plain"))
+    assert all(torch.equal(ours[name].float(), plain[name].float()) for name in plain)
+    assert (len(ours) > len(plain)) == ("static" in options)
+    assert not list((tmp_path / "out").glob(".*"))
 
 
 def test_a_model_that_needs_images_too_is_refused(text, tmp_path):

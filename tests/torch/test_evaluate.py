@@ -259,8 +259,8 @@ def test_bad_models(llama, tmp_path):
     bare = shutil.copytree(llama, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     fp8.checkpoint.quantize(llama, tmp_path / "fp8")
     for model, options, cause in [
-        (tmp_path / "bert", {}, "not a causal language model"),
-        (tmp_path / "encoder", {}, "not a causal language model"),
+        (tmp_path / "bert", {}, "cannot sample text of its own"),
+        (tmp_path / "encoder", {}, "cannot sample text of its own"),
         (shared("checkpoints/llama-bf16"), {"against": tmp_path / "fp8"}, "is not made from"),
         (remote, {}, "remote code"),
         (bare, {"text": TEXT}, "needs the tokenizer"),

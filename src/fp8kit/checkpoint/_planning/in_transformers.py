@@ -1,6 +1,6 @@
 """What transformers makes of a plan's source. Importing this imports torch."""
 
 from fp8kit.checkpoint._model.architecture import is_spare
-from fp8kit.checkpoint._model.survey import model_class, model_config, only_stacks
+from fp8kit.checkpoint._model.survey import model_class, model_config, only_stacks, quietly
 
-__all__ = ["is_spare", "model_class", "model_config", "only_stacks"]
+__all__ = ["is_spare", "model_class", "model_config", "only_stacks", "quietly"]

@@ -52,7 +52,6 @@ def run(
     if not text:
         require_sampling(original)
     trial = text.fitted[-1][:1] if text else torch.ones(1, _TRIAL_TOKENS, dtype=torch.long)
-    compare(original, {}, Text.of([trial]), "", lambda *_: None)
     if options.static:
         prepared = without_unreached_layers(prepared, original, trial)
     store = Store(prepared, options.text, options[1:])
@@ -62,6 +61,8 @@ def run(
     prepared = prepared.revised(plan, ["drop `kv_cache`"])
     planned = store.rehearse(prepared, overwrite)
     sweep = Sweep(original, plan, store, options.scales, progress)
+    # A copy takes the trial, so that it does not count toward the cache's scales.
+    compare(original.under(original.plan), {}, Text.of([trial]), "", lambda *_: None)
     if dry_run:
         return Calibration(**vars(planned))
 

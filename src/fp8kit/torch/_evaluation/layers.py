@@ -142,7 +142,7 @@ def _random_gradient(outputs: Tensor, are_logits: bool, generator: torch.Generat
     """
     signs = torch.randint(2, outputs.shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1)
     if not are_logits:
-        return signs.float()
+        return signs.to(outputs.dtype)
     p = outputs.softmax(-1)
     noise = p.sqrt().mul_(signs)
     return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))

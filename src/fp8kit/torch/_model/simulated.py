@@ -10,7 +10,10 @@ from torch import Tensor
 
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import FileTensor, Plan
+from fp8kit.checkpoint._planning.in_transformers import quietly
 from fp8kit.torch._model.build import build, explained
+
+_FEW_CLASSES = 100
 
 
 class Outputs(NamedTuple):
@@ -45,7 +48,7 @@ class SimulatedModel:
         """`shared` holds the wide tensors that other models have read in this dtype."""
         self.plan, self.source, self.device = plan, plan.source, device or torch.device("cpu")
         self._dtype, self._shared = dtype, {} if shared is None else shared
-        with explained(self.source):
+        with explained(self.source), quietly():
             self.module, self.linears = build(plan, dtype, device, True, self._shared)
         self.module.requires_grad_(False)
         self._arguments = inspect.signature(self.module.forward).parameters
@@ -114,5 +117,7 @@ class SimulatedModel:
         output = self.run(ids)
         logits = getattr(output, "logits", None)
         values = output[0] if logits is None else logits
-        rows = values.float().reshape(len(ids), -1, values.shape[-1])
+        # A classifier's KL can be as small as the error of a float32 softmax.
+        dtype = torch.float64 if values.shape[-1] <= _FEW_CLASSES else torch.float32
+        rows = values.to(dtype).reshape(len(ids), -1, values.shape[-1])
         return Outputs(rows, logits is not None and rows.shape[-1] > 1)
