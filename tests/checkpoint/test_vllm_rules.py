@@ -56,7 +56,7 @@ def llama(folder, architecture="LlamaForCausalLM", **options):
 def test_every_line_of_the_table_is_whole():
     table = vllm.survey()
     assert len(table.lines) >= 100
-    assert vllm.USUAL_FORM in table.forms
+    assert vllm.form_of("compressed-tensors", "channel", "weight_scale", "dynamic") in table.forms
     for name, line in table.lines.items():
         assert vllm.family_of(name) in table.families
         for marks in json.loads(line)[2].get("forms", {}).values():

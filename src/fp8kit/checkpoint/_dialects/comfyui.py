@@ -14,6 +14,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     kind_of,
     object_in,
 )
+from fp8kit.checkpoint._dialects.support import InLoader, Support
 from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._files.folders import parse_object
@@ -22,6 +23,12 @@ from fp8kit.checkpoint._model.comfyui import model_of
 from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
 LOADERS = ("comfyui",)
+UNSCALED_LOADERS = LOADERS
+SUPPORT = {
+    "comfyui": Support(
+        comfyui=InLoader({"tensor": ("weight_scale", "scale_weight"), "nvfp4": ("weight_scale",)})
+    )
+}
 METADATA_KEY = "_quantization_metadata"
 _MARKER = ".comfy_quant"
 _LARGEST_MARKER = 1 << 16

@@ -1,7 +1,7 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -24,10 +24,20 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
     object_in,
 )
+from fp8kit.checkpoint._dialects.support import (
+    FP8_KINDS,
+    InSglang,
+    InTransformers,
+    InVllm,
+    Problem,
+    Support,
+)
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import UnknownMethodError
+
+CARD_TAGS = r"compressed[-_]tensors|llm[-_]?compressor"
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _FP4 = _FP8 | {"num_bits": 4}
@@ -74,9 +84,7 @@ def read(source: Source) -> Declaration | None:
         by_exception=True,
         by_class=True,
         targets=tuple(classes),
-        widens_in_a_hook=not (
-            settings.get("dequantize") or settings.get("run_compressed") is False
-        ),
+        widens_in_a_hook=_widens_in_a_hook(settings),
         packed_forms=(_PACKED,),
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
@@ -214,3 +222,84 @@ def _patterns(quantized: list[str], kept: list[str]) -> list[str]:
     others = {structure.experts_of(module) or module: module for module in quantized}.values()
     unique = map(re.compile, dict.fromkeys(patterns))
     return [f"re:{pattern.pattern}" for pattern in unique if not any(map(pattern.match, others))]
+
+
+# The formats of a config group under which compressed-tensors takes one code for each element.
+_FORMATS = (None, "float-quantized", "naive-quantized", "int-quantized")
+_MX_FORMATS = (None, "mxfp8-quantized")
+_INPUT_STRATEGIES = (None, "tensor", "token", "group")
+# The fields of compressed-tensors' QuantizationArgs, which raises on any other.
+_FIELDS = {
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
+    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+}
+
+
+def _widens_in_a_hook(settings: Mapping[str, Any]) -> bool:
+    return not (settings.get("dequantize") or settings.get("run_compressed") is False)
+
+
+def _weight_groups(source: Source) -> list[dict[str, Any]]:
+    """The config groups that quantize weights. `read` has checked their types."""
+    groups = (source.quantization.get("config_groups") or {}).values()
+    return [group for group in groups if group and group.get("weights")]
+
+
+def _settings_that_hide_codes(source: Source) -> Iterator[Problem]:
+    """Settings under which transformers takes the codes for plain weights."""
+    if not (groups := _weight_groups(source)):
+        return
+    if (status := source.quantization.get("quantization_status")) != "compressed":
+        cause = f"takes the codes for plain weights, as quantization_status is {status!r}"
+        yield "wrong-setting", cause, 'Set "quantization_status": "compressed"'
+    if any(group.get("format") == "dense" for group in groups):
+        cause = "takes the codes for plain weights in the format 'dense'"
+        yield "wrong-setting", cause, "Run `fp8kit convert`, which writes the configuration afresh"
+
+
+def _untried_settings(source: Source) -> Iterator[str]:
+    """Settings that transformers is not known to load."""
+    settings = source.quantization
+    if not (groups := _weight_groups(source)):
+        return
+    for group in groups:
+        weights, inputs = group["weights"], group.get("input_activations") or {}
+        is_mx = weights.get("group_size") == 32 and "uint8" in str(weights.get("scale_dtype"))
+        known: tuple[str | None, ...] = _MX_FORMATS if is_mx else _FORMATS
+        if is_fp4 := weights.get("num_bits") == 4:
+            known = (None, "mxfp4-pack-quantized" if is_mx else "nvfp4-pack-quantized")
+        if group.get("format") not in known:
+            yield f"the format {group['format']!r}"
+        yield from (f"the field {key!r}" for key in sorted({*weights, *inputs} - _FIELDS))
+        if weights.get("dynamic"):
+            yield "dynamic weights"
+        if inputs.get("strategy") not in _INPUT_STRATEGIES + ("tensor_group",) * is_fp4:
+            yield f"the strategy {inputs['strategy']!r} for activations"
+    if not _widens_in_a_hook(settings):  # widening on loading drops input and cache scales
+        yield from ["several config groups under dequantize"] * (len(groups) > 1)
+        return
+    has_cache_scales = any(name.endswith(".k_scale") for name in source.tensors)
+    if settings.get("kv_cache_scheme") and not has_cache_scales:
+        yield "a kv_cache_scheme without a k_scale"
+    has_keys = any(name.endswith(".k_proj.weight") for name in source.tensors)
+    if settings.get("kv_cache_scheme") and has_keys and not source.count("num_key_value_heads"):
+        yield "a kv_cache_scheme without num_key_value_heads"
+
+
+_LOADED = dict.fromkeys((*FP8_KINDS, "nvfp4", "mxfp4"), ("weight_scale",))
+
+SUPPORT = {
+    WRITER.name: Support(
+        transformers=InTransformers(
+            _LOADED,
+            config_problems=_settings_that_hide_codes,
+            untried_settings=_untried_settings,
+            takes_wide_for_packed=True,
+            raises_on_experts=("block", "mxfp8"),
+        ),
+        vllm=InVllm(_LOADED, skips_like=WRITER.name, picks_mx_kernel_by_card=True),
+        sglang=InSglang(
+            _LOADED, scale_parameters=dict.fromkeys(("tensor", "channel", "block"), "weight_scale")
+        ),
+    )
+}

@@ -3,6 +3,8 @@
 from fp8kit.checkpoint._dialects.declaration import CHANNEL, Declaration, LayerScaling
 from fp8kit.checkpoint._files import Source
 
+CARD_TAGS = r"fbgemm([-_]fp8)?"
+
 
 def read(source: Source) -> Declaration | None:
     """The meaning of the `quantization_config`, if it is in this dialect."""

@@ -20,12 +20,15 @@ from fp8kit.checkpoint._dialects.declaration import (
     kind_of,
     names_in,
 )
+from fp8kit.checkpoint._dialects.support import InSglang, InTransformers, InVllm, Problem, Support
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import READ_UNSCALED
 
+CARD_TAGS = "autofp8"
 EXPERT_DTYPE = "expert_dtype"
+MODEL_CONFIG_KEYS = (EXPERT_DTYPE,)
 _WRITTEN = (
     *("quant_method", "fmt", "activation_scheme", "weight_block_size"),
     *("modules_to_not_convert", "ignored_layers"),
@@ -163,3 +166,51 @@ class _Fp8(Writer):
 
 
 WRITER = _Fp8()
+
+
+def _unknown_activation_scheme(source: Source) -> Iterator[Problem]:
+    scheme = source.quantization.get("activation_scheme", "dynamic")
+    if str(scheme).lower() not in ("dynamic", "static"):
+        cause = f"raises on the activation_scheme {scheme!r}"
+        yield "wrong-setting", cause, 'Set "activation_scheme": "dynamic"'
+
+
+def _missing_activation_scheme(source: Source) -> Iterator[Problem]:
+    if "activation_scheme" not in source.quantization:
+        cause = "raises on a quantization config without activation_scheme"
+        yield "incomplete-config", cause, 'Add "activation_scheme": "dynamic"'
+
+
+_INVERSE_NAMES = ("weight_scale_inv", "scale", "qscale_weight")
+_SERVED = {
+    "tensor": ("weight_scale", *_INVERSE_NAMES),
+    "block": _INVERSE_NAMES,
+    "mxfp4": ("scale",),
+}
+
+SUPPORT = {
+    "fp8": Support(
+        transformers=InTransformers(
+            {**dict.fromkeys(("tensor", "block", "mxfp8"), _INVERSE_NAMES), "mxfp4": ("scale",)},
+            config_problems=_unknown_activation_scheme,
+            has_gpu_path=True,
+            renames_scale_parameters=True,
+            guesses_blocks=True,
+            untried_fp4_experts=True,
+        ),
+        vllm=InVllm(_SERVED, config_problems=_missing_activation_scheme),
+        sglang=InSglang(
+            _SERVED,
+            config_problems=_missing_activation_scheme,
+            scale_parameters={"tensor": "weight_scale", "block": "weight_scale_inv"},
+            fuses_only_whole_blocks=True,
+        ),
+    ),
+    "mxfp8": Support(
+        transformers=InTransformers(
+            {"mxfp8": _INVERSE_NAMES}, has_gpu_path=True, renames_scale_parameters=True
+        ),
+        vllm=InVllm({"mxfp8": ("weight_scale", *_INVERSE_NAMES)}),
+        sglang=InSglang({"mxfp8": _INVERSE_NAMES}),
+    ),
+}

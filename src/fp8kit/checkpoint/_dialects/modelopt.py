@@ -18,8 +18,14 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
     object_in,
 )
+from fp8kit.checkpoint._dialects.support import FP8_KINDS, InSglang, InVllm, Support
 from fp8kit.checkpoint._files import Source, folders
 from fp8kit.checkpoint._results import UnknownMethodError
+
+CARD_TAGS = r"model ?opt(imizer)?"
+
+_SERVED = dict.fromkeys((*FP8_KINDS, "nvfp4"), ("weight_scale",))
+SUPPORT = {"modelopt": Support(vllm=InVllm(_SERVED), sglang=InSglang(_SERVED))}
 
 _ALGORITHMS = {
     "FP8": LayerScaling(None, "static"),

@@ -10,7 +10,7 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.scale_types import STORED_AS
 from fp8kit._spec.scheme import Scheme, scale_type
-from fp8kit.checkpoint._dialects import cache_scales, comfyui
+from fp8kit.checkpoint._dialects import cache_scales
 from fp8kit.checkpoint._dialects.declaration import (
     UNDECLARED,
     Declaration,
@@ -18,9 +18,10 @@ from fp8kit.checkpoint._dialects.declaration import (
 )
 from fp8kit.checkpoint._dialects.layer import Layer as Layer
 from fp8kit.checkpoint._dialects.packed import packed_layers
-from fp8kit.checkpoint._dialects.registry import declaration_of
+from fp8kit.checkpoint._dialects.registry import SUPPORT, UNSCALED_LOADERS, declaration_of
 from fp8kit.checkpoint._dialects.scale_shapes import fit
 from fp8kit.checkpoint._dialects.strays import strays
+from fp8kit.checkpoint._dialects.support import UNSUPPORTED, Support
 from fp8kit.checkpoint._files import FileTensor, Source, views
 from fp8kit.checkpoint._results import (
     QUANTIZE_AGAIN,
@@ -32,7 +33,7 @@ from fp8kit.checkpoint._results import (
 
 E8M0 = Format.of("e8m0fnu")
 
-# What follows a module's name. The last is also the name of ordinary parameters.
+# The names of a weight's scale, after its module's. Ordinary parameters are called `scale` too.
 _SCALES = (
     *("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight"),
     *("weight_quantizer.scale", "weight_quantizer._scale", "scale"),
@@ -41,9 +42,10 @@ _INPUT_SCALES = (
     *("input_scale", "activation_scale", "scale_input", "qscale_act"),
     *("input_quantizer.scale", "input_quantizer._scale"),
 )
-# What follows the name of a stack of experts, which has no ".weight".
+# The suffixes of a scale of stacked experts, which have no ".weight", and each one's usual name.
 _STACK_SCALES = {"_scale": _SCALES[0], "_weight_scale": _SCALES[0], "_scale_inv": _SCALES[1]}
-_SHARD = re.compile(r"(.*)\.shard_\d+")  # of an embedding, whose one scale sits on the parent
+# A shard of an embedding. The one scale of all the shards belongs to their parent module.
+_SHARD = re.compile(r"(.*)\.shard_\d+")
 
 
 @dataclass
@@ -87,11 +89,18 @@ class ParsedCheckpoint:
         return "undeclared" if self.layers else "unscaled" if self.unscaled else "none"
 
     @property
+    def support(self) -> Support:
+        """What each loader does with its dialect."""
+        return SUPPORT.get(self.dialect, UNSUPPORTED)
+
+    @property
     def loaders(self) -> tuple[str, ...]:
-        """The loaders that the checkpoint is meant for. Only ComfyUI takes unscaled FP8."""
+        """The loaders that the checkpoint is meant for."""
         if self.source.in_mistrals_form and self.declaration.loaders:
             return ("vllm",)
-        return comfyui.LOADERS if self.dialect == "unscaled" else self.declaration.loaders
+        if self.declaration is UNDECLARED and not self.layers and self.unscaled:
+            return UNSCALED_LOADERS
+        return self.declaration.loaders
 
     @property
     def is_quantized(self) -> bool:

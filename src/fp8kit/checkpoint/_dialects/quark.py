@@ -15,6 +15,8 @@ from fp8kit.checkpoint._dialects.declaration import (
 )
 from fp8kit.checkpoint._files import Source
 
+CARD_TAGS = "quark"
+
 
 def read(source: Source) -> Declaration | None:
     """The meaning of the `quantization_config`, if it is in this dialect."""

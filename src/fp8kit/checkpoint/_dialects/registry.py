@@ -1,7 +1,7 @@
 """The list of dialects."""
 
 import contextlib
-from typing import Literal
+from typing import Any, Literal
 
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects import (
@@ -16,19 +16,35 @@ from fp8kit.checkpoint._dialects import (
     quark,
 )
 from fp8kit.checkpoint._dialects.declaration import UNDECLARED, Declaration, block_of
+from fp8kit.checkpoint._dialects.support import Support
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
-# Each module has `read(source)`, which returns None unless it recognises the checkpoint, and may
-# have a `WRITER` and a `METADATA_KEY`. They are asked in this order, and the first writer that
-# suits a folder or a file is the default for it.
+# The modules are asked in this order, and the first writer that suits a folder or a file is the
+# default for it. Each has `read(source)`, which returns None unless it recognises the checkpoint,
+# and may have any of the constants that are gathered below.
 _DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral, gpt_oss)
 
 Dialect = Literal["compressed-tensors", "fp8", "comfyui"]
 
-WRITERS: dict[str, Writer] = {d.WRITER.name: d.WRITER for d in _DIALECTS if hasattr(d, "WRITER")}
-METADATA_KEYS = [d.METADATA_KEY for d in _DIALECTS if hasattr(d, "METADATA_KEY")]
+
+def _declared(constant: str) -> list[Any]:
+    """The value of a constant in each dialect's module that has it."""
+    return [getattr(module, constant) for module in _DIALECTS if hasattr(module, constant)]
+
+
+WRITERS: dict[str, Writer] = {writer.name: writer for writer in _declared("WRITER")}
+# What the loaders do with each dialect, by its name. A module may read more than one.
+SUPPORT: dict[str, Support] = {k: v for each in _declared("SUPPORT") for k, v in each.items()}
+# The loaders that take FP8 weights which have no scale and no declaration.
+UNSCALED_LOADERS: tuple[str, ...] = sum(_declared("UNSCALED_LOADERS"), ())
+# The keys of a safetensors file's metadata that hold a declaration.
+METADATA_KEYS: list[str] = _declared("METADATA_KEY")
+# The keys of config.json, outside the quantization config, that are false of a dequantized model.
+MODEL_CONFIG_KEYS: tuple[str, ...] = sum(_declared("MODEL_CONFIG_KEYS"), ())
+# A regular expression for the tags by which a model card names a dialect, or its tool.
+CARD_TAGS: str = "|".join(_declared("CARD_TAGS"))
 
 
 def writers(*, one_file: bool) -> list[Writer]:

@@ -19,10 +19,6 @@ TABLE = Path(__file__).with_name("vllm.jsonl")
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
-# What `quantize` writes by default: see `form_of`.
-USUAL_DIALECT = "compressed-tensors"
-USUAL_FORM = f"{USUAL_DIALECT} channel weight_scale dynamic"
-
 Group = tuple[str, ...]
 
 
@@ -31,13 +27,13 @@ class Facts:
     """What vLLM does with one architecture's stored matrices, by pattern.
 
     Attributes:
-        scaled: Those that have a place for a scale, each with all that share its matrix, in order.
-        wide: Those that have none.
-        dropped: Those that it does not use, and whose scales it passes over too.
-        merged: Those that are stored as one, and that vLLM takes for several matrices.
-        skip: For each dialect, those whose own name on a skip list does not keep them wide, with
-            the names that do. If there are none, no name was found that does.
-        widened: For a form, the wide ones that load all the same, as vLLM multiplies the scale in.
+        scaled: The matrices that have a place for a scale, each with its fused group, in order.
+        wide: The matrices that have no place for a scale, each with its fused group.
+        dropped: The matrices that vLLM does not use, and whose scales it passes over too.
+        merged: The matrices that are stored as one, and that vLLM takes for several.
+        skip: For each surveyed dialect, the matrices that their own name on a skip list does not
+            keep wide, with the names that do. An empty list means that no name was found.
+        widened: For each form, the wide matrices that still load, as vLLM multiplies the scale in.
         forms: For each part of the model (see `part_of`), whether each of `Survey.forms` loads.
     """
 
@@ -63,12 +59,11 @@ class Facts:
         return None
 
     def skip_needs(self, dialect: str, pattern: str) -> list[str] | None:
-        """The names that keep a layer wide, or None if its own does.
+        """The skip list entries that keep a layer wide in a surveyed dialect.
 
-        A dialect that was not tried goes by exact names, as `fp8` does.
+        The result is None if the layer's own name does, and empty if no entry is known to.
         """
-        tried = dialect if dialect == USUAL_DIALECT else "fp8"
-        return self.skip.get(tried, {}).get(pattern)
+        return self.skip.get(dialect, {}).get(pattern)
 
     def widens(self, pattern: str, form: str) -> bool | None:
         """Whether a wide layer loads from FP8 in a form, if that is known."""
@@ -82,13 +77,13 @@ class Facts:
 
 
 class Survey(NamedTuple):
-    """The table.
+    """The survey of vLLM: what holds across architectures, and each architecture's line.
 
     Attributes:
         forms: The ways of storing a layer that were tried (see `form_of`).
         fused: By the last part of a name, the layers beside it that it is usually fused with.
-        wide: How the names end, after the last number, that no architecture gives a scale.
-        families: Those that vLLM has a class for (see `family_of`), rehearsed or not.
+        wide: The ends of names, after the last number, of layers that no architecture scales.
+        families: The families that vLLM has a class for (see `family_of`), rehearsed or not.
         refused: The model types that it cannot run with transformers' class, which is its fallback.
         lines: Each architecture's line, which is parsed only when it is needed.
         model_types: The architecture that stands for each model type.
@@ -125,7 +120,7 @@ def survey() -> Survey:
 
 
 def facts_of(source: Source) -> Facts | None:
-    """Those of the class that config.json names, by which vLLM chooses its own."""
+    """The facts about the architecture that config.json names, if it was surveyed."""
     name = source.class_name
     return _facts(name) if name in survey().lines else None
 
@@ -149,7 +144,7 @@ def filled(patterns: Iterable[str], module: str) -> list[str]:
 
 
 def part_of(pattern: str, stacked: bool = False) -> str:
-    """What is tried as a whole: a run of layers, its experts, or all that has no number."""
+    """The part that the survey tries as one: a run of layers, its experts, or the unnumbered."""
     if stacked:
         return f"{pattern.rpartition('.')[0]} stacked"
     found = re.match(r".*\bexperts\.#\.|.*?#\.", pattern)
@@ -167,7 +162,7 @@ def form_of(dialect: str, kind: str, scale: str, inputs: str) -> str:
 
 def fused_group(source: Source, module: str) -> tuple[str, ...]:
     """The modules, this one included, that become one matrix. Some may not exist."""
-    dropped, endings = _answer(_key(source), pattern_of(module)).fused
+    dropped, endings = _module_facts(_surveyed_architecture(source), pattern_of(module)).fused
     stem = module.removesuffix(dropped)
     return tuple(stem + ending for ending in endings)
 
@@ -178,22 +173,22 @@ def never_quantized(source: Source, module: str) -> bool:
     If it builds the whole model so, the answer is no: other loaders can still use the result, and
     `check` says that vLLM cannot.
     """
-    return _answer(_key(source), pattern_of(module)).wide
+    return _module_facts(_surveyed_architecture(source), pattern_of(module)).wide
 
 
 def skip_names(source: Source, module: str) -> list[str]:
     """What a skip list must hold, besides the module's own name, for vLLM to leave it wide."""
-    names = _answer(_key(source), pattern_of(module)).skip_names
+    names = _module_facts(_surveyed_architecture(source), pattern_of(module)).skip_names
     return filled(names, module) if names else []
 
 
-class _Answer(NamedTuple):
+class _ModuleFacts(NamedTuple):
     fused: tuple[str, Group]  # the end of the module's own name, and that of each member's
     wide: bool
     skip_names: Group
 
 
-def _key(source: Source) -> str | None:
+def _surveyed_architecture(source: Source) -> str | None:
     """The model's architecture, or else another with its model type, which is the best guess."""
     table, named = survey(), source.class_name
     if named in table.lines:
@@ -202,17 +197,19 @@ def _key(source: Source) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _answer(architecture: str | None, pattern: str) -> _Answer:
+def _module_facts(architecture: str | None, pattern: str) -> _ModuleFacts:
     facts = _facts(architecture) if architecture else None
     if facts and (known := facts.known_as(pattern)):
         group = facts.scaled.get(known) or facts.wide[known]
         names = [name for needs in facts.skip.values() for name in needs.get(known, ())]
         endings = tuple(map(_tail, group)) if len(group) > 1 else ("",)
         fused = endings[group.index(known)], endings
-        return _Answer(fused, known in facts.wide and bool(facts.scaled), (*dict.fromkeys(names),))
+        return _ModuleFacts(
+            fused, known in facts.wide and bool(facts.scaled), (*dict.fromkeys(names),)
+        )
     table, leaf = survey(), pattern.rpartition(".")[2]
     fused = (leaf, table.fused[leaf]) if leaf in table.fused else ("", ("",))
-    return _Answer(fused, "#." in pattern and _tail(pattern) in table.wide, ())
+    return _ModuleFacts(fused, "#." in pattern and _tail(pattern) in table.wide, ())
 
 
 def _tail(pattern: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fp8kit._version import __version__
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
+from fp8kit.checkpoint._dialects.registry import CARD_TAGS, WRITERS
 from fp8kit.checkpoint._files import Source, machine_paths
 
 _CAVEAT = "> The rest of this card is the source's, and its results were not measured again.\n"
@@ -29,9 +30,6 @@ _RUNTIMES = {
     "tensorboard": ".tfevents",
 }
 _FORMAT_TAGS = re.compile(r"(mx|nv)?fp[48]([-_].*)?|float[48].*|e[2-5]m[1-3]\w*|w\d+a\d+|[48]-?bit")
-_DIALECT_TAGS = re.compile(
-    r"compressed[-_]tensors|llm[-_]?compressor|model ?opt(imizer)?|quark|fbgemm([-_]fp8)?|autofp8"
-)
 
 
 def card_for(
@@ -97,11 +95,12 @@ def _holds(tag: str, settings: dict[str, Any], carried: Collection[str]) -> bool
     command, dialect, scheme = (settings.get(key) for key in ("command", "dialect", "scheme"))
     if tag in _RUNTIMES:
         return any(_RUNTIMES[tag] in name for name in carried)
-    if _DIALECT_TAGS.fullmatch(tag):
+    if re.fullmatch(CARD_TAGS, tag):
         return tag == dialect
     if _FORMAT_TAGS.fullmatch(tag):
         if command == "convert":  # which keeps the format, unless it expands FP4 to FP8 blocks
-            return dialect != "fp8" or "4" not in tag
+            holds_fp4 = any(kind in FP4_KINDS for kind in WRITERS[settings["dialect"]].kinds)
+            return holds_fp4 or "4" not in tag
         return command == "quantize" and tag in (scheme, "fp4" if scheme in FP4_KINDS else "fp8")
     return command != "dequantize" or tag not in ("quantized", "quantization")
 

@@ -1,8 +1,8 @@
 """The steps that turn a quantized checkpoint into a plain one."""
 
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._dialects.registry import MODEL_CONFIG_KEYS
 from fp8kit.checkpoint._files import FileTensor, planned
 from fp8kit.checkpoint._model.dtype import with_dtype
 from fp8kit.checkpoint._model.experts import stacks_to_restore
@@ -34,14 +34,13 @@ def plan_dequantization(parsed: ParsedCheckpoint, wide: str) -> tuple[list[Step]
 
     config = None if model.config is None else model.plain_config
     if config and model.model_type and not model.in_mistrals_form:  # diffusers raises on a dtype
-        config.pop(EXPERT_DTYPE, None)
-        config = with_dtype(config, wide)
+        config = with_dtype({k: v for k, v in config.items() if k not in MODEL_CONFIG_KEYS}, wide)
     results = (step.result for step in steps.values())
     return list(steps.values()), gate.review(model, results, config, None)
 
 
 def _transposing(layer: Layer, result: FileTensor) -> Step:
-    """For a stack whose matrices the plain model holds as [in, out]."""
+    """The step for a stack of experts whose matrices the plain model holds as [in, out]."""
     count, rows, columns = result.shape
     parts: list[list[Step]] = [
         [Dequantize(layer.weight.matrix(n), result.matrix(n), layer.scale.matrix(n), layer.scheme)]

@@ -70,10 +70,6 @@ LOADER: Loader = Loader(
     "comfyui",
     "commit 021eb96, read from its source; 0.3.64, too old for markers, was run on the old form",
     _review,
-    {
-        ("comfyui", "tensor"): ("weight_scale", "scale_weight"),
-        ("comfyui", "nvfp4"): ("weight_scale",),
-    },
     "Run `fp8kit convert --dialect comfyui` if there is one scale to a tensor, and otherwise "
     "`fp8kit dequantize` and then `fp8kit quantize --dialect comfyui`",
     formats=("float8_e4m3fn", "float8_e5m2"),

@@ -39,7 +39,7 @@ def rehearse(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
     """What goes wrong on loading. The unquantized model shows how much is the quantization's."""
     source = parsed.source
     outcomes = {"": _load(source, parsed.stored, source.config or {})}
-    if source.quantization.get("quant_method") in _HAS_A_GPU_PATH:
+    if parsed.support.transformers.has_gpu_path:  # each path has faults that the other hides
         with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
             outcomes["on a GPU "] = _load(source, parsed.stored, source.config or {})
     if _COMPARES_SHAPES and not any(map(any, outcomes.values())):
@@ -95,10 +95,6 @@ def _own_flaws(
             yield loader.doubt(
                 name, f"{loader.name} {cause}", "Make sure that the model does not use it"
             )
-
-
-# On a CPU these are dequantized on loading. Each of the two paths has faults that the other hides.
-_HAS_A_GPU_PATH = ("fp8", "mxfp8")
 
 
 def _load(source: Source, tensors: Mapping[str, FileTensor], config: dict[str, Any]) -> _Outcome:

@@ -1,24 +1,17 @@
-"""What vLLM and SGLang have in common: fused layers, block kernels, and how they read `fp8`."""
+"""What vLLM and SGLang have in common: fused layers and block kernels."""
 
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._checks.loaders.loader import USE_CHANNEL, Problem
+from fp8kit.checkpoint._checks.loaders.loader import USE_CHANNEL
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._dialects.support import Problem
 from fp8kit.checkpoint._model import structure, vllm
 
 REQUANTIZE = "Quantize the original with channel scales in compressed-tensors"
 
 
-def config_problems(parsed: ParsedCheckpoint) -> Iterator[Problem]:
-    """Settings at which they raise before any weight is read."""
-    settings = parsed.source.quantization
-    if settings.get("quant_method") == "fp8" and "activation_scheme" not in settings:
-        cause = "raises on a quantization config without activation_scheme"
-        yield "incomplete-config", cause, 'Add "activation_scheme": "dynamic"'
-
-
 def scheme_problems(layer: Layer) -> Iterator[Problem]:
-    """Blocks that their kernels do not take."""
+    """Blocks that the kernels of vLLM and SGLang do not take."""
     if layer.kind != "block" or not layer.scheme.block:
         return
     rows, columns = layer.scheme.block[-2:]
@@ -30,8 +23,13 @@ def scheme_problems(layer: Layer) -> Iterator[Problem]:
         yield "unsupported-scheme", cause, REQUANTIZE
 
 
-def fusion_problems(parsed: ParsedCheckpoint, layer: Layer, last_too: bool) -> Iterator[Problem]:
-    """`last_too` if even the last of the fused matrices must end at the edge of a block."""
+def fusion_problems(
+    parsed: ParsedCheckpoint, layer: Layer, whole_blocks: bool
+) -> Iterator[Problem]:
+    """What keeps a layer from being fused with its neighbours, such as q with k and v.
+
+    Each matrix but the last must end at the edge of a block. With `whole_blocks`, so must the last.
+    """
     group = [f"{member}.weight" for member in vllm.fused_group(parsed.source, layer.weight.module)]
     if plain := [name for name in group if name in parsed.plain]:
         cause = f"fuses it with {plain[0]}, which is not quantized"
@@ -40,7 +38,7 @@ def fusion_problems(parsed: ParsedCheckpoint, layer: Layer, last_too: bool) -> I
     others = [name for name in present if name != layer.weight.name]
     if layer.kind == "block" and layer.scheme.block and others:
         rows, block = layer.weight.shape[0], layer.scheme.block[0]
-        if rows % block and (last_too or layer.weight.name != present[-1]):
+        if rows % block and (whole_blocks or layer.weight.name != present[-1]):
             cause = f"fuses it with {others[-1]}, and {rows} rows are not a multiple of {block}"
             yield "ragged-block", cause, USE_CHANNEL
 

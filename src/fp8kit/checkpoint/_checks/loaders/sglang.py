@@ -3,53 +3,42 @@
 from collections.abc import Iterator
 
 from fp8kit.checkpoint._checks.loaders import serving
-from fp8kit.checkpoint._checks.loaders.loader import (
-    INVERSE_NAMES,
-    KINDS,
-    SERVED_FP4,
-    Loader,
-    Problem,
-)
+from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._dialects.support import Problem
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._results import Finding
 
 _TRY = "Serve it with SGLang, and compare its outputs with the original model's"
 
-# These share Llama's `load_weights`, which renames weight_scale_inv to weight_scale and
+# These classes share Llama's `load_weights`, which renames weight_scale_inv to weight_scale and
 # activation_scale to input_scale. The others take every name as it is.
 _RENAMING = tuple(f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Ministral3", "Phi3"))
-_READ = (*_RENAMING, *(f"{name}ForCausalLM" for name in ("Qwen2", "Qwen3", "Gemma2")))
+# The classes whose loading code was read.
+_CLASSES_READ = (*_RENAMING, *(f"{name}ForCausalLM" for name in ("Qwen2", "Qwen3", "Gemma2")))
 # Qwen2 does not look for the cache's scales, and Qwen3 builds attention without a place for them.
 _WITHOUT_CACHE_SCALES = ("Qwen2ForCausalLM", "Qwen3ForCausalLM")
-
-# For each dialect and kind of scheme that was read, what a Linear calls its scale.
-_PARAMETERS = {
-    **{("compressed-tensors", kind): "weight_scale" for kind in ("tensor", "channel", "block")},
-    ("fp8", "tensor"): "weight_scale",
-    ("fp8", "block"): "weight_scale_inv",
-}
-# The dialect in which every fused matrix must be whole blocks, and not only all but the last.
-_WHOLE_BLOCKS = "fp8"
 
 
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     yield LOADER.doubt("config.json", "sglang's source was only read, and never run", _TRY)
-    read = parsed.source.class_name in _READ
-    yield from (LOADER.fault("config.json", *found) for found in serving.config_problems(parsed))
+    support, was_read = parsed.support.sglang, parsed.source.class_name in _CLASSES_READ
+    yield from (
+        LOADER.fault("config.json", *found) for found in support.config_problems(parsed.source)
+    )
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or [*serving.scheme_problems(layer)]
-        if read and not problems:
+        if was_read and not problems:
             problems += _name_problems(parsed, layer)
-            problems += serving.fusion_problems(parsed, layer, parsed.dialect == _WHOLE_BLOCKS)
+            problems += serving.fusion_problems(parsed, layer, support.fuses_only_whole_blocks)
         yield from (LOADER.fault(name, *problem) for problem in problems)
     yield from _dropped_cache_scales(parsed)
-    if read and parsed.declaration.skip_list is not None:
-        yield from _skips(parsed, parsed.declaration.skip_list)
+    if was_read and parsed.declaration.skip_list is not None:
+        yield from _skip_list_findings(parsed, parsed.declaration.skip_list)
 
 
 def _name_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
-    if not (wanted := _PARAMETERS.get((parsed.dialect, layer.kind))):
+    if not (wanted := parsed.support.sglang.scale_parameters.get(layer.kind)):
         return
     if layer.kind == "block" and layer.activations == "none":
         cause = "has no blocks with unquantized activations"
@@ -63,7 +52,7 @@ def _name_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
         if seen != parameter:
             how = f"renames {name} to {seen}" if seen != name else f"finds {name}"
             cause = f"{how} where the layer has {parameter}, and so does not load the scale"
-            yield "scale-name", cause, LOADER.otherwise
+            yield "scale-name", cause, LOADER.remedy
 
 
 def _dropped_cache_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
@@ -77,8 +66,8 @@ def _dropped_cache_scales(parsed: ParsedCheckpoint) -> Iterator[Finding]:
             yield LOADER.fault(scale.name, "dropped-scale", cause, remedy)
 
 
-def _skips(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator[Finding]:
-    """An entry matches any run of whole parts of a name, and is never a regular expression."""
+def _skip_list_findings(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator[Finding]:
+    """SGLang matches an entry with any run of whole parts of a name, and never as a pattern."""
     entries = {entry.removeprefix("model.").rstrip(".") for entry in listed}
 
     def skipped(module: str) -> bool:
@@ -98,19 +87,4 @@ def _skips(parsed: ParsedCheckpoint, listed: frozenset[str]) -> Iterator[Finding
             yield LOADER.fault(name, "not-on-skip-list", cause, f"Add {module} to ignored_layers")
 
 
-LOADER: Loader = Loader(
-    "sglang",
-    "1.0.1, read from its source",
-    _review,
-    {
-        **{
-            (d, kind): ("weight_scale",)
-            for d in ("compressed-tensors", "modelopt")
-            for kind in KINDS
-        },
-        ("fp8", "tensor"): ("weight_scale", *INVERSE_NAMES),
-        ("fp8", "block"): INVERSE_NAMES,
-        ("mxfp8", "mxfp8"): INVERSE_NAMES,
-        **SERVED_FP4,
-    },
-)
+LOADER: Loader = Loader("sglang", "1.0.1, read from its source", _review)

@@ -4,27 +4,18 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8kit.checkpoint._checks.loaders import transformers_hook, transformers_settings
-from fp8kit.checkpoint._checks.loaders.loader import (
-    INVERSE_NAMES,
-    KINDS,
-    USE_CHANNEL,
-    Loader,
-    Problem,
-)
+from fp8kit.checkpoint._checks.loaders import transformers_hook
+from fp8kit.checkpoint._checks.loaders.loader import USE_CHANNEL, Loader
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.registry import WRITERS
+from fp8kit.checkpoint._dialects.support import Problem
 from fp8kit.checkpoint._files import FileTensor, usual_names
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import Architecture, architecture_of, is_matrix, is_spare
 from fp8kit.checkpoint._model.experts import methods_apart
 from fp8kit.checkpoint._model.layout import LINEARS, READ_UNSCALED, Layout, template
 from fp8kit.checkpoint._results import Finding, faults_in
-
-# Known faults of transformers, and the dialects and schemes that each affects.
-_GUESSES_BLOCKS = {("fp8", "block")}  # from the shapes of the weight and its scale
-_RAISES_ON_EXPERTS = {("compressed-tensors", "block"), ("compressed-tensors", "mxfp8")}
 
 _REHEARSE = "Install a transformers that has this model, and pass `rehearse=True`"
 
@@ -49,9 +40,11 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     if any(finding.code in ("unsupported-dialect", "no-model") for finding in findings):
         yield from findings
         return
-    findings += (LOADER.fault("config.json", *p) for p in transformers_settings.problems(parsed))
+    support, is_rehearsed = parsed.support.transformers, known and known.live
+    for problem in support.config_problems(source) if parsed.layers else ():
+        findings.append(LOADER.fault("config.json", *problem))
     findings += transformers_hook.review(parsed, LOADER)
-    for setting in () if known and known.live else transformers_settings.unusual(parsed):
+    for setting in support.untried_settings(source) if parsed.layers and not is_rehearsed else ():
         cause = f"transformers is not known to load {setting}"
         findings.append(LOADER.doubt("config.json", cause, "Pass `rehearse=True`"))
     if known:
@@ -64,7 +57,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
             f"{source.facts.get('unbuilt', why)}, so its layers were judged by their names alone"
         )
         findings.append(LOADER.doubt("config.json", cause, _REHEARSE))
-    if known and known.live:
+    if is_rehearsed:
         from fp8kit.checkpoint._checks.loaders.rehearsal import rehearse
 
         if not (parsed.faults or faults_in(findings)):
@@ -89,9 +82,8 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
     """What keeps the class from loading or running in this dialect, whatever the tensors hold."""
     if not parsed.layers:
         return
-    in_a_hook = parsed.declaration.widens_in_a_hook
-    # Otherwise the scales are multiplied in on loading, at least on a CPU, and no module has one.
-    scaled = parsed.layers.values() if in_a_hook else ()
+    # Without the hook, scales are multiplied in on loading, at least on a CPU, and then dropped.
+    scaled = parsed.layers.values() if parsed.declaration.widens_in_a_hook else ()
     modules = (module for layer in scaled for module in structure.modules_in(layout, layer.weight))
     for weight in layout.unscaled_among(modules)[:1]:
         cause = (
@@ -99,7 +91,8 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
         )
         remedy = "If that is a Linear's, quantize it in compressed-tensors; if not, keep 16 bits"
         yield LOADER.fault("config.json", "split-layer", cause, remedy)
-    if all(layer.kind in FP4_KINDS for layer in parsed.layers.values()) and parsed.dialect != "fp8":
+    is_fp4 = all(layer.kind in FP4_KINDS for layer in parsed.layers.values())
+    if is_fp4 and parsed.support.transformers.takes_wide_for_packed:
         cause = "takes this wide weight for a packed one as it rearranges it, and raises"
         for name in parsed.plain:
             if name.endswith(".weight") and layout.action_on(name) in ("convert", "stack"):
@@ -107,12 +100,12 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
 
 
 def _false_scales(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Finding]:
-    """Parameters named `scale`, which the fp8 dialect renames as if they were weights' scales.
+    """Parameters named `scale`, which transformers renames as if they were weights' scales.
 
-    transformers takes that back only if the stored name is exactly the class's own.
+    It undoes the renaming only if the stored name is exactly the class's own.
     """
     spared = str(parsed.source.model_type).startswith("inkling2")  # as its quantizer spells it
-    if parsed.dialect not in ("fp8", "mxfp8") or spared:
+    if spared or not parsed.support.transformers.renames_scale_parameters:
         return
     for name in (name for name in parsed.plain if name.endswith(".scale")):
         for layout in known.layouts:
@@ -227,7 +220,7 @@ def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterat
                     )
 
 
-# The roles whose absence from the skip list is no fault for every loader.
+# The roles that the checks for all loaders do not fault when they are missing from the skip list.
 _NOT_REPORTED = (None, "fused experts", "router", "never quantized by vLLM")
 
 
@@ -256,20 +249,20 @@ def _scheme_findings(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or _layer_problems(parsed, layer)
         yield from (LOADER.fault(name, *problem) for problem in problems)
-    forms = {(parsed.dialect, layer.kind) for layer in parsed.layers.values()}
-    if ("fp8", "mxfp4") in forms:
-        cause = "transformers was not run on FP4 experts in the fp8 dialect"
+    has_fp4 = any(layer.kind in FP4_KINDS for layer in parsed.layers.values())
+    if has_fp4 and parsed.support.transformers.untried_fp4_experts:
+        cause = f"transformers was not run on FP4 experts in the {parsed.dialect} dialect"
         yield LOADER.doubt(
             "config.json", cause, "Compare its outputs with those of `fp8kit dequantize`'s result"
         )
 
 
 def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
-    form, shape, block = (parsed.dialect, layer.kind), layer.weight.shape, layer.scheme.block
+    support, shape, block = parsed.support.transformers, layer.weight.shape, layer.scheme.block
     if len(shape) == 3:
         cause = "drops the scales of experts that are stacked in one tensor"
         yield "stacked-experts", cause, "Run `fp8kit dequantize`"
-    if form in _RAISES_ON_EXPERTS and structure.experts_of(layer.weight.module):
+    if layer.kind in support.raises_on_experts and structure.experts_of(layer.weight.module):
         cause = f"raises on experts with {layer.kind} scales in {parsed.dialect}"
         yield "unsupported-experts", cause, "Use the fp8 dialect"
     if layer.tensor_scale and structure.experts_of(layer.weight.module):
@@ -277,7 +270,7 @@ def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]
         yield "unsupported-experts", cause, "Use mxfp4, or another loader such as vLLM"
     if not block or len(shape) != 2:
         return
-    if form in _GUESSES_BLOCKS:
+    if layer.kind == "block" and support.guesses_blocks:
         for size, step, count in zip(shape, block, layer.scale.shape, strict=True):
             if size % step and count > 1:
                 fate = "raises" if size % count else f"silently uses blocks of {size // count}"
@@ -287,13 +280,5 @@ def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]
 
 
 LOADER: Loader = Loader(
-    "transformers",
-    "5.27.1 with compressed-tensors 0.21.0, run on a CPU",
-    _review,
-    {
-        **{("compressed-tensors", kind): ("weight_scale",) for kind in KINDS + FP4_KINDS},
-        ("fp8", "mxfp4"): ("scale",),
-        **{("fp8", kind): INVERSE_NAMES for kind in ("tensor", "block", "mxfp8")},
-        ("mxfp8", "mxfp8"): INVERSE_NAMES,
-    },
+    "transformers", "5.27.1 with compressed-tensors 0.21.0, run on a CPU", _review
 )

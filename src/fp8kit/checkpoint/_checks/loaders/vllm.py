@@ -3,23 +3,18 @@
 from collections.abc import Iterator
 
 from fp8kit.checkpoint._checks.loaders import serving, vllm_skips
-from fp8kit.checkpoint._checks.loaders.loader import (
-    INVERSE_NAMES,
-    KINDS,
-    SERVED_FP4,
-    Loader,
-    Problem,
-)
+from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._checks.loaders.vllm_advice import Advice
 from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._dialects.support import Problem
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._results import Finding
 
 _TRY = "Serve it with vLLM, and compare its outputs with the original model's"
 
-# The axis along which tensor parallelism splits a layer.
+# The layers that tensor parallelism splits by rows, and those that it splits by columns.
 _SPLIT_ROWS = (
     *("q_proj", "k_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj", "query_key_value"),
     *("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "dense_h_to_4h"),
@@ -32,7 +27,7 @@ _USUAL_STRATEGY = {"channel": "token", "tensor": "tensor"}
 
 def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     source = parsed.source
-    if lacking := _lacking(source):
+    if lacking := _why_no_model(source):
         yield LOADER.fault("config.json", "unsupported-model", lacking, "Use another loader")
         return
     if not (facts := vllm.facts_of(source)):
@@ -40,18 +35,19 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         yield LOADER.doubt("config.json", f"vllm's loading code was not run on {what}", _TRY)
     advice = Advice(parsed, facts) if facts else None
     mixed_parts = _mixed_parts(parsed, facts) if facts else set()
-    yield from (LOADER.fault("config.json", *found) for found in serving.config_problems(parsed))
+    for problem in parsed.support.vllm.config_problems(source):
+        yield LOADER.fault("config.json", *problem)
     for name, layer in parsed.layers.items():
         problems = [*LOADER.dialect_problems(parsed, layer)] or [
             *serving.scheme_problems(layer),
-            *serving.fusion_problems(parsed, layer, last_too=False),
+            *serving.fusion_problems(parsed, layer, whole_blocks=False),
             *_split_problems(parsed, layer, ranks, advice),
         ]
         for code, cause, remedy in problems:
             yield LOADER.fault(name, code, cause, _remedy(advice, layer, code) or remedy)
         # A scale that the dialect does not declare is reported once, for all loaders.
         if facts and advice and not problems and layer.scale_name in parsed.declaration.scale_names:
-            yield from _surveyed(parsed, layer, facts, advice, mixed_parts)
+            yield from _survey_findings(parsed, layer, facts, advice, mixed_parts)
     for name, problem in serving.partly_quantized_experts(parsed):
         yield LOADER.fault(name, *problem)
     yield from vllm_skips.review(LOADER, parsed, facts)
@@ -68,7 +64,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
 
 
 def _remedy(advice: Advice | None, layer: Layer, code: str) -> str | None:
-    """What replaces the remedy of a rule that other loaders share, which knows no architecture."""
+    """A remedy that suits this architecture, to replace the general one of a shared rule."""
     if advice and code in ("unsupported-dialect", "scale-name"):
         return advice.another_form(layer)
     if advice and code in ("unsupported-scheme", "unsupported-format", "ragged-block"):
@@ -77,12 +73,12 @@ def _remedy(advice: Advice | None, layer: Layer, code: str) -> str | None:
 
 
 def _has_inputs_quantized_anyway(parsed: ParsedCheckpoint, layer: Layer) -> bool:
-    """For compressed-tensors, vLLM picks an MX kernel by the card and not by the activations."""
+    """Whether vLLM may quantize an MX layer's inputs, although the config leaves them wide."""
     is_mx = layer.kind in ("mxfp8", "mxfp4")
-    return is_mx and layer.activations == "none" and parsed.dialect == vllm.USUAL_DIALECT
+    return is_mx and layer.activations == "none" and parsed.support.vllm.picks_mx_kernel_by_card
 
 
-def _lacking(source: Source) -> str | None:
+def _why_no_model(source: Source) -> str | None:
     """Why vLLM has no model for this config. Without a class, it tries that of transformers."""
     table, name, config = vllm.survey(), source.class_name, source.config or {}
     if not name or vllm.family_of(name) in table.families or "auto_map" in config:
@@ -95,13 +91,13 @@ def _lacking(source: Source) -> str | None:
 
 
 def _mixed_parts(parsed: ParsedCheckpoint, facts: vllm.Facts) -> set[str]:
-    """The parts of the model with a wide layer that the survey quantized."""
+    """The parts of the model in which this checkpoint leaves wide a layer that vLLM can scale."""
     patterns = {vllm.pattern_of(t.module) for t in parsed.plain.values() if len(t.shape) == 2}
     known = filter(None, map(facts.known_as, patterns))
     return {vllm.part_of(pattern) for pattern in known if pattern in facts.scaled}
 
 
-def _surveyed(
+def _survey_findings(
     parsed: ParsedCheckpoint, layer: Layer, facts: vllm.Facts, advice: Advice, mixed_parts: set[str]
 ) -> Iterator[Finding]:
     """What became of such a layer when vLLM loaded a tiny model of this architecture."""
@@ -191,20 +187,4 @@ def _split_problems(
         yield "tensor-parallel", cause, remedy
 
 
-# These are the names that any architecture takes. The table says which does.
-LOADER: Loader = Loader(
-    "vllm",
-    "0.35.0, its loading code run without a GPU",
-    _review,
-    {
-        **{
-            (d, kind): ("weight_scale",)
-            for d in ("compressed-tensors", "modelopt")
-            for kind in KINDS
-        },
-        ("fp8", "tensor"): ("weight_scale", *INVERSE_NAMES),
-        ("fp8", "block"): INVERSE_NAMES,
-        ("mxfp8", "mxfp8"): ("weight_scale", *INVERSE_NAMES),
-        **SERVED_FP4,
-    },
-)
+LOADER: Loader = Loader("vllm", "0.35.0, its loading code run without a GPU", _review)

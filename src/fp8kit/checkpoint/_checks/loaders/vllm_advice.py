@@ -4,8 +4,12 @@ from fp8kit._spec.messages import as_keywords
 from fp8kit.checkpoint._checks.loaders.loader import USE_CONVERT
 from fp8kit.checkpoint._dialects.declaration import BLOCK, Activations
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._dialects.registry import SUPPORT, writers
 from fp8kit.checkpoint._model import vllm
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN
+
+# Remedies name the dialect that `quantize` writes by default.
+_WRITER = writers(one_file=False)[0]
 
 
 class Advice:
@@ -32,31 +36,31 @@ class Advice:
 
     def loads(self, kind: str, activations: Activations) -> bool:
         """Whether the table shows that these layers load if fp8kit writes them so."""
-        static = "input_global_scale" if kind == "nvfp4" else "input_scale"
+        static = _WRITER.packed.input_scale[1:] if kind == "nvfp4" else _WRITER.input_scale_name
         inputs = static if activations == "static" else activations
-        form = vllm.form_of(vllm.USUAL_DIALECT, kind, "weight_scale", inputs)
+        form = vllm.form_of(_WRITER.name, kind, _WRITER.scale_name, inputs)
         return form in self._loading_forms
 
     def another_form(self, layer: Layer) -> str:
-        """For a layer that does not load as it is stored. `convert` is best, as it is exact."""
+        """The remedy for a layer that does not load as stored. `convert` is best: it is exact."""
         if self._convertible and self.loads(layer.kind, layer.activations):
             return f"{USE_CONVERT}, with `force=True` if transformers would not load that"
         return self.another_scheme(layer)
 
     def another_scheme(self, layer: Layer) -> str:
-        """For a layer that must be quantized again. Its inputs stay as they are, if that loads."""
+        """The remedy for a layer that must be quantized again, with the same inputs if possible."""
         kinds = ["channel", "tensor", *["block"] * self._whole_blocks]
         wanted: tuple[Activations, ...] = layer.activations, "dynamic"
         for activations in wanted:
             if kind := next((kind for kind in kinds if self.loads(kind, activations)), None):
                 return _quantize_again(kind, activations, layer.activations)
         known = self._facts.known_as(vllm.pattern_of(layer.weight.module))
-        if known and self._facts.skip_needs(vllm.USUAL_DIALECT, known) != []:
+        if known and self._facts.skip_needs(SUPPORT[_WRITER.name].vllm.skips_like, known) != []:
             return "Leave it unquantized, or use another loader"
         return "Use another loader"
 
     def wide_inputs(self) -> str:
-        """For a user who wants activations that vLLM never quantizes."""
+        """The remedy for a user who wants activations that vLLM never quantizes."""
         if kind := next((k for k in ("channel", "nvfp4") if self.loads(k, "none")), None):
             return _quantize_again(kind, "none", "none")
         return "Serve it on an older card, or use another loader"
@@ -74,7 +78,7 @@ class Advice:
 
 def _quantize_again(kind: str, activations: Activations, before: Activations) -> str:
     switches = {"static": "static", "none": "weights_only"}
-    options: dict[str, object] = {"scheme": kind, "dialect": vllm.USUAL_DIALECT}
+    options: dict[str, object] = {"scheme": kind, "dialect": _WRITER.name}
     if activations in switches:
         options[switches[activations]] = True
     remedy = f"{QUANTIZE_AGAIN} with {as_keywords(options)}"

@@ -14,7 +14,10 @@ _OPTIONAL = ("router", "not a Linear", "fused experts", "Conv1D", "embedding", "
 
 
 def review(loader: Loader, parsed: ParsedCheckpoint, facts: vllm.Facts | None) -> Iterator[Finding]:
-    """Without `facts`, every ordinary Linear is taken to have a place for a scale."""
+    """The layers that vLLM skips wrongly, or fails to skip.
+
+    Without `facts`, every ordinary Linear is taken to have a place for a scale.
+    """
     declaration = parsed.declaration
     for name, layer in parsed.layers.items() if declaration.skip_parts else ():
         module = layer.weight.module
@@ -26,10 +29,10 @@ def review(loader: Loader, parsed: ParsedCheckpoint, facts: vllm.Facts | None) -
             yield loader.fault(name, "wrongly-skipped", cause, remedy)
     for tensor in parsed.plain.values() if declaration.by_exception else ():
         if role := structure.role_of(tensor, parsed.source):
-            yield from _wide(loader, parsed, facts, tensor, role)
+            yield from _wide_layer_findings(loader, parsed, facts, tensor, role)
 
 
-def _wide(
+def _wide_layer_findings(
     loader: Loader,
     parsed: ParsedCheckpoint,
     facts: vllm.Facts | None,
@@ -42,7 +45,7 @@ def _wide(
         return
     if declaration.scaling_of(module) and role not in _OPTIONAL:
         return  # no loader skips it, which is reported once for all
-    needs = facts.skip_needs(parsed.dialect, known) if facts and known else None
+    needs = facts.skip_needs(parsed.support.vllm.skips_like, known) if facts and known else None
     if needs == []:
         cause = "looks it up under a name that no skip list is known to match, and expects a scale"
         remedy = "Quantize it too, with `include`, or use another loader"
