@@ -25,18 +25,19 @@ def convert(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Write an FP8 or FP4 checkpoint in another dialect, with the same values."""
-    summary = checkpoint.convert(
-        source,
-        out,
-        dialect=dialect,
-        revision=revision,
-        subfolder=subfolder,
-        file=file,
-        copy=copy or (),
-        dry_run=dry_run,
-        force=force,
-        overwrite=overwrite,
-        scheduler=scheduler,
-        progress=Progress(),
-    )
+    with Progress() as progress:
+        summary = checkpoint.convert(
+            source,
+            out,
+            dialect=dialect,
+            revision=revision,
+            subfolder=subfolder,
+            file=file,
+            copy=copy or (),
+            dry_run=dry_run,
+            force=force,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress.report_bytes,
+        )
     print_summary(summary, "Converted", dry_run)

@@ -27,18 +27,19 @@ def dequantize(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Turn an FP8 or FP4 checkpoint of any dialect into a plain one."""
-    summary = checkpoint.dequantize(
-        source,
-        out,
-        dtype=dtype,
-        revision=revision,
-        subfolder=subfolder,
-        file=file,
-        copy=copy or (),
-        dry_run=dry_run,
-        force=force,
-        overwrite=overwrite,
-        scheduler=scheduler,
-        progress=Progress(),
-    )
+    with Progress() as progress:
+        summary = checkpoint.dequantize(
+            source,
+            out,
+            dtype=dtype,
+            revision=revision,
+            subfolder=subfolder,
+            file=file,
+            copy=copy or (),
+            dry_run=dry_run,
+            force=force,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress.report_bytes,
+        )
     print_summary(summary, "Dequantized", dry_run)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import json
 import sys
 from pathlib import Path
@@ -74,9 +73,11 @@ def evaluate(
         _require_no_input(report, text, places)
     import fp8kit.torch
 
-    bars = functools.cache(Progress)
     schemes: Any = scheme or ()
-    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints
+    with (
+        Progress() as progress,
+        contextlib.redirect_stdout(sys.stderr),
+    ):  # whatever a library prints
         found = fp8kit.torch.evaluate(
             model,
             text=text,
@@ -90,7 +91,7 @@ def evaluate(
             revision=revision,
             subfolder=subfolder,
             file=file,
-            progress=lambda stage, done, total: bars(stage)(done, total),
+            progress=progress.report_stage,
         )
     if as_json:
         content = json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(found)})

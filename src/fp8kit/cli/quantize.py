@@ -1,7 +1,6 @@
 """`fp8kit quantize`."""
 
 import contextlib
-import functools
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -98,7 +97,8 @@ def quantize(
     elif device:
         raise ValueError("--device is for --calibrate: plain quantizing needs no GPU")
     else:
-        summary = checkpoint.quantize(source, out, **settings, progress=Progress())
+        with Progress() as progress:
+            summary = checkpoint.quantize(source, out, **settings, progress=progress.report_bytes)
         print_summary(summary, "Quantized", dry_run)
 
 
@@ -107,11 +107,11 @@ def _calibrate(source: str, out: str | Path, **settings: Any) -> None:
         raise OSError(f"--calibrate needs {lack}")
     import fp8kit.torch
 
-    bars = functools.cache(Progress)
-    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints
-        found = fp8kit.torch.calibrate(
-            source, out, **settings, progress=lambda stage, done, total: bars(stage)(done, total)
-        )
+    with (
+        Progress() as progress,
+        contextlib.redirect_stdout(sys.stderr),
+    ):  # whatever a library prints
+        found = fp8kit.torch.calibrate(source, out, **settings, progress=progress.report_stage)
     print_summary(found, "Quantized", settings["dry_run"])
     if found.divergence is not None:
         print(
