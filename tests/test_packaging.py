@@ -41,7 +41,8 @@ def test_an_install_quantizes_a_real_model(kind, built, tmp_path):
     shown = run("env/bin/python", "-c", "import fp8kit; fp8kit.show_config()")
     assert f"{_core.instruction_sets()[0]} (available" in shown
     assert "torch absent" in " ".join(shown.split())
-    for name in ("py.typed", "include/fp8kit/fp8.hpp", "compilers/spirv/convert.comp"):
+    report = "torch/_evaluation/report.html.jinja", "torch/_evaluation/report.css"
+    for name in ("py.typed", "include/fp8kit/fp8.hpp", "compilers/spirv/convert.comp", *report):
         assert list(tmp_path.glob(f"env/lib/*/site-packages/fp8kit/{name}"))
 
 

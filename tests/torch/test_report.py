@@ -154,6 +154,7 @@ def test_the_map_places_layers_by_depth_and_kind():
     assert styled(inputs[down]) > styled(weights[experts]) > styled(weights[down]) > [0]
     assert styled(inputs[experts]) == [0]
     assert [at for at, cell in weights.items() if "kept" in cell.get("class")] == [experts]
+    assert r'.kept::after { content: "\25CF";' in root.find(".//style").text  # a dot
     worst = rows(root)[3:]
     assert [row[0].split()[0] for row in worst] == list(layers)
     tail = ["12.5", "0", "<0.001%"]
@@ -252,3 +253,71 @@ def test_the_page_names_no_folder(model, tmp_path, monkeypatch):
 
 def test_a_name_on_the_hub_stays_whole():
     assert text(parsed(model="owner/model").find(".//h1")).endswith(" owner/model")
+
+
+def headings(root):
+    return [text(cell) for cell in root.find(".//thead/tr")]
+
+
+def test_an_encoder_has_a_squared_error_and_no_perplexity_or_top1():
+    cost = replace(COST, perplexity=None, top1_agreement=None)
+    root = parsed(
+        measure="Squared error",
+        perplexity=None,
+        floor=replace(cost, kl=1e-5, kl_error=1e-6),
+        schemes={"channel": replace(cost, obstacle="Does not divide.")},
+        layers={UP: layer(0.6, 0.4)},
+    )
+    assert headings(root) == ["Scheme", "", "Squared error", "Size", "Ties with"]
+    assert rows(root)[:4] == [
+        ["original", "", "0", "269 MB", ""],
+        ["original in bfloat16", "", "1.00e-05 ± 1.0e-06", "163 MB", ""],
+        ["channel", "", "0.0200 ± 0.0020", "163 MB", ""],
+        ["Does not divide."],
+    ]
+    assert root.find(".//td[@colspan]").get("colspan") == "5"
+    assert "relative to the original's" in text(root)
+    assert "share of the squared error" in text(root)
+    assert not re.search("KL|nats|Top-1|next token|Perplexity|None", text(root))
+
+
+@pytest.mark.parametrize(
+    ("absent", "heading", "original", "figure"),
+    [("perplexity", "Top-1", "100%", "92.5%"), ("top1_agreement", "Perplexity", "30.50", "31.25")],
+)
+def test_a_column_that_was_not_measured_is_left_out(absent, heading, original, figure):
+    root = parsed(
+        perplexity=None if absent == "perplexity" else 30.5,
+        schemes={"channel": replace(COST, **{absent: None})},
+    )
+    assert headings(root) == ["Scheme", "", "KL, nats", heading, "Size", "Ties with"]
+    assert [row[3:5] for row in rows(root)] == [[original, "269 MB"], [figure, "163 MB"]]
+    assert ("Top-1 is" in text(root)) == (heading == "Top-1")
+
+
+def test_a_figure_that_only_some_rows_lack_is_blank_and_zero_is_shown():
+    schemes = {
+        "channel": replace(COST, top1_agreement=0.0),
+        "mx": replace(COST, perplexity=None, top1_agreement=None),
+    }
+    root = parsed(perplexity=None, schemes=schemes)
+    assert [row[3:5] for row in rows(root)] == [["", "100%"], ["31.25", "0.0%"], ["", ""]]
+
+
+def test_the_bfloat16_row_is_explained_only_where_there_is_one():
+    assert ["bfloat16" in text(parsed(floor=floor)) for floor in (COST, None)] == [True, False]
+
+
+def test_unprintable_characters_are_spelled_out_in_every_place():
+    name = "a\udcff\u202e\x1b{{ 1 + 1 }}"
+    cost = replace(COST, ties=(name,), obstacle=name)
+    evaluation = made_up(
+        **dict.fromkeys(("model", "text", "scheme", "command", "advice", "meaning"), name),
+        schemes={name: cost},
+        layers={name: layer(0.3, 0.2), f"{name}.3.{name}": layer(math.nan, 0.2)},
+        skip=(name,),
+        with_skip=cost,
+    )
+    html = page(evaluation)
+    assert html.replace("\n", "").isprintable()
+    assert html.count(r"a\udcff\u202e\x1b{{ 1 + 1 }}") == html.count("udcff") > 15

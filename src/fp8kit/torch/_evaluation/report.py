@@ -1,55 +1,58 @@
-"""An evaluation as one HTML page, which runs no script and fetches nothing."""
+"""An evaluation as one HTML page, which runs no script and fetches nothing.
+
+The page is `report.html.jinja`. This module works out the figures that it shows.
+"""
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.messages import path_argument
 from fp8kit.checkpoint._files import expanded
-from fp8kit.torch._evaluation.report_histogram import histogram
+from fp8kit.torch._evaluation.report_histogram import COLOURS, histogram
 from fp8kit.torch._evaluation.report_map import layer_map
-from fp8kit.torch._evaluation.report_markup import STYLE, cells, code, escape, number, percent
-from fp8kit.torch._evaluation.results import Evaluation, SchemeCost, TensorCost
+from fp8kit.torch._evaluation.results import Evaluation, TensorCost
 
 _LISTED, _CHARTED = 10, 5
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 _Sides = Mapping[str, Mapping[str, TensorCost]]  # "weights" and "activations", by layer
 
 
+class _Chart(NamedTuple):
+    layer: str | None  # None for the whole model
+    sides: list[str]
+    url: str
+
+
 def page(evaluation: Evaluation) -> str:
     """The whole document, to be written as UTF-8."""
-    evaluation = _without_folders(evaluation)
-    sections = [_summary(evaluation), _schemes(evaluation)]
-    if layers := evaluation.layers:
-        sides = {"weights": {name: layer.weights for name, layer in layers.items()}}
-        if inputs := {name: x.activations for name, x in layers.items() if x.activations}:
-            sides["activations"] = inputs
-        kept = _kept(evaluation)
-        sections += [
-            _map(evaluation, sides, kept),
-            _worst(evaluation, sides, kept),
-            _ranges(evaluation, sides),
-        ]
-    body = "\n".join(f"<section>\n{section}\n</section>" for section in sections)
-    return f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>What FP8 costs {escape(evaluation.model)}</title>
-<style>{STYLE}</style>
-</head>
-<body>
-{body}
-</body>
-</html>
-"""
+    layers, kept = evaluation.layers, _kept(evaluation)
+    sides = {"weights": {name: layer.weights for name, layer in layers.items()}}
+    if inputs := {name: x.activations for name, x in layers.items() if x.activations}:
+        sides["activations"] = inputs
+    shares = {side: {name: x.share for name, x in costs.items()} for side, costs in sides.items()}
+    costs = [x for x in (evaluation.floor, evaluation.with_skip, *evaluation.schemes.values()) if x]
+    ends = (end for cost in costs for end in (cost.kl, cost.kl + cost.kl_error))
+    perplexities = [evaluation.perplexity, *(cost.perplexity for cost in costs)]
+    return _template().render(
+        evaluation=_without_folders(evaluation),
+        colours=COLOURS,
+        longest_bar=max(filter(math.isfinite, ends), default=0.0),
+        has_perplexity=any(each is not None for each in perplexities),
+        has_top1=any(cost.top1_agreement is not None for cost in costs),
+        sides=sides,
+        kept=kept,
+        layer_map=layer_map(shares, kept),
+        worst=dict(islice(layers.items(), _LISTED)),
+        charts=_charts(evaluation, sides) if layers else [],
+    )
 
 
 def _without_folders(evaluation: Evaluation) -> Evaluation:
@@ -73,130 +76,61 @@ def _kept(evaluation: Evaluation) -> set[str]:
     return {name for name in evaluation.layers if f"{name}.".startswith(prefixes)}
 
 
-def _summary(evaluation: Evaluation) -> str:
-    source = "text that the model sampled" if evaluation.text is None else code(evaluation.text)
-    caveat = ""
-    if evaluation.text is None:
-        caveat = " Your own text may give other figures: pass <code>--text FILE</code>."
-    elif evaluation.truncated:
-        caveat = " The text was cut short: the rest of the file was not measured."
-    command = f"<pre>{escape(evaluation.command)}</pre>" if evaluation.command else ""
-    return f"""<h1>What FP8 costs {escape(evaluation.model)}</h1>
-<p class="note">Measured on {evaluation.tokens:,} tokens of {source}, in windows of up to
-{evaluation.window:,}.{caveat}</p>
-<div class="advice"><p>{escape(evaluation.advice)}</p>
-<p>{escape(evaluation.meaning)}</p>{command}</div>"""
-
-
-def _schemes(evaluation: Evaluation) -> str:
-    costs = [
-        (f"<b>{escape(name)}</b>", cost, name == evaluation.scheme and not evaluation.with_skip)
-        for name, cost in evaluation.schemes.items()
-    ]
-    skipped = ""
-    if evaluation.with_skip:
-        label = f"<b>{escape(evaluation.scheme)}</b> with {len(evaluation.skip)} skipped"
-        costs.insert(0, (label, evaluation.with_skip, True))
-        skipped = f'<p class="note">Skipped: {", ".join(map(code, evaluation.skip))}</p>'
-    if evaluation.floor:
-        costs.insert(0, ("original in bfloat16", evaluation.floor, False))
-    ends = (end for _, cost, _ in costs for end in (cost.kl, cost.kl + cost.kl_error))
-    top = max(filter(math.isfinite, ends), default=0.0)
-
-    def size(count: int) -> str:
-        return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.4g} MB"
-
-    original = ("original", "", "0", number(evaluation.perplexity, ".2f"), "100%")
-    rows = [f'<tr class="note">{cells((*original, size(evaluation.size), ""))}</tr>']
-    for label, cost, chosen in costs:
-        kind = "chosen" if chosen else ""
-        figures = (
-            label,
-            _bar(cost, top),
-            f"{number(cost.kl, '#.3g')} <small>± {number(cost.kl_error, '#.2g')}</small>",
-            number(cost.perplexity, ".2f"),
-            number(cost.top1_agreement, ".1%"),
-            size(cost.size),
-        )
-        ties = escape(", ".join(cost.ties))
-        rows.append(f'<tr class="{kind}">{cells(figures)}<td class="words note">{ties}</td></tr>')
-        if cost.obstacle:
-            rows.append(
-                f'<tr class="continued {kind}"><td colspan="7" class="note obstacle">'
-                f"{escape(cost.obstacle)}</td></tr>"
-            )
-    head = cells(("Scheme", "", "KL, nats", "Perplexity", "Top-1", "Size"), "th")
-    table = _table(f'<tr>{head}<th class="words">Ties with</th></tr>', rows)
-    return f"""<h2>Schemes</h2>
-<p class="note">Mean KL divergence from the original, with its standard error: lower is better.
-Top-1 is how often both models choose the same next token. The original runs in float32; its row in
-bfloat16 shows the change that most users already accept.</p>
-{table}{skipped}"""
-
-
-def _bar(cost: SchemeCost, top: float) -> str:
-    if top <= 0 or not math.isfinite(cost.kl):
-        return ""
-    error = cost.kl_error if math.isfinite(cost.kl_error) else 0.0
-    low, mean, high = (max(cost.kl + step, 0) / top for step in (-error, 0, error))
-    whisker = f'<div class="error" style="left:{low:.1%};width:{high - low:.1%}"></div>'
-    bar = f'<div class="bar" style="width:{mean:.1%}"></div>'
-    return f'<div class="track">{bar}{whisker if error else ""}</div>'
-
-
-def _map(evaluation: Evaluation, sides: _Sides, kept: set[str]) -> str:
-    shares = {side: {name: x.share for name, x in costs.items()} for side, costs in sides.items()}
-    notes = "" if "activations" in sides else " Activations are not quantized."
-    if kept:
-        notes += " A dot marks what the command skips."
-    return f"""<h2>Where the damage is</h2>
-<p class="note">Each layer's estimated share of the KL with <b>{escape(evaluation.scheme)}</b>,
-by depth. Point at a cell for its figure.{notes}</p>
-{layer_map(shares, kept)}"""
-
-
-def _worst(evaluation: Evaluation, sides: _Sides, kept: set[str]) -> str:
-    rows = []
-    for name, layer in islice(evaluation.layers.items(), _LISTED):
-        label = code(name) + (" <small>skipped</small>" if name in kept else "")
-        figures = [label, f"<b>{percent(layer.share)}</b>"]
-        for costs in sides.values():
-            figures += _tensor(costs[name]) if name in costs else [""] * 4
-        rows.append(f"<tr>{cells(figures)}</tr>")
-    groups = "".join(f'<th colspan="4" class="{side}">{side.title()}</th>' for side in sides)
-    columns = ("Layer", "Share", *("Share", "Outlier", "Clipped", "Flushed") * len(sides))
-    head = f"<tr><th></th><th></th>{groups}</tr><tr>{cells(columns, 'th')}</tr>"
-    return f"""<h2>Worst layers <small>{len(rows)} of {len(evaluation.layers):,}</small></h2>
-<p class="note">Outlier is the largest magnitude over the root mean square. Clipped values lie
-beyond the format's max once scaled, and flushed ones become zero.</p>
-{_table(head, rows)}"""
-
-
-def _tensor(cost: TensorCost) -> list[str]:
-    outlier = number(cost.max_over_rms, ",.1f")
-    return [percent(cost.share), outlier, percent(cost.clipped), percent(cost.flushed)]
-
-
-def _ranges(evaluation: Evaluation, sides: _Sides) -> str:
+def _charts(evaluation: Evaluation, sides: _Sides) -> list[_Chart]:
+    """The histograms of the whole model, and of its worst layers."""
     fmt = Format.of(evaluation.format)
     whole = {
         side: [sum(column) for column in zip(*(x.histogram for x in costs.values()), strict=True)]
         for side, costs in sides.items()
     }
-    charts = [("<b>Whole model</b>", histogram(whole, fmt))]
+    charts = [_Chart(None, list(whole), histogram(whole, fmt))]
     for name in islice(evaluation.layers, _CHARTED):
         counts = {side: costs[name].histogram for side, costs in sides.items() if name in costs}
-        charts.append((code(name), histogram(counts, fmt)))
-    figures = "\n".join(
-        f"<figure><figcaption>{caption}</figcaption>{chart}</figure>" for caption, chart in charts
+        charts.append(_Chart(name, list(counts), histogram(counts, fmt)))
+    return charts
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
-    key = " and ".join(f'<b class="{side}" style="color:var(--ink)">{side}</b>' for side in sides)
-    return f"""<h2>Against the range of {escape(evaluation.format)}</h2>
-<p class="note">The share of nonzero {key} at each magnitude, once scaled. Green is the normal range
-and yellow the subnormal, where precision fades. The outermost bars hold all beyond them.</p>
-<div class="charts">{figures}</div>"""
+    environment.filters |= {"number": _number, "percent": _percent, "size": _size}
+    environment.tests["finite"] = math.isfinite
+    return environment.get_template("report.html.jinja")
 
 
-def _table(head: str, rows: Iterable[str]) -> str:
-    body = "\n".join(rows)
-    return f'<div class="scroll"><table class="figures"><thead>{head}</thead>{body}</table></div>'
+def _visible(value: object) -> object:
+    """Spell out the characters of a text that cannot be seen or encoded. Markup stays as it is."""
+    if not isinstance(value, str) or hasattr(value, "__html__"):
+        return value
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in value)
+
+
+def _number(value: float | None, spec: str) -> str:
+    """Huge values get an exponent, so that a ruined model's perplexity fits its column."""
+    if value is None:
+        return ""
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "Inf" if value > 0 else "-Inf"
+    return format(value, spec if abs(value) < 1e6 else ".1e")
+
+
+def _percent(share: float) -> str:
+    """A share in percent. Only zero is shown as zero."""
+    if share == 0:
+        return "0"
+    if 0 < share < 1e-5:
+        return "<0.001%"
+    return _number(share, ".1%" if share >= 0.01 else ".2%" if share >= 0.001 else ".3%")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.4g} MB"

@@ -9,19 +9,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fp8kit._spec.format import Format
-from fp8kit.torch._evaluation.report_markup import COLOURS
 from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN
 
+COLOURS = {"weights": "#1d4f9c", "activations": "#c2410c"}
 _GREY = "#5a6575"
 _FLOOR = 1e-8
 
 
 def histogram(counts: Mapping[str, Sequence[int]], fmt: Format) -> str:
-    """An `img` element. Names belong in its caption: matplotlib would read `$` as mathematics."""
+    """An SVG image as a data URL. It holds no names: matplotlib would read `$` as mathematics."""
     svg = io.BytesIO()
     _figure(counts, fmt).savefig(svg, format="svg", metadata={"Date": None})
-    source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-    return f'<img alt="Histogram of the scaled {" and ".join(counts)}" src="{source}">'
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
 def _figure(counts: Mapping[str, Sequence[int]], fmt: Format) -> Figure:
