@@ -16,9 +16,8 @@ from fp8kit._spec.scheme import scale_type, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks import fp4_values
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
-from fp8kit.checkpoint._dialects.fp8 import EXPERT_DTYPE
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
-from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
+from fp8kit.checkpoint._dialects.registry import MODEL_CONFIG_KEYS, WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Location, PathLike, load, planned
 from fp8kit.checkpoint._model import structure
@@ -144,7 +143,7 @@ def _convert(parsed: ParsedCheckpoint, writer: Writer) -> _Conversion:
         quantization |= _extra_config(parsed, writer)
     config = quantization and source.config_with(quantization)
     if config and any(_expands(layer, writer) for layer in stored.values()):
-        config.pop(EXPERT_DTYPE, None)
+        config = {key: value for key, value in config.items() if key not in MODEL_CONFIG_KEYS}
     names = tensors.keys() | cache.keys()
     steps = [(tensor, steps_for(name)) for name, tensor in source.tensors.items() if name in names]
     results = (result for _, made in steps for step in made for result in step.results)

@@ -156,5 +156,7 @@ def _weights_only(model: Source, form: Form, is_trained: bool) -> Finding:
     cause = f"{form.scheme} inputs need a measured scale, so only the weights are quantized"
     remedy, known = "That is fine for memory", architecture_of(model)
     if known and known.own.generates and not (known.own.generates_in_parts or is_trained):
-        remedy += ". For 4-bit products as well, at a cost in accuracy, add `static=True`"
+        remedy += (
+            ". For 4-bit products as well, at a cost in accuracy, run `fp8kit quantize --static`"
+        )
     return Finding("weights-only", model.config_name, cause, remedy, "warning")
