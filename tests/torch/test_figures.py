@@ -49,7 +49,8 @@ def assert_transformers_measures(kl, source, out, text):
     (group, *_) = config_of(out)["quantization_config"]["config_groups"].values()
     if group["format"] == "float-quantized":
         served = models.load(out, dtype=torch.float32)
-    p, q = (m.float()(torch.tensor([ids])).logits.log_softmax(-1) for m in (original, served))
+    torch.nn.Module.float(served)
+    p, q = (m(torch.tensor([ids])).logits.log_softmax(-1) for m in (original, served))
     # A config does not say how the scales of MX inputs are rounded, and loaders differ in that.
     has_own_rule = (group["input_activations"] or {}).get("group_size") == 32
     tolerance = 0.25 if has_own_rule else 0.01

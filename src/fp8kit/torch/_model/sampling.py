@@ -14,7 +14,7 @@ from fp8kit.torch._model.text import Progress
 
 _LENGTH = 128  # many short samples take less time than a few long ones
 # The attention cache may take this many bytes for each parameter, or else `_SMALL_CACHE` bytes.
-_CACHE_PER_PARAMETER, _SMALL_CACHE = 1.5, 1 << 26
+_CACHE_PER_PARAMETER, _SMALL_CACHE = 1.6, 1 << 26
 
 
 def require_sampling(model: SimulatedModel) -> None:
@@ -29,8 +29,9 @@ def sample(
 ) -> Tensor:
     """Sequences of one length, with at least this many tokens. The same seed gives the same."""
     length, start, device = min(_LENGTH, window, tokens), _first_token(model), model.device
+    narrow = SimulatedModel(model.plan, device, torch.bfloat16)  # which halves the cache
     sequences = -(-tokens // length)
-    rounds = -(-sequences // _sequences_at_once(model, length))
+    rounds = -(-sequences // _sequences_at_once(narrow, length))
     starts = torch.full((sequences, 1), start, device=device).tensor_split(rounds)
     steps, total = itertools.count(1), rounds * (length - 1)
 
@@ -41,7 +42,7 @@ def sample(
     on_cpu = device.type == "cpu"
     with explained(model.source), torch.random.fork_rng(devices=[] if on_cpu else [device]):
         # A GPU would wait for the disk at every token, so it gets the whole model.
-        module: Any = model.module if on_cpu else build(model.plan, torch.bfloat16, device)[0]
+        module: Any = narrow.module if on_cpu else build(model.plan, torch.bfloat16, device)[0]
         # The model's own settings would bend its distribution.
         module.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
             do_sample=True, top_k=0, max_new_tokens=length - 1, pad_token_id=start
