@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from fp8kit._spec.scheme import scale_type
+from fp8kit.checkpoint._checks.loaders import transformers_cache
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
@@ -43,6 +44,8 @@ def review(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         causes["dtype-clash"] = f"{known.own.dtype_clash}, so the first call raises"
     if known and (module := _initialized_fp4_layer(parsed, known.own)):
         causes["packed-weight"] = f"raises on initializing {module}, whose weight is still packed"
+    if known and (cause := next(transformers_cache.causes(parsed, known.own), "")):
+        causes["quantized-cache"] = cause
     yield from (loader.fault("config.json", code, cause, _REMEDY) for code, cause in causes.items())
 
     for name, layer in parsed.layers.items():
