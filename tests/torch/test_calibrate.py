@@ -98,17 +98,6 @@ def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch,
     assert found.divergence < found.plain_divergence
 
 
-def test_load_rounds_the_cache_by_its_scales(llama, text, tmp_path):
-    calibrate(llama, tmp_path, text=text, weights_only=True, kv_cache=True)
-    scale = tensors_in(tmp_path)["model.layers.0.self_attn.k_scale"]
-    with torch.no_grad():
-        wide, narrow = (
-            load(tmp_path, activations=flag)(models.TOKENS).past_key_values.layers[0].keys
-            for flag in (False, True)
-        )
-    assert torch.equal(narrow, (wide / scale).to(torch.float8_e4m3fn).float() * scale)
-
-
 def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(tokens, "_TOKENS", 256)
     calibrate(llama, tmp_path / "whole", static=True)

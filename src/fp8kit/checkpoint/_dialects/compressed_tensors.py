@@ -316,7 +316,7 @@ def _untried_settings(source: Source) -> Iterator[str]:
     has_cache_scales = any(name.endswith(".k_scale") for name in source.tensors)
     if settings.get("kv_cache_scheme") and not has_cache_scales:
         yield "a kv_cache_scheme without a k_scale"
-    has_keys = any(name.endswith(".k_proj.weight") for name in source.tensors)
+    has_keys = any(name.endswith((".k_proj.weight", "qkv_proj.weight")) for name in source.tensors)
     if settings.get("kv_cache_scheme") and has_keys and not source.count("num_key_value_heads"):
         yield "a kv_cache_scheme without num_key_value_heads"
 
