@@ -72,9 +72,9 @@ def fault(probed, device, monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", convert)
 
 
-def both_ways(recipe, role=0):
+def both_ways(recipe, role="input"):
     def call(x):
-        state = None, None, None, ()
+        state = None, None, None, True, "", ()
         *found, _ = quantize_operand(x, Recipe.of(recipe)._key, role, True, True, *state)
         return found[0]
 
@@ -91,7 +91,7 @@ CALLS = {
     "tile": quantize("tile"),
     "mxfp8": quantize("mxfp8"),
     "given": quantize(Scheme(scale_format="float16"), scale=0.5),
-    "both weights": both_ways("blockwise", 1),
+    "both weights": both_ways("blockwise", "weight"),
     **{f"both {name}": both_ways(name) for name in PRESETS if name != "delayed"},
 }
 

@@ -8,9 +8,10 @@ import torch
 
 import fp8kit as fp8
 from fp8kit._backends import choose
+from fp8kit._backends.protocol import Delay
 from fp8kit._spec.recipe import ROLES
 from fp8kit.torch import Recipe
-from fp8kit.torch._training import history
+from fp8kit.torch._training import delayed
 from fp8kit.torch._training.ops import quantize_operand
 
 from support import pretend
@@ -50,11 +51,11 @@ def test_bytes_are_the_cpus(preset, role, dtype, side, device, monkeypatch):
     recipe, x = Recipe.of(preset), uneven(side, side, dtype, seed=0)
     # A delayed scale comes from a full history, whose peak a few values exceed.
     peaks = x.abs().max().float().mul(0.7).repeat(len(ROLES)) if recipe.history else None
-    monkeypatch.setattr(history, "is_filled", lambda *_: True)
+    monkeypatch.setattr(delayed, "Delay", lambda peak, _, amax: Delay(peak, True, amax))
 
     def quantized(x, by_rows, by_columns):
-        state = None, None if peaks is None else peaks.to(x.device), None, ()
-        return quantize_operand(x, recipe._key, ROLES.index(role), by_rows, by_columns, *state)
+        state = None, None if peaks is None else peaks.to(x.device), None, True, "", ()
+        return quantize_operand(x, recipe._key, role, by_rows, by_columns, *state)
 
     with monkeypatch.context() as patch:
         patch.setattr(choose, "forced", None)

@@ -65,8 +65,8 @@ CALLS = {
     for name in ("tensor", "channel", "tile", "block", "mxfp8")
 }
 CALLS |= {f"both {name}": lambda name=name: both_ways(Recipe.of(name)) for name in PRESETS}
-CALLS["both block"] = lambda: both_ways(Recipe.of("blockwise"), role=1)
-CALLS["both gradients"] = lambda: both_ways(Recipe.of("current"), role=2)
+CALLS["both block"] = lambda: both_ways(Recipe.of("blockwise"), role="weight")
+CALLS["both gradients"] = lambda: both_ways(Recipe.of("current"), role="gradient")
 CALLS["first delayed"] = lambda: both_ways(Recipe.of("delayed"), is_filled=False)
 CALLS["current columns"] = lambda: both_ways(Recipe.of("current"), wanted=[True])
 CALLS["columns alone"] = lambda: both_ways(Recipe.of("blockwise"), wanted=[True])
@@ -83,14 +83,13 @@ def around_the_vendor():
             fp8.matmul(X, weights, **NATIVE, bias=X[0])
 
 
-def both_ways(recipe, role=0, wanted=(False, True), is_filled=True):
+def both_ways(recipe, role="input", wanted=(False, True), is_filled=True):
     quantizer = operands.quantizers(recipe._key)[role]
-    ways = [
-        quantizer.parts(*quantizer.allocate(X, not way, way)[way], way) if way in wanted else None
-        for way in (False, True)
-    ]
+    rows, columns = (
+        quantizer.allocate(X, not way, way)[way] if way in wanted else None for way in (False, True)
+    )
     delay = Delay(torch.ones(1), is_filled, torch.ones(1)) if recipe.history else None
-    quantizer.fill(adopt(X), torch.tensor(1), ways, delay)
+    quantizer.fill(adopt(X), torch.tensor(1), operands.Copies(rows, columns), delay)
 
 
 def compile_all(name, labels):

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8kit.torch import scaling_state
+from fp8kit.torch import scaling_state, watch
 
 from support.training import PRESETS, batch, mlp, step
 
@@ -49,6 +49,21 @@ def train(model, rank):
     }
 
 
+def pipelined(model, rank):
+    """The gradients when other backward passes advance the history between a batch's two passes."""
+    losses, found = [], []
+    step(model, batch(rank))
+    for parameter in model.parameters():
+        parameter.data *= 1.1  # so that the next backward pass raises the weights' peaks
+    for number in range(2):
+        losses.append(model(batch(2 * number + rank).requires_grad_()).square().sum())
+    for loss in losses:
+        model.zero_grad()
+        loss.backward()
+        found += [parameter.grad.full_tensor() for parameter in model.parameters()]
+    return found
+
+
 def main(rank, folder):
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
     distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
@@ -64,6 +79,15 @@ def main(rank, folder):
     with Traffic() as traffic:
         train(sharded(mlp("current")), rank)
     results["gathered wide"] = traffic.bytes
+    for gather in ("wide", "fp8"):
+        results["pipelined", gather] = pipelined(
+            model := sharded(mlp("delayed", gather=gather)), rank
+        )
+        with watch(model) as stats:
+            step(model, batch(rank))
+        results["weight's error", gather] = stats.layers["0"]["weight"].error
+        model.load_state_dict(sharded(mlp()).state_dict())
+        results["reloaded", gather] = scaling_state(model)
     alone = [distributed.new_group([each]) for each in range(2)][rank]
     results["alone"] = train(mlp("delayed", group=alone), rank)
     torch.save(results, folder / f"{rank}.pt")

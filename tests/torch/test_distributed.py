@@ -73,5 +73,13 @@ def test_ddp_and_fsdp2(tmp_path):
             assert_same(results["codes", recipe][part], results["fsdp", recipe][part])
         assert 0 < results["codes", recipe]["gathered"] < 0.27 * results["gathered wide"]
 
+    for results in ranks:
+        assert_same(results["pipelined", "fp8"], results["pipelined", "wide"])
+        # A rank that gathers codes sees the rounding of its own half of the weight.
+        errors = results["weight's error", "fp8"], results["weight's error", "wide"]
+        assert errors[0] == pytest.approx(errors[1], rel=0.1)
+        for gather in ("wide", "fp8"):
+            assert_same(results["reloaded", gather], scaling_state(mlp("delayed")))
+
     with pytest.raises(AssertionError):
         assert_same(*(results["alone"]["state"] for results in ranks))

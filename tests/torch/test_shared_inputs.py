@@ -48,5 +48,5 @@ def wide_bytes():
 def test_a_block_saves_less_than_in_bfloat16(recipe, wide_bytes):
     graph, saved = compiled_block(recipe)
     ops = [node for node in graph.nodes if "quantize_operand" in str(node.target)]
-    assert sorted(node.args[2] for node in ops) == [0] * 4 + [1] * 7  # inputs, then weights
+    assert sorted(node.args[2] for node in ops) == ["input"] * 4 + ["weight"] * 7
     assert saved < wide_bytes

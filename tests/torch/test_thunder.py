@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8kit as fp8
-from fp8kit.torch import Recipe, convert, scaling_state, thunder_executor
+from fp8kit.torch import Recipe, convert, scaling_state, thunder_executor, watch
 
 from support import oracle
 from support.compare import assert_same_bytes
@@ -242,6 +242,15 @@ def test_follows_changes_to_the_model():
             convert(model, recipe)
             assert_same(compiled(x), model(x))
         assert_same(compiled(x[:0]), model(x[:0]))
+
+
+def test_watch_sees_what_it_sees_in_eager():
+    model, twin = make("delayed"), make("delayed")
+    compiled = jit(model)
+    step(model, compiled, 0), step(twin, twin, 0)
+    with watch(model) as stats, watch(twin) as wanted:
+        step(model, compiled, 1), step(twin, twin, 1)
+    assert stats.flat() == wanted.flat() != {}
 
 
 def test_plain_layers_stay_plain():

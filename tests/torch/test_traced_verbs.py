@@ -203,15 +203,14 @@ def samples():
     fp4 = fp8.quantize(x, "nvfp4")
     left = fp4.data.view(torch.uint8), fp4.scale.view(torch.uint8), fp4.scheme._key
     options = "native", None, None, None, torch.float32
-    yield "matmul_in_full", (*left, x.T, None, None, *options, fp4.tensor_scale, None)
+    yield "matmul_with_tensor_scales", (*left, x.T, None, None, *options, fp4.tensor_scale, None)
     recipe = fp8.torch.Recipe(CUSTOM, CUSTOM, CUSTOM)._key
     yield "linear", (x[None], x, x[:, 0], recipe, None, None, None, torch.float32, True, False)
-    rest = recipe, None, None, None, None, torch.float32, torch.bfloat16
-    yield "linear_backward", (x[None, :, :5], None, None, x, None, *rest)
-    yield "quantize_operand", (x[None], recipe, 0, True, True, None, None, None, [])
-    operand = torch.ops.fp8kit.quantize_operand(x, recipe, 0, True, False, None, None, None, [])[:2]
+    rest = None, None, None, True, "", []
+    yield "quantize_operand", (x[None], recipe, "input", True, True, *rest)
+    operand = torch.ops.fp8kit.quantize_operand(x, recipe, "input", True, False, *rest)[:2]
     shape = [1, len(x), len(x)]
-    yield "multiply_operands", (*operand, *operand, None, recipe, 0, shape, torch.bfloat16)
+    yield "multiply_operands", (*operand, *operand, None, recipe, "output", shape, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("name", "arguments"), list(samples()))

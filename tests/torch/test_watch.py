@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from fp8kit.torch import Linear, watch
+from fp8kit.torch import Linear, Recipe, watch
 
-from support.training import STOCHASTIC, assert_same, batch, mlp, step
+from support.training import PRESETS, STOCHASTIC, assert_same, batch, mlp, normal, step
 
 
 def test_the_figures():
@@ -54,3 +55,57 @@ def test_a_model_that_is_already_compiled_is_watched_too():
     assert stats.flat() == wanted.flat()
     step(model, batch(0), compiled)
     assert calls == [calls[0]] * 2  # the same compiled graph, before and after
+
+
+def error(found, exact):
+    return pytest.approx(float((found - exact).detach().norm() / exact.detach().norm()), rel=1e-4)
+
+
+@pytest.mark.parametrize("mode", [nn.Module.train, nn.Module.eval])
+@pytest.mark.parametrize("rounding", ["nearest_even", "toward_zero", "stochastic"])
+@pytest.mark.parametrize("preset", [*PRESETS, "nvfp4"])
+def test_the_error_is_that_of_the_layers_own_products(preset, rounding, mode):
+    """The other operands are wide identities, so the products are the input as it was quantized."""
+    scheme = "nvfp4" if preset == "nvfp4" else Recipe.of(preset).input
+    recipe = Recipe(scheme, None, None, input_rounding=rounding, history=8 * (preset == "delayed"))
+    layer, x = Linear(64, 64, bias=False, recipe=recipe), normal(64, 64)
+    nn.init.eye_(layer.weight)
+    layer(1e5 * x).sum().backward()
+    mode(layer).zero_grad()
+    with watch(layer) as stats:
+        (y := layer(x)).backward(torch.eye(64))
+    worse = max(y, layer.weight.grad, key=lambda copy: (copy - x).norm().item())
+    assert stats.layers[""].keys() == {"input"}
+    assert stats.layers[""]["input"].error == error(worse, x)
+
+
+def test_values_that_only_the_weights_gradient_loses_are_reported():
+    layer = Linear(2, 1, recipe="rowwise")
+    with watch(layer) as stats:
+        layer(torch.tensor([[1.0, 1.0], [1e-9, 1e-9]])).sum().backward()
+    assert stats.layers[""]["input"].flushed == 0.5  # under each column's scale, and no row's
+
+
+@pytest.mark.parametrize("mode", [nn.Module.train, nn.Module.eval])
+def test_a_delayed_weight_and_gradient(mode):
+    for role, schemes in ("weight", (None, "tensor", None)), ("gradient", (None, None, "tensor")):
+        layer = Linear(64, 64, bias=False, recipe=Recipe(*schemes, history=8))
+        layer.weight.data = 1e5 * normal(64, 64)
+        layer(torch.eye(64)).backward(1e5 * normal(64, 64))
+        layer.weight.data, layer.weight.grad = (x := normal(64, 64)), None
+        with watch(mode(layer)) as stats:
+            (y := layer(torch.eye(64))).backward(x)
+        quantized = y if role == "weight" else layer.weight.grad
+        assert stats.layers[""][role].error == error(quantized.T, x)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_and_another_watch_change_no_figure(use_reentrant):
+    with watch(model := mlp("rowwise")) as wanted:
+        step(model, batch(0))
+    with watch(model) as outer:
+        with watch(model) as inner:
+            step(model, batch(0), lambda x: checkpoint(model, x, use_reentrant=use_reentrant))
+        assert inner.flat() == pytest.approx(wanted.flat())
+        model(1e3 * batch(0))
+    assert outer.layers["0"]["input"].amax == pytest.approx(1e3 * inner.layers["0"]["input"].amax)

@@ -103,7 +103,7 @@ _define(
 )
 
 
-def _real_quantize_in_full(
+def _real_quantize_with_tensor_scale(
     x: Tensor, scheme: str, rounding: str, seed: Any, offset: int, *given: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     options = dict(zip(("scale", "tensor_scale", "importance"), given, strict=True))
@@ -115,12 +115,12 @@ def _real_quantize_in_full(
     return scaled.data, scaled.scale, whole
 
 
-# `quantize` with its later options. The last result is the tensor scale, or 1.
+# `quantize` with `tensor_scale` and `importance`. The last result is the tensor scale, or 1.
 _define(
-    "quantize_in_full",
+    "quantize_with_tensor_scale",
     f"(Tensor x, str scheme, {_RANDOM}, Tensor? scale, Tensor? tensor_scale, Tensor? importance) "
     "-> (Tensor, Tensor, Tensor)",
-    _real_quantize_in_full,
+    _real_quantize_with_tensor_scale,
     lambda x, key, *_: (*empty_scaled(x, key), x.new_empty((), dtype=torch.float32)),
 )
 
@@ -178,9 +178,9 @@ _MATMUL = (
     "str accumulator, SymInt? promote_every, Tensor? initial, Tensor? bias, ScalarType dtype"
 )
 _define("matmul", f"({_MATMUL}) -> Tensor", _real_matmul, _fake_matmul)
-# With the tensor scales apart. Multiplied into the blocks', they would rule out tensor cores.
+# Tensor scales stay apart, since tensor cores cannot take them multiplied into the block scales.
 _define(
-    "matmul_in_full",
+    "matmul_with_tensor_scales",
     f"({_MATMUL}, Tensor? a_tensor_scale, Tensor? b_tensor_scale) -> Tensor",
     _real_matmul,
     _fake_matmul,

@@ -60,7 +60,7 @@ def quantize(
         data, scales = _OPS.quantize(x, known._key, *random, _tensor(scale))
         return ScaledArray._unchecked(data, scales, scheme=known)
     given = _tensor(scale), _tensor(tensor_scale), _tensor(importance)
-    data, scales, whole = _OPS.quantize_in_full(x, known._key, *random, *given)
+    data, scales, whole = _OPS.quantize_with_tensor_scale(x, known._key, *random, *given)
     return ScaledArray._unchecked(data, scales, known, whole if known.tensor_scale else None)
 
 
@@ -86,7 +86,7 @@ def matmul(
     product: Tensor = (
         _OPS.matmul(*left, *right, *options)
         if a_whole is None and b_whole is None
-        else _OPS.matmul_in_full(*left, *right, *options, a_whole, b_whole)
+        else _OPS.matmul_with_tensor_scales(*left, *right, *options, a_whole, b_whole)
     )
     return product
 

@@ -14,8 +14,9 @@ from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.scheme import Scheme, SchemeLike, scale_type, scheme_from_key, scheme_of
 
 Preset = Literal["current", "delayed", "rowwise", "blockwise", "mxfp8"]
+Role = Literal["input", "weight", "gradient"]
 
-ROLES = ("input", "weight", "gradient")
+ROLES: tuple[Role, ...] = get_args(Role)
 _E5M2 = Scheme.of("tensor", format="e5m2")
 _PRESETS: dict[str, tuple[SchemeLike, SchemeLike, SchemeLike, int]] = {
     "current": ("tensor", "tensor", _E5M2, 0),
@@ -61,6 +62,7 @@ class Recipe:
     if TYPE_CHECKING:  # hidden at run time, so that the dataclass does not make them fields
         _schemes: tuple[Scheme | None, ...]
         _roundings: tuple[Rounding, ...]
+        _stochastic_roles: tuple[Role, ...]
         _key: str  # for `recipe_from_key`; exported programs hold these
 
     def __init__(
@@ -87,6 +89,8 @@ class Recipe:
             vars(self).update({role: scheme, f"{role}_rounding": rounding})
         key = json.dumps([[scheme and scheme._key for scheme in schemes], roundings, history])
         vars(self).update(history=history, _schemes=schemes, _roundings=roundings, _key=key)
+        pairs = zip(ROLES, roundings, strict=True)
+        vars(self)["_stochastic_roles"] = tuple(role for role, x in pairs if x == "stochastic")
 
     @staticmethod
     def of(name: Preset, **changes: Any) -> Recipe:
@@ -124,11 +128,6 @@ def recipe_from_key(key: str) -> Recipe:
     schemes, roundings, history = json.loads(key)
     options = {f"{role}_rounding": each for role, each in zip(ROLES, roundings, strict=True)}
     return Recipe(*(key and scheme_from_key(key) for key in schemes), **options, history=history)
-
-
-def is_stochastic(key: str, role: int) -> bool:
-    """Whether a role of a recipe's key rounds stochastically, in a way that Dynamo can trace."""
-    return "stochastic" in key.rpartition("[")[2].split(",")[role]
 
 
 def _require_usable(role: str, scheme: Scheme, history: int) -> None:

@@ -8,7 +8,7 @@ except ModuleNotFoundError as _error:
 
 from fp8kit._bridges import torch_ops as _torch_ops  # noqa: F401  # registers the verbs' ops
 from fp8kit._spec.recipe import Recipe
-from fp8kit.torch import _stored_names  # noqa: F401  # lets stored pickles open
+from fp8kit.torch import _stored_names  # noqa: F401  # first, as it amends modules on import
 from fp8kit.torch._calibrate import calibrate
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._evaluate import evaluate

@@ -1,4 +1,4 @@
-"""How a served layer quantizes its input. Pickled models name this module, so it must stay."""
+"""How a served layer quantizes its input."""
 
 import dataclasses
 from typing import NamedTuple

@@ -4,13 +4,13 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from torch import nn
 
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import dequantize, quantize
+from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.messages import and_more
 from fp8kit._spec.recipe import Recipe
 from fp8kit._spec.scheme import Scheme, unpacked_scheme
@@ -22,10 +22,8 @@ from fp8kit.checkpoint._writing.nearest import not_finite
 from fp8kit.checkpoint._writing.plan import is_one_file
 from fp8kit.checkpoint._writing.producer import Produced
 from fp8kit.checkpoint._writing.quantization import Dialect, SchemeName, prepare
-from fp8kit.torch._memory_source import memory_source, plain_name, unwrapped
-from fp8kit.torch._training import experts
-from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.operands import WEIGHT
+from fp8kit.torch._memory_source import memory_source, unwrapped
+from fp8kit.torch._training.trained import TrainedWeight, trained_weights
 
 
 def export(
@@ -55,7 +53,8 @@ def export(
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a torch.nn.Module; got {type(model).__name__}")
     model = unwrapped(model)
-    recipe, peaks = _trained(model)
+    weights = trained_weights(model)
+    recipe = _common_recipe([weight.recipe for weight in weights.values()])
     assert recipe.weight is not None
     kind = _kind(recipe.weight)
     with tempfile.TemporaryDirectory() as folder:
@@ -66,7 +65,7 @@ def export(
                 f"a {type(model).__name__} is no model of transformers, and has no config.json. So "
                 "it needs one .safetensors file, which takes 'tensor' or 'nvfp4' weights"
             )
-        trained = {name: peaks[place] for name, place in places.items() if place in peaks}
+        trained = {name: weights[place] for name, place in places.items() if place in weights}
         prepared = prepare(
             source,
             out,
@@ -81,12 +80,10 @@ def export(
             force=force,
         )
         assignment = prepared.assignment
-        producer = _OwnCodes(
-            unpacked_scheme(recipe.weight), recipe.weight_rounding, trained, places
-        )
+        producer = _OwnCodes(trained, places)
         findings = prepared.findings + _fused_layers(assignment.layers, places, force)
         wide = {name: why for name, why in assignment.skipped.items() if name in trained}
-        wide |= dict.fromkeys(peaks.keys() - places.values(), "it is saved under another name")
+        wide |= dict.fromkeys(weights.keys() - places.values(), "it is saved under another name")
         remedy = "Name it in `convert`'s skip, so that training sees what is served"
         for name, why in sorted(wide.items()):
             cause = f"it was trained in FP8, and is stored wide ({why})"
@@ -97,19 +94,8 @@ def export(
     return dataclasses.replace(summary, source_bytes=sum(t.nbytes for t in source.tensors.values()))
 
 
-def _trained(model: nn.Module) -> tuple[Recipe, dict[str, float]]:
-    """The recipe, and each FP8 weight's delayed amax or 0, by its name in `state_dict`."""
-    recipes, peaks = [], {}
-    for name, module in model.named_modules():
-        prefix = f"{plain_name(name)}.".lstrip(".")
-        if isinstance(module, Linear) and module.recipe.weight:
-            recipes.append(module.recipe)
-            peaks[f"{prefix}weight"] = (
-                float(module._history.peaks[WEIGHT]) if module._history else 0.0
-            )
-        elif (recipe := experts.recipe_in(module)) and recipe.weight:
-            recipes.append(recipe)
-            peaks |= {prefix + stack: 0.0 for stack, p in module.named_parameters() if p.dim() == 3}
+def _common_recipe(recipes: Sequence[Recipe]) -> Recipe:
+    """One of the trained weights' recipes, which must agree in all that a checkpoint declares."""
     if not recipes:
         raise ValueError(
             "the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files"
@@ -118,7 +104,7 @@ def _trained(model: nn.Module) -> tuple[Recipe, dict[str, float]]:
         raise ValueError("a checkpoint declares one scheme, and the layers' recipes differ")
     if recipes[0].weight_rounding == "stochastic":
         raise ValueError("weights that round stochastically have no codes of their own to export")
-    return recipes[0], peaks
+    return recipes[0]
 
 
 def _kind(scheme: Scheme) -> SchemeName:
@@ -161,11 +147,9 @@ def _is_one_expert(layer: AssignedLayer, places: Mapping[str, str]) -> bool:
 
 
 class _OwnCodes(NamedTuple):
-    """Quantizes as the layers do. `peaks` has each weight's delayed amax, or 0."""
+    """Quantizes as the layers do. Both mappings are by a tensor's stored name."""
 
-    scheme: Scheme
-    rounding: Any
-    peaks: Mapping[str, float]
+    trained: Mapping[str, TrainedWeight]
     places: Mapping[str, str]
     name: str = "trained"
 
@@ -173,22 +157,16 @@ class _OwnCodes(NamedTuple):
         yield lambda: self._quantize(layer)
 
     def _quantize(self, layer: AssignedLayer) -> Produced:
-        weight, scheme = layer.read(), self.scheme
-        shared: dict[str, Any] = {}
+        weight, amax = layer.read(), None
         if not np.isfinite(weight).all():
             raise not_finite(layer.weight)
-        if scheme.block is None or scheme.tensor_scale:
-            together = layer.peers if _is_one_expert(layer, self.places) else (layer.weight,)
-            amax = max(np.abs(layer._replace(weight=each).read()).max() for each in together)
-            top = quantize(np.array([max(amax, self.peaks.get(layer.weight.name, 0))]), scheme)
-            shared = (
-                {"tensor_scale": top.tensor_scale} if scheme.tensor_scale else {"scale": top.scale}
-            )
-        scaled: ScaledArray = quantize(weight, scheme, rounding=self.rounding, **shared)
+        if len(layer.peers) > 1 and _is_one_expert(layer, self.places):
+            amax = max(np.abs(layer._replace(weight=each).read()).max() for each in layer.peers)
+        scaled = self.trained[layer.weight.name].quantize(weight, amax)
         error, norm = (
             float(np.square(x, dtype=float).sum()) for x in (dequantize(scaled) - weight, weight)
         )
-        if layer.scheme != scheme:  # the tensor's one scale is stored for each row
+        if layer.scheme != scaled.scheme:  # the tensor's one scale is stored for each row
             rows = np.repeat(scaled.scale, len(weight), 0)
             scaled = ScaledArray(scaled.data, rows, layer.scheme)
         return Produced(scaled, squares=(error, norm))

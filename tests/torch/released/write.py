@@ -3,12 +3,12 @@
 import sys
 
 import torch
+from fp8kit.torch._loading.experts import Experts
+from fp8kit.torch._loading.linear import FrozenLinear
 from torch import nn
 
 import fp8kit as fp8
 from fp8kit.torch._activations import Activations
-from fp8kit.torch._loading.experts import Experts
-from fp8kit.torch._loading.linear import FrozenLinear
 
 torch.manual_seed(0)
 x = torch.randn(3, 8)

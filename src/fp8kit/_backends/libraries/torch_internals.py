@@ -5,6 +5,7 @@ Most names are aliases: a Python wrapper would slow each verb, and Dynamo would 
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Self
 
 import torch
@@ -31,8 +32,30 @@ def in_forward_mode() -> bool:
 
 # The autograd engine
 
+_RERUN = "_checkpoint_without_reentrant_generator.<locals>.recompute_fn"
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+running_node = torch._C._current_autograd_node  # None outside a backward pass
+next_node_number = torch._C._autograd._get_sequence_nr  # each thread counts the nodes it makes
+
+
+def node_number(node: Any) -> int:
+    """What `next_node_number` was when the forward pass made this node."""
+    number: int = node._sequence_nr()
+    return number
+
+
+def in_function_forward() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, whose node exists already."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_non_reentrant_rerun() -> bool:
+    """Whether `checkpoint(use_reentrant=False)` is recomputing its saved tensors."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_qualname != _RERUN:
+        frame = frame.f_back
+    return frame is not None
 
 
 def in_compiled_autograd() -> bool:
@@ -52,6 +75,11 @@ tensor_without_storage = Tensor._make_wrapper_subclass
 def is_mutating(op: Any) -> bool:
     """Whether an op writes to one of its arguments."""
     return bool(op._schema.is_mutable)
+
+
+def signature_of(op: Any) -> str:
+    """An op's schema without its name, as `torch.library.define` takes it."""
+    return str(op._schema).removeprefix(op._schema.name)
 
 
 # Modules and process groups
@@ -99,6 +127,17 @@ def is_resharded_to_fewer_ranks(module: nn.Module) -> bool:
 def process_group(name: Any) -> "distributed.ProcessGroup":
     """The group that has this `group_name`."""
     return distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+
+
+class LoadingModule(nn.Module):
+    """A module with a `load_state_dict` pre-hook in its class, which needs no registering."""
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._before_loading(*arguments)
+        super()._load_from_state_dict(*arguments)
 
 
 class ConvertingModule(nn.Module):

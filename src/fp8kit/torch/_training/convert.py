@@ -12,7 +12,7 @@ from fp8kit._spec import patterns
 from fp8kit._spec.messages import and_more
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.recipe import RecipeLike, recipe_of
-from fp8kit.torch._training import experts, gathering
+from fp8kit.torch._training import experts, gathering, staleness
 from fp8kit.torch._training.history import HistoryGroup
 from fp8kit.torch._training.linear import Linear
 from fp8kit.torch._training.state import set_persistent
@@ -87,6 +87,9 @@ def convert(
         set_persistent(layer, bool(persistent))
         if uses[layer.weight] == 1:  # another module needs the values of a tied weight
             gathering.set_gathering(layer, gather == "fp8")
+    for module in model.modules():
+        if not (isinstance(module, Linear) and module.amax_history is not None):
+            staleness.follow_loads(module, histories)
     # In inference, these two would read their layers' weights and never call the layers.
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer):

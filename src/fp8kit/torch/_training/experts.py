@@ -1,11 +1,7 @@
-"""The stacked experts of transformers, trained through the grouped product.
-
-Pickled models name `forward`, so this module must stay.
-"""
+"""The stacked experts of transformers, trained through the grouped product."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +9,7 @@ from torch import Tensor, nn
 
 from fp8kit._spec.recipe import Recipe
 from fp8kit.torch._training import tensor_parallel
-from fp8kit.torch._training.matmul import matmul
-
-# Sees a stack's name, its input and weights as `matmul` takes them, the offsets and the output.
-Observer = Callable[[str, Tensor, Tensor, Tensor, Tensor], None]
+from fp8kit.torch._training.matmul import grouped
 
 
 def is_convertible(module: nn.Module) -> bool:
@@ -30,7 +23,7 @@ def is_convertible(module: nn.Module) -> bool:
 
 
 def convert(module: nn.Module, recipe: Recipe) -> None:
-    """An expert's tokens change at every step, so its scales are never delayed."""
+    """Replace the module's `forward`. Scales are never delayed, as an expert's tokens vary."""
     vars(module)["forward"] = functools.partial(
         forward, module, dataclasses.replace(recipe, history=0)
     )
@@ -42,14 +35,17 @@ def recipe_in(module: nn.Module) -> Recipe | None:
     return own.args[1] if isinstance(own, functools.partial) and own.func is forward else None
 
 
+def stack_names(module: nn.Module) -> list[str]:
+    """The parameters of a module of experts that hold a matrix for each expert."""
+    return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+
+
 def forward(
     module: Any,
     recipe: Recipe,
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
-    *,
-    observer: Observer | None = None,
 ) -> Tensor:
     """What the module's own `forward` computes, with each expert's products in FP8."""
     if tensor_parallel.is_distributed(module.down_proj) or getattr(
@@ -61,13 +57,12 @@ def forward(
     chosen, order = top_k_index.flatten().sort(stable=True)
     numbers = torch.arange(module.down_proj.shape[0], device=chosen.device)
     offsets = torch.searchsorted(chosen, numbers, right=True)
+    watch_key = getattr(module, "_watch_key", "")
 
     def project(name: str, x: Tensor) -> Tensor:
         stack = getattr(module, name)
-        weights = stack if module.is_transposed else stack.mT
-        y = matmul(x, weights, recipe, offsets=offsets)
-        if observer:
-            observer(name, x, weights, offsets, y)
+        weights = stack.mT if module.is_transposed else stack
+        y = grouped(x, weights, offsets, recipe, watch_key and f"{watch_key}.{name}")
         return y + getattr(module, f"{name}_bias")[chosen].to(y.dtype) if module.has_bias else y
 
     x = hidden_states[order // top_k_index.shape[-1]]

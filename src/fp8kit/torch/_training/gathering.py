@@ -1,4 +1,4 @@
-"""Has FSDP2 gather a weight as codes. Pickled models name `Gathered`, so this module must stay.
+"""Has FSDP2 gather a weight as codes.
 
 The ranks agree on each block's largest magnitude, and each quantizes its own rows. After the
 gather the weight is widened again, with each block's largest element restored. The layer then
@@ -7,20 +7,23 @@ quantizes it as usual, and finds the same scales and codes as it would in the or
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, distributed, nn
 
 from fp8kit._backends.libraries import torch_internals
+from fp8kit._backends.libraries.torch import TORCH
 from fp8kit._backends.libraries.torch_internals import pytree
+from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._ops.casts import decode, encode
 from fp8kit._ops.scaling import quantize
 from fp8kit._spec import geometry
-from fp8kit._spec.recipe import Recipe
+from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit._spec.scheme import Scheme, is_plain
 from fp8kit.torch._training import tensor_parallel
-from fp8kit.torch._training.operands import WEIGHT
+from fp8kit.torch._training.delayed import scale_basis
+from fp8kit.torch._training.ops import OBSERVERS
 
 # The ops by which torch copies, moves and shards a parameter. Their results stay `Gathered`.
 _KEPT = {"_pin_memory", "_to_copy", "alias", "as_strided", "clone", "detach", "empty_like"}
@@ -65,6 +68,16 @@ def _save_plain(layer: nn.Linear, state: dict[str, Any], prefix: str, _: object)
     ):
         layout = {"shape": weight.shape, "stride": weight.stride()}
         state[key] = weight.from_local(local.plain, weight.device_mesh, weight.placements, **layout)
+
+
+class _Sent(NamedTuple):
+    """What FSDP2 carries from before a gather to after it. `scale` and `amax` are by block."""
+
+    layer: Any
+    shape: Sequence[int]
+    block: Sequence[int]
+    scale: Tensor
+    amax: Tensor
 
 
 class Gathered(Tensor):
@@ -142,33 +155,38 @@ class Gathered(Tensor):
         amax = _block_maxima(x, first, shape[0], block)
         distributed.all_reduce(amax, distributed.ReduceOp.MAX, mesh.get_group())
         basis = amax
-        if layer._history:
-            peak = layer._history.peaks[WEIGHT].to(x.device)
-            basis = peak.where(peak > 0, amax) + amax * 0 if layer.training else peak.maximum(amax)
-        each = Scheme(
+        if history := layer._history:
+            peak = history.peaks_for_call(history.peaks, "weight")[ROLES.index("weight")]
+            basis = scale_basis(peak.to(x.device), amax, layer.training)
+        per_element = Scheme(
             scheme.format, (1, 1), scale_format=scheme.scale_format, scale_rule=scheme.scale_rule
         )
-        scale = quantize(basis, each).scale.float()
-        quotients = (x / _expanded(scale, first, x.shape, block)).nan_to_num(0)
+        scale = quantize(basis, per_element).scale.float()
+        scales = _expanded(scale, first, x.shape, block)
+        quotients = (x / scales).nan_to_num(0)
         codes = x.new_zeros(share, shape[1], dtype=torch.uint8)
         codes[:count] = encode(
             quotients, scheme.format, rounding=layer.recipe.weight_rounding, overflow="saturate"
         )
-        return (codes,), (layer, scheme.format, shape, block, scale, amax)
+        # The layer only sees the weight after this rounding, so `watch` is told of it here.
+        for observe in OBSERVERS.get(layer._watch_key, ()):
+            data = Operand(codes[:count], scheme.format, TORCH)
+            observe("weight", x, Parts(data, scales.expand_as(x), Scheme(scheme.format, (1, 1))))
+        return (codes,), _Sent(layer, shape, block, scale, amax)
 
     @torch.no_grad()
     def fsdp_post_all_gather(
-        self, gathered: Sequence[Tensor], facts: Any, dtype: torch.dtype, *, out: Any = None
+        self, gathered: Sequence[Tensor], sent: _Sent, dtype: torch.dtype, *, out: Any = None
     ) -> Any:
         """The whole weight, wide again."""
-        layer, format, shape, block, scale, amax = facts
+        layer, shape, block, scale, amax = sent
         if out is None and torch_internals.is_resharded_to_fewer_ranks(layer):  # the first gather
             raise ValueError(
                 "FSDP2 cannot reshard a weight of gather='fp8' to a smaller group of ranks: "
                 "pass reshard_after_forward=True or False, or convert with gather='wide'"
             )
         _keep_for_this_stream(scale, amax)
-        elements = decode(gathered[0][: shape[0]], format)
+        elements = decode(gathered[0][: shape[0]], layer.recipe.weight.format)
         largest = _block_maxima(elements, 0, shape[0], block)
         scale, amax, largest = (_expanded(x, 0, shape, block) for x in (scale, amax, largest))
         weight = torch.where(elements.abs() == largest, amax.copysign(elements), elements * scale)
@@ -193,7 +211,7 @@ def _block_maxima(rows: Tensor, first: int, height: int, block: Sequence[int]) -
     """The amax that a run of a matrix's rows gives each of its blocks. NaN counts as Inf."""
     sizes = nn.functional.pad(rows.abs(), (0, -rows.shape[1] % block[1]))
     along = sizes.unflatten(1, (sizes.shape[1] // block[1], block[1])).amax(2)
-    bands = _bands(first, len(rows), block[0], rows)[:, None].expand_as(along)
+    bands = _block_indices(first, len(rows), block[0], rows)[:, None].expand_as(along)
     grid: Tensor = along.new_zeros(-(-height // block[0]), along.shape[1])
     return grid.scatter_reduce(0, bands, along.nan_to_num(math.inf, math.inf), "amax")
 
@@ -202,8 +220,10 @@ def _expanded(grid: Tensor, first: int, shape: Sequence[int], block: Sequence[in
     """A value for each block, spread so as to broadcast over a run of rows."""
     if grid.numel() == 1:
         return grid
-    return grid[_bands(first, shape[0], block[0], grid)][:, _bands(0, shape[1], block[1], grid)]
+    rows = grid[_block_indices(first, shape[0], block[0], grid)]
+    return rows[:, _block_indices(0, shape[1], block[1], grid)]
 
 
-def _bands(first: int, count: int, size: int, like: Tensor) -> Tensor:
+def _block_indices(first: int, count: int, size: int, like: Tensor) -> Tensor:
+    """Along one axis, the block that each of `count` places from `first` on lies in."""
     return torch.arange(first, first + count, device=like.device) // size

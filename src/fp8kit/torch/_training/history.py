@@ -1,10 +1,7 @@
 """The amax values that delayed scaling remembers.
 
-A backward pass only collects amax values, and histories advance when it ends. So a forward pass
-that activation checkpointing reruns gets the same scales, and ranks agree in one collective.
-Histories stay on the layers' device, and the host never waits for them.
-
-Pickled models hold `History` and `HistoryGroup`, so their pickled states must stay as they are.
+A backward pass only collects amax values, and histories advance when it ends, so that ranks agree
+in one collective. Histories stay on the layers' device, and the host never waits for them.
 """
 
 from __future__ import annotations
@@ -20,7 +17,8 @@ from torch.utils.dlpack import from_dlpack
 
 from fp8kit._backends.choose import uses_triton
 from fp8kit._backends.libraries import describe, torch_internals
-from fp8kit._spec.recipe import ROLES
+from fp8kit._spec.recipe import ROLES, Role
+from fp8kit.torch._training.reruns import ForwardLog
 
 # A compiled graph holds only tensors, so it finds a history by the number in its handle.
 _BY_HANDLE: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
@@ -36,64 +34,125 @@ class History:
         handle: A tensor on the CPU by which ops find this history.
     """
 
-    __module__ = "fp8kit.torch._history"
-
     def __init__(self, group: HistoryGroup, length: int) -> None:
         self.__setstate__({"ledger": group, "amax": torch.zeros(len(ROLES), length, device="cpu")})
 
     def __getstate__(self) -> dict[str, Any]:
+        # Stored pickles have these two keys.
         return {"ledger": self.group, "amax": self.amax.to("cpu", copy=True)}
 
     @torch.inference_mode(False)
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.group: HistoryGroup = state["ledger"]
         self.group.histories.append(self)
-        self.restore(state["amax"], torch.device("cpu"))
+        self._store(state["amax"], torch.device("cpu"))
+        self.group.forget_peaks()
         _BY_HANDLE[number := secrets.randbits(63)] = self
         self.handle = torch.tensor(number, device="cpu")
 
+    def restore(self, amax: Tensor) -> None:
+        """Replace the history with a copy of these values."""
+        self._store(amax, self.amax.device)
+        self.group.forget_peaks()
+
+    def clear(self) -> None:
+        """Forget every value."""
+        self.restore(torch.zeros_like(self.amax, device="cpu"))
+
+    def follow(self, x: Tensor) -> None:
+        """Move from the CPU to the GPU of a layer's tensor, if it is on one."""
+        if x.is_cuda and self.amax.is_cpu:
+            self._store(self.amax, x.device)
+
     @torch.inference_mode(False)
-    def restore(self, amax: Tensor, device: torch.device) -> None:
-        """Replace the history with a copy of these values, on this device."""
+    def _store(self, amax: Tensor, device: torch.device) -> None:
         self.filled: list[bool] = (amax > 0).any(1).tolist()
         self.amax = amax.detach().to(device, torch.float32, copy=True)
         self.peaks = self.amax.amax(1)
         self.group.forget_table()
 
-    def follow(self, x: Tensor) -> None:
-        """Move from the CPU to the GPU of a layer's tensor, if it is on one."""
-        if x.is_cuda and self.amax.is_cpu:
-            self.restore(self.amax, x.device)
+    def is_filled(self, peaks: Tensor, row: int) -> bool:
+        """Whether a peak is known not to be 0. That is known of the newest peaks alone."""
+        return self.filled[row] and self.peaks.data_ptr() == peaks.data_ptr()
+
+    def peaks_for_call(self, peaks: Tensor, role: Role) -> Tensor:
+        """The peaks to quantize by, given those that the layer has read from this history.
+
+        They differ if checkpointing is repeating a forward pass that had older ones.
+        """
+        group, node = self.group, torch_internals.running_node()
+        if node is None:
+            if role == "input":
+                group.forward_log.note(group.all_peaks())
+            return peaks
+        # A reentrant checkpoint reruns its layers in one backward pass, and then starts another
+        # for their new nodes. Asking here makes the outer pass the one that advances histories.
+        outer = group.backward_pass()
+        is_nested = outer.id != torch_internals.backward_pass_id()
+        if not is_nested and peaks.data_ptr() != self.peaks.data_ptr():
+            return peaks  # a rerun reads the newest, so the original forward pass saved these
+        log = outer.reruns if is_nested else group.forward_log
+        original = log.find(node, role == "gradient") or group.all_peaks()
+        if role == "input":
+            outer.reruns.note(original)
+        return peaks if original is group.all_peaks() else original.get(self, peaks)
+
+    def record(self, amax: Sequence[Tensor]) -> None:
+        """Add an amax for each of `ROLES` to those that the running backward pass has seen."""
+        seen = self.group.backward_pass().seen
+        if self in seen:
+            earlier, new = (_finite(torch.cat(list(each))) for each in (seen[self], amax))
+            amax = torch.maximum(earlier, new).split(1)
+        seen[self] = amax
 
 
 class HistoryGroup:
-    """The histories of one model, and the name of the process group that they agree across."""
+    """The histories of one model.
 
-    __module__ = "fp8kit.torch._history"
+    Attributes:
+        group_name: That of the process group across which they agree, or None for all ranks.
+        forward_log: The peaks that recent forward passes had.
+        loaded: The tensors and histories loaded since the last step, each with the call that did.
+        stale: The histories to empty if a tensor is loaded. `staleness` keeps these two.
+    """
 
     def __init__(self, group_name: str | None = None) -> None:
         self.group_name = group_name
         self.histories: list[History] = []
-        self._pending: Callable[[], PendingAmax | None] = lambda: None
+        self.forward_log: ForwardLog[dict[History, Tensor]] = ForwardLog()
+        self.loaded: dict[object, object] = {}
+        self.stale: set[History] = set()
+        self._running: Callable[[], BackwardPass | None] = lambda: None
         self.forget_table()
+        self.forget_peaks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HistoryGroup, (self.group_name,)
 
     def forget_table(self) -> None:
-        """Note that a history has been added or replaced."""
+        """Note that a history has been added, replaced or moved."""
         self._table: Tensor | None = None  # all histories, which are views of it
         self._copy: tuple[Tensor, Any] | None = None  # peaks on their way to the host
 
-    def pending(self) -> PendingAmax:
-        """The running backward pass's values. Only it holds them, so its failure drops them."""
-        if (pending := self._pending()) is None or pending.committed:
+    def forget_peaks(self) -> None:
+        """Note that a history has other values."""
+        self._peaks: dict[History, Tensor] | None = None
+
+    def all_peaks(self) -> dict[History, Tensor]:
+        """Each history's peaks. It is the same object until one of them changes."""
+        if self._peaks is None:
+            self._peaks = {history: history.peaks for history in self.histories}
+        return self._peaks
+
+    def backward_pass(self) -> BackwardPass:
+        """The outermost running pass. Only autograd holds it, so a failure drops its values."""
+        if (running := self._running()) is None or running.committed:
             if torch_internals.in_compiled_autograd():  # it never runs queued callbacks
                 raise RuntimeError("delayed scaling does not work under compiled autograd")
-            pending = PendingAmax(self)
-            self._pending = weakref.ref(pending)
-            torch_internals.call_after_backward(pending.commit)
-        return pending
+            running = BackwardPass(self)
+            self._running = weakref.ref(running)
+            torch_internals.call_after_backward(running.commit)
+        return running
 
     def advance(self, seen: Sequence[Tensor]) -> None:
         """Push each role's new amax values, one for each history, unless zero, Inf or NaN."""
@@ -105,10 +164,15 @@ class HistoryGroup:
         for history, amax, peak in zip(self.histories, self._table, peaks, strict=True):
             # The same memory in a storage of its own, since `torch.export` cannot save a view.
             history.amax, history.peaks = amax, from_dlpack(torch_internals.to_dlpack(peak))
+        self.forget_peaks()
+        self.loaded.clear()
         self._learn_which_are_filled(peaks)
 
     def _learn_which_are_filled(self, peaks: Tensor) -> None:
-        """Until the host knows, a GPU measures each tensor first, and gives the same bytes."""
+        """Copy the peaks to the host without waiting, until all are known to be positive.
+
+        Until then, a GPU takes one more launch to measure each tensor, and gives the same bytes.
+        """
         if self._copy is None and not all(all(history.filled) for history in self.histories):
             copy = peaks.to("cpu", non_blocking=peaks.is_cuda)
             done = torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
@@ -134,11 +198,17 @@ def _finite(amax: Tensor) -> Tensor:
     return amax.nan_to_num(0, 0)
 
 
-class PendingAmax:
-    """The amax values that one backward pass has seen, until it ends. Each is a tensor of one."""
+class BackwardPass:
+    """What one backward pass, with those nested in it, has seen so far.
+
+    Attributes:
+        seen: For each layer, a tensor of one amax for each of `ROLES`.
+        reruns: The peaks of the forward passes that checkpointing has repeated within it.
+    """
 
     def __init__(self, group: HistoryGroup) -> None:
-        self.group, self.committed = group, False
+        self.group, self.id, self.committed = group, torch_internals.backward_pass_id(), False
+        self.reruns: ForwardLog[dict[History, Tensor]] = ForwardLog()
         self.seen: dict[History, Sequence[Tensor]] = {}
 
     def commit(self) -> None:
@@ -155,10 +225,8 @@ class PendingAmax:
             by_role = zip(*(self.seen.get(history, nothing) for history in histories), strict=True)
             joined = torch.cat([amax.to(device) for role in by_role for amax in role])
             if has_ranks:
-                joined, group = (
-                    _finite(joined),
-                    torch_internals.process_group(name) if name else None,
-                )
+                joined = _finite(joined)
+                group = torch_internals.process_group(name) if name else None
                 distributed.all_reduce(joined, distributed.ReduceOp.MAX, group)
             seen = joined.chunk(len(ROLES))
         self.group.advance(seen)
@@ -170,27 +238,6 @@ def refuse_capture(x: Tensor) -> None:
         raise RuntimeError("a CUDA graph would replay stale delayed scales: use 'current'")
 
 
-def is_filled(handle: Tensor | None, peaks: Tensor, role: int) -> bool:
-    """Whether a role's peak is known not to be 0. That is known of the newest peaks alone."""
-    history = None if handle is None else _BY_HANDLE.get(int(handle))
-    return bool(history and history.filled[role] and history.peaks.data_ptr() == peaks.data_ptr())
-
-
-def join_outer_pass(handle: Tensor) -> None:
-    """Register the history update on the outer backward pass, so that nested passes share it.
-
-    Reentrant checkpointing reruns a forward pass inside one backward pass, then starts another.
-    """
-    if torch_internals.backward_pass_id() >= 0 and (history := _BY_HANDLE.get(int(handle))):
-        history.group.pending()
-
-
-def record(handle: Tensor, amax: Sequence[Tensor]) -> None:
-    """Add a layer's three amax values to the running backward pass's, unless the layer is gone."""
-    if history := _BY_HANDLE.get(int(handle)):
-        seen = history.group.pending().seen
-        if history in seen:
-            amax = torch.maximum(
-                *(_finite(torch.cat(list(x))) for x in (seen[history], amax))
-            ).split(1)
-        seen[history] = amax
+def history_of(handle: Tensor | None) -> History | None:
+    """The history that has this handle, unless its layer is gone."""
+    return None if handle is None else _BY_HANDLE.get(int(handle))

@@ -1,16 +1,18 @@
 """`Linear`: `nn.Linear` with FP8 operands in all three products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
-from fp8kit.torch._training import tensor_parallel
+from fp8kit.torch._training import staleness, tensor_parallel
 from fp8kit.torch._training.history import History, HistoryGroup
 from fp8kit.torch._training.product import scaled_product
 
 
-class Linear(nn.Linear):
+class Linear(torch_internals.LoadingModule, nn.Linear):
     """`nn.Linear`, whose output and both gradients are products of quantized matrices.
 
     Parameters stay wide, and the bias and its gradient are not quantized. The products
@@ -27,6 +29,7 @@ class Linear(nn.Linear):
 
     __module__ = "fp8kit.torch"
     _persistent: bool | None = None  # None until `state_dict` has hooks for the history
+    _watch_key = ""  # set while `watch` observes the layer
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Linear(nn.Linear):
         return self._recipe
 
     def _set_recipe(self, recipe: Recipe, group: HistoryGroup) -> None:
-        # Pickled models hold these two attributes by name.
+        # Stored pickles have these two attributes.
         self._recipe = recipe
         self._history = History(group, recipe.history) if recipe.history else None
         if self._history:
@@ -60,8 +63,20 @@ class Linear(nn.Linear):
         return self._product(input, weight, self.bias)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        options = {"training": self.training, "sharded": torch_internals.is_sharded(self)}
-        return scaled_product(x, weight, bias, self._recipe, self._history, **options)
+        return scaled_product(
+            x,
+            weight,
+            bias,
+            self._recipe,
+            self._history,
+            training=self.training,
+            sharded=torch_internals.is_sharded(self),
+            watch_key=self._watch_key,
+        )
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        if self._history:
+            staleness.note_tensors(self._history.group, self, state, prefix, *others)
 
     @property
     def amax_history(self) -> Tensor | None:

@@ -7,7 +7,7 @@ the backward pass, and no wide tensor. An output that is not wanted is empty.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Size, Tensor, nn
@@ -17,25 +17,27 @@ from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, torch_internals
 from fp8kit._backends.native import strips
 from fp8kit._backends.native.backend import NATIVE
-from fp8kit._backends.protocol import Delay, Parts
+from fp8kit._backends.protocol import Parts
+from fp8kit._spec.recipe import ROLES, Role
 from fp8kit.torch._threads import on_torch_threads
-from fp8kit.torch._training import history
-from fp8kit.torch._training.operands import (
-    GRADIENT,
-    INPUT,
-    WEIGHT,
-    Quantizer,
-    Unquantized,
-    quantizers,
-)
+from fp8kit.torch._training.delayed import delay_for
+from fp8kit.torch._training.history import history_of, refuse_capture
+from fp8kit.torch._training.operands import Codes, Copies, Quantizer, Unquantized, quantizers
 
-# Each product's two roles, and for each whether the sum runs over its first axis.
-OUTPUT, OF_INPUT, OF_WEIGHT = range(3)
-_FACTORS = (
-    ((INPUT, False), (WEIGHT, False)),
-    ((GRADIENT, False), (WEIGHT, True)),
-    ((GRADIENT, True), (INPUT, True)),
-)
+# By a layer's `watch_key`, the functions that are shown each matrix and its quantized form.
+OBSERVERS: dict[str, list[Callable[[Role, Tensor, Parts], None]]] = {}
+
+
+class _Factor(NamedTuple):
+    role: Role
+    by_columns: bool  # whether the product sums over the matrix's first axis
+
+
+_FACTORS = {
+    "output": (_Factor("input", False), _Factor("weight", False)),
+    "input_gradient": (_Factor("gradient", False), _Factor("weight", True)),
+    "weight_gradient": (_Factor("gradient", True), _Factor("input", True)),
+}
 
 _PLAIN = Tensor, nn.Parameter
 
@@ -72,52 +74,56 @@ class Op:
 def quantize_operand(
     x: Tensor,
     recipe: str,
-    role: int,
+    role: str,
     by_rows: bool,
     by_columns: bool,
     seeds: Tensor | None,
     peaks: Tensor | None,
     handle: Tensor | None,
-    earlier: Sequence[Tensor],
+    training: bool,
+    watch_key: str,
+    forward_amax: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """x's data and scales by rows, the same by columns, and with `peaks` its amax.
-
-    Where one copy serves both ways, it is given by rows alone. With a history's handle, the
-    gradient's amax is recorded, along with the `earlier` ones of the input and the weight.
-    """
-    if handle is not None:  # a compiled model is captured without running the layer's own check
-        history.refuse_capture(x)
+    """`passes.quantize` in the flat form of an op. It gives the `Copies`, and then x's amax."""
+    if handle is not None and training:  # compiled code does not run the layer's own check
+        refuse_capture(x)
+    role, history = cast(Role, role), history_of(handle)
     matrix, quantizer = adopt(flattened(x)), quantizers(recipe)[role]
-    rows, columns = quantizer.allocate(matrix.array, by_rows, by_columns)
-    amax, delay = _amax_for(x, peaks), None
-    if peaks is not None:
-        peak = peaks[role : role + 1].to(x.device)
-        delay = Delay(peak, history.is_filled(handle, peaks, role), amax)
-    ways = rows and quantizer.parts(*rows, False), columns and quantizer.parts(*columns, True)
-    seed = None if seeds is None else seeds[role]
-    quantizer.fill(matrix, seed, ways, delay)
-    if handle is not None and role == INPUT:
-        history.join_outer_pass(handle)
-    elif handle is not None and role == GRADIENT:
-        history.record(handle, (*earlier, amax))
-    return *(rows or empty_pair(x)), *(columns or empty_pair(x)), amax
+    copies, amax = quantizer.allocate(matrix.array, by_rows, by_columns), _amax_for(x, peaks)
+    delay = None if peaks is None else delay_for(x, role, peaks, history, training, amax)
+    quantizer.fill(matrix, None if seeds is None else seeds[ROLES.index(role)], copies, delay)
+    if history and training and role == "gradient":
+        history.record((*forward_amax, amax))
+    for observe in OBSERVERS.get(watch_key, ()):
+        for copy, is_columns in (copies.rows, False), (copies.columns, True):
+            if copy:
+                observe(role, matrix.array, quantizer.parts(*copy, is_columns))
+    return _flat(copies, amax)
 
 
 @quantize_operand.op.register_fake
 def _(
-    x: Tensor, recipe: str, role: int, by_rows: bool, by_columns: bool, *state: Any
+    x: Tensor,
+    recipe: str,
+    role: str,
+    by_rows: bool,
+    by_columns: bool,
+    seeds: Tensor | None,
+    peaks: Tensor | None,
+    *others: Any,
 ) -> tuple[Tensor, ...]:
-    rows, columns = quantizers(recipe)[role].allocate(flattened(x), by_rows, by_columns)
-    return *(rows or empty_pair(x)), *(columns or empty_pair(x)), _amax_for(x, state[1])
+    copies = quantizers(recipe)[role].allocate(flattened(x), by_rows, by_columns)
+    return _flat(copies, _amax_for(x, peaks))
 
 
 def _amax_for(x: Tensor, peaks: Tensor | None) -> Tensor:
     return x.new_empty(int(peaks is not None), dtype=torch.float32)
 
 
-def empty_pair(like: Tensor) -> tuple[Tensor, Tensor]:
-    """What stands for data and scales that are not wanted."""
-    return like.new_empty(0), like.new_empty(0)
+def _flat(copies: Copies, amax: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    rows = copies.rows or Codes(amax.new_empty(0), amax.new_empty(0))
+    columns = copies.columns or Codes(amax.new_empty(0), amax.new_empty(0))
+    return *rows, *columns, amax
 
 
 @Op
@@ -128,11 +134,11 @@ def multiply_operands(
     b_scale: Tensor,
     bias: Tensor | None,
     recipe: str,
-    which: int,
+    which: str,
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """The `OUTPUT`, `OF_INPUT` or `OF_WEIGHT` product of two results of `quantize_operand`."""
+    """One of the products in `_FACTORS`, from two results of `quantize_operand`."""
     known, ((a_role, a_by_columns), (b_role, b_by_columns)) = quantizers(recipe), _FACTORS[which]
     # Both factors have K as their last axis.
     left = _factor(known[a_role], a, a_scale, a_by_columns, transposed=a_by_columns)
@@ -156,7 +162,7 @@ def _(a: Tensor, *others: Any) -> Tensor:
 @multiply_operands.register_flops
 def _(a: Size, *others: Any, out_shape: Size) -> int:
     which = others[-3]
-    depth = a[0] if which == OF_WEIGHT else a[1]
+    depth = a[0] if which == "weight_gradient" else a[1]
     return 2 * depth * math.prod(out_shape)
 
 

@@ -5,106 +5,148 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8kit._spec.recipe import is_stochastic
+from fp8kit._spec.recipe import Role, recipe_from_key
 from fp8kit.torch._training import ops
-from fp8kit.torch._training.operands import GRADIENT, INPUT, WEIGHT, amax_of
-
-# Seeds for stochastic rounding, and a history's peaks and handle.
-State = tuple[Tensor | None, Tensor | None, Tensor | None]
+from fp8kit.torch._training.operands import Codes
 
 
-class _Quantized(NamedTuple):
-    """Data and scales each way, which are None if they were not wanted."""
+class Scaling(NamedTuple):
+    """How one call of a layer quantizes its operands.
 
-    rows: tuple[Any, Any]
-    columns: tuple[Any, Any]
+    Attributes:
+        recipe: The recipe's key.
+        stochastic_roles: The roles that round stochastically.
+        seeds: One for each of `ROLES`, if there is such a role.
+        peaks: Under delayed scaling, those of the layer's `History`.
+        handle: That history's handle. Without it, nothing is recorded.
+        training: Whether the layer is in training mode.
+        watch_key: Under `watch`, the layer's key in `ops.OBSERVERS`.
+    """
+
+    recipe: str
+    stochastic_roles: tuple[Role, ...]
+    seeds: Tensor | None
+    peaks: Tensor | None = None
+    handle: Tensor | None = None
+    training: bool = True
+    watch_key: str = ""
+
+    @staticmethod
+    def from_key(recipe: str, *fields: Any, **named: Any) -> "Scaling":
+        """The record, without being told the stochastic roles. Dynamo cannot trace this."""
+        return Scaling(recipe, recipe_from_key(recipe)._stochastic_roles, *fields, **named)
+
+
+class Quantized(NamedTuple):
+    """An operand by rows and by columns, and under delayed scaling its amax.
+
+    A copy that was not asked for must not be used.
+    """
+
+    rows: Codes
+    columns: Codes
     amax: Tensor
 
 
-def _quantize(
+class Saved(NamedTuple):
+    """What a backward pass needs. It is flat, since autograd saves only tensors.
+
+    x gives the weight's gradient and the weight gives x's, so each is None if that is not wanted.
+    With scales, it is quantized by columns already.
+    """
+
+    x: Tensor | None
+    x_scale: Tensor | None
+    weight: Tensor | None
+    weight_scale: Tensor | None
+    x_amax: Tensor | None = None
+    weight_amax: Tensor | None = None
+
+
+class Gradients(NamedTuple):
+    """The gradients that were wanted. The bias's is at least float32."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def quantize(
     x: Tensor,
-    recipe: str,
-    role: int,
+    role: Role,
+    scaling: Scaling,
     by_rows: bool,
     by_columns: bool,
-    state: State,
-    earlier: tuple[Tensor, ...] = (),
-) -> _Quantized:
-    # Layers share an input's op only if all of its arguments are the same.
-    seeds = state[0] if is_stochastic(recipe, role) else None
-    data, scale, other, other_scale, amax = ops.quantize_operand(
-        x, recipe, role, by_rows, by_columns, seeds, *state[1:], earlier
+    forward_amax: tuple[Tensor, ...] = (),
+) -> Quantized:
+    """Quantize an operand for a product that sums along its rows, along its columns, or both.
+
+    A gradient's amax is recorded in the history, with the input's and weight's `forward_amax`.
+    """
+    # A compiler shares an input's op between layers only if all of its arguments are the same.
+    seeds = scaling.seeds if role in scaling.stochastic_roles else None
+    state = seeds, scaling.peaks, scaling.handle, scaling.training, scaling.watch_key
+    data, scale, column_data, column_scale, amax = ops.quantize_operand(
+        x, scaling.recipe, role, by_rows, by_columns, *state, forward_amax
     )
-    columns = (other, other_scale) if other.dim() == 2 else (data, scale)
-    return _Quantized((data, scale), columns if by_columns else (None, None), amax)
-
-
-def _covering(peaks: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """The peaks for evaluation. It never corrects a history, so one must not clip anything."""
-    amax = torch.stack([amax_of(x), amax_of(weight)]).nan_to_num(0, 0)
-    own = amax.new_zeros(1)  # a peak of 0 has the gradient use its own amax
-    return torch.cat([torch.maximum(peaks[:2].to(x.device), amax), own])
+    rows = Codes(data, scale)
+    columns = Codes(column_data, column_scale) if column_data.dim() == 2 else rows
+    return Quantized(rows, columns, amax)
 
 
 def forward_pass(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    state: State,
-    recipe: str,
+    scaling: Scaling,
     dtype: torch.dtype,
-    needs_x_grad: bool,
-    needs_weight_grad: bool,
-    sharded: bool,
-) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and the tensors that `backward_pass` needs."""
-    if state[1] is not None and state[2] is None:
-        state = state[0], _covering(state[1], x, weight), None
-    inputs = _quantize(x, recipe, INPUT, True, needs_weight_grad, state)
-    weights = _quantize(weight, recipe, WEIGHT, True, needs_x_grad and not sharded, state)
+    needs_x_grad: bool = False,
+    needs_weight_grad: bool = False,
+    sharded: bool = False,
+) -> tuple[Tensor, Saved]:
+    """The output, and what `backward_pass` needs. A `sharded` weight is saved wide."""
+    inputs = quantize(x, "input", scaling, True, needs_weight_grad)
+    weights = quantize(weight, "weight", scaling, True, needs_x_grad and not sharded)
     shape = *x.shape[:-1], weight.shape[0]
-    factors = *inputs.rows, *weights.rows
-    output = ops.multiply_operands(*factors, bias, recipe, ops.OUTPUT, shape, dtype)
-    saved = (weight, None) if needs_x_grad and sharded else weights.columns
-    amax = (None, None) if state[1] is None else (inputs.amax, weights.amax)
-    return output, (*inputs.columns, *saved, *state, *amax)
+    output = ops.multiply_operands(
+        *inputs.rows, *weights.rows, bias, scaling.recipe, "output", shape, dtype
+    )
+    of_x = inputs.columns if needs_weight_grad else (None, None)
+    of_weight = (None, None) if not needs_x_grad else (weight, None) if sharded else weights.columns
+    amax = (None, None) if scaling.handle is None else (inputs.amax, weights.amax)
+    return output, Saved(*of_x, *of_weight, *amax)
 
 
 def backward_pass(
     gradient: Tensor,
-    saved: tuple[Any, ...],
-    recipe: str,
+    saved: Saved,
+    scaling: Scaling,
     x_dtype: torch.dtype,
     weight_dtype: torch.dtype,
-    needs_bias_grad: bool,
-) -> tuple[Tensor | None, ...]:
-    """The gradients of x, the weight and the bias. The last is at least float32.
-
-    Each of the first two is given if the other operand was saved. One without scales has yet
-    to be quantized.
-    """
-    x, x_scale, weight, weight_scale, seeds, peaks, handle, *amax = saved
-    state, earlier = (seeds, peaks, handle), () if handle is None else tuple(amax)
-    gradients = _quantize(
-        gradient, recipe, GRADIENT, weight is not None, x is not None, state, earlier
-    )
+    needs_bias_grad: bool = False,
+) -> Gradients:
+    """The gradients, given that of the output."""
+    x, weight, recipe = saved.x, saved.weight, scaling.recipe
+    amax = tuple(each for each in (saved.x_amax, saved.weight_amax) if each is not None)
+    gradients = quantize(gradient, "gradient", scaling, weight is not None, x is not None, amax)
     of_x = of_weight = of_bias = None
     if weight is not None:
-        if weight_scale is None:
-            weight, weight_scale = _quantize(weight, recipe, WEIGHT, False, True, state).columns
-        factors, shape = (
-            (*gradients.rows, weight, weight_scale),
-            (*gradient.shape[:-1], weight.shape[1]),
-        )
-        of_x = ops.multiply_operands(*factors, None, recipe, ops.OF_INPUT, shape, x_dtype)
+        factors = *gradients.rows, *_by_columns(weight, saved.weight_scale, "weight", scaling)
+        shape = *gradient.shape[:-1], weight.shape[1]
+        of_x = ops.multiply_operands(*factors, None, recipe, "input_gradient", shape, x_dtype)
     if x is not None:
-        if x_scale is None:
-            x, x_scale = _quantize(x, recipe, INPUT, False, True, state).columns
-        factors, shape = (*gradients.columns, x, x_scale), (gradient.shape[-1], x.shape[1])
+        factors = *gradients.columns, *_by_columns(x, saved.x_scale, "input", scaling)
+        shape = gradient.shape[-1], x.shape[1]
         of_weight = ops.multiply_operands(
-            *factors, None, recipe, ops.OF_WEIGHT, shape, weight_dtype
+            *factors, None, recipe, "weight_gradient", shape, weight_dtype
         )
     if needs_bias_grad:
         wide = torch.promote_types(gradient.dtype, torch.float32)
         of_bias = ops.flattened(gradient).sum(0, dtype=wide)
-    return of_x, of_weight, of_bias
+    return Gradients(of_x, of_weight, of_bias)
+
+
+def _by_columns(saved: Tensor, scale: Tensor | None, role: Role, scaling: Scaling) -> Codes:
+    if scale is None:
+        return quantize(saved, role, scaling, False, True).columns
+    return Codes(saved, scale)

@@ -9,7 +9,7 @@ from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit.torch._training import exported
 from fp8kit.torch._training.history import History, refuse_capture
-from fp8kit.torch._training.passes import State, backward_pass, forward_pass
+from fp8kit.torch._training.passes import Saved, Scaling, backward_pass, forward_pass
 
 
 def scaled_product(
@@ -21,6 +21,7 @@ def scaled_product(
     *,
     training: bool = True,
     sharded: bool = False,
+    watch_key: str = "",
 ) -> Tensor:
     """`x @ weight.T + bias`, with quantized operands in this product and in both gradients'.
 
@@ -29,6 +30,7 @@ def scaled_product(
         training: Whether the backward pass advances the history.
         sharded: Save the wide weight and quantize it again in the backward pass. FSDP frees that
             one in between, whereas a quantized copy would stay in memory, unsharded.
+        watch_key: The key under which `watch` observes the operands, if it does.
     """
     if x.is_nested or x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
         found = "a nested tensor" if x.is_nested else tuple(x.shape)
@@ -41,36 +43,36 @@ def scaled_product(
         if x.is_cuda and not torch.compiler.is_compiling():
             refuse_capture(x)
             history.follow(x)
-        peaks, handle = history.peaks, history.handle if training else None
-    return with_autograd(x, weight, bias, (seeds, peaks, handle), recipe._key, sharded)
+        peaks, handle = history.peaks, history.handle
+    roles = recipe._stochastic_roles
+    scaling = Scaling(recipe._key, roles, seeds, peaks, handle, training, watch_key)
+    return with_autograd(x, weight, bias, scaling, sharded)
 
 
 def draw_seeds(recipe: Recipe, x: Tensor) -> Tensor | None:
     """A seed for each role. The gradient's is drawn now too, so that checkpointing repeats it."""
-    if "stochastic" not in recipe._roundings:
+    if not recipe._stochastic_roles:
         return None
     return torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
 
 
 def with_autograd(
-    x: Tensor, weight: Tensor, bias: Tensor | None, state: State, recipe: str, sharded: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, sharded: bool
 ) -> Tensor:
     """The two passes, joined by torch's autograd. Thunder's executor replaces this function."""
     dtype = result_dtype(x, weight)
     if torch.compiler.is_exporting():
-        whole: Tensor = exported.linear(x, weight, bias, recipe, *state, dtype, False, False)[0]
-        return whole
+        return exported.forward(x, weight, bias, scaling, dtype)
     wanted = [
         torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (x, weight, bias)
     ]
-    settings = recipe, dtype, *wanted, sharded
-    output: Tensor = _Product.apply(x, weight, bias, *state, settings)  # type: ignore[no-untyped-call]
+    output: Tensor = _Product.apply(x, weight, bias, scaling, dtype, *wanted, sharded)  # type: ignore[no-untyped-call]
     return output
 
 
 def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """`output_dtype` under the present autocast. It raises where no product can run."""
+    """`output_dtype` under the present autocast. It raises inside a `torch.func` transform."""
     if torch_internals.in_func_transform():
         raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
     device, autocast = x.device.type, None
@@ -95,29 +97,27 @@ class _Product(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        seeds: Tensor | None,
-        peaks: Tensor | None,
-        handle: Tensor | None,
-        settings: tuple[Any, ...],
+        scaling: Scaling,
+        dtype: torch.dtype,
+        needs_x_grad: bool,
+        needs_weight_grad: bool,
+        needs_bias_grad: bool,
+        sharded: bool,
     ) -> Any:
-        recipe, dtype, needs_x_grad, needs_weight_grad, needs_bias_grad, sharded = settings
         output, saved = forward_pass(
-            x,
-            weight,
-            bias,
-            (seeds, peaks, handle),
-            recipe,
-            dtype,
-            needs_x_grad,
-            needs_weight_grad,
-            sharded,
+            x, weight, bias, scaling, dtype, needs_x_grad, needs_weight_grad, sharded
         )
-        ctx.save_for_backward(*saved)
-        ctx.settings = recipe, x.dtype, weight.dtype, needs_bias_grad
+        # Compiled autograd fails on a tensor that is kept in any other way.
+        ctx.save_for_backward(*saved, scaling.seeds, scaling.peaks, scaling.handle)
+        ctx.scaling = scaling.recipe, scaling.stochastic_roles, scaling.training, scaling.watch_key
+        ctx.settings = x.dtype, weight.dtype, needs_bias_grad
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if torch.is_grad_enabled():  # `once_differentiable` can give zeros instead of an error
             raise RuntimeError("an FP8 Linear has no second derivative: drop create_graph=True")
-        return *backward_pass(gradient, ctx.saved_tensors, *ctx.settings), *[None] * 4
+        *saved, seeds, peaks, handle = ctx.saved_tensors
+        recipe, roles, training, watch_key = ctx.scaling
+        scaling = Scaling(recipe, roles, seeds, peaks, handle, training, watch_key)
+        return *backward_pass(gradient, Saved(*saved), scaling, *ctx.settings), *[None] * 6

@@ -8,13 +8,13 @@ from torch import nn
 
 from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
 from fp8kit._spec.messages import and_more
+from fp8kit.torch._training import staleness
 from fp8kit.torch._training.history import History
 from fp8kit.torch._training.linear import Linear
 
 _VERSION = 1
-_KEY = (
-    "amax_history"  # in `state_dict`. Distributed checkpoints look for an attribute of this name.
-)
+# The key in `state_dict`. Distributed checkpoints look for an attribute of this name.
+_KEY = "amax_history"
 
 
 def scaling_state(model: nn.Module) -> dict[str, Any]:
@@ -53,8 +53,10 @@ def load_scaling_state(model: nn.Module, state: Mapping[str, Any]) -> None:
             raise ValueError(f"{problem} {and_more([*map(repr, sorted(names))])}")
     for name, history in histories.items():
         _require_history(name, amax[name], history)
+    call = object()
     for name, history in histories.items():
-        history.restore(amax[name], history.amax.device)
+        history.restore(amax[name])
+        staleness.note_history(history, call)
 
 
 def set_persistent(layer: Any, persistent: bool) -> None:
@@ -66,19 +68,17 @@ def set_persistent(layer: Any, persistent: bool) -> None:
         layer._persistent = persistent
 
 
-# Pickled models name these two hooks.
 def _save_history(layer: Linear, state: dict[str, Any], prefix: str, _: object) -> None:
     if layer._persistent and layer._history:
         state[prefix + _KEY] = layer._history.amax.clone()
 
 
-def _load_history(layer: Linear, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """Weights that come without a history empty the old one, which would not fit them."""
-    history, key = layer._history, prefix + _KEY
-    if layer._persistent and history and (key in state or f"{prefix}weight" in state):
-        values = state.pop(key, torch.zeros_like(history.amax))
+def _load_history(layer: Linear, state: dict[str, Any], prefix: str, *others: object) -> None:
+    if layer._persistent and (history := layer._history) and prefix + _KEY in state:
+        values = state.pop(prefix + _KEY)
         _require_history(prefix[:-1], values, history)
-        history.restore(values, history.amax.device)
+        history.restore(values)
+        staleness.note_history(history, others[-1])
 
 
 def _require_history(name: str, values: object, history: History) -> None:

@@ -20,7 +20,8 @@ from fp8kit._bridges.verbs import cast
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.spellings import SPELLINGS
 from fp8kit._version import __version__
-from fp8kit.torch._training import passes, product
+from fp8kit.torch._training import product
+from fp8kit.torch._training.passes import Saved, Scaling, backward_pass, forward_pass
 
 EXECUTOR = OperatorExecutor("fp8kit", version=__version__)
 register_executor(EXECUTOR)
@@ -112,8 +113,24 @@ def _operator(name: str, function: Callable[..., Any]) -> Any:
     return EXECUTOR.register_operator(name, meta=meta, fn=function)
 
 
-_forward = _operator("fp8kit_linear_forward", passes.forward_pass)
-_backward = _operator("fp8kit_linear_backward", passes.backward_pass)
+# A trace holds neither named tuples nor strings within tuples. So each operator's last arguments
+# are those of `Scaling.from_key`.
+def _flat_forward(
+    x: Any, weight: Any, bias: Any, dtype: Any, flags: tuple[bool, ...], *scaling: Any
+) -> Any:
+    output, saved = forward_pass(x, weight, bias, Scaling.from_key(*scaling), dtype, *flags)
+    return output, tuple(saved)
+
+
+def _flat_backward(
+    gradient: Any, saved: Any, x_dtype: Any, weight_dtype: Any, needs_bias_grad: bool, *scaling: Any
+) -> Any:
+    records = Saved(*saved), Scaling.from_key(*scaling)
+    return tuple(backward_pass(gradient, *records, x_dtype, weight_dtype, needs_bias_grad))
+
+
+_forward = _operator("fp8kit_linear_forward", _flat_forward)
+_backward = _operator("fp8kit_linear_backward", _flat_backward)
 _layer = EXECUTOR.register_operator(
     "fp8kit_linear", like=lambda *arguments: _forward(*arguments)[0]
 )
@@ -124,10 +141,12 @@ def _wants_gradient(x: Any) -> bool:
     return x is not None and (x.requires_grad or x.history is None)
 
 
-def _product(x: Any, weight: Any, bias: Any, state: Any, recipe: Any, sharded: Any) -> Any:
+def _product(x: Any, weight: Any, bias: Any, scaling: Scaling, sharded: Any) -> Any:
     autocast = get_compile_data().autocast_stack.get_dtype_for_device_if_enabled(x.device.type)
     dtype = product.output_dtype(_dtype(x), _dtype(weight), autocast and _dtype(autocast))
-    return _layer(x, weight, bias, state, pyval(recipe), dtype, False, False, bool(sharded))
+    tensors = scaling.seeds, scaling.peaks, scaling.handle
+    flat = pyval(scaling.recipe), *tensors, bool(scaling.training), pyval(scaling.watch_key)
+    return _layer(x, weight, bias, dtype, (False, False, bool(sharded)), *flat)
 
 
 def _save_seeds(seeds: Any) -> None:
@@ -138,16 +157,17 @@ def _save_seeds(seeds: Any) -> None:
             line.output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
 
 
-def _layer_with_gradient(x: Any, weight: Any, bias: Any, state: Any, *settings: Any) -> Any:
-    recipe, dtype, *_, sharded = settings
-    if (seeds := state[0]) is not None:
+def _layer_with_gradient(
+    x: Any, weight: Any, bias: Any, dtype: Any, flags: tuple[bool, ...], *scaling: Any
+) -> Any:
+    if (seeds := Scaling.from_key(*scaling).seeds) is not None:
         _save_seeds(seeds)
     needs_x_grad, needs_weight_grad, needs_bias_grad = map(_wants_gradient, (x, weight, bias))
-    output, saved = _forward(
-        x, weight, bias, state, recipe, dtype, needs_x_grad, needs_weight_grad, sharded
-    )
+    *_, sharded = flags
+    flags = needs_x_grad, needs_weight_grad, sharded
+    output, saved = _forward(x, weight, bias, dtype, flags, *scaling)
     of_output = prims.get_grad(output)
-    gradients = _backward(of_output, saved, recipe, _dtype(x), _dtype(weight), needs_bias_grad)
+    gradients = _backward(of_output, saved, _dtype(x), _dtype(weight), needs_bias_grad, *scaling)
     for each, gradient in zip((x, weight, bias), gradients, strict=True):
         if gradient is not None:
             prims.put_grad(each, ltorch.to(gradient, each.dtype))

@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fp8kit._backends.protocol import Parts
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._ops.scaling import dequantize, quantize
-from fp8kit._spec.recipe import ROLES, Recipe
-from fp8kit._spec.scheme import unpacked_scheme
-from fp8kit.torch._training import experts, tensor_parallel
+from fp8kit._ops.scaling import dequantize
+from fp8kit._spec.recipe import ROLES, Role
+from fp8kit._spec.scheme import Scheme
+from fp8kit.torch._training import experts
+from fp8kit.torch._training.delayed import amax_of
 from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.operands import GRADIENT, INPUT, WEIGHT, amax_of
+from fp8kit.torch._training.ops import OBSERVERS
 
 _SHOWN = 10
 
@@ -25,6 +26,9 @@ _SHOWN = 10
 @dataclasses.dataclass(frozen=True)
 class OperandStats:
     """One tensor of one layer, over all the calls that were watched.
+
+    A tensor enters two products, and may be quantized in other blocks for each. Every figure is
+    then the larger of the two.
 
     Attributes:
         amax: The largest magnitude, or NaN if there was one.
@@ -41,24 +45,39 @@ class OperandStats:
     error: float
 
 
+class _Totals(NamedTuple):
+    """A running amax, and sums of the elements, flushed, clipped, squared errors and squares."""
+
+    amax: Tensor
+    sums: Tensor
+
+    def figures(self) -> Tensor:
+        """The fields of `OperandStats`."""
+        count, flushed, clipped, error, norm = self.sums.cpu()
+        relative = (error / norm).sqrt() if norm else norm
+        return torch.stack([self.amax.cpu(), flushed / count, clipped / count, relative])
+
+
 class Watch:
     """What `watch` has recorded. Print it to see the tensors with the largest errors."""
 
     __module__ = "fp8kit.torch"
 
     def __init__(self) -> None:
-        # The amax, and sums of the elements, the flushed, the clipped, and both kinds of squares.
-        self._totals: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
+        self._totals: dict[str, dict[Role, dict[Scheme, _Totals]]] = {}
 
     @property
     def layers(self) -> dict[str, dict[str, OperandStats]]:
         """By layer, and then by `"input"`, `"weight"` or `"gradient"`."""
-        found: dict[str, dict[str, OperandStats]] = defaultdict(dict)
-        for (name, role), (amax, sums) in self._totals.items():
-            count, flushed, clipped, error, norm = sums.tolist()
-            shares = flushed / count, clipped / count, math.sqrt(error / norm) if norm else 0.0
-            found[name][ROLES[role]] = OperandStats(float(amax), *shares)
-        return dict(found)
+
+        def worst(copies: dict[Scheme, _Totals]) -> OperandStats:
+            figures = torch.stack([totals.figures() for totals in copies.values()])
+            return OperandStats(*figures.amax(0).tolist())
+
+        return {
+            name: {role: worst(roles[role]) for role in ROLES if role in roles}
+            for name, roles in self._totals.items()
+        }
 
     def flat(self) -> dict[str, float]:
         """Every figure under a key such as `"mlp.up/gradient/flushed"`, for a logger."""
@@ -79,68 +98,26 @@ class Watch:
         ]
         return "\n".join([f"{'':{width}}    error  flushed  clipped      amax", *lines])
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _see_layer(self, name: str, layer: Linear, inputs: Any, options: Any, y: Tensor) -> None:
-        x, peaks = inputs[0] if inputs else options["input"], [None] * len(ROLES)
-        if layer._history:
-            peaks = list(layer._history.peaks if layer.training else [None] * len(ROLES))
-        note = functools.partial(self._note, name, layer.recipe)
-        note(INPUT, [x], peaks[INPUT])
-        note(WEIGHT, [layer.weight], peaks[WEIGHT])
-        if y.requires_grad:
-            y.register_hook(lambda gradient: note(GRADIENT, [gradient], peaks[GRADIENT]))
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _see_experts(
-        self,
-        name: str,
-        recipe: Recipe,
-        stack: str,
-        x: Tensor,
-        weights: Tensor,
-        ends: Tensor,
-        y: Tensor,
-    ) -> None:
-        note, borders = functools.partial(self._note, f"{name}.{stack}", recipe), ends.tolist()
-        note(INPUT, x.tensor_split(borders))
-        note(WEIGHT, weights.mT.unbind())
-        if y.requires_grad:
-            y.register_hook(lambda gradient: note(GRADIENT, gradient.tensor_split(borders)))
-
     @torch.no_grad()
-    def _note(
-        self,
-        name: str,
-        recipe: Recipe,
-        role: int,
-        tensors: Sequence[Any],
-        peak: Tensor | None = None,
-    ) -> None:
-        """Quantize again as the layer does, to nearest, so that no random bits are used up."""
-        if (scheme := recipe._schemes[role]) is None:
+    def _observe(self, name: str, role: Role, original: Tensor, quantized: Parts) -> None:
+        """Compare a matrix with the very codes and scales that a layer has made of it."""
+        if (scheme := quantized.scheme) is None or not original.numel():
             return
-        scheme = unpacked_scheme(scheme)
-        for tensor in tensors:
-            x = tensor.to_local() if tensor_parallel.is_distributed(tensor) else tensor
-            if not x.numel():
-                continue
-            x = x.reshape(-1, x.shape[-1]).float() * 1  # a plain tensor, whatever its class
-            amax, scale = amax_of(x), None
-            if peak is not None and amax.isfinite() and peak > 0:
-                scale = quantize(peak.to(x.device), scheme).scale.float()
-            scaled = quantize(x, scheme, scale=scale)
-            top = torch.full_like(x, scheme.format._max_code, dtype=torch.uint8)
-            limit = dequantize(
-                ScaledArray(top, scaled.scale, scheme, tensor_scale=scaled.tensor_scale)
-            )
-            values = dequantize(scaled)
-            # The margin allows for the rounding of a scale.
-            counted = (values == 0) & (x != 0), x.abs() > limit * (1 + 2**-20)
-            squares = (each.double().square() for each in (values - x, x))
-            parts = torch.ones_like(top), *counted, *squares
-            sums = torch.stack([part.sum(dtype=torch.float64) for part in parts])
-            earlier = self._totals.get((name, role), (amax, torch.zeros_like(sums)))
-            self._totals[name, role] = amax.maximum(earlier[0]), sums + earlier[1]
+        x = original.float() * 1  # a plain tensor, whatever its class
+        top = torch.full_like(x, scheme.format._max_code, dtype=torch.uint8)
+        values, limit = (
+            dequantize(ScaledArray(codes, quantized.scale, scheme))
+            for codes in (quantized.data.array, top)
+        )
+        # The margin allows for the rounding of a scale.
+        counted = (values == 0) & (x != 0), x.abs() > limit * (1 + 2**-20)
+        squares = (each.double().square() for each in (values - x, x))
+        terms = torch.ones_like(top), *counted, *squares
+        amax, sums = amax_of(x), torch.stack([term.sum(dtype=torch.float64) for term in terms])
+        copies = self._totals.setdefault(name, {}).setdefault(role, {})
+        if earlier := copies.get(scheme):
+            amax, sums = amax.maximum(earlier.amax), sums + earlier.sums
+        copies[scheme] = _Totals(amax, sums)
 
 
 @contextlib.contextmanager
@@ -156,21 +133,35 @@ def watch(model: nn.Module) -> Iterator[Watch]:
     >>> stats.layers["0"]["input"].flushed
     0.5
     """
-    stats, modules = Watch(), dict(model.named_modules())
-    if not any(isinstance(each, Linear) or experts.recipe_in(each) for each in modules.values()):
+    stats = Watch()
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, Linear) or experts.recipe_in(module)
+    }
+    if not modules:
         raise ValueError("the model has no FP8 layer to watch: convert it first")
     with contextlib.ExitStack() as undo:
-        # Code that is already compiled would not notice the new hooks, and record nothing.
+        # Dynamo would compile the model again for each layer's key.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in modules.items():
-            if isinstance(module, Linear):
-                # First in line, since FSDP2's own hook frees the weight.
-                see = functools.partial(stats._see_layer, name)
-                undo.enter_context(
-                    module.register_forward_hook(see, prepend=True, with_kwargs=True)
-                )
-            elif recipe := experts.recipe_in(module):
-                undo.callback(vars(module).update, forward=module.forward)
-                observer = functools.partial(stats._see_experts, name, recipe)
-                vars(module)["forward"] = functools.partial(module.forward, observer=observer)
+            key = str(id(module))
+            if vars(module).get("_watch_key") != key:  # else an enclosing `watch` has set it
+                vars(module)["_watch_key"] = key
+                undo.callback(delattr, module, "_watch_key")
+            is_layer = isinstance(module, Linear)
+            for suffix in [""] if is_layer else [f".{x}" for x in experts.stack_names(module)]:
+                observer = functools.partial(stats._observe, name + suffix)
+                undo.enter_context(_observing(key + suffix, observer))
         yield stats
+
+
+@contextlib.contextmanager
+def _observing(key: str, observer: Callable[[Role, Tensor, Parts], None]) -> Iterator[None]:
+    OBSERVERS.setdefault(key, []).append(observer)
+    try:
+        yield
+    finally:
+        OBSERVERS[key].remove(observer)
+        if not OBSERVERS[key]:
+            del OBSERVERS[key]

@@ -1,0 +1,58 @@
+"""The weights that a model trains in FP8, and the codes that its layers give them in evaluation."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import nn
+
+from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._ops.scaling import quantize
+from fp8kit._spec.recipe import ROLES, Recipe
+from fp8kit._spec.scheme import unpacked_scheme
+from fp8kit.torch._training import experts
+from fp8kit.torch._training.delayed import scale_basis
+from fp8kit.torch._training.linear import Linear
+
+
+class TrainedWeight(NamedTuple):
+    """A weight's recipe, and the peak of its history, which is 0 without delayed scaling."""
+
+    recipe: Recipe
+    peak: float = 0.0
+
+    def quantize(self, matrix: npt.NDArray[Any], amax: float | None = None) -> ScaledArray:
+        """The unpacked codes and scales that the layer multiplies by in evaluation.
+
+        Args:
+            matrix: The weight, or one expert's matrix, as (out, in). It must be finite.
+            amax: If `matrix` is only some rows of that, the largest magnitude of the whole.
+        """
+        assert self.recipe.weight is not None
+        scheme, shared = unpacked_scheme(self.recipe.weight), {}
+        if self.peak or scheme.block is None or scheme.tensor_scale:
+            own = float(np.abs(matrix).max()) if amax is None else amax
+            peak, largest = torch.tensor([[self.peak], [own]], dtype=torch.float32, device="cpu")
+            top = quantize(scale_basis(peak, largest, training=False)[None].numpy(), scheme)
+            name = "tensor_scale" if scheme.tensor_scale else "scale"
+            shared[name] = getattr(top, name)
+        return quantize(matrix, scheme, rounding=self.recipe.weight_rounding, **shared)
+
+
+def trained_weights(model: nn.Module) -> dict[str, TrainedWeight]:
+    """Each quantized weight or stack of experts, by its name in `state_dict`.
+
+    Names leave out the parts that `torch.compile` and activation checkpointing add.
+    """
+    found = {}
+    for name, module in model.named_modules():
+        prefix = "".join(f"{part}." for part in name.split(".") if part not in {"", *WRAPPER_NAMES})
+        if isinstance(module, Linear) and module.recipe.weight:
+            history = module._history
+            peak = float(history.peaks[ROLES.index("weight")]) if history else 0.0
+            found[f"{prefix}weight"] = TrainedWeight(module.recipe, peak)
+        elif (recipe := experts.recipe_in(module)) and recipe.weight:
+            found |= {prefix + each: TrainedWeight(recipe) for each in experts.stack_names(module)}
+    return found
