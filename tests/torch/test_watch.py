@@ -1,5 +1,6 @@
 """`watch`, on tensors whose fate is known."""
 
+import copy
 import math
 
 import pytest
@@ -74,7 +75,7 @@ def test_the_error_is_that_of_the_layers_own_products(preset, rounding, mode):
     mode(layer).zero_grad()
     with watch(layer) as stats:
         (y := layer(x)).backward(torch.eye(64))
-    worse = max(y, layer.weight.grad, key=lambda copy: (copy - x).norm().item())
+    worse = max(y, layer.weight.grad, key=lambda each: (each - x).norm().item())
     assert stats.layers[""].keys() == {"input"}
     assert stats.layers[""]["input"].error == error(worse, x)
 
@@ -109,3 +110,9 @@ def test_checkpointing_and_another_watch_change_no_figure(use_reentrant):
         assert inner.flat() == pytest.approx(wanted.flat())
         model(1e3 * batch(0))
     assert outer.layers["0"]["input"].amax == pytest.approx(1e3 * inner.layers["0"]["input"].amax)
+
+
+def test_a_copy_of_the_model_is_not_watched():
+    with watch(model := mlp("current")) as stats:
+        step(copy.deepcopy(model), batch(0))
+    assert stats.layers == {}

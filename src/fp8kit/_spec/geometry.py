@@ -19,6 +19,8 @@ def block_shape(scheme: Scheme, shape: Shape) -> Shape:
 
 def scale_shape(scheme: Scheme, shape: Shape) -> Shape:
     """The number of blocks along each axis of an array of this shape."""
+    if scheme.block is None:
+        return (1,) * len(shape)
     pairs = zip(block_at_rank(scheme, len(shape)), shape, strict=True)
     return tuple(1 if size == -1 else -(-length // size) for size, length in pairs)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp8kit._spec.recipe import Recipe
 from fp8kit.torch._training import tensor_parallel
 from fp8kit.torch._training.matmul import grouped
+from fp8kit.torch._training.ops import watch_key_of
 
 
 def is_convertible(module: nn.Module) -> bool:
@@ -57,7 +58,7 @@ def forward(
     chosen, order = top_k_index.flatten().sort(stable=True)
     numbers = torch.arange(module.down_proj.shape[0], device=chosen.device)
     offsets = torch.searchsorted(chosen, numbers, right=True)
-    watch_key = getattr(module, "_watch_key", "")
+    watch_key = watch_key_of(module)
 
     def project(name: str, x: Tensor) -> Tensor:
         stack = getattr(module, name)

@@ -23,7 +23,7 @@ from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit._spec.scheme import Scheme, is_plain
 from fp8kit.torch._training import tensor_parallel
 from fp8kit.torch._training.delayed import scale_basis
-from fp8kit.torch._training.ops import OBSERVERS
+from fp8kit.torch._training.ops import OBSERVERS, watch_key_of
 
 # The ops by which torch copies, moves and shards a parameter. Their results stay `Gathered`.
 _KEPT = {"_pin_memory", "_to_copy", "alias", "as_strided", "clone", "detach", "empty_like"}
@@ -169,7 +169,7 @@ class Gathered(Tensor):
             quotients, scheme.format, rounding=layer.recipe.weight_rounding, overflow="saturate"
         )
         # The layer only sees the weight after this rounding, so `watch` is told of it here.
-        for observe in OBSERVERS.get(layer._watch_key, ()):
+        for observe in OBSERVERS.get(watch_key_of(layer), ()):
             data = Operand(codes[:count], scheme.format, TORCH)
             observe("weight", x, Parts(data, scales.expand_as(x), Scheme(scheme.format, (1, 1))))
         return (codes,), _Sent(layer, shape, block, scale, amax)

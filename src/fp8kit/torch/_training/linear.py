@@ -9,6 +9,7 @@ from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
 from fp8kit.torch._training import staleness, tensor_parallel
 from fp8kit.torch._training.history import History, HistoryGroup
+from fp8kit.torch._training.ops import watch_key_of
 from fp8kit.torch._training.product import scaled_product
 
 
@@ -29,7 +30,7 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
 
     __module__ = "fp8kit.torch"
     _persistent: bool | None = None  # None until `state_dict` has hooks for the history
-    _watch_key = ""  # set while `watch` observes the layer
+    _is_watched = False
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
             self._history,
             training=self.training,
             sharded=torch_internals.is_sharded(self),
-            watch_key=self._watch_key,
+            watch_key=watch_key_of(self),
         )
 
     def _before_loading(self, state: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -24,7 +24,7 @@ from fp8kit.torch._training.delayed import delay_for
 from fp8kit.torch._training.history import history_of, refuse_capture
 from fp8kit.torch._training.operands import Codes, Copies, Quantizer, Unquantized, quantizers
 
-# By a layer's `watch_key`, the functions that are shown each matrix and its quantized form.
+# By a module's key, the functions of `watch` that are shown each matrix and its quantized form.
 OBSERVERS: dict[str, list[Callable[[Role, Tensor, Parts], None]]] = {}
 
 
@@ -40,6 +40,11 @@ _FACTORS = {
 }
 
 _PLAIN = Tensor, nn.Parameter
+
+
+def watch_key_of(module: nn.Module) -> str:
+    """A module's key in `OBSERVERS`, or "" outside `watch`. A copy of a module has another."""
+    return str(id(module)) if getattr(module, "_is_watched", False) else ""
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -139,15 +144,17 @@ def multiply_operands(
     dtype: torch.dtype,
 ) -> Tensor:
     """One of the products in `_FACTORS`, from two results of `quantize_operand`."""
-    known, ((a_role, a_by_columns), (b_role, b_by_columns)) = quantizers(recipe), _FACTORS[which]
-    # Both factors have K as their last axis.
-    left = _factor(known[a_role], a, a_scale, a_by_columns, transposed=a_by_columns)
-    right = _factor(known[b_role], b, b_scale, b_by_columns, transposed=b_by_columns)
-    backend, matrix = backend_for(left.data), (left.data.array.shape[0], right.data.array.shape[0])
-    if backend is NATIVE and (sums := strips.multiply_tensors(left, right)) is not None:
+    known, (first, second) = quantizers(recipe), _FACTORS[which]
+    left = _parts(known[first.role], a, a_scale, first.by_columns, k_last=True)
+    backend, sums = backend_for(left.data), None
+    if backend is NATIVE:
+        right = _parts(known[second.role], b, b_scale, second.by_columns, k_last=True)
+        sums = strips.multiply_tensors(left, right)
+    if sums is not None:
         product: Tensor = (sums if bias is None else sums.add_(bias.detach().float())).to(dtype)
     else:
-        right = _factor(known[b_role], b, b_scale, b_by_columns, transposed=not b_by_columns)
+        right = _parts(known[second.role], b, b_scale, second.by_columns, k_last=False)
+        matrix = left.data.array.shape[0], right.data.array.shape[1]
         addend, result = None if bias is None else adopt(bias), str(dtype).removeprefix("torch.")
         product = backend.matmul(left, right, matrix, "native", None, addend, result)
     # Autograd would forbid changing a view in place.
@@ -166,13 +173,10 @@ def _(a: Size, *others: Any, out_shape: Size) -> int:
     return 2 * depth * math.prod(out_shape)
 
 
-def _factor(
-    quantizer: Quantizer | Unquantized,
-    data: Tensor,
-    scale: Tensor,
-    by_columns: bool,
-    transposed: bool,
+def _parts(
+    quantizer: Quantizer | Unquantized, data: Tensor, scale: Tensor, by_columns: bool, k_last: bool
 ) -> Parts:
-    if transposed:
+    """A factor, transposed if need be so that K, the axis of the sum, is its last or its first."""
+    if by_columns == k_last:
         return quantizer.parts(data.T, scale.T, not by_columns)
     return quantizer.parts(data, scale, by_columns)

@@ -77,7 +77,7 @@ def quantize(
     scaling: Scaling,
     by_rows: bool,
     by_columns: bool,
-    forward_amax: tuple[Tensor, ...] = (),
+    forward_amax: tuple[Any, ...] = (),
 ) -> Quantized:
     """Quantize an operand for a product that sums along its rows, along its columns, or both.
 
@@ -127,7 +127,7 @@ def backward_pass(
 ) -> Gradients:
     """The gradients, given that of the output."""
     x, weight, recipe = saved.x, saved.weight, scaling.recipe
-    amax = tuple(each for each in (saved.x_amax, saved.weight_amax) if each is not None)
+    amax = () if scaling.handle is None else (saved.x_amax, saved.weight_amax)
     gradients = quantize(gradient, "gradient", scaling, weight is not None, x is not None, amax)
     of_x = of_weight = of_bias = None
     if weight is not None:

@@ -18,7 +18,7 @@ from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._training import experts
 from fp8kit.torch._training.delayed import amax_of
 from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.ops import OBSERVERS
+from fp8kit.torch._training.ops import OBSERVERS, watch_key_of
 
 _SHOWN = 10
 
@@ -145,11 +145,10 @@ def watch(model: nn.Module) -> Iterator[Watch]:
         # Dynamo would compile the model again for each layer's key.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in modules.items():
-            key = str(id(module))
-            if vars(module).get("_watch_key") != key:  # else an enclosing `watch` has set it
-                vars(module)["_watch_key"] = key
-                undo.callback(delattr, module, "_watch_key")
-            is_layer = isinstance(module, Linear)
+            if "_is_watched" not in vars(module):  # or else an enclosing `watch` has set it
+                vars(module)["_is_watched"] = True
+                undo.callback(delattr, module, "_is_watched")
+            key, is_layer = watch_key_of(module), isinstance(module, Linear)
             for suffix in [""] if is_layer else [f".{x}" for x in experts.stack_names(module)]:
                 observer = functools.partial(stats._observe, name + suffix)
                 undo.enter_context(_observing(key + suffix, observer))
