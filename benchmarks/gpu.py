@@ -21,7 +21,7 @@ import torch  # noqa: E402
 
 import fp8kit as fp8  # noqa: E402
 from fp8kit.torch._model.linear import FrozenLinear  # noqa: E402
-from fp8kit.torch._training.ops import quantize_operand  # noqa: E402
+from fp8kit.torch._training.quantizing import quantize_operand  # noqa: E402
 
 if REHEARSING:  # or a few tokens would take the CPU's own kernel
     FrozenLinear._eagerly = FrozenLinear._on_a_device

@@ -8,7 +8,7 @@ import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends import choose
 from fp8kit.torch import Recipe
-from fp8kit.torch._training.ops import quantize_operand
+from fp8kit.torch._training.quantizing import quantize_operand
 
 from support import pretend
 from support.training import PRESETS, normal

@@ -12,7 +12,7 @@ from fp8kit._backends.protocol import Delay
 from fp8kit._spec.recipe import ROLES
 from fp8kit.torch import Recipe
 from fp8kit.torch._training import delayed
-from fp8kit.torch._training.ops import quantize_operand
+from fp8kit.torch._training.quantizing import quantize_operand
 
 from support import pretend
 from support.training import PRESETS, normal

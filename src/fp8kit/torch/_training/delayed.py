@@ -21,13 +21,13 @@ def scale_basis(peak: Tensor, amax: Tensor, training: bool) -> Tensor:
 
 
 def delay_for(
-    x: Tensor, role: Role, peaks: Tensor, history: History | None, training: bool, amax: Tensor
+    x: Tensor, role: Role, peaks: Tensor, history: History | None, training: bool
 ) -> Delay:
-    """What a back end needs to scale one of a layer's operands. It writes x's amax to `amax`."""
+    """What a back end needs to scale one of a layer's operands."""
     if history:
         peaks = history.peaks_for_call(peaks, role)
     row = ROLES.index(role)
-    peak = peaks[row : row + 1].to(x.device)
+    peak, amax = peaks[row : row + 1].to(x.device), x.new_empty(1, dtype=torch.float32)
     if training:
         return Delay(peak, history is not None and history.is_filled(peaks, row), amax)
     if role == "gradient":  # in evaluation it takes its own amax, as under an empty history

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fp8kit._spec.recipe import Recipe
 from fp8kit.torch._training import tensor_parallel
 from fp8kit.torch._training.matmul import grouped
-from fp8kit.torch._training.ops import watch_key_of
+from fp8kit.torch._training.quantizing import watch_key_of
 
 
 def is_convertible(module: nn.Module) -> bool:

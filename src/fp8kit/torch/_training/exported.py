@@ -7,7 +7,8 @@ import torch
 from torch import Size, Tensor
 
 from fp8kit.torch._training.ops import Op
-from fp8kit.torch._training.passes import Scaling, forward_pass
+from fp8kit.torch._training.passes import forward_pass
+from fp8kit.torch._training.quantizing import Scaling
 
 
 def forward(

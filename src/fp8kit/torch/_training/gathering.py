@@ -23,7 +23,7 @@ from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit._spec.scheme import Scheme, is_plain
 from fp8kit.torch._training import tensor_parallel
 from fp8kit.torch._training.delayed import scale_basis
-from fp8kit.torch._training.ops import OBSERVERS, watch_key_of
+from fp8kit.torch._training.quantizing import OBSERVERS, watch_key_of
 
 # The ops by which torch copies, moves and shards a parameter. Their results stay `Gathered`.
 _KEPT = {"_pin_memory", "_to_copy", "alias", "as_strided", "clone", "detach", "empty_like"}

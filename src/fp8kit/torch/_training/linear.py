@@ -9,8 +9,8 @@ from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
 from fp8kit.torch._training import staleness, tensor_parallel
 from fp8kit.torch._training.history import History, HistoryGroup
-from fp8kit.torch._training.ops import watch_key_of
 from fp8kit.torch._training.product import scaled_product
+from fp8kit.torch._training.quantizing import watch_key_of
 
 
 class Linear(torch_internals.LoadingModule, nn.Linear):

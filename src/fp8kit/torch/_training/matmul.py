@@ -12,6 +12,7 @@ from fp8kit._spec.recipe import Preset, Recipe, RecipeLike, recipe_of
 from fp8kit.torch._training import passes
 from fp8kit.torch._training.ops import Op
 from fp8kit.torch._training.product import draw_seeds, result_dtype, scaled_product
+from fp8kit.torch._training.quantizing import Scaling
 
 _PRESETS = {name: recipe_of(name) for name in get_args(Preset)}  # Dynamo cannot make a recipe
 
@@ -74,7 +75,7 @@ def grouped(
 
 def _groups(
     offsets: Tensor, rows: int, seeds: Tensor | None, recipe: str, watch_key: str
-) -> Iterator[tuple[int, slice, passes.Scaling]]:
+) -> Iterator[tuple[int, slice, Scaling]]:
     """The groups that have rows. Reading the offsets is the one wait for a device."""
     borders = [0, *offsets.tolist()]
     if sorted(borders) != borders or borders[-1] > rows:
@@ -82,7 +83,7 @@ def _groups(
     for number, (start, end) in enumerate(itertools.pairwise(borders)):
         if start < end:
             own = None if seeds is None else seeds ^ number
-            scaling = passes.Scaling.from_key(recipe, own, watch_key=watch_key)
+            scaling = Scaling.from_key(recipe, own, watch_key=watch_key)
             yield number, slice(start, end), scaling
 
 

@@ -1,4 +1,4 @@
-"""Quantizes a layer's input, weight or gradient for the two products that it enters."""
+"""Lays out and fills the quantized copies of a matrix, for the two products that it enters."""
 
 import functools
 from typing import NamedTuple

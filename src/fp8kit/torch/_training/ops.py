@@ -1,13 +1,8 @@
-"""The two ops of which a training step is made: quantizing an operand, and a product.
-
-Quantizing is an op of its own so that a compiler shares it between layers with one input, such as
-attention's query, key and value. Compilers never recompute a custom op, so they save its codes for
-the backward pass, and no wide tensor. An output that is not wanted is empty.
-"""
+"""What the ops of a training step have in common, and the op for its three products."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor, nn
@@ -18,14 +13,9 @@ from fp8kit._backends.libraries import adopt, torch_internals
 from fp8kit._backends.native import strips
 from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import Parts
-from fp8kit._spec.recipe import ROLES, Role
+from fp8kit._spec.recipe import Role
 from fp8kit.torch._threads import on_torch_threads
-from fp8kit.torch._training.delayed import delay_for
-from fp8kit.torch._training.history import history_of, refuse_capture
-from fp8kit.torch._training.operands import Codes, Copies, Quantizer, Unquantized, quantizers
-
-# By a module's key, the functions of `watch` that are shown each matrix and its quantized form.
-OBSERVERS: dict[str, list[Callable[[Role, Tensor, Parts], None]]] = {}
+from fp8kit.torch._training.operands import Quantizer, Unquantized, quantizers
 
 
 class _Factor(NamedTuple):
@@ -42,9 +32,17 @@ _FACTORS = {
 _PLAIN = Tensor, nn.Parameter
 
 
-def watch_key_of(module: nn.Module) -> str:
-    """A module's key in `OBSERVERS`, or "" outside `watch`. A copy of a module has another."""
-    return str(id(module)) if getattr(module, "_is_watched", False) else ""
+def is_traced(x: Tensor) -> bool:
+    """Whether a call must go through its op, for the sake of a compiler or a tensor subclass."""
+    if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
+        raise TypeError("an FP8 Linear has no forward-mode derivative")
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch_internals.dispatch_mode_count()
+        or torch_internals.dynamo_frame_hook()
+        or type(x) not in _PLAIN
+        or x.is_meta
+    )
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -65,70 +63,7 @@ class Op:
         register_flop_formula(getattr(torch.ops.fp8kit, self._op_name))(formula)
 
     def __call__(self, x: Tensor, *others: Any) -> Any:
-        if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
-            raise TypeError("an FP8 Linear has no forward-mode derivative")
-        traced = (
-            torch.compiler.is_dynamo_compiling()
-            or torch_internals.dispatch_mode_count()
-            or torch_internals.dynamo_frame_hook()
-        )
-        return (self.op if traced or type(x) not in _PLAIN or x.is_meta else self._run)(x, *others)
-
-
-@Op
-def quantize_operand(
-    x: Tensor,
-    recipe: str,
-    role: str,
-    by_rows: bool,
-    by_columns: bool,
-    seeds: Tensor | None,
-    peaks: Tensor | None,
-    handle: Tensor | None,
-    training: bool,
-    watch_key: str,
-    forward_amax: Sequence[Tensor],
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """`passes.quantize` in the flat form of an op. It gives the `Copies`, and then x's amax."""
-    if handle is not None and training:  # compiled code does not run the layer's own check
-        refuse_capture(x)
-    role, history = cast(Role, role), history_of(handle)
-    matrix, quantizer = adopt(flattened(x)), quantizers(recipe)[role]
-    copies, amax = quantizer.allocate(matrix.array, by_rows, by_columns), _amax_for(x, peaks)
-    delay = None if peaks is None else delay_for(x, role, peaks, history, training, amax)
-    quantizer.fill(matrix, None if seeds is None else seeds[ROLES.index(role)], copies, delay)
-    if history and training and role == "gradient":
-        history.record((*forward_amax, amax))
-    for observe in OBSERVERS.get(watch_key, ()):
-        for copy, is_columns in (copies.rows, False), (copies.columns, True):
-            if copy:
-                observe(role, matrix.array, quantizer.parts(*copy, is_columns))
-    return _flat(copies, amax)
-
-
-@quantize_operand.op.register_fake
-def _(
-    x: Tensor,
-    recipe: str,
-    role: str,
-    by_rows: bool,
-    by_columns: bool,
-    seeds: Tensor | None,
-    peaks: Tensor | None,
-    *others: Any,
-) -> tuple[Tensor, ...]:
-    copies = quantizers(recipe)[role].allocate(flattened(x), by_rows, by_columns)
-    return _flat(copies, _amax_for(x, peaks))
-
-
-def _amax_for(x: Tensor, peaks: Tensor | None) -> Tensor:
-    return x.new_empty(int(peaks is not None), dtype=torch.float32)
-
-
-def _flat(copies: Copies, amax: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    rows = copies.rows or Codes(amax.new_empty(0), amax.new_empty(0))
-    columns = copies.columns or Codes(amax.new_empty(0), amax.new_empty(0))
-    return *rows, *columns, amax
+        return (self.op if is_traced(x) else self._run)(x, *others)
 
 
 @Op
@@ -143,7 +78,7 @@ def multiply_operands(
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """One of the products in `_FACTORS`, from two results of `quantize_operand`."""
+    """One of the products in `_FACTORS`, from two quantized operands."""
     known, (first, second) = quantizers(recipe), _FACTORS[which]
     left = _parts(known[first.role], a, a_scale, first.by_columns, k_last=True)
     backend, sums = backend_for(left.data), None

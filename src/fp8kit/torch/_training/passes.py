@@ -1,51 +1,14 @@
-"""A linear layer's forward and backward pass, over the ops of `ops.py`."""
+"""A linear layer's forward and backward pass, from quantized operands and their products."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8kit._spec.recipe import Role, recipe_from_key
+from fp8kit._spec.recipe import Role
 from fp8kit.torch._training import ops
 from fp8kit.torch._training.operands import Codes
-
-
-class Scaling(NamedTuple):
-    """How one call of a layer quantizes its operands.
-
-    Attributes:
-        recipe: The recipe's key.
-        stochastic_roles: The roles that round stochastically.
-        seeds: One for each of `ROLES`, if there is such a role.
-        peaks: Under delayed scaling, those of the layer's `History`.
-        handle: That history's handle. Without it, nothing is recorded.
-        training: Whether the layer is in training mode.
-        watch_key: Under `watch`, the layer's key in `ops.OBSERVERS`.
-    """
-
-    recipe: str
-    stochastic_roles: tuple[Role, ...]
-    seeds: Tensor | None
-    peaks: Tensor | None = None
-    handle: Tensor | None = None
-    training: bool = True
-    watch_key: str = ""
-
-    @staticmethod
-    def from_key(recipe: str, *fields: Any, **named: Any) -> "Scaling":
-        """The record, without being told the stochastic roles. Dynamo cannot trace this."""
-        return Scaling(recipe, recipe_from_key(recipe)._stochastic_roles, *fields, **named)
-
-
-class Quantized(NamedTuple):
-    """An operand by rows and by columns, and under delayed scaling its amax.
-
-    A copy that was not asked for must not be used.
-    """
-
-    rows: Codes
-    columns: Codes
-    amax: Tensor
+from fp8kit.torch._training.quantizing import Scaling, quantize
 
 
 class Saved(NamedTuple):
@@ -71,29 +34,6 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
-def quantize(
-    x: Tensor,
-    role: Role,
-    scaling: Scaling,
-    by_rows: bool,
-    by_columns: bool,
-    forward_amax: tuple[Any, ...] = (),
-) -> Quantized:
-    """Quantize an operand for a product that sums along its rows, along its columns, or both.
-
-    A gradient's amax is recorded in the history, with the input's and weight's `forward_amax`.
-    """
-    # A compiler shares an input's op between layers only if all of its arguments are the same.
-    seeds = scaling.seeds if role in scaling.stochastic_roles else None
-    state = seeds, scaling.peaks, scaling.handle, scaling.training, scaling.watch_key
-    data, scale, column_data, column_scale, amax = ops.quantize_operand(
-        x, scaling.recipe, role, by_rows, by_columns, *state, forward_amax
-    )
-    rows = Codes(data, scale)
-    columns = Codes(column_data, column_scale) if column_data.dim() == 2 else rows
-    return Quantized(rows, columns, amax)
-
-
 def forward_pass(
     x: Tensor,
     weight: Tensor,
@@ -111,10 +51,12 @@ def forward_pass(
     output = ops.multiply_operands(
         *inputs.rows, *weights.rows, bias, scaling.recipe, "output", shape, dtype
     )
-    of_x = inputs.columns if needs_weight_grad else (None, None)
-    of_weight = (None, None) if not needs_x_grad else (weight, None) if sharded else weights.columns
+    x_data, x_scale = inputs.columns if needs_weight_grad else (None, None)
+    weight_data = weight_scale = None
+    if needs_x_grad:
+        weight_data, weight_scale = (weight, None) if sharded else weights.columns
     amax = (None, None) if scaling.handle is None else (inputs.amax, weights.amax)
-    return output, Saved(*of_x, *of_weight, *amax)
+    return output, Saved(x_data, x_scale, weight_data, weight_scale, *amax)
 
 
 def backward_pass(

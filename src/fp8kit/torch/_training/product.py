@@ -9,7 +9,8 @@ from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit.torch._training import exported
 from fp8kit.torch._training.history import History, refuse_capture
-from fp8kit.torch._training.passes import Saved, Scaling, backward_pass, forward_pass
+from fp8kit.torch._training.passes import Saved, backward_pass, forward_pass
+from fp8kit.torch._training.quantizing import Scaling
 
 
 def scaled_product(

@@ -21,7 +21,8 @@ from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.spellings import SPELLINGS
 from fp8kit._version import __version__
 from fp8kit.torch._training import product
-from fp8kit.torch._training.passes import Saved, Scaling, backward_pass, forward_pass
+from fp8kit.torch._training.passes import Saved, backward_pass, forward_pass
+from fp8kit.torch._training.quantizing import Scaling
 
 EXECUTOR = OperatorExecutor("fp8kit", version=__version__)
 register_executor(EXECUTOR)

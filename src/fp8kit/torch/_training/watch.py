@@ -18,7 +18,7 @@ from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._training import experts
 from fp8kit.torch._training.delayed import amax_of
 from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.ops import OBSERVERS, watch_key_of
+from fp8kit.torch._training.quantizing import OBSERVERS, watch_key_of
 
 _SHOWN = 10
 
