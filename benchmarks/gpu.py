@@ -21,7 +21,7 @@ import torch  # noqa: E402
 
 import fp8kit as fp8  # noqa: E402
 from fp8kit.torch._model.linear import FrozenLinear  # noqa: E402
-from fp8kit.torch._training.ops import quantize_operand  # noqa: E402
+from fp8kit.torch._training.quantizing import quantize_operand  # noqa: E402
 
 if REHEARSING:  # or a few tokens would take the CPU's own kernel
     FrozenLinear._eagerly = FrozenLinear._on_a_device
@@ -147,7 +147,7 @@ def conversions() -> None:
 
     def both_ways(recipe: str) -> Call:
         key = fp8.torch.Recipe.of(recipe)._key
-        return lambda: quantize_operand(x, key, 0, True, True, None, None, None, ())
+        return lambda: quantize_operand(x, key, "input", True, True, None, None, None, True, "", ())
 
     # The bytes that an element takes in and out, our call, and torch.compile's.
     rows: dict[str, tuple[int, Call, Call | None]] = {

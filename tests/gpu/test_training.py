@@ -9,7 +9,7 @@ import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends import choose
 from fp8kit.torch import Recipe, scaling_state
-from fp8kit.torch._training.ops import quantize_operand
+from fp8kit.torch._training.quantizing import quantize_operand
 
 from support import pretend
 from support.training import PRESETS, STOCHASTIC, assert_same, normal
@@ -43,8 +43,8 @@ def test_both_ways_have_the_cpus_bytes(scheme, rounding, device, monkeypatch):
     ):
         x = (normal(*shape) * normal(shape[0], 1, seed=1).mul(4).exp()).to(dtype)
         x[3], x[4, 130] = 0, poison
-        state = seeds.to(device) if options else None, None, None, ()
-        *found, _ = quantize_operand(x.to(device), recipe._key, 0, True, True, *state)
+        state = seeds.to(device) if options else None, None, None, True, "", ()
+        *found, _ = quantize_operand(x.to(device), recipe._key, "input", True, True, *state)
         assert found[2].T.is_contiguous()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(choose, "forced", None)

@@ -5,18 +5,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 from torch import nn
 
-from fp8kit._ops.scaling import quantize
-from fp8kit._spec.recipe import Recipe
-from fp8kit._spec.scheme import unpacked_scheme
 from fp8kit.checkpoint import Summary
 from fp8kit.checkpoint._planning import Dialect, PathLike, TrainedLayer, prepare_trained
-from fp8kit.torch._memory_source import memory_source, plain_name, unwrapped
-from fp8kit.torch._training import experts
-from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.operands import WEIGHT
+from fp8kit.torch._memory_source import memory_source, unwrapped
+from fp8kit.torch._training.trained import trained_weights
 
 
 def export(
@@ -66,39 +60,17 @@ def export(
     return dataclasses.replace(summary, source_bytes=size)
 
 
-def _trained(model: nn.Module) -> tuple[Recipe, dict[str, float]]:
-    """The recipe, and each FP8 weight's delayed amax or 0, by its name in `state_dict`."""
-    recipes, peaks = [], {}
-    for name, module in model.named_modules():
-        prefix = f"{plain_name(name)}.".lstrip(".")
-        if isinstance(module, Linear) and module.recipe.weight:
-            recipes.append(module.recipe)
-            peaks[f"{prefix}weight"] = (
-                float(module._history.peaks[WEIGHT]) if module._history else 0.0
-            )
-        elif (recipe := experts.recipe_in(module)) and recipe.weight:
-            recipes.append(recipe)
-            peaks |= {prefix + stack: 0.0 for stack, p in module.named_parameters() if p.dim() == 3}
-    if not recipes:
+def _trained(model: nn.Module) -> dict[str, TrainedLayer]:
+    """The quantized weights, whose recipes must agree in all that a checkpoint declares."""
+    weights = trained_weights(model)
+    if not (recipes := [weight.recipe for weight in weights.values()]):
         raise ValueError(
             "the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files"
         )
-    if len({(each.weight, each.weight_rounding, each.input is None) for each in recipes}) > 1:
+    if len({(each.weight, each.weight_rounding, not each.input) for each in recipes}) > 1:
         raise ValueError("a checkpoint declares one scheme, and the layers' recipes differ")
     if recipes[0].weight_rounding == "stochastic":
         raise ValueError("weights that round stochastically have no codes of their own to export")
-    r = recipes[0]
-
-    def q(peak, weight, amax):
-        scheme = unpacked_scheme(r.weight)
-        shared = {}
-        if scheme.block is None or scheme.tensor_scale:
-            top = quantize(np.array([max(amax, peak)]), scheme)
-            shared = (
-                {"tensor_scale": top.tensor_scale} if scheme.tensor_scale else {"scale": top.scale}
-            )
-        return quantize(weight, scheme, rounding=r.weight_rounding, **shared)
-
-    import functools
-
-    return {n: TrainedLayer(r.weight, r.input, functools.partial(q, p)) for n, p in peaks.items()}
+    scheme = recipes[0].weight
+    assert scheme is not None
+    return {name: TrainedLayer(scheme, x.recipe.input, x.quantize) for name, x in weights.items()}

@@ -1,5 +1,6 @@
 """A mixture's experts, with a module for each matrix where transformers has stacks."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -51,8 +52,10 @@ class Experts(nn.ModuleList):
         super().__init__(map(nn.ModuleDict, experts))
         for name, _ in list(stacked.named_parameters()):
             delattr(stacked, name)
+        # A bound method would pickle under its function's name, which its class need not have.
+        gate = functools.partial(type(stacked)._apply_gate, stacked)  # type: ignore[attr-defined]
         # Not a child, since children are experts.
-        self.__dict__["_activate"] = stacked._apply_gate if stacked.has_gate else stacked.act_fn
+        self.__dict__["_activate"] = gate if stacked.has_gate else stacked.act_fn
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         total = torch.zeros_like(hidden_states, dtype=torch.float32)

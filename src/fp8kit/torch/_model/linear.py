@@ -153,7 +153,14 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prepared": None}  # type: ignore[no-untyped-call]
+        """The input rule is stored as a plain tuple, so that pickles do not name its class."""
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        rule = self.activations and tuple(self.activations)
+        return {**state, "_prepared": None, "activations": rule}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rule = state["activations"] and InputRule(*state["activations"])
+        super().__setstate__(state | {"activations": rule})  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, {self.scheme}"
