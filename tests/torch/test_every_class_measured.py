@@ -1,5 +1,7 @@
 """Tiny models of most classes of transformers: figures are those of the model that `load` gives."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -62,8 +64,8 @@ def test_figures(name, tmp_path):
         planned = evaluate(source, text=one, schemes="channel")
         found = calibrate(source, tmp_path / "static", text=text, static=True)
     except CheckpointError as error:
-        assert name not in QUICK
-        assert pytest.raises(CheckpointError, match=REFUSALS).matches(error), error
+        if name in QUICK or not re.search(REFUSALS, str(error)):
+            raise
         return
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(source)(WINDOW).input_ids])
     assert planned.tokens == ids.numel()
