@@ -35,8 +35,9 @@ def divergence(source, out, ids):
     def outputs(model):
         inputs = {"input_ids": ids}
         if model.config.is_encoder_decoder:
-            shift = getattr(model, "prepare_decoder_input_ids_from_labels", lambda ids: ids)
-            inputs["decoder_input_ids"] = shift(ids)
+            start = getattr(model.config, "decoder_start_token_id", None)
+            shifted = ids if start is None else torch.tensor([[start, *ids[0, :-1]]])
+            inputs["decoder_input_ids"] = shifted
         return model(**inputs).logits.double().log_softmax(-1)
 
     kind = getattr(transformers, source.name)

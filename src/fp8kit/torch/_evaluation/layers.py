@@ -6,12 +6,10 @@ tokens drawn from the model itself. Each value's damage is that times its own sq
 For outputs that are no distribution, the identity takes the Fisher information's place.
 """
 
-import functools
 import math
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
@@ -22,6 +20,7 @@ from fp8kit.torch._model import tensors
 from fp8kit.torch._model.build import explained
 from fp8kit.torch._model.file_linear import FileLinear
 from fp8kit.torch._model.simulated import SimulatedModel
+from fp8kit.torch._model.spill import activations_on_disk
 from fp8kit.torch._model.text import Progress, Text
 
 
@@ -93,18 +92,16 @@ def rank(
 ) -> dict[str, LayerCost]:
     """Worst first. A layer that holds NaN has a share of NaN, and is left out of the others'."""
     model = original.under(original.plan)  # a copy, whose modules are changed here
-    _recompute_blocks(model.module)
     probes = {}
     for planned in plan.layers.values():
         if isinstance(layer := model.linears.get(name := planned.weight.module), FileLinear):
             layer.observer = probes[name] = _Probe(layer, planned)
     generator = torch.Generator().manual_seed(0)
-    with torch.enable_grad():
-        for batch in text.swept("Ranking layers", progress):
+    for batch in text.swept("Ranking layers", progress):
+        with torch.enable_grad(), activations_on_disk(), explained(model.source):
             values, are_logits = model.outputs(batch)
             if values.requires_grad:
-                with explained(model.source):
-                    values.backward(_random_gradient(values.detach(), are_logits, generator))
+                values.backward(_random_gradient(values.detach(), are_logits, generator))
 
     damages = [probe.weights.damage + probe.inputs.damage for probe in probes.values()]
     total = sum(filter(math.isfinite, damages)) or 1.0
@@ -119,19 +116,6 @@ def rank(
     return dict(
         sorted(costs.items(), key=lambda item: (not math.isnan(item[1].share), -item[1].share))
     )
-
-
-def _recompute_blocks(module: nn.Module) -> None:
-    """Have each block keep only its input for the backward pass, which then runs it again."""
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(
-            child, nn.ModuleList | nn.ModuleDict
-        ):
-            vars(child)["forward"] = functools.partial(
-                checkpoint, child.forward, use_reentrant=False
-            )
-        else:
-            _recompute_blocks(child)
 
 
 def _random_gradient(outputs: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import FileTensor, Plan
@@ -51,7 +51,9 @@ class SimulatedModel:
         with explained(self.source), quietly():
             self.module, self.linears = build(plan, dtype, device, True, self._shared)
         self.module.requires_grad_(False)
-        self._arguments = inspect.signature(self.module.forward).parameters
+        arguments = inspect.signature(self.module.forward).parameters.values()
+        takes_it = any(x.name == "use_cache" or x.kind == x.VAR_KEYWORD for x in arguments)
+        self._options: dict[str, Any] = {"use_cache": False} if takes_it else {}
         if self.module.main_input_name != "input_ids":
             raise CheckpointError(
                 f"this runs a model on text, and a {self.class_name} reads "
@@ -104,13 +106,13 @@ class SimulatedModel:
 
         The decoder of a seq2seq model is given the same text, as the answer to predict.
         """
-        ids = ids.to(self.device)
-        usual: dict[str, Any] = {"use_cache": False} if "use_cache" in self._arguments else {}
+        ids, config = ids.to(self.device), self.module.config
+        if config.is_encoder_decoder:
+            start = getattr(config, "decoder_start_token_id", None)
+            shifted = ids if start is None else nn.functional.pad(ids[:, :-1], (1, 0), value=start)
+            options["decoder_input_ids"] = shifted
         with explained(self.source):
-            if self.module.config.is_encoder_decoder:
-                shift = getattr(self.module, "prepare_decoder_input_ids_from_labels", None)
-                usual["decoder_input_ids"] = shift(ids) if shift else ids
-            return self.module(input_ids=ids, **usual | options)
+            return self.module(input_ids=ids, **self._options | options)
 
     def outputs(self, ids: Tensor) -> Outputs:
         """Its logits for a batch of token ids, or else its first output."""

@@ -1,0 +1,46 @@
+"""Keeps what a forward pass saves for its backward pass in a temporary file."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SMALL = 1 << 16  # tensors of fewer bytes stay in memory
+
+
+class _Spilled(NamedTuple):
+    offset: int
+    like: Tensor  # on the meta device, and contiguous
+
+
+@contextlib.contextmanager
+def activations_on_disk() -> Iterator[None]:
+    """Both passes must run within the block, on the CPU. Memory then does not grow with depth.
+
+    Unlike activation checkpointing, this needs nothing of the model's code.
+    """
+    with tempfile.TemporaryFile() as file:
+
+        def pack(x: Tensor) -> Tensor | _Spilled:
+            if type(x) is not Tensor or x.nbytes < _SMALL:  # such as a weight
+                return x.detach()
+            offset = file.seek(0, 2)
+            file.write(_bytes_of(x.detach().contiguous()))
+            return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"))
+
+        def unpack(saved: Tensor | _Spilled) -> Tensor:
+            if isinstance(saved, Tensor):
+                return saved
+            file.seek(saved.offset)
+            file.readinto(_bytes_of(x := torch.empty_like(saved.like, device="cpu")))
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+
+
+def _bytes_of(x: Tensor) -> memoryview:
+    return x.reshape(-1).view(torch.uint8).numpy().data
