@@ -93,6 +93,7 @@ class Evaluation:
         command: The `fp8kit quantize` command to run, or None.
         advice: The reason for that command, or for there being none.
         floor: What running the original in bfloat16 costs, which most users already accept.
+            It is None if the model's code does not run in that type.
         meaning: A sentence on what the figures of `scheme` amount to.
         measure: What each `kl`, and `max_kl`, stands for.
     """

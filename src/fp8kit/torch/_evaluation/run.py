@@ -63,13 +63,13 @@ def run(
         found = {label: planned(label) for label in labelled}
     else:
         found = {"checkpoint": variants.stored(original, against, weights_only)}
-    size = 2 * sum(tensor.size for tensor in source.tensors.values())
-    floor = Variant(SimulatedModel(original.plan, dtype=torch.bfloat16), size)
     text = text or _sampled(original, tokens or 0, original.window(window), progress)
 
-    models = {name: variant.model for name, variant in (found | {_FLOOR: floor}).items()}
+    floor = variants.in_bfloat16(original, next(text.batches()))
+    models = {name: variant.model for name, variant in found.items()}
+    models |= {_FLOOR: floor.model} if floor else {}
     measure, perplexity, divergences = compare(original, models, text, "Comparing", progress)
-    cost_of_floor = _cost(floor, divergences.pop(_FLOOR))
+    cost_of_floor = _cost(floor, divergences.pop(_FLOOR)) if floor else None
     costs = _ranked({name: _cost(found[name], each) for name, each in divergences.items()})
     word = "KL" if measure == "KL" else "error"
     chosen, advice = _choose(costs, found, max_kl or math.inf, word)
@@ -189,20 +189,24 @@ def _choose(
     return chosen, f"{chosen} has the lowest {word}{among}."
 
 
-def _meaning(name: str, cost: SchemeCost, floor: SchemeCost) -> str:
+def _meaning(name: str, cost: SchemeCost, floor: SchemeCost | None) -> str:
     if not math.isfinite(cost.kl):
         return f"Under {name}, the model gives NaN or Inf."
     subject = "With this checkpoint" if name == "checkpoint" else f"Under {name}"
-    if cost.top1_agreement is None or floor.top1_agreement is None:
-        return (
-            f"{subject}, the model's outputs change by {math.sqrt(cost.kl):.2%} (relative RMS), "
-            f"against {math.sqrt(floor.kl):.2%} from merely running in bfloat16."
-        )
-    ratio = f", and its KL is {cost.kl / floor.kl:.3g} times bfloat16's" if floor.kl > 0 else ""
-    return (
-        f"{subject}, the model's first choice changes at {1 - cost.top1_agreement:.1%} of "
-        f"positions, against {1 - floor.top1_agreement:.1%} from merely running in bfloat16{ratio}."
-    )
+
+    def amount(each: SchemeCost) -> str:
+        agreed = each.top1_agreement
+        return f"{math.sqrt(each.kl):.2%}" if agreed is None else f"{1 - agreed:.1%}"
+
+    if cost.top1_agreement is None:
+        change = f"outputs change by {amount(cost)} (relative RMS)"
+    else:
+        change = f"first choice changes at {amount(cost)} of positions"
+    if floor:
+        change += f", against {amount(floor)} from merely running in bfloat16"
+    if floor and floor.kl > 0 and cost.top1_agreement is not None:
+        change += f", and its KL is {cost.kl / floor.kl:.3g} times bfloat16's"
+    return f"{subject}, the model's {change}."
 
 
 def _command(location: Location, draft: Draft, skip: Sequence[str]) -> str:

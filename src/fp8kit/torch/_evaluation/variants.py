@@ -3,12 +3,18 @@
 import dataclasses
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scheme_of
 from fp8kit.checkpoint._planning import Draft, LayerPlan, PathLike, read_plan
 from fp8kit.torch._model import tensors
+from fp8kit.torch._model.build import ModelCodeError
 from fp8kit.torch._model.simulated import SimulatedModel
+
+_TRIAL_TOKENS = 64
 
 
 class Variant(NamedTuple):
@@ -53,6 +59,17 @@ def stored(original: SimulatedModel, path: PathLike, weights_only: bool) -> Vari
             f"they differ in {min(name for name, _ in different)}"
         )
     return Variant(model, size)
+
+
+@torch.no_grad()
+def in_bfloat16(original: SimulatedModel, ids: Tensor) -> Variant | None:
+    """The original in bfloat16, unless its code fails on these tokens in that type."""
+    model = SimulatedModel(original.plan, dtype=torch.bfloat16)
+    try:
+        model.run(ids[:1, :_TRIAL_TOKENS])
+    except ModelCodeError:
+        return None
+    return Variant(model, 2 * sum(tensor.size for tensor in original.source.tensors.values()))
 
 
 def far_from(original: SimulatedModel, model: SimulatedModel) -> list[str]:
