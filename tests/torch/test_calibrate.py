@@ -150,6 +150,12 @@ def test_refusals_come_before_the_work(llama, text, tmp_path):
         refuse(tmp_path / "out", text=tmp_path / "notes.txt")
     with pytest.raises(CheckpointError, match="has no static input scales"):
         refuse(tmp_path / "out", scheme="mxfp4", static=True)
+    with pytest.raises(CheckpointError, match="no Dask scheduler"):
+        refuse(tmp_path / "out", scheduler="nonsense://")
+    for scheme in "channel", "nvfp4":
+        plain = fp8.checkpoint.quantize(llama, tmp_path / scheme, scheme=scheme).out
+        with pytest.raises(CheckpointError, match="already holds other files"):
+            refuse(plain, scheme=scheme)
     assert refuse(tmp_path / "out", dry_run=True).divergence is None
     assert not (tmp_path / "out").exists()
 

@@ -54,7 +54,8 @@ def test_figures(name, tmp_path):
     source, text, one = tmp_path / name, tmp_path / "text.jsonl", tmp_path / "one.jsonl"
     tiny.build(name).save_pretrained(source)
     save_tokenizer(source)
-    one.write_text(f'{{"text": "{WINDOW}"}}\n')
+    records = 32 if "Classification" in name else 1  # these give one output for each
+    one.write_text(f'{{"text": "{WINDOW}"}}\n' * records)
     text.write_text(one.read_text() * 18)
     if not reads_text(name):
         with pytest.raises(CheckpointError, match="runs a model on text"):
@@ -69,7 +70,7 @@ def test_figures(name, tmp_path):
             raise
         return
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(source)(WINDOW).input_ids])
-    assert planned.tokens == ids.numel()
+    assert planned.tokens == ids.numel() * records
     for out, kl in ("plain", planned.schemes["channel"].kl), ("static", found.divergence):
         assert kl == pytest.approx(divergence(source, tmp_path / out, ids), rel=0.02, abs=1e-7)
     if planned.schemes["channel"].kl > 1e-30:  # some tiny models ignore their quantized layers

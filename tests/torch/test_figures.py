@@ -198,3 +198,5 @@ def test_a_plan_with_a_scheme_for_each_layer_is_written_and_read_back(llama, tmp
     assert len(config_of(tmp_path)["quantization_config"]["config_groups"]) == 3
     text = llama / "held-out.txt"
     assert_transformers_measures(against(llama, tmp_path, text).kl, llama, tmp_path, text)
+    with pytest.raises(CheckpointError, match="one scheme for all layers"):
+        prepare(llama, tmp_path / "fp8", dialect="fp8").revised(plan)

@@ -278,7 +278,7 @@ def test_an_encoder_has_a_squared_error_and_no_perplexity_or_top1():
     assert root.find(".//td[@colspan]").get("colspan") == "5"
     assert "relative to the original's" in text(root)
     assert "share of the squared error" in text(root)
-    assert not re.search("KL|nats|Top-1|next token|Perplexity|None", text(root))
+    assert not re.search("KL|nats|Top-1|first choice|Perplexity|None", text(root))
 
 
 @pytest.mark.parametrize(

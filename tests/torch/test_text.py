@@ -1,6 +1,7 @@
 """Files of records, and models that are no causal language model."""
 
 import json
+import threading
 
 import pytest
 import tokenizers
@@ -17,7 +18,7 @@ from support.needs import ROOT
 
 SIZES = {"vocab_size": 260, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 SIZES |= {"num_hidden_layers": 1}
-LINES = [line for line in (ROOT / "LICENSE").read_text().splitlines() if len(line) > 40][:18]
+LINES = [line for line in (ROOT / "LICENSE").read_text().splitlines() if len(line) > 40][:36]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 
 
@@ -78,8 +79,11 @@ def test_each_record_is_read_as_the_model_would_be_given_it(llama, tmp_path):
 
 def test_calibration_takes_records_of_any_length(llama, tmp_path):
     records = [{"messages": [{"role": "user", "content": line}]} for line in LINES]
-    found = calibrate(llama, tmp_path / "out", text=write_records(tmp_path / "a.jsonl", records))
-    assert found.tokens + found.held_out == sum(len(f"-[user]{line}") for line in LINES)
+    text, threads = write_records(tmp_path / "a.jsonl", records), [threading.active_count()]
+    note = lambda *_: threads.append(threading.active_count())  # noqa: E731
+    found = calibrate(llama, tmp_path / "out", text=text, progress=note)
+    assert max(threads) - threads[0] < len(set(map(len, LINES)))
+    assert 2 / 3 < (found.tokens + found.held_out) / sum(len(f"-[user]{x}") for x in LINES) <= 1
     held_out = write_records(tmp_path / "b.jsonl", records[4::9])
     measured = evaluate(llama, text=held_out, against=found.out).schemes["checkpoint"].kl
     assert found.divergence == pytest.approx(measured, rel=1e-6)
@@ -90,7 +94,8 @@ def test_calibration_takes_records_of_any_length(llama, tmp_path):
     [
         ('{"text": "a"', "line 2 of .* is not JSON"),
         ('{"prompt": "a"}', r"line 2 of .* has the keys \['prompt'\]"),
-        ('{"text": 1}', "a string"),
+        ('{"text": null}', "has null as its content"),
+        ('{"text": "a", "text_pair": "b"}', "only single texts"),
         ('["a"]', "has a list"),
         ('{"messages": [{"from": "human"}]}', 'must be an object with "role"'),
     ],
@@ -150,3 +155,42 @@ def test_encoders_and_seq2seq_models(tmp_path, config, kind, measure):
     assert evaluate(source, text=text, against=tmp_path / "out").schemes["checkpoint"] == cost
     with pytest.raises(ValueError, match="cannot sample text of its own: give it `text`"):
         evaluate(source)
+
+
+def test_all_of_a_tokenizers_special_tokens_are_there_once(tmp_path):
+    source = save(tmp_path / "source", BERT, transformers.AutoModel)
+    with_special_tokens(source, "</s> <s> $A <s> </s>")
+    for text in "abc", "</s><s>abc<s></s>":
+        path = write_records(tmp_path / "a.jsonl", [{"text": text}])
+        assert evaluate(source, text=path, schemes="channel").tokens == 7
+
+
+def test_a_classifier_is_measured_on_many_outputs(tmp_path):
+    """This one has no padding token, and so takes no batch."""
+    config = transformers.LlamaConfig(**SIZES)
+    source = save(tmp_path / "source", config, transformers.AutoModelForSequenceClassification)
+    found = evaluate(source, text=ROOT / "LICENSE", schemes="channel")
+    assert found.tokens // found.window == 32
+    (short := tmp_path / "short.txt").write_text("".join(LINES)[:300])
+    with pytest.raises(ValueError, match="has 7, where at least 8"):
+        evaluate(source, text=short, tokens=100)
+    with pytest.raises(ValueError, match="where at least 72"):
+        calibrate(source, tmp_path / "out", text=short)
+    (short := tmp_path / "more.txt").write_text("".join(LINES)[: 72 * 16])
+    assert calibrate(source, tmp_path / "out", text=short).held_out == 8 * 16
+
+
+@torch.no_grad()
+def test_where_transformers_leaves_activations_wide_its_figure_is_named(tmp_path):
+    source, out = save(tmp_path / "t5", T5, transformers.AutoModelForSeq2SeqLM), tmp_path / "out"
+    text = write_records(tmp_path / "a.jsonl", [{"text": LINES[0]}])
+    # Or else transformers would round each widened weight to bfloat16.
+    models.load(source, dtype=torch.float32).save_pretrained(source)
+    fp8.checkpoint.quantize(source, out)
+    for options in {"schemes": "channel"}, {"against": out}:
+        assert "--weights-only gives its own" in evaluate(source, text=text, **options).advice
+    found = evaluate(source, text=text, against=out, weights_only=True)
+    assert "--weights-only" not in found.advice
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(source)(LINES[0]).input_ids])
+    pair = (models.load(x, dtype=torch.float32)(ids, labels=ids).logits for x in (source, out))
+    assert found.schemes["checkpoint"].kl == pytest.approx(float(kl(*pair).mean()), rel=0.01)

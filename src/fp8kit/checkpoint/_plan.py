@@ -156,7 +156,7 @@ class Plan:
     cache: Mapping[str, FileTensor] = field(default_factory=dict)
 
     def original(self) -> "Plan":
-        """The plan with nothing quantized, in which every expert that can be a layer is one."""
+        """The unquantized model, with stacks of experts split as `load` splits them."""
         return Plan(unstack(self.source, "any"))
 
     def with_layers(self, change: Callable[[LayerPlan], LayerPlan]) -> "Plan":

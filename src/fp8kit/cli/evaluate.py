@@ -135,6 +135,14 @@ def _print(found: Evaluation) -> None:
         if cost.obstacle:
             print(plain(f"{name} cannot be written: {cost.obstacle}."))
 
+    if found.layers:
+        _print_layers(found)
+    print(f"\n{plain(found.advice)}\n{plain(found.meaning)}")
+    if found.command:
+        print(f"\n{plain(found.command)}")
+
+
+def _print_layers(found: Evaluation) -> None:
     print(f"\nThe worst of {len(found.layers)} layers under {found.scheme}:\n")
     table: list[tuple[str, ...]] = [("Layer", "Part", "Damage", "Max/RMS", "Clipped", "Flushed")]
     for name, layer in list(found.layers.items())[:_LAYERS_SHOWN]:
@@ -142,9 +150,6 @@ def _print(found: Evaluation) -> None:
         if layer.activations:
             table.append(("", "activations", *_cells(layer.activations)))
     print_table(table)
-    print(f"\n{plain(found.advice)}\n{plain(found.meaning)}")
-    if found.command:
-        print(f"\n{plain(found.command)}")
 
 
 def _scheme_row(name: str, cost: SchemeCost) -> tuple[str, ...]:

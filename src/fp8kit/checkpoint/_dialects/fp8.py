@@ -25,6 +25,7 @@ from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import READ_UNSCALED
 from fp8kit.checkpoint._plan import Plan
+from fp8kit.checkpoint._results import CheckpointError
 
 CARD_TAGS = "autofp8"
 EXPERT_DTYPE = "expert_dtype"
@@ -143,8 +144,17 @@ class _Fp8(Writer):
         return {"scale_fmt": "ue8m0"} if exact or extras.get("scale_fmt") == "ue8m0" else {}
 
     def config(self, plan: Plan) -> dict[str, Any]:
-        """It has one form for all layers."""
         _, scheme, inputs, *_ = next(iter(plan.layers.values()))
+        forms = {
+            (
+                kind_of(x.scheme),
+                x.scheme.block,
+                x.inputs and (x.inputs.scheme, x.inputs.scale is None),
+            )
+            for x in plan.layers.values()
+        }
+        if len(forms) > 1:
+            raise CheckpointError(f"the {self.name} dialect declares one scheme for all layers")
         quantized, kept = module_names(plan, plan.layers.values()), kept_names(plan)
         mx = kind_of(scheme) == "mxfp8"
         # An entry that transformers would also find in a quantized name is pinned to its own.

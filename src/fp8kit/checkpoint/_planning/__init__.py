@@ -7,7 +7,7 @@ from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, Source, expanded
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
-from fp8kit.checkpoint._planning.choosing import Draft, draft_of
+from fp8kit.checkpoint._planning.choosing import Draft, draft_of, loader_note
 from fp8kit.checkpoint._planning.from_checkpoint import read_plan
 from fp8kit.checkpoint._planning.from_options import load_original
 from fp8kit.checkpoint._planning.from_training import (
@@ -48,6 +48,7 @@ __all__ = [
     "expanded",
     "in_memory",
     "load_original",
+    "loader_note",
     "prepare",
     "prepare_trained",
     "read_plan",

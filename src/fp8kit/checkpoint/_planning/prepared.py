@@ -45,11 +45,11 @@ class Prepared(NamedTuple):
         request = self.request._replace(selection=selection)
         return _prepare(self.original, request, self.out, self.forced)
 
-    def revised(self, plan: Plan, ways_out: Sequence[str] = ()) -> "Prepared":
-        """The same with a changed plan, which must pass the gate too."""
+    def revised(self, plan: Plan, offers: Sequence[str] = ()) -> "Prepared":
+        """The same with a changed plan, which must pass the gate. A refusal makes `offers`."""
         draft = Draft.of(plan, self.draft.form)
         if draft.review.faults and not self.forced:
-            raise gate.refusal(draft.review.faults, ways_out)
+            raise gate.refusal(draft.review.faults, offers)
         known = {finding.code for finding in self.findings}
         findings = self.findings + [f for f in draft.review.warnings(()) if f.code not in known]
         return self._replace(draft=draft, findings=findings)

@@ -21,7 +21,7 @@ from fp8kit.checkpoint._results import Summary
 from fp8kit.checkpoint._writing.destination import OwnStore, require_no_work_in
 from fp8kit.checkpoint._writing.lock import locked
 from fp8kit.checkpoint._writing.output import hidden_path
-from fp8kit.checkpoint._writing.run import Progress
+from fp8kit.checkpoint._writing.run import Progress, executor
 
 _OVERHEAD = 8192  # the most bytes that a layer's file takes beyond its codes and scales
 
@@ -56,11 +56,13 @@ class Store:
         return summary
 
     @contextlib.contextmanager
-    def opened(self, prepared: Prepared, overwrite: bool) -> Iterator[None]:
+    def opened(self, prepared: Prepared, overwrite: bool, scheduler: str | None) -> Iterator[None]:
         """Keep other runs out, and clear away what they left.
 
         The folder outlasts the block only if it holds work.
         """
+        with executor(scheduler):  # which raises now if the writing could not reach its cluster
+            pass
         with locked(self._out):
             self.rehearse(prepared, overwrite)
             for other in self._others():

@@ -142,6 +142,8 @@ class Destination:
             return False
         if self._store.exists() and self._own_store is None:
             return False
+        if self._own_store and not any(self._store.glob("*/*")):  # it would take hours to compare
+            return False
         if {*self._replaced()} != {self.folder / name for name in self._names}:
             return False
         sizes = ((self.folder / s.name).stat().st_size == s.nbytes for s in self._output.shards)

@@ -57,8 +57,8 @@ def _write(
         # The same command may have been killed just before it could report success.
         if not dry_run:
             try:
-                with _executor(scheduler) as executor, _watching(watched):
-                    errors = _map(executor, shards.compare, output, pending, destination, progress)
+                with executor(scheduler) as workers, _watching(watched):
+                    errors = _map(workers, shards.compare, output, pending, destination, progress)
             except shards.DiffersError:
                 raise destination.occupied() from None
             destination.remove_store()
@@ -68,13 +68,13 @@ def _write(
         destination.require_free()
         destination.require_room()
     else:
-        with _executor(scheduler) as executor:
+        with executor(scheduler) as workers:
             destination.claim()
             earlier = {shard.name: destination.errors(shard) for shard in output.shards}
             pending = [shard for shard in output.shards if earlier[shard.name] is None]
             try:
                 with _watching(watched):
-                    errors = _map(executor, shards.write, output, pending, destination, progress)
+                    errors = _map(workers, shards.write, output, pending, destination, progress)
             except (BadValuesError, SourceChangedError) as error:
                 destination.discard()
                 raise CheckpointError(str(error)) from None
@@ -106,7 +106,8 @@ def _watching(stamps: Mapping[Path, Stamp | None]) -> Iterator[None]:
     require_unchanged(stamps)
 
 
-def _executor(scheduler: str | None) -> contextlib.AbstractContextManager[Executor]:
+def executor(scheduler: str | None) -> contextlib.AbstractContextManager[Executor]:
+    """Threads, or the workers of the Dask scheduler at an address."""
     if scheduler is None:
         return ThreadPoolExecutor(_SHARDS_AT_ONCE)
     from fp8kit.checkpoint._writing.cluster import connect  # asyncio is slow to import
@@ -115,7 +116,7 @@ def _executor(scheduler: str | None) -> contextlib.AbstractContextManager[Execut
 
 
 def _map(
-    executor: Executor,
+    workers: Executor,
     job: Callable[..., dict[str, float]],
     output: Output,
     pending: list[shards.Shard],
@@ -136,14 +137,14 @@ def _map(
             if progress:
                 progress(done, total)
 
-    local = isinstance(executor, ThreadPoolExecutor)
+    local = isinstance(workers, ThreadPoolExecutor)
     places = destination.shard_folder, destination.staging
     errors: dict[str, float] = {}
     advance(0)
 
     def submit(shard: shards.Shard) -> Future[dict[str, float]]:
         try:
-            return executor.submit(job, shard, *places, advance if local else None)
+            return workers.submit(job, shard, *places, advance if local else None)
         except RuntimeError as error:
             raise OSError(f"{error}: raise the limit on threads or on address space") from None
 
@@ -156,8 +157,8 @@ def _map(
     except BaseException:
         stopped.set()
         if local:
-            executor.shutdown(cancel_futures=True)
+            workers.shutdown(cancel_futures=True)
         else:
-            executor.shutdown(wait=False)
+            workers.shutdown(wait=False)
         raise
     return errors

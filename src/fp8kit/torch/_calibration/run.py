@@ -20,8 +20,6 @@ from fp8kit.torch._model.sampling import require_sampling
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
 
-_TRIAL_TOKENS = 16
-
 
 class Options(NamedTuple):
     """Options of calibration."""
@@ -51,7 +49,7 @@ def run(
     text = tokens.from_file(original, options.text) if options.text else None
     if not text:
         require_sampling(original)
-    trial = text.fitted[-1][:1] if text else torch.ones(1, _TRIAL_TOKENS, dtype=torch.long)
+    trial = text.fitted[-1][:1] if text else torch.arange(16)[None]
     if options.static:
         prepared = without_unreached_layers(prepared, original, trial)
     store = Store(prepared, options.text, options[1:])
@@ -62,17 +60,20 @@ def run(
     planned = store.rehearse(prepared, overwrite)
     sweep = Sweep(original, plan, store, options.scales, progress)
     # A copy takes the trial, so that it does not count toward the cache's scales.
-    compare(original.under(original.plan), {}, Text.of([trial]), "", lambda *_: None)
+    compare(spare := original.under(original.plan), {}, Text.of([trial]), "", lambda *_: None)
+    takes_batches = _takes_batches(spare, trial)
     if dry_run:
         return Calibration(**vars(planned))
 
-    with store.opened(prepared, overwrite):
+    with store.opened(prepared, overwrite, scheduler):
         try:
             text = text or tokens.sampled(original, store, progress)
-            sweep.run(text.fitted)
+            sweep.run(
+                text.fitted if takes_batches else [x for b in text.fitted for x in b.split(1)]
+            )
             plan = with_input_scales(plan, sweep.input_maxima) if options.static else plan
             plan = plan.with_cache(watch.scales()) if watch else plan
-            # A run that resumes must find its own static scales, so this has the store's name too.
+            # The producer's name tells an unfinished write from one with other static scales.
             plans = {
                 "ours": plan,
                 "plain": plan.with_values(RoundToNearest(options.scales, store.name)),
@@ -91,6 +92,11 @@ def run(
 
     fallbacks = sweep.fallbacks if better == "ours" else {}
     warnings = [*summary.warnings, *map(_fallback, fallbacks.items())]
+    if (note := prepared.draft.loader_note) and "config-mended" not in {w.code for w in warnings}:
+        remedy = (
+            "The figures here are a server's, and `fp8kit evaluate --weights-only` gives its own"
+        )
+        warnings.append(Finding("config-mended", plan.source.config_name, note, remedy, "warning"))
     if better == "plain":
         cause = f"calibration gave {ours:.3g}, and plain rounding {plain:.3g}, on held-out tokens"
         remedy = "The weights are rounded plainly instead. More text, or more varied, may do better"
@@ -104,6 +110,15 @@ def run(
         held_out=text.held_out.tokens,
         fallbacks=fallbacks,
     )
+
+
+def _takes_batches(model: SimulatedModel, ids: torch.Tensor) -> bool:
+    """A decoder that classifies takes one sequence at a time, unless it has a padding token."""
+    try:
+        model.run(ids[:, :16].repeat(2, 1))
+    except ModelCodeError:
+        return False
+    return True
 
 
 def _fallback(entry: tuple[str, str]) -> Finding:

@@ -20,6 +20,7 @@ from fp8kit.torch._calibration.lockstep import Lockstep
 from fp8kit.torch._calibration.rounding import round_weight
 from fp8kit.torch._calibration.statistics import Statistics, gather
 from fp8kit.torch._model import tensors
+from fp8kit.torch._model.heap import release_free_memory
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress
 from fp8kit.torch._threads import on_torch_threads
@@ -69,6 +70,7 @@ class Sweep:
                 inputs = {number: call.input for number, call in waiting if call.layer == name}
                 del waiting
                 self._step(name, inputs, count, lockstep)
+                release_free_memory()
         for name, layer in list(self._pending.items()):
             self._round(name, torch.from_numpy(layer.read()), {}, count)
 

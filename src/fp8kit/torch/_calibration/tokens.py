@@ -10,12 +10,14 @@ from torch import Tensor
 from fp8kit.checkpoint._planning import Store
 from fp8kit.torch._model.sampling import sample
 from fp8kit.torch._model.simulated import SimulatedModel
-from fp8kit.torch._model.text import Progress, Text, Tokenizer, read
+from fp8kit.torch._model.text import Progress, Text, Tokenizer, read, require_outputs
 
 _TOKENS, _HELD_OUT = 8192, 1024
 _PARTS = (_TOKENS + _HELD_OUT) // _HELD_OUT  # one window in this many is held out
 _FEWEST = 256
 _WINDOW, _BATCH = 512, 2048  # in tokens
+_SHORT_WINDOW, _SHORTEST_WINDOW = 64, 16
+_MOST_LENGTHS = 8
 _MOST_READ = 1 << 18
 _SEED = 1  # `evaluate` samples from 0, and must not measure the text that was fitted
 
@@ -48,16 +50,31 @@ def _starts_with_any_token(model: SimulatedModel) -> bool:
 
 def from_file(model: SimulatedModel, path: Path) -> Tokens:
     """Windows that are spread evenly over the start of a file."""
-    text = read(path, model, _MOST_READ, model.window(_WINDOW), _FEWEST)
-    if text.tokens < _PARTS * text.window:
-        text = read(path, model, _MOST_READ, text.tokens // _PARTS)
+    # With one output for each window, the held-out tokens must make up several windows.
+    window, least = (_SHORT_WINDOW, _PARTS * 8) if model.has_one_output else (_WINDOW, _PARTS)
+    text = read(path, model, _MOST_READ, model.window(window), _FEWEST)
+    if text.tokens < least * text.window:
+        text = read(path, model, _MOST_READ, max(text.tokens // least, _SHORTEST_WINDOW))
+    require_outputs(model, text, path, least)
     windows = [batch[0] for batch in text.batches()]
     count = min(len(windows), round((_TOKENS + _HELD_OUT) * len(windows) / text.tokens))
-    return _split([windows[n * len(windows) // count] for n in range(count)])
+    ending = 0 if model.is_decoder else len(Tokenizer(model.folder).end)
+    return _split([windows[n * len(windows) // count] for n in range(count)], ending)
 
 
-def _split(windows: list[Tensor]) -> Tokens:
-    fitted = sorted((w for n, w in enumerate(windows) if n % _PARTS != _PARTS // 2), key=len)
+def _split(windows: list[Tensor], ending: int = 0) -> Tokens:
+    """`ending` counts the special tokens that end each window."""
+    fitted = [window for n, window in enumerate(windows) if n % _PARTS != _PARTS // 2]
+    # Each length makes a batch, and each batch takes two threads, so records are cut to a few.
+    if len(set(map(len, fitted))) > _MOST_LENGTHS:
+        fitted = [_cut(window, ending) for window in fitted]
+    fitted.sort(key=len)
     runs = (torch.stack(list(run)) for _, run in itertools.groupby(fitted, len))
     batches = [batch for run in runs for batch in run.split(max(1, _BATCH // run.shape[1]))]
     return Tokens(batches, Text.of([window[None] for window in windows[_PARTS // 2 :: _PARTS]]))
+
+
+def _cut(window: Tensor, ending: int) -> Tensor:
+    """The window's start and its ending, with a length of two or three times a power of two."""
+    dropped = len(window) % (1 << max(0, len(window).bit_length() - 2))
+    return torch.cat([window[: len(window) - dropped - ending], window[len(window) - ending :]])

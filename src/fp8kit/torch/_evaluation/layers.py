@@ -19,6 +19,7 @@ from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN, LayerCost, Tensor
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.build import explained
 from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.heap import release_free_memory
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.spill import activations_on_disk
 from fp8kit.torch._model.text import Progress, Text
@@ -96,8 +97,9 @@ def rank(
     for planned in plan.layers.values():
         if isinstance(layer := model.linears.get(name := planned.weight.module), FileLinear):
             layer.observer = probes[name] = _Probe(layer, planned)
+            release_free_memory()
     generator = torch.Generator().manual_seed(0)
-    for batch in text.swept("Ranking layers", progress):
+    for batch in text.with_progress("Ranking layers", progress):
         with torch.enable_grad(), activations_on_disk(), explained(model.source):
             values, are_logits = model.outputs(batch)
             if values.requires_grad:

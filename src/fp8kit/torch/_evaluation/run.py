@@ -27,11 +27,12 @@ from fp8kit.torch._model.build import memory_errors
 from fp8kit.torch._model.divergence import Divergence, compare
 from fp8kit.torch._model.sampling import require_sampling, sample
 from fp8kit.torch._model.simulated import SimulatedModel
-from fp8kit.torch._model.text import Progress, Text, read
+from fp8kit.torch._model.text import Progress, Text, read, require_outputs
 
 # Among ties, the first of these is recommended: more loaders and cards run it.
 PREFERRED = ("channel", "block", "tensor", "mxfp8", "nvfp4", "mxfp4")
 _FLOOR = "bfloat16"
+_ENOUGH_OUTPUTS, _FEWEST_OUTPUTS, _SHORTEST_WINDOW = 32, 8, 16
 
 
 @torch.inference_mode(False)
@@ -52,7 +53,7 @@ def run(
     original = SimulatedModel(Plan(source).original())
     if path is None:
         require_sampling(original)
-    text = None if path is None else read(expanded(path), original, tokens, original.window(window))
+    text = None if path is None else _read(original, expanded(path), tokens, window)
     labelled = {_label(scheme, format): (scheme, format) for scheme, format in pairs}
 
     def planned(label: str, skip: Sequence[str] = ()) -> Variant:
@@ -79,6 +80,8 @@ def run(
             f" Rounding does not explain the weights of {and_more(far)}: "
             "the checkpoint is damaged, rescaled, or made from another model."
         )
+    if note := variant.loader_note:
+        advice += f" These are a server's figures: {note}, so --weights-only gives its own."
     ranked = layers.rank(original, variant.model.plan, text, progress)
 
     skip: list[str] = []
@@ -129,6 +132,16 @@ def run(
         meaning=_meaning(chosen, with_skip or costs[chosen], cost_of_floor),
         measure=measure,
     )
+
+
+def _read(model: SimulatedModel, path: Path, tokens: int | None, window: int) -> Text:
+    """A model with one output for each window needs many windows, so they may be shortened."""
+    text = read(path, model, tokens, model.window(window))
+    if model.has_one_output and text.windows < _ENOUGH_OUTPUTS:
+        shorter = max(text.tokens // _ENOUGH_OUTPUTS, _SHORTEST_WINDOW)
+        text = read(path, model, tokens, min(shorter, text.window))
+        require_outputs(model, text, path, _FEWEST_OUTPUTS)
+    return text
 
 
 def _sampled(model: SimulatedModel, tokens: int, window: int, progress: Progress) -> Text:

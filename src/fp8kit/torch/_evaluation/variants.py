@@ -9,12 +9,12 @@ from torch import Tensor
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scheme_of
-from fp8kit.checkpoint._planning import Draft, LayerPlan, PathLike, read_plan
+from fp8kit.checkpoint._planning import Draft, LayerPlan, PathLike, loader_note, read_plan
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.build import ModelCodeError
 from fp8kit.torch._model.simulated import SimulatedModel
 
-_TRIAL_TOKENS = 64
+_SHORT = 64  # tokens
 
 
 class Variant(NamedTuple):
@@ -24,6 +24,12 @@ class Variant(NamedTuple):
     size: int
     draft: Draft | None = None
     obstacle: str | None = None
+
+    @property
+    def loader_note(self) -> str | None:
+        """How transformers would depart from it, if it would."""
+        plan = self.model.plan
+        return self.draft.loader_note if self.draft else loader_note(plan, plan.source.config)
 
 
 def planned(original: SimulatedModel, draft: Draft, format: Format) -> Variant:
@@ -66,7 +72,7 @@ def in_bfloat16(original: SimulatedModel, ids: Tensor) -> Variant | None:
     """The original in bfloat16, unless its code fails on these tokens in that type."""
     model = SimulatedModel(original.plan, dtype=torch.bfloat16)
     try:
-        model.run(ids[:1, :_TRIAL_TOKENS])
+        model.run(ids[:1, :_SHORT])
     except ModelCodeError:
         return None
     return Variant(model, 2 * sum(tensor.size for tensor in original.source.tensors.values()))

@@ -48,8 +48,8 @@ def compare(
 ) -> Comparison:
     """Run all models on the same text."""
     run, predicts = max(1, min(_RUN, text.tokens // 8)), original.is_decoder
-    own, tallies = _Perplexity(), {name: _Tally(run, predicts) for name in others}
-    for batch in text.swept(stage, progress):
+    own, tallies = _Perplexity(), {name: _Sums(run, predicts) for name in others}
+    for batch in text.with_progress(stage, progress):
         expected, are_logits = original.outputs(batch)
         expected, batch = (
             expected.log_softmax(-1) if are_logits else expected,
@@ -81,7 +81,7 @@ class _Perplexity:
         return float(torch.tensor(self._surprise / self._tokens, dtype=torch.float64).exp())
 
 
-class _Tally:
+class _Sums:
     """Either measure is a ratio of sums: of KL over positions, or of errors over squares."""
 
     def __init__(self, run: int, predicts: bool) -> None:
@@ -114,7 +114,6 @@ class _Tally:
         mean = total / (whole := whole or 1.0)
         residual = torch.tensor([1, -mean], dtype=torch.float64)
         squares = float((residual @ self._products @ residual).clamp(min=0))
-        runs = self._runs
-        error = math.sqrt(squares * runs / (runs - 1)) / whole if runs > 1 else math.inf
+        error = math.sqrt(squares * self._runs / max(1, self._runs - 1)) / whole
         agreement = self._agreed / whole if are_logits else None
         return Divergence(mean, error, self._perplexity.value, agreement)

@@ -20,9 +20,9 @@ _BAND = 1 << 21  # the most elements of a wide weight that are read at once
 
 
 class FileLinear(nn.Module):
-    """For each call, it reads its weight. With a `plan`, it then computes as `load`'s layer does.
+    """For each call, it reads its weight. If it is `quantized`, it computes as `load`'s layer does.
 
-    Only a layer without a plan has a backward pass, and only that calls its `observer`.
+    Only a wide layer has a backward pass, and only that calls its `observer`.
     """
 
     _like: Tensor  # empty, with the model's dtype and device
@@ -30,13 +30,13 @@ class FileLinear(nn.Module):
     def __init__(
         self,
         stored: FileTensor,
-        plan: LayerPlan | None,
+        quantized: LayerPlan | None,
         bias: nn.Parameter | None,
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = stored.shape
-        self.stored, self.plan, self.bias = stored, plan, bias
+        self.stored, self.quantized, self.bias = stored, quantized, bias
         self.observer: Observer | None = None
         self._factor = 1.0  # by which the model has rescaled the weight
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
@@ -49,9 +49,9 @@ class FileLinear(nn.Module):
         return LazyWeight(meta, like.device, self._values, self._rescale)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.plan:
-            weight = tensors.scaled(self.plan)
-            frozen = FrozenLinear(weight, self.bias, self.plan.inputs, self._like.dtype)
+        if self.quantized:
+            weight = tensors.scaled(self.quantized)
+            frozen = FrozenLinear(weight, self.bias, self.quantized.inputs, self._like.dtype)
             frozen.rescale(self._factor)
             y: Tensor = frozen.to(x.device)(x)
             return y
@@ -72,7 +72,11 @@ class FileLinear(nn.Module):
         return weight if self._factor == 1 else weight * self._factor
 
     def _values(self) -> Tensor:
-        values = dequantize(tensors.scaled(self.plan)) if self.plan else tensors.read(self.stored)
+        values = (
+            dequantize(tensors.scaled(self.quantized))
+            if self.quantized
+            else tensors.read(self.stored)
+        )
         return self.rescaled(values.to(self._like))
 
     def _rescale(self, factor: float) -> None:

@@ -101,6 +101,13 @@ class SimulatedModel:
             first, second = self.outputs(torch.tensor([[1, 2], [1, 3]])).values[:, 0]
         return not (first - second).norm() > 1e-4 * first.norm()
 
+    @functools.cached_property
+    def has_one_output(self) -> bool:
+        """Whether it gives one row for a whole sequence, as a classifier or a reranker does."""
+        ids = torch.arange(16)[None] % self.vocabulary
+        with torch.no_grad():
+            return not self.is_decoder and self.outputs(ids).values.shape[1] == 1
+
     def run(self, ids: Tensor, **options: Any) -> Any:
         """transformers' output for a batch of token ids.
 

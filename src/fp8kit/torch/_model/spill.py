@@ -8,7 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.torch._model.heap import release_free_memory
+
 _SMALL = 1 << 16  # tensors of fewer bytes stay in memory
+_STRIDE = 1 << 26  # the bytes of activations after which free memory is released
 
 
 class _Spilled(NamedTuple):
@@ -28,18 +31,24 @@ def activations_on_disk() -> Iterator[None]:
             if type(x) is not Tensor or x.nbytes < _SMALL:  # such as a weight
                 return x.detach()
             offset = file.seek(0, 2)
+            _note_passing(offset, x.nbytes)
             file.write(_bytes_of(x.detach().contiguous()))
             return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"))
 
         def unpack(saved: Tensor | _Spilled) -> Tensor:
             if isinstance(saved, Tensor):
                 return saved
-            file.seek(saved.offset)
+            _note_passing(file.seek(saved.offset), saved.like.nbytes)
             file.readinto(_bytes_of(x := torch.empty_like(saved.like, device="cpu")))
             return x
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield
+
+
+def _note_passing(offset: int, count: int) -> None:
+    if offset // _STRIDE != (offset + count) // _STRIDE:
+        release_free_memory()
 
 
 def _bytes_of(x: Tensor) -> memoryview:

@@ -33,7 +33,11 @@ class Text(NamedTuple):
         tokens = sum(batch.numel() for batch in batches)
         return Text(lambda: iter(batches), tokens, max(batch.shape[1] for batch in batches))
 
-    def swept(self, stage: str, progress: Progress) -> Iterator[Tensor]:
+    @property
+    def windows(self) -> int:
+        return sum(map(len, self.batches()))
+
+    def with_progress(self, stage: str, progress: Progress) -> Iterator[Tensor]:
         done = 0
         progress(stage, done, self.tokens)
         for batch in self.batches():
@@ -45,8 +49,9 @@ class Tokenizer:
     """A model's tokenizer.
 
     Attributes:
-        start: The token that it puts before every text, if any. Models expect it in each context.
-        end: The token that it puts after every text, if any. Encoders expect that too.
+        start: The tokens that it puts before every text. Models expect them in each context.
+        end: The tokens that it puts after every text. Encoders expect those too.
+        longest: The most tokens that it says its model takes.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -55,15 +60,17 @@ class Tokenizer:
             self._own = own = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False
             )
-            ids = own("a").input_ids
+            ids, bare = (own("a", add_special_tokens=x).input_ids for x in (True, False))
         except Exception as error:  # the tokenizers library raises the bare class
             reason = " ".join(str(error).split())[:200]
             message = f"a text needs the tokenizer of {folder}, which cannot be read: {reason}"
             raise ValueError(message) from error
         if len(own) <= len(own.all_special_ids):  # transformers makes one up
             raise ValueError(f"a text needs the tokenizer of {folder}, whose files are missing")
-        self.start = [t for t in ids[:1] if t in (own.bos_token_id, own.cls_token_id)]
-        self.end = [t for t in ids[-1:] if t in (own.eos_token_id, own.sep_token_id)]
+        at = next((n for n in range(len(ids)) if ids[n : n + len(bare)] == bare), 0)
+        self.start: list[int] = ids[:at]
+        self.end: list[int] = ids[at + len(bare) :]
+        self.longest: int = own.model_max_length
 
     def ids(self, text: str, place: str) -> list[int]:
         try:
@@ -82,7 +89,9 @@ class Tokenizer:
         if not all(isinstance(each, dict) and "role" in each for each in messages):
             raise ValueError(f'each message on {place} must be an object with "role" and "content"')
         try:
-            text = self._own.apply_chat_template(messages, record.get("tools"), tokenize=False)
+            tools = record.get("tools")
+            tools = json.loads(tools or "null") if isinstance(tools, str) else tools
+            text = self._own.apply_chat_template(messages, tools, tokenize=False)
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template fails on {place}: {error}") from error
         return self.ids(str(text), place)
@@ -102,6 +111,8 @@ def read(path: Path, model: SimulatedModel, most: int | None, window: int, fewes
     """
     vocabulary, tokenizer = model.vocabulary, Tokenizer(model.folder)
     end = [] if model.is_decoder else tokenizer.end
+    if not model.is_decoder:  # RoBERTa's config counts two positions that no token can take
+        window = min(window, tokenizer.longest)
     if window <= len(tokenizer.start + end):
         raise ValueError(f"a window of {window} holds only the tokenizer's special tokens")
 
@@ -135,6 +146,15 @@ def read(path: Path, model: SimulatedModel, most: int | None, window: int, fewes
     return Text(batches, tokens, window, most is not None and found > most)
 
 
+def require_outputs(model: SimulatedModel, text: Text, path: Path, fewest: int) -> None:
+    """Raise if a model with one output for each window would give too few to measure."""
+    if (windows := text.windows) < fewest:
+        raise ValueError(
+            f"a {model.class_name} gives one output for each window or record, and what is read "
+            f"of {path} has {windows}, where at least {fewest} are needed: give it more text"
+        )
+
+
 def _documents(path: Path, tokenizer: Tokenizer) -> Iterator[_Document]:
     with path.open(encoding="utf-8-sig") as file:
         if path.suffix.lower() not in _RECORD_FILES:
@@ -142,6 +162,8 @@ def _documents(path: Path, tokenizer: Tokenizer) -> Iterator[_Document]:
             yield _Document(id for piece in pieces for id in tokenizer.ids(piece, str(path)))
             return
         for number, line in enumerate(_decoded(path, file), 1):
+            if number == 1 and line.lstrip().startswith("["):
+                raise ValueError(f"{path} holds one JSON array, and {_RECORD}")
             if line.strip():
                 yield _record(line, f"line {number} of {path}", tokenizer)
 
@@ -161,9 +183,16 @@ def _record(line: str, place: str, tokenizer: Tokenizer) -> _Document:
     match record:
         case {"messages": [_, *_]}:
             return _Document(iter(tokenizer.chat(record, place)), is_chat=True)
+        case {"text_pair": _}:
+            raise ValueError(f'{place} has "text_pair", and fp8kit gives a model only single texts')
         case {"text": str(text)}:
-            return _Document(iter(tokenizer.ids(text, place)))
+            ids, start, end = tokenizer.ids(text, place), tokenizer.start, tokenizer.end
+            # A text that has been through a template has these tokens already.
+            ids = ids[len(start) :] if ids[: len(start)] == start else ids
+            return _Document(iter(ids[: -len(end)] if end and ids[-len(end) :] == end else ids))
         case {"messages": []}:
             return _Document(iter(()))
+        case {"text": other} | {"messages": other}:
+            raise ValueError(f"{place} has {json.dumps(other)[:40]} as its content: {_RECORD}")
     found = f"the keys {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
     raise ValueError(f"{place} has {found}: {_RECORD}")
