@@ -11,7 +11,8 @@ endif()
 add_subdirectory(csrc)
 
 python_add_library(_core MODULE ${stable_abi} WITH_SOABI
-  csrc/module/call.cpp csrc/module/conversions.cpp csrc/module/module.cpp csrc/module/products.cpp)
+  csrc/module/call.cpp csrc/module/conversions.cpp csrc/module/feedback.cpp
+  csrc/module/module.cpp csrc/module/products.cpp)
 target_link_libraries(_core PRIVATE fp8kit_core)
 target_compile_definitions(_core PRIVATE
   FP8KIT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

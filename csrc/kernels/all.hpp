@@ -6,6 +6,7 @@
 
 #include "decode.hpp"
 #include "encode.hpp"
+#include "feedback.hpp"
 #include "lines.hpp"
 #include "nibbles.hpp"
 #include "pairs.hpp"
@@ -38,6 +39,7 @@ const Kernels kernels = {
     widen_lines,
     add_group,
     search,
+    round_with_feedback,
     pack,
     unpack,
     are_moderate,

@@ -3,6 +3,7 @@
 // A lane is a candidate, so every sum runs in the order of the elements on every instruction set.
 #pragma once
 
+#include "nearest.hpp"
 #include "scale.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
@@ -32,27 +33,8 @@ inline Count list_candidates(const ScaleType& type, const char* plain, char* sto
   return most_candidates;
 }
 
-// The distance from a magnitude to the format's nearest value.
-class Distance {
- public:
-  FP8KIT_INLINE explicit Distance(const Format& format)
-      : max_(all(decode_float32(format.max_code(), format))),
-        least_(all(std::uint32_t(format.min_exponent() + 127) << 23)),
-        lift_(all(std::uint32_t(23 - format.mantissa_bits) << 23)) {}
-
-  // Adding a large power of two, and taking it away again, rounds to that one's last place.
-  FP8KIT_INLINE F32 operator()(F32 magnitude) const {
-    const U32 inside = lesser(as<U32>(magnitude), max_);
-    const F32 large = as<F32>(greater(U32(inside & Float32::infinity), least_) + lift_);
-    return magnitude - (as<F32>(inside) + large - large);
-  }
-
- private:
-  U32 max_, least_, lift_;
-};
-
 template <Type type>
-void search_block(const Distance& distance, const ScaleType& kind, const SearchRun& run) {
+void search_block(const Nearest& nearest, const ScaleType& kind, const SearchRun& run) {
   char stored[most_candidates * 4];
   const Count count = list_candidates(kind, run.scale, stored);
   float scales[most_candidates], magnitudes[summed_run], sums[most_candidates];
@@ -75,7 +57,8 @@ void search_block(const Distance& distance, const ScaleType& kind, const SearchR
       const F32 scale = load<F32>(scales + first);
       F32 sum{};
       for (Count at = 0; at < length; ++at) {
-        const F32 error = distance(every(magnitudes[at]) / scale);
+        const F32 magnitude = every(magnitudes[at]) / scale;
+        const F32 error = magnitude - nearest.of_magnitude(magnitude);
         sum += run.weights ? error * error * load<float>(run.weights + start + at) : error * error;
       }
       store(sums + first, sum);
@@ -94,8 +77,8 @@ void search_block(const Distance& distance, const ScaleType& kind, const SearchR
 }
 
 inline void search(const Format& format, const ScaleType& kind, const SearchRun& run) {
-  const Distance distance(format);
-  with_float_type(run.type, [&](auto known) { search_block<known.value>(distance, kind, run); });
+  const Nearest nearest(format);
+  with_float_type(run.type, [&](auto known) { search_block<known.value>(nearest, kind, run); });
 }
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -63,6 +63,29 @@ struct SearchRun {
   char* scale;
 };
 
+constexpr Count feedback_columns = 128, longest_searched_block = 32, most_tried = 16;
+
+// The scales among which a block chooses: `ScaleChoice` in `_backends/native/feedback.py`.
+struct ScaleChoice {
+  const float* scales;
+  Count count, block, below, tried;
+};
+
+// One group of rows of a panel of `feedback_columns` columns, both in the order of rounding.
+struct FeedbackRun {
+  Format format;
+  Count rows;
+  const float* weights;
+  // The weights with the feedback of earlier panels. Each is replaced by what later rows take up.
+  float* targets;
+  float* scales;  // for each element. They are given if `choice.count` is 0, and are chosen if not
+  float* elements;
+  const float* column_feedback;  // (i, j) is the share of column i's error that j takes up
+  const float* column_costs;
+  const float* row_feedback;  // (j, i) is the same for rows
+  ScaleChoice choice;
+};
+
 // A panel holds dequantized lines of a matrix, as floats, this far apart.
 constexpr Count panel_length = 768, panel_stride = panel_length + 16;
 constexpr int dot_lines = 4;
@@ -204,6 +227,7 @@ struct Kernels {
   void (*add_group)(const GroupRun&);
 
   void (*search)(const Format&, const ScaleType&, const SearchRun&);
+  void (*round_with_feedback)(const FeedbackRun&);
   // `count` codes to half as many bytes, and back.
   void (*pack)(const char* codes, Count count, char* bytes);
   void (*unpack)(const char* bytes, Count count, char* codes);

@@ -42,6 +42,7 @@ inline unsigned long main_thread = 0;
 
 PyObject* run_request(PyObject*, PyObject* arguments);
 PyObject* run_both_ways(PyObject*, PyObject* arguments);
+PyObject* run_feedback(PyObject*, PyObject* arguments);
 PyObject* run_product(PyObject*, PyObject* arguments);
 
 }  // namespace fp8kit::core

@@ -62,6 +62,7 @@ PyMethodDef methods[] = {
     {"run", run_request, METH_VARARGS, nullptr},
     {"quantize_both", run_both_ways, METH_VARARGS, nullptr},
     {"multiply", run_product, METH_VARARGS, nullptr},
+    {"round_with_feedback", run_feedback, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
     {"borrow_team", borrow, METH_VARARGS, nullptr},

@@ -105,6 +105,12 @@ def pack_product(
     return bytes(settings)
 
 
+@functools.lru_cache(maxsize=16)
+def pack_format(format: Format) -> bytes:
+    """The core's `Format`."""
+    return bytes(_format(format))
+
+
 def _array(*items: Any) -> Any:
     return (type(items[0]) * len(items))(*items)
 

@@ -4,7 +4,6 @@ Each batch goes through twice: in the original model, and in the model as it is 
 """
 
 import functools
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,9 +14,10 @@ from fp8kit._backends.libraries.torch import words_of
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
 from fp8kit.checkpoint._planning import LayerPlan, Plan, Produced, RoundToNearest, Scales, Store
+from fp8kit.torch._calibration import sensitivity
 from fp8kit.torch._calibration.layers import any_expert, callable_layers, standing_in
 from fp8kit.torch._calibration.lockstep import Lockstep
-from fp8kit.torch._calibration.rounding import round_weight
+from fp8kit.torch._calibration.rounding import round_weight, searched_block
 from fp8kit.torch._calibration.statistics import Statistics, gather
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.heap import release_free_memory
@@ -49,12 +49,12 @@ class Sweep:
         nearest = RoundToNearest(scales or ("search" if has_blocks else "max"))
         self._settings = {name: nearest.settings(layer) for name, layer in plan.layers.items()}
         self._pending = dict(plan.layers)
-        self._recent: tuple[list[weakref.ref[Tensor]], Statistics | str] = [], ""
         self.input_maxima: dict[str, float] = {}
         self.fallbacks: dict[str, str] = {}
 
     def run(self, batches: Sequence[Tensor]) -> None:
         model, count = self._model, len(batches)
+        sensitivity.measure(model, self._plan, batches, self._store, self._progress)
         # The first `count` passes are the original model's.
         passes = [functools.partial(model.run, batch) for batch in [*batches] * 2]
         order = {name: at for at, name in enumerate(self._modules)}
@@ -93,43 +93,49 @@ class Sweep:
     def _round(self, name: str, weight: Tensor, inputs: Mapping[int, Tensor], count: int) -> None:
         layer = self._plan.layers[name]
         if (fallback := self._store.note_on(layer)) is None:
-            statistics = self._statistics(name, inputs, count)
-            fallback = statistics if isinstance(statistics, str) else ""
-            usable = None if isinstance(statistics, str) else statistics
-            self._store.put_layer(layer, self._solve(layer, weight, usable), fallback)
+            made, fallback = self._solve(layer, weight, inputs, count)
+            self._store.put_layer(layer, made, fallback)
         if fallback:
             self.fallbacks[name] = fallback
         self._pending.pop(name, None)
         self._report()
 
-    def _solve(self, layer: LayerPlan, weight: Tensor, statistics: Statistics | None) -> Produced:
-        shared = dict(self._settings[layer.weight.name])
-        scaled = round_weight(weight, shared.pop("scheme"), shared, statistics)
+    def _solve(
+        self, layer: LayerPlan, weight: Tensor, inputs: Mapping[int, Tensor], count: int
+    ) -> tuple[Produced, str]:
+        """The layer's codes and scales, and the reason if it got no more than a search."""
+        name, shared = layer.weight.name, dict(self._settings[layer.weight.name])
+        scheme, found = shared.pop("scheme"), sensitivity.stored(self._store, name, weight.device)
+        block = searched_block(scheme, weight.shape[1])
+        statistics = _statistics(name, inputs, count, found and found.token_weights, block)
+        usable = None if isinstance(statistics, str) else statistics
+        scaled = round_weight(weight, scheme, shared, usable, found and found.rows)
         error, norm = (
             float(x.double().square().sum()) for x in (dequantize(scaled) - weight.cpu(), weight)
         )
         whole = None if scaled.tensor_scale is None else scaled.tensor_scale.numpy()
         raw = ScaledArray._unchecked(_raw(scaled.data), _raw(scaled.scale), layer.scheme, whole)
-        return Produced(raw, squares=(error, norm))
-
-    def _statistics(self, name: str, inputs: Mapping[int, Tensor], count: int) -> Statistics | str:
-        """Layers with one input, such as the query, key and value, share theirs."""
-        if not inputs:
-            return "the text never reaches it"
-        if [id(earlier()) for earlier in self._recent[0]] != list(map(id, inputs.values())):
-            rows = {number: x.reshape(-1, x.shape[-1]) for number, x in inputs.items()}
-            originals = [x for number, x in rows.items() if number < count]
-            current = [x for number, x in rows.items() if number >= count]
-            # An expert gets other tokens in each model, so its inputs cannot be compared.
-            paired = [*map(len, originals)] == [*map(len, current)] and any_expert(name) == name
-            self._recent = [], ""  # frees the last ones first
-            statistics = gather(current, originals if paired else None)
-            self._recent = [*map(weakref.ref, inputs.values())], statistics
-        return self._recent[1]
+        fallback = statistics if isinstance(statistics, str) else ""
+        return Produced(raw, squares=(error, norm)), fallback
 
     def _report(self) -> None:
         total = len(self._plan.layers)
         self._progress("Calibrating", total - len(self._pending), total)
+
+
+def _statistics(
+    name: str, inputs: Mapping[int, Tensor], count: int, token_weights: Tensor | None, block: int
+) -> Statistics | str:
+    if not inputs:
+        return "the text never reaches it"
+    rows = {number: x.reshape(-1, x.shape[-1]) for number, x in inputs.items()}
+    originals = [x for number, x in rows.items() if number < count]
+    current = [x for number, x in rows.items() if number >= count]
+    # An expert gets other tokens in each model, so neither its inputs nor its gradients match up.
+    if [*map(len, originals)] != [*map(len, current)] or any_expert(name) != name:
+        return gather(current, None, None, block)
+    fits = token_weights is not None and len(token_weights) == sum(map(len, current))
+    return gather(current, originals, token_weights if fits else None, block)
 
 
 def _raw(tensor: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """The tokens to calibrate on, and those that are held out to measure the result."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoint._planning import Store
-from fp8kit.torch._model.sampling import sample
+from fp8kit.torch._model.sampling import continued, sample
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text, Tokenizer, read, require_outputs
 
-_TOKENS, _HELD_OUT = 8192, 1024
+_TOKENS, _HELD_OUT = 16384, 2048
 _PARTS = (_TOKENS + _HELD_OUT) // _HELD_OUT  # one window in this many is held out
 _FEWEST = 256
 _WINDOW, _BATCH = 512, 2048  # in tokens
@@ -30,22 +31,41 @@ class Tokens(NamedTuple):
 
 
 def sampled(model: SimulatedModel, store: Store, progress: Progress) -> Tokens:
-    """Text from the model's own distribution. The store keeps it for a run that resumes."""
-    if not (found := store.get("sampled text")):
-        ids = sample(model, _TOKENS + _HELD_OUT, model.window(_WINDOW), _SEED, progress)
-        store.put("sampled text", **(found := {"ids": ids.numpy()}))
-    rows = list(torch.from_numpy(found["ids"]))
-    if _starts_with_any_token(model):
-        # Models treat their first token specially, so the text must not always have the same one.
-        rows = [row[1:] if number % 4 else row[:-1] for number, row in enumerate(rows)]
-    return _split(rows)
+    """Text from the model's own distribution. The store keeps it for a run that resumes.
+
+    From its first token, a chat model mostly writes openings of chats. So half of the sequences
+    start with an ordinary word, drawn from the other half, and hold no special token.
+    """
+    start, special = _special_tokens(model)
+
+    def kept(name: str, make: Callable[[], Tensor]) -> Tensor:
+        if not (found := store.get(name)):
+            store.put(name, **(found := {"ids": make().numpy()}))
+        return torch.from_numpy(found["ids"])
+
+    def from_words() -> Tensor:
+        words = first[:, 1:][~torch.isin(first[:, 1:], torch.tensor(special, dtype=torch.long))]
+        words = words if len(words) else first.flatten()
+        drawn = words[torch.randint(len(words), (len(first), 1), generator=generator)]
+        prompts = torch.cat(
+            [torch.tensor(start, dtype=torch.long).expand(len(first), -1), drawn], 1
+        )
+        return continued(model, prompts, first.shape[1], _SEED, "Sampling prose", progress, special)
+
+    half, generator = (_TOKENS + _HELD_OUT) // 2, torch.Generator().manual_seed(_SEED)
+    first = kept(
+        "sampled text", lambda: sample(model, half, model.window(_WINDOW), _SEED, progress)
+    )
+    return _split([*first, *kept("sampled prose", from_words)])
 
 
-def _starts_with_any_token(model: SimulatedModel) -> bool:
+def _special_tokens(model: SimulatedModel) -> tuple[list[int], list[int]]:
+    """Those that start every text, and all of them."""
     try:
-        return not Tokenizer(model.folder).start
+        tokenizer = Tokenizer(model.folder)
     except ValueError:  # sampling needs no tokenizer
-        return False
+        return [], []
+    return tokenizer.start, [token for token in tokenizer.special if token < model.vocabulary]
 
 
 def from_file(model: SimulatedModel, path: Path) -> Tokens:

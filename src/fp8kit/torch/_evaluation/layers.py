@@ -17,11 +17,10 @@ from fp8kit._spec.scheme import unpacked_scheme
 from fp8kit.checkpoint._planning import LayerPlan, Plan
 from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN, LayerCost, TensorCost
 from fp8kit.torch._model import tensors
-from fp8kit.torch._model.build import explained
 from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.gradients import run_backward
 from fp8kit.torch._model.heap import release_free_memory
 from fp8kit.torch._model.simulated import SimulatedModel
-from fp8kit.torch._model.spill import activations_on_disk
 from fp8kit.torch._model.text import Progress, Text
 
 
@@ -98,12 +97,7 @@ def rank(
         if isinstance(layer := model.linears.get(name := planned.weight.module), FileLinear):
             layer.observer = probes[name] = _Probe(layer, planned)
             release_free_memory()
-    generator = torch.Generator().manual_seed(0)
-    for batch in text.with_progress("Ranking layers", progress):
-        with torch.enable_grad(), activations_on_disk(), explained(model.source):
-            values, are_logits = model.outputs(batch)
-            if values.requires_grad:
-                values.backward(_random_gradient(values.detach(), are_logits, generator))
+    run_backward(model, text, "Ranking layers", progress)
 
     damages = [probe.weights.damage + probe.inputs.damage for probe in probes.values()]
     total = sum(filter(math.isfinite, damages)) or 1.0
@@ -118,17 +112,3 @@ def rank(
     return dict(
         sorted(costs.items(), key=lambda item: (not math.isnan(item[1].share), -item[1].share))
     )
-
-
-def _random_gradient(outputs: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
-    """A gradient whose covariance is the measure's curvature.
-
-    For logits that is a drawn token's, `diag(p) - p p'`. A sign is drawn for every token, and not
-    one token, so that rare ones add less noise.
-    """
-    signs = torch.randint(2, outputs.shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1)
-    if not are_logits:
-        return signs.to(outputs.dtype)
-    p = outputs.softmax(-1)
-    noise = p.sqrt().mul_(signs)
-    return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))

@@ -1,6 +1,8 @@
 """Text that a model samples from its own distribution, for when the user gives none."""
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,15 +30,29 @@ def sample(
     model: SimulatedModel, tokens: int, window: int, seed: int, progress: Progress
 ) -> Tensor:
     """Sequences of one length, with at least this many tokens. The same seed gives the same."""
-    length, start, device = min(_LENGTH, window, tokens), _first_token(model), model.device
+    length = min(_LENGTH, window, tokens)
+    starts = torch.full((-(-tokens // length), 1), _first_token(model))
+    return continued(model, starts, length, seed, "Sampling text", progress)
+
+
+def continued(
+    model: SimulatedModel,
+    prompts: Tensor,
+    length: int,
+    seed: int,
+    stage: str,
+    progress: Progress,
+    banned: Sequence[int] = (),
+) -> Tensor:
+    """Each row of `prompts`, continued up to `length` tokens with any but the `banned` ones."""
+    device, count = model.device, length - prompts.shape[1]
     narrow = SimulatedModel(model.plan, device, torch.bfloat16)  # which halves the cache
-    sequences = -(-tokens // length)
-    rounds = -(-sequences // _sequences_at_once(narrow, length))
-    starts = torch.full((sequences, 1), start, device=device).tensor_split(rounds)
-    steps, total = itertools.count(1), rounds * (length - 1)
+    rounds = -(-len(prompts) // _sequences_at_once(narrow, length))
+    steps, total = itertools.count(1), rounds * count
 
     def report(ids: Tensor, scores: Tensor) -> Tensor:
-        progress("Sampling text", next(steps), total)
+        progress(stage, next(steps), total)
+        scores[:, list(banned)] = -math.inf
         return scores
 
     on_cpu = device.type == "cpu"
@@ -45,7 +61,7 @@ def sample(
         module: Any = narrow.module if on_cpu else build(model.plan, torch.bfloat16, device)[0]
         # The model's own settings would bend its distribution.
         module.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-            do_sample=True, top_k=0, max_new_tokens=length - 1, pad_token_id=start
+            do_sample=True, top_k=0, max_new_tokens=count, pad_token_id=_first_token(model)
         )
         generator = (
             torch.default_generator if on_cpu else torch.cuda.default_generators[device.index]
@@ -53,7 +69,7 @@ def sample(
         generator.manual_seed(seed)
         rows = [
             module.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[report])
-            for ids in starts
+            for ids in prompts.to(device).tensor_split(rounds)
         ]
     return torch.cat(rows).cpu()
 

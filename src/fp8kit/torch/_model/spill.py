@@ -17,11 +17,12 @@ _STRIDE = 1 << 26  # the bytes of activations after which free memory is release
 class _Spilled(NamedTuple):
     offset: int
     like: Tensor  # on the meta device, and contiguous
+    device: torch.device
 
 
 @contextlib.contextmanager
 def activations_on_disk() -> Iterator[None]:
-    """Both passes must run within the block, on the CPU. Memory then does not grow with depth.
+    """Both passes must run within the block. Memory then does not grow with depth.
 
     Unlike activation checkpointing, this needs nothing of the model's code.
     """
@@ -32,15 +33,15 @@ def activations_on_disk() -> Iterator[None]:
                 return x.detach()
             offset = file.seek(0, 2)
             _note_passing(offset, x.nbytes)
-            file.write(_bytes_of(x.detach().contiguous()))
-            return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"))
+            file.write(_bytes_of(x.detach().cpu().contiguous()))
+            return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"), x.device)
 
         def unpack(saved: Tensor | _Spilled) -> Tensor:
             if isinstance(saved, Tensor):
                 return saved
             _note_passing(file.seek(saved.offset), saved.like.nbytes)
             file.readinto(_bytes_of(x := torch.empty_like(saved.like, device="cpu")))
-            return x
+            return x.to(saved.device)
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield

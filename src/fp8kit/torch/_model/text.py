@@ -51,6 +51,7 @@ class Tokenizer:
     Attributes:
         start: The tokens that it puts before every text. Models expect them in each context.
         end: The tokens that it puts after every text. Encoders expect those too.
+        special: The tokens that are no text, such as those of a chat template.
         longest: The most tokens that it says its model takes.
     """
 
@@ -70,6 +71,7 @@ class Tokenizer:
         at = next((n for n in range(len(ids)) if ids[n : n + len(bare)] == bare), 0)
         self.start: list[int] = ids[:at]
         self.end: list[int] = ids[at + len(bare) :]
+        self.special: list[int] = [n for n, x in own.added_tokens_decoder.items() if x.special]
         self.longest: int = own.model_max_length
 
     def ids(self, text: str, place: str) -> list[int]:
