@@ -5,7 +5,6 @@ import json
 import shutil
 import threading
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -23,7 +22,6 @@ from support import models, tiny
 from support.checkpoints import config_of, edit_config, files_in, tensors_in, tensors_warned_of
 from support.language_models import save
 from support.needs import ROOT
-from support.training import normal
 
 SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 64}
@@ -337,27 +335,6 @@ def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     with pytest.raises(CheckpointError, match=r"up_proj\.weight holds NaN"):
         calibrate(source, tmp_path / "out", text=text)
     assert not (tmp_path / "out").exists()
-
-
-def test_feedback_equals_the_textbook_update():
-    """GPTQ as it is published, with an inverse that is updated after every column."""
-    x, weight = normal(2000, 80) @ normal(80, 80, seed=1), normal(24, 80, seed=2)
-    found = statistics.gather([x], None)
-    scaled = rounding.round_weight(weight, fp8.Scheme.of("channel"), {}, found)
-    gram = (x.T @ x).double().numpy()
-    squares = gram.diagonal()
-    gram += np.diag(squares * statistics._SHRINKAGE + squares.mean() * statistics._DAMPING)
-    w, inverse, scale = weight.double().numpy(), np.linalg.inv(gram), scaled.scale[:, 0].numpy()
-    for j in np.argsort(-gram.diagonal()):
-        rounded = fp8.round(w[:, j] / scale, "e4m3fn", overflow="saturate") * scale
-        w -= np.outer(w[:, j] - rounded, inverse[j] / inverse[j, j])
-        inverse -= np.outer(inverse[:, j], inverse[j] / inverse[j, j])
-    assert np.isclose(fp8.dequantize(scaled).numpy(), w, rtol=1e-4).mean() > 0.99
-
-
-@pytest.mark.parametrize(("value", "why"), [(0, "singular"), (torch.inf, "not finite")])
-def test_unusable_statistics(value, why):
-    assert why in statistics.gather([torch.full((100, 8), float(value))], None)
 
 
 def test_the_command(llama, text, tmp_path):

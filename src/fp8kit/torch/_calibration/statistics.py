@@ -12,11 +12,11 @@ from torch import Tensor
 
 _FEWEST_TOKENS = 64
 # Correlations between inputs are shrunk by at least this, or they fit the text at hand too closely.
-_SHRINKAGE = 0.05
+_SHRINKAGE = 0.1
 # This share of the mean square is added to each square, so that a silent input still counts.
 _DAMPING = 0.01
 # How far a weight moves toward making up for the errors of earlier layers.
-_REFIT = 0.7
+_REFIT = 0.5
 
 
 class Feedback(NamedTuple):
