@@ -1,8 +1,11 @@
 """Other weights train as in a model that was converted with them, and a resumed run as before."""
 
 import copy
+import gc
 import pickle
+import weakref
 
+import peft
 import pytest
 from torch import nn
 from torch.distributed import checkpoint as dcp
@@ -43,6 +46,9 @@ LOADS = {
     "a norm": lambda model, other: model[0].load_state_dict(other[0].state_dict()),
     "a bias": lambda model, other: model.load_state_dict(only(other.state_dict(), "1.b"), False),
     "distributed": lambda model, other: set_model_state_dict(model, other.state_dict()),
+    "its own state, updated": lambda model, other: model.load_state_dict(
+        model.state_dict() | other.state_dict()
+    ),
 }
 
 
@@ -59,6 +65,39 @@ def test_a_copy_empties_its_own(duplicate):
     LOADS["a norm"](twin := duplicate(model), plain(3))
     assert_trains_as_if_new(twin)
     assert_same(scaling_state(model), scaling_state(trained()))
+
+
+def test_an_adapter_that_was_added_after_convert():
+    def adapted(size):
+        config = peft.LoraConfig(target_modules=["1"], init_lora_weights=False)
+        return peft.get_peft_model(convert(plain(size), "delayed"), config)
+
+    other = {name: 9 * x for name, x in peft.get_peft_model_state_dict(adapted(1)).items()}
+    step(model := adapted(1), batch(0))
+    for each in (model, new := adapted(1)):
+        peft.set_peft_model_state_dict(each, other)
+    assert_same(step(model, batch(0)), step(new, batch(0)))
+
+
+def test_a_module_that_was_replaced_after_convert():
+    (model := trained())[0] = nn.LayerNorm(40)
+    model.load_state_dict(only(plain(3).state_dict(), "0"), strict=False)
+    assert_trains_as_if_new(model)
+
+
+def test_a_model_that_was_converted_in_two_parts():
+    model = convert(convert(plain(), "delayed", skip="1"), "delayed", skip="3")
+    step(model, batch(2))
+    LOADS["one layer"](model, plain(3))
+    assert_trains_as_if_new(model)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current"])
+def test_converting_again_frees_the_old_histories(recipe):
+    old = weakref.ref((model := trained())[1].amax_history)
+    convert(model, recipe)
+    gc.collect()
+    assert old() is None
 
 
 def test_a_layer_that_was_never_converted():
@@ -139,3 +178,19 @@ def test_a_distributed_checkpoint(persistent, tmp_path):
         assert_same(step(model, batch(0)), step(run, batch(0)))
     else:
         assert_trains_as_if_new(model)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_without_histories(tmp_path):
+    dcp.save(plain(3).state_dict(), checkpoint_id=tmp_path)
+    state = get_model_state_dict(model := trained(persistent=True))
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_model_state_dict(model, state)
+    assert_trains_as_if_new(model)
+
+
+def test_a_copy_of_its_own_state_rolls_a_run_back():
+    saved = copy.deepcopy((model := trained(persistent=True)).state_dict())
+    step(model, 9 * batch(0))
+    model.load_state_dict(saved)
+    assert_same(step(model, batch(0)), step(trained(), batch(0)))

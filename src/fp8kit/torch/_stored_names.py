@@ -41,7 +41,7 @@ STORED_PATHS = {
     "_training.gathering:_save_plain": "_training.gathering:_save_plain",
     "_training.history:History": "_training.history:History",
     "_training.history:HistoryGroup": "_training.history:HistoryGroup",
-    "_training.staleness:note_tensors": "_training.staleness:note_tensors",
+    "_training.staleness:_before_loading": "_training.staleness:_before_loading",
     "_training.state:_load_history": "_training.state:_load_history",
     "_training.state:_save_history": "_training.state:_save_history",
 }

@@ -72,6 +72,11 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 tensor_without_storage = Tensor._make_wrapper_subclass
 
 
+def was_written_to(x: Tensor) -> bool:
+    """Whether an in-place op has changed a tensor that was made outside inference mode."""
+    return x._version > 0
+
+
 def is_mutating(op: Any) -> bool:
     """Whether an op writes to one of its arguments."""
     return bool(op._schema.is_mutable)

@@ -79,6 +79,7 @@ def convert(
         experts.convert(stack, known)
     uses: Counter[object] = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     histories = HistoryGroup(None if group is None else group.group_name)
+    replaced = {layer._history for layer in layers if isinstance(layer, Linear)}
     for layer in layers:
         if not isinstance(layer, Linear):
             layer.__class__ = Linear
@@ -87,9 +88,7 @@ def convert(
         set_persistent(layer, bool(persistent))
         if uses[layer.weight] == 1:  # another module needs the values of a tied weight
             gathering.set_gathering(layer, gather == "fp8")
-    for module in model.modules():
-        if not (isinstance(module, Linear) and module.amax_history is not None):
-            staleness.follow_loads(module, histories)
+    staleness.follow_loads(model, histories, replaced)
     # In inference, these two would read their layers' weights and never call the layers.
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer):

@@ -6,7 +6,6 @@ several calls, as weights, shards and a scaling state. It gives each tensor and 
 so a second value for one of them starts the next checkpoint. So does a training step.
 """
 
-import functools
 from typing import Any
 
 from torch import nn
@@ -14,21 +13,40 @@ from torch import nn
 from fp8kit._backends.libraries.torch_internals import buffers_of, parameters_of
 from fp8kit.torch._training.history import History, HistoryGroup
 
+# The attribute of a module that lists the groups to tell when it is loaded. Pickles hold it.
+_GROUPS = "_fp8kit_history_groups"
 
-def follow_loads(module: nn.Module, group: HistoryGroup) -> None:
-    """Have a module that is no FP8 layer, such as an embedding, report when it is loaded."""
-    if group.histories and (parameters_of(module) or buffers_of(module)):
-        hook = functools.partial(note_tensors, group)
-        module.register_load_state_dict_pre_hook(hook)
+
+def follow_loads(model: nn.Module, group: HistoryGroup, replaced: set[History | None]) -> None:
+    """Have each module report its loads to a new group, and not to those that it replaces."""
+    for module in model.modules():
+        groups = (*vars(module).get(_GROUPS, ()), group)
+        _report_to(module, [each for each in groups if not replaced.issuperset(each.histories)])
+
+
+def _report_to(module: nn.Module, groups: list[HistoryGroup]) -> None:
+    if groups and _GROUPS not in vars(module):
+        module.register_load_state_dict_pre_hook(_before_loading)
+    if groups or _GROUPS in vars(module):
+        vars(module)[_GROUPS] = list(dict.fromkeys(groups))
+
+
+def _before_loading(module: nn.Module, *arguments: Any) -> None:
+    groups = vars(module)[_GROUPS]
+    for child in module.children():  # some may be newer than `convert`, as LoRA adapters are
+        _report_to(child, [*vars(child).get(_GROUPS, ()), *groups])
+    for group in groups:
+        note_tensors(group, module, *arguments)
 
 
 def note_tensors(
     group: HistoryGroup, module: nn.Module, state: dict[str, Any], prefix: str, *others: object
 ) -> None:
-    """A `load_state_dict` pre-hook. Its last argument is one list throughout a call."""
+    """Note which of a module's own tensors are being loaded, given a pre-hook's arguments."""
+    call = others[-1]  # the list of errors, which is one object throughout a `load_state_dict`
     for name in (*parameters_of(module), *buffers_of(module)):
         if prefix + name in state:
-            _note(group, (id(module), name), others[-1])
+            _note(group, (id(module), name), call)
             while group.stale:
                 group.stale.pop().clear()
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES
+from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES, was_written_to
 from fp8kit._spec.messages import and_more
 from fp8kit.torch._training import staleness
 from fp8kit.torch._training.history import History
@@ -15,6 +16,8 @@ from fp8kit.torch._training.linear import Linear
 _VERSION = 1
 # The key in `state_dict`. Distributed checkpoints look for an attribute of this name.
 _KEY = "amax_history"
+# For each tensor that `state_dict` has given under that key, the handle of its history.
+_SOURCES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def scaling_state(model: nn.Module) -> dict[str, Any]:
@@ -68,15 +71,19 @@ def set_persistent(layer: Any, persistent: bool) -> None:
         layer._persistent = persistent
 
 
+@torch.inference_mode(False)
 def _save_history(layer: Linear, state: dict[str, Any], prefix: str, _: object) -> None:
-    if layer._persistent and layer._history:
-        state[prefix + _KEY] = layer._history.amax.clone()
+    if layer._persistent and (history := layer._history):
+        state[prefix + _KEY] = values = history.amax.clone()
+        _SOURCES[values] = history.handle
 
 
 def _load_history(layer: Linear, state: dict[str, Any], prefix: str, *others: object) -> None:
     if layer._persistent and (history := layer._history) and prefix + _KEY in state:
         values = state.pop(prefix + _KEY)
         _require_history(prefix[:-1], values, history)
+        if _SOURCES.get(values) is history.handle and not was_written_to(values):
+            return  # left over from this model's `state_dict`, whose weights may have been replaced
         history.restore(values)
         staleness.note_history(history, others[-1])
 
