@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from fp8kit.torch import scaling_state
 
-from support.training import STOCHASTIC, assert_same, batch, mlp
+from support.training import STOCHASTIC, assert_same, batch, mlp, step
 
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 by_hooks = functools.partial(checkpoint, use_reentrant=False)
@@ -68,7 +69,7 @@ ORDERS = {
 }
 
 
-def train(way, order, recipe="delayed"):
+def train(way, order, recipe="delayed", backward=torch.Tensor.backward):
     """Every batch is larger than the last, so that each backward pass changes the scales."""
     torch.compiler.reset()
     model, waiting, found = mlp(recipe), {}, []
@@ -78,7 +79,7 @@ def train(way, order, recipe="delayed"):
         if number in waiting:
             x, y = waiting.pop(number)
             model.zero_grad()
-            y.backward(y.detach().sin())
+            backward(y, y.detach().sin())
             found.append([y.detach(), x.grad, *(each.grad for each in model.parameters())])
         else:
             x = (batch(3 * number) * 1.3**number).requires_grad_()
@@ -90,6 +91,21 @@ def train(way, order, recipe="delayed"):
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_passes_in_any_order(way, order):
     assert_same(train(way, order), train(twice, order))
+
+
+@pytest.mark.parametrize("nodes_made", [0, 5000])
+@pytest.mark.parametrize("way", [name for name in WAYS if "compiled" not in name])
+def test_backward_passes_in_their_own_thread(way, nodes_made):
+    """As on a GPU. That thread's node numbers may be lower or higher than the forward pass's."""
+    order, x = ORDERS["pipeline"], batch(0).requires_grad_()
+    with ThreadPoolExecutor(1) as host, ThreadPoolExecutor(1) as device:
+
+        def backward(y, gradient):
+            device.submit(y.backward, gradient).result()
+
+        device.submit(lambda: [-x for _ in range(nodes_made)]).result()
+        found = host.submit(train, WAYS[way], order, backward=backward).result()
+    assert_same(found, train(twice, order))
 
 
 @pytest.mark.parametrize("way", ["reentrant", "by hooks"])
@@ -120,6 +136,60 @@ def test_one_loss_of_passes_with_different_histories(how, mode):
         return [x.grad for x in inputs]
 
     assert_same(gradients(how), gradients(lambda model, x: model(x)))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("way", [name for name in WAYS if name != "compiled"])
+def test_a_rerun_in_the_other_mode_is_refused(way, training):
+    torch.compiler.reset()
+    model = mlp("delayed").train(training)
+    model[1].inplace = False
+    y = WAYS[way](model)(batch(0).requires_grad_())
+    with torch.no_grad():
+        model.train(not training)(batch(1))
+    with pytest.raises(RuntimeError, match="in another mode"):
+        y.sum().backward()
+
+
+def validation_in_between(model, how, x):
+    y = how(model, x)
+    with torch.no_grad():
+        model.eval()(x)
+    model.train()
+    return y
+
+
+def both_modes_in_one_function(model, how, x):
+    return how(lambda x: model.eval()(x) + model.train()(x), x)
+
+
+def both_modes_in_one_loss(model, how, x):
+    return model.eval()(x) + how(model.train(), x)
+
+
+def an_unused_branch_after_validation(model, how, x):
+    with torch.no_grad():
+        model.eval()(x)
+    model.train()
+    return how(lambda x: (hidden := model[0](x).sin(), model[2](hidden)), x)[0]
+
+
+@pytest.mark.parametrize("how", [reentrant, by_hooks])
+@pytest.mark.parametrize(
+    "run",
+    [
+        validation_in_between,
+        both_modes_in_one_function,
+        both_modes_in_one_loss,
+        an_unused_branch_after_validation,
+    ],
+)
+def test_changes_of_mode_that_a_rerun_follows(run, how):
+    def gradients(how):
+        model = mlp("delayed")
+        return [step(model, batch(n), functools.partial(run, model, how))[:4] for n in range(3)]
+
+    assert_same(gradients(how), gradients(lambda function, x: function(x)))
 
 
 @pytest.mark.parametrize("how", [reentrant, by_hooks])

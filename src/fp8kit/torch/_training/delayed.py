@@ -25,7 +25,7 @@ def delay_for(
 ) -> Delay:
     """What a back end needs to scale one of a layer's operands."""
     if history:
-        peaks = history.peaks_for_call(peaks, role)
+        peaks = history.peaks_for_call(peaks, role, training)
     row = ROLES.index(role)
     peak, amax = peaks[row : row + 1].to(x.device), x.new_empty(1, dtype=torch.float32)
     if training:

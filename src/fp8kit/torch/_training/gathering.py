@@ -156,8 +156,8 @@ class Gathered(Tensor):
         distributed.all_reduce(amax, distributed.ReduceOp.MAX, mesh.get_group())
         basis = amax
         if history := layer._history:
-            peak = history.peaks_for_call(history.peaks, "weight")[ROLES.index("weight")]
-            basis = scale_basis(peak.to(x.device), amax, layer.training)
+            peaks = history.peaks_for_call(history.peaks, "weight", layer.training)
+            basis = scale_basis(peaks[ROLES.index("weight")].to(x.device), amax, layer.training)
         per_element = Scheme(
             scheme.format, (1, 1), scale_format=scheme.scale_format, scale_rule=scheme.scale_rule
         )

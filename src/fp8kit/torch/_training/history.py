@@ -32,6 +32,7 @@ class History:
         peaks: Each row's maximum. It is replaced and never changed, since autograd saves it.
         filled: For each row, whether the host knows that its peak is not 0.
         handle: A tensor on the CPU by which ops find this history.
+        mode_log: Whether the layer's recent forward passes were in training mode.
     """
 
     def __init__(self, group: HistoryGroup, length: int) -> None:
@@ -45,6 +46,7 @@ class History:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.group: HistoryGroup = state["ledger"]
         self.group.histories.append(self)
+        self.mode_log: ForwardLog[bool] = ForwardLog()
         self._store(state["amax"], torch.device("cpu"))
         self.group.forget_peaks()
         _BY_HANDLE[number := secrets.randbits(63)] = self
@@ -75,20 +77,25 @@ class History:
         """Whether a peak is known not to be 0. That is known of the newest peaks alone."""
         return self.filled[row] and self.peaks.data_ptr() == peaks.data_ptr()
 
-    def peaks_for_call(self, peaks: Tensor, role: Role) -> Tensor:
+    def peaks_for_call(self, peaks: Tensor, role: Role, training: bool) -> Tensor:
         """The peaks to quantize by, given those that the layer has read from this history.
 
         They differ if checkpointing is repeating a forward pass that had older ones.
         """
         group, node = self.group, torch_internals.running_node()
-        if node is None:
+        if node is None:  # an ordinary forward pass
             if role == "input":
                 group.forward_log.note(group.all_peaks())
+                self.mode_log.note(training)
             return peaks
         # A reentrant checkpoint reruns its layers in one backward pass, and then starts another
         # for their new nodes. Asking here makes the outer pass the one that advances histories.
         outer = group.backward_pass()
         is_nested = outer.id != torch_internals.backward_pass_id()
+        if role == "input" and not is_nested:
+            outer.note_mode(self, self.mode_log.find(node) in (None, training))
+        elif role == "gradient":
+            outer.require_same_mode(self)
         if not is_nested and peaks.data_ptr() != self.peaks.data_ptr():
             return peaks  # a rerun reads the newest, so the original forward pass saved these
         log = outer.reruns if is_nested else group.forward_log
@@ -210,6 +217,22 @@ class BackwardPass:
         self.group, self.id, self.committed = group, torch_internals.backward_pass_id(), False
         self.reruns: ForwardLog[dict[History, Tensor]] = ForwardLog()
         self.seen: dict[History, Sequence[Tensor]] = {}
+        self._has_same_mode: dict[History, bool] = {}
+
+    def note_mode(self, history: History, is_same: bool) -> None:
+        """Note whether a layer is rerun in its original mode.
+
+        One match is enough, since a checkpointed function may itself call a layer in both modes.
+        """
+        self._has_same_mode[history] = is_same or self._has_same_mode.get(history, False)
+
+    def require_same_mode(self, history: History) -> None:
+        """Raise if the layer, whose gradients are now wanted, was rerun in the other mode."""
+        if not self._has_same_mode.pop(history, True):
+            raise RuntimeError(
+                "delayed scaling cannot repeat a checkpointed forward pass in another mode: "
+                "restore model.train() or model.eval() before the backward pass"
+            )
 
     def commit(self) -> None:
         """Take the maximum across ranks, and advance every history."""

@@ -3,6 +3,10 @@
 Other backward passes may have advanced the histories since then, as in a pipeline. Checkpointing
 does not say which forward pass it repeats. But autograd numbers its nodes in the order in which it
 makes them, so the number of the node that asks for the rerun dates the original.
+
+Each thread counts its own nodes, and a GPU runs backward passes in another thread than forward
+passes. So a model has one log of ordinary forward passes, and each backward pass has one of its
+reruns. A node is looked up in the log of the pass that made it.
 """
 
 from collections import deque
@@ -43,8 +47,11 @@ class ForwardLog(Generic[_State]):
             first = newest if torch_internals.in_function_forward() else newest + 1
             spans.append(_Span(first, newest, state))
 
-    def find(self, node: Any, is_gradient: bool) -> _State | None:
-        """The state of the forward pass that made a node, or None if nothing has been noted."""
+    def find(self, node: Any, is_gradient: bool = False) -> _State | None:
+        """The state of the forward pass that made a node, or None if nothing has been noted.
+
+        `is_gradient` says that the node asks for a layer's gradients, and not for a rerun.
+        """
         number, later = torch_internals.node_number(node), None
         for span in reversed(self._spans):
             if span.first <= number:
