@@ -116,3 +116,14 @@ def test_a_copy_of_the_model_is_not_watched():
     with watch(model := mlp("current")) as stats:
         step(copy.deepcopy(model), batch(0))
     assert stats.layers == {}
+
+
+def test_layers_that_were_copied_inside_it_share_their_compiled_code():
+    with watch(layer := Linear(40, 40)):
+        copies = [copy.deepcopy(layer) for _ in range(3)]
+    torch.compiler.reset()
+    graphs = []
+    run = torch.compile(lambda f, x: f(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    for each in copies:
+        assert_same(run(each, batch(0)), layer(batch(0)))
+    assert len(graphs) == 1

@@ -63,7 +63,7 @@ class History:
 
     def follow(self, x: Tensor) -> None:
         """Move from the CPU to the GPU of a layer's tensor, if it is on one."""
-        if x.is_cuda and self.amax.is_cpu:
+        if x.is_cuda and self.amax.is_cpu:  # the values stay, so the group's `all_peaks` does too
             self._store(self.amax, x.device)
 
     @torch.inference_mode(False)
@@ -119,8 +119,8 @@ class HistoryGroup:
     Attributes:
         group_name: That of the process group across which they agree, or None for all ranks.
         forward_log: The peaks that recent forward passes had.
-        loaded: The tensors and histories loaded since the last step, each with the call that did.
-        stale: The histories to empty if a tensor is loaded. `staleness` keeps these two.
+        loaded: For `staleness`, what has been loaded since the last step, and by which call.
+        stale: For `staleness`, the histories to empty as soon as a tensor is loaded.
     """
 
     def __init__(self, group_name: str | None = None) -> None:

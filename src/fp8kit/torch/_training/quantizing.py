@@ -20,13 +20,16 @@ from fp8kit.torch._training.history import history_of, refuse_capture
 from fp8kit.torch._training.operands import Codes, Copies, quantizers
 from fp8kit.torch._training.ops import Op, flattened, is_traced
 
-# By a module's key, the functions of `watch` that are shown each matrix and its quantized form.
+# By `str(id(module))`, the functions of `watch` that are shown each matrix and its quantized form.
 OBSERVERS: dict[str, list[Callable[[Role, Tensor, Parts], None]]] = {}
 
 
 def watch_key_of(module: nn.Module) -> str:
-    """A module's key in `OBSERVERS`, or "" outside `watch`. A copy of a module has another."""
-    return str(id(module)) if getattr(module, "_is_watched", False) else ""
+    """A module's key in `OBSERVERS`, or "" outside `watch`. A copy of a module has another.
+
+    The attribute makes Thunder trace again. It alone would outlast `watch` in a copy made there.
+    """
+    return str(id(module)) if getattr(module, "_is_watched", False) and OBSERVERS else ""
 
 
 class Scaling(NamedTuple):

@@ -18,7 +18,7 @@ from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._training import experts
 from fp8kit.torch._training.delayed import amax_of
 from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.quantizing import OBSERVERS, watch_key_of
+from fp8kit.torch._training.quantizing import OBSERVERS
 
 _SHOWN = 10
 
@@ -125,6 +125,7 @@ def watch(model: nn.Module) -> Iterator[Watch]:
     """Record how each FP8 layer's input, weight and gradient are quantized, within the block.
 
     Results are those of eager mode, in which code from `torch.compile` also runs within the block.
+    A gradient is recorded if both its forward and its backward pass run there.
     Once the block ends, nothing is left behind.
 
     >>> layer = Linear(2, 1, bias=False)
@@ -148,7 +149,7 @@ def watch(model: nn.Module) -> Iterator[Watch]:
             if "_is_watched" not in vars(module):  # or else an enclosing `watch` has set it
                 vars(module)["_is_watched"] = True
                 undo.callback(delattr, module, "_is_watched")
-            key, is_layer = watch_key_of(module), isinstance(module, Linear)
+            key, is_layer = str(id(module)), isinstance(module, Linear)
             for suffix in [""] if is_layer else [f".{x}" for x in experts.stack_names(module)]:
                 observer = functools.partial(stats._observe, name + suffix)
                 undo.enter_context(_observing(key + suffix, observer))
