@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -64,6 +65,18 @@ def pipelined(model, rank):
     return found
 
 
+def resumed_from_rank_0(gather, rank):
+    """The output after a broadcast of weights, which leaves the saved history on rank 0 alone."""
+    run = mlp("delayed", persistent=True)
+    step(run, batch(0))
+    for parameter in run.parameters():
+        parameter.data /= 2  # exactly, so that the history's scale and their own give equal values
+    model = sharded(mlp("delayed", persistent=True, gather=gather))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else run.state_dict(), options=options)
+    return model(batch(0)).detach()
+
+
 def main(rank, folder):
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
     distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
@@ -88,6 +101,7 @@ def main(rank, folder):
         results["weight's error", gather] = stats.layers["0"]["weight"].error
         model.load_state_dict(sharded(mlp()).state_dict())
         results["reloaded", gather] = scaling_state(model)
+        results["broadcast", gather] = resumed_from_rank_0(gather, rank)
     alone = [distributed.new_group([each]) for each in range(2)][rank]
     results["alone"] = train(mlp("delayed", group=alone), rank)
     torch.save(results, folder / f"{rank}.pt")

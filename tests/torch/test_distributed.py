@@ -75,6 +75,7 @@ def test_ddp_and_fsdp2(tmp_path):
 
     for results in ranks:
         assert_same(results["pipelined", "fp8"], results["pipelined", "wide"])
+        torch.testing.assert_close(results["broadcast", "fp8"], results["broadcast", "wide"])
         # A rank that gathers codes sees the rounding of its own half of the weight.
         errors = results["weight's error", "fp8"], results["weight's error", "wide"]
         assert errors[0] == pytest.approx(errors[1], rel=0.1)

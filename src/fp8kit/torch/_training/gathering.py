@@ -153,11 +153,15 @@ class Gathered(Tensor):
         x = self.plain[:count].to(policy.param_dtype or self.dtype).float()
         block = geometry.block_shape(scheme, tuple(shape))
         amax = _block_maxima(x, first, shape[0], block)
-        distributed.all_reduce(amax, distributed.ReduceOp.MAX, mesh.get_group())
-        basis = amax
         if history := layer._history:
+            # Each rank decodes all ranks' codes, so their scales must agree even if histories do
+            # not, as after a checkpoint that only one rank has read.
             peaks = history.peaks_for_call(history.peaks, "weight", layer.training)
-            basis = scale_basis(peaks[ROLES.index("weight")].to(x.device), amax, layer.training)
+            peak = peaks[ROLES.index("weight")].to(x.device).expand_as(amax)
+            peak, amax = _largest_of_ranks(torch.stack([peak, amax]), mesh)
+            basis = scale_basis(peak, amax, layer.training)
+        else:
+            basis = amax = _largest_of_ranks(amax, mesh)
         per_element = Scheme(
             scheme.format, (1, 1), scale_format=scheme.scale_format, scale_rule=scheme.scale_rule
         )
@@ -194,6 +198,11 @@ class Gathered(Tensor):
             return (weight := weight.to(dtype)), (weight,)
         # Autograd has saved `out`, and must not see it change.
         return (out.to_local() if tensor_parallel.is_distributed(out) else out).data.copy_(weight)
+
+
+def _largest_of_ranks(x: Tensor, mesh: Any) -> Tensor:
+    distributed.all_reduce(x, distributed.ReduceOp.MAX, mesh.get_group())
+    return x
 
 
 def _keep_for_this_stream(*tensors: Tensor) -> None:
