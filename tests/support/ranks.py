@@ -6,6 +6,10 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -13,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8kit.torch import scaling_state, watch
 
-from support.training import PRESETS, batch, mlp, step
+from support.training import PRESETS, Square, batch, mlp, step
 
 STEPS = 3
 GATHERABLE = ("current", "delayed", "blockwise")
@@ -62,7 +66,22 @@ def pipelined(model, rank):
         model.zero_grad()
         loss.backward()
         found += [parameter.grad.full_tensor() for parameter in model.parameters()]
+        model(batch(rank))  # a later batch, whose scales are the new ones
     return found
+
+
+def with_custom_ending(model):
+    """FSDP then gathers for the backward pass at an `autograd.Function`, as at a fused loss."""
+    model.register_forward_hook(lambda module, inputs, y: Square.apply(y))
+    for module in (model[0], model):
+        fully_shard(module, reshard_after_forward=True)
+    return model
+
+
+def checkpointed(model):
+    """FSDP then gathers at the checkpoint's node, which is older than those of its layers."""
+    wrapped = checkpoint_wrapper(model, CheckpointImpl.REENTRANT)
+    return fully_shard(wrapped, reshard_after_forward=True)
 
 
 def resumed_from_rank_0(gather, rank):
@@ -101,6 +120,10 @@ def main(rank, folder):
         results["weight's error", gather] = stats.layers["0"]["weight"].error
         model.load_state_dict(sharded(mlp()).state_dict())
         results["reloaded", gather] = scaling_state(model)
+        custom = with_custom_ending(mlp("delayed", gather=gather))
+        results["custom ending", gather] = pipelined(custom, rank)
+        reentrant = checkpointed(mlp("delayed", gather=gather))
+        results["checkpointed", gather] = pipelined(reentrant, rank)
         results["broadcast", gather] = resumed_from_rank_0(gather, rank)
     alone = [distributed.new_group([each]) for each in range(2)][rank]
     results["alone"] = train(mlp("delayed", group=alone), rank)

@@ -9,6 +9,19 @@ PRESETS = ["current", "delayed", "rowwise", "blockwise", "mxfp8"]
 STOCHASTIC = Recipe.of("delayed", gradient_rounding="stochastic", input_rounding="stochastic")
 
 
+class Square(torch.autograd.Function):
+    """A node of the same kind as a reentrant checkpoint's, but which reruns nothing."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
 def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from fp8kit.torch import scaling_state
 
-from support.training import STOCHASTIC, assert_same, batch, mlp, step
+from support.training import STOCHASTIC, Square, assert_same, batch, mlp, step
 
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 by_hooks = functools.partial(checkpoint, use_reentrant=False)
@@ -23,19 +23,6 @@ selective = functools.partial(
         [torch.ops.fp8kit.multiply_operands.default]
     ),
 )
-
-
-class Square(torch.autograd.Function):
-    """A node of the same kind as a reentrant checkpoint's, which ends a non-reentrant one."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 2 * gradient * ctx.saved_tensors[0]
 
 
 def twice(block):

@@ -74,7 +74,8 @@ def test_ddp_and_fsdp2(tmp_path):
         assert 0 < results["codes", recipe]["gathered"] < 0.27 * results["gathered wide"]
 
     for results in ranks:
-        assert_same(results["pipelined", "fp8"], results["pipelined", "wide"])
+        for case in ("pipelined", "custom ending", "checkpointed"):
+            assert_same(results[case, "fp8"], results[case, "wide"])
         torch.testing.assert_close(results["broadcast", "fp8"], results["broadcast", "wide"])
         # A rank that gathers codes sees the rounding of its own half of the weight.
         errors = results["weight's error", "fp8"], results["weight's error", "wide"]

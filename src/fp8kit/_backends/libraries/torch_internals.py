@@ -50,12 +50,17 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def in_non_reentrant_rerun() -> bool:
-    """Whether `checkpoint(use_reentrant=False)` is recomputing its saved tensors."""
+def in_function_backward(node: Any) -> bool:
+    """Whether the `backward` of this node's `autograd.Function` has called us.
+
+    That excludes the node's hooks, and a non-reentrant checkpoint that restores its saved tensors.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_qualname != _RERUN:
+        if frame.f_code.co_qualname.startswith("BackwardCFunction.apply"):
+            return frame.f_locals["self"] is node
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def in_compiled_autograd() -> bool:

@@ -84,8 +84,8 @@ class History:
         """
         group, node = self.group, torch_internals.running_node()
         if node is None:  # an ordinary forward pass
+            group.forward_log.note(group.all_peaks())  # for the weight too: FSDP gathers it early
             if role == "input":
-                group.forward_log.note(group.all_peaks())
                 self.mode_log.note(training)
             return peaks
         # A reentrant checkpoint reruns its layers in one backward pass, and then starts another

@@ -13,8 +13,6 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from torch.autograd.function import BackwardCFunction
-
 from fp8kit._backends.libraries import torch_internals
 
 _State = TypeVar("_State")
@@ -55,7 +53,10 @@ class ForwardLog(Generic[_State]):
         number, later = torch_internals.node_number(node), None
         for span in reversed(self._spans):
             if span.first <= number:
-                if later and number > span.last and not is_gradient and _precedes_layers(node):
+                # Between two spans, a reentrant checkpoint's node was made before its layers.
+                # Any other node that asks, such as a non-reentrant one's last, was made after.
+                is_between = number > span.last and not is_gradient
+                if later and is_between and torch_internals.in_function_backward(node):
                     return later.state
                 return span.state
             later = span
@@ -65,11 +66,3 @@ class ForwardLog(Generic[_State]):
                 "training steps: run its backward pass sooner, or use 'current'"
             )
         return later.state if later else None
-
-
-def _precedes_layers(node: Any) -> bool:
-    """Whether a node was made before the layers that it reruns.
-
-    A reentrant checkpoint is such a node. A non-reentrant one is rerun by its last node.
-    """
-    return isinstance(node, BackwardCFunction) and not torch_internals.in_non_reentrant_rerun()
