@@ -17,7 +17,7 @@ _VERSION = 1
 # The key in `state_dict`. Distributed checkpoints look for an attribute of this name.
 _KEY = "amax_history"
 # For each tensor that `state_dict` has given under that key, the handle of its history.
-_SOURCES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_SOURCES: Any = WeakIdKeyDictionary()
 
 
 def scaling_state(model: nn.Module) -> dict[str, Any]:
