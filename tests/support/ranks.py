@@ -6,13 +6,18 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8kit.torch import scaling_state, watch
 
-from support.training import PRESETS, batch, mlp, step
+from support.training import PRESETS, Square, batch, mlp, step
 
 STEPS = 3
 GATHERABLE = ("current", "delayed", "blockwise")
@@ -61,7 +66,34 @@ def pipelined(model, rank):
         model.zero_grad()
         loss.backward()
         found += [parameter.grad.full_tensor() for parameter in model.parameters()]
+        model(batch(rank))  # a later batch, whose scales are the new ones
     return found
+
+
+def with_custom_ending(model):
+    """FSDP then gathers for the backward pass at an `autograd.Function`, as at a fused loss."""
+    model.register_forward_hook(lambda module, inputs, y: Square.apply(y))
+    for module in (model[0], model):
+        fully_shard(module, reshard_after_forward=True)
+    return model
+
+
+def checkpointed(model):
+    """FSDP then gathers at the checkpoint's node, which is older than those of its layers."""
+    wrapped = checkpoint_wrapper(model, CheckpointImpl.REENTRANT)
+    return fully_shard(wrapped, reshard_after_forward=True)
+
+
+def resumed_from_rank_0(gather, rank):
+    """The output after a broadcast of weights, which leaves the saved history on rank 0 alone."""
+    run = mlp("delayed", persistent=True)
+    step(run, batch(0))
+    for parameter in run.parameters():
+        parameter.data /= 2  # exactly, so that the history's scale and their own give equal values
+    model = sharded(mlp("delayed", persistent=True, gather=gather))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else run.state_dict(), options=options)
+    return model(batch(0)).detach()
 
 
 def main(rank, folder):
@@ -88,6 +120,11 @@ def main(rank, folder):
         results["weight's error", gather] = stats.layers["0"]["weight"].error
         model.load_state_dict(sharded(mlp()).state_dict())
         results["reloaded", gather] = scaling_state(model)
+        custom = with_custom_ending(mlp("delayed", gather=gather))
+        results["custom ending", gather] = pipelined(custom, rank)
+        reentrant = checkpointed(mlp("delayed", gather=gather))
+        results["checkpointed", gather] = pipelined(reentrant, rank)
+        results["broadcast", gather] = resumed_from_rank_0(gather, rank)
     alone = [distributed.new_group([each]) for each in range(2)][rank]
     results["alone"] = train(mlp("delayed", group=alone), rank)
     torch.save(results, folder / f"{rank}.pt")
