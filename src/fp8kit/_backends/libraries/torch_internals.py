@@ -50,12 +50,17 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def in_non_reentrant_rerun() -> bool:
-    """Whether `checkpoint(use_reentrant=False)` is recomputing its saved tensors."""
+def in_function_backward(node: Any) -> bool:
+    """Whether the `backward` of this node's `autograd.Function` has called us.
+
+    That excludes the node's hooks, and a non-reentrant checkpoint that restores its saved tensors.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_qualname != _RERUN:
+        if frame.f_code.co_qualname.startswith("BackwardCFunction.apply"):
+            return frame.f_locals["self"] is node
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def in_compiled_autograd() -> bool:
@@ -70,6 +75,11 @@ to_dlpack = torch._C._to_dlpack_versioned
 autocast_disabled = torch._C._DisableAutocast
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 tensor_without_storage = Tensor._make_wrapper_subclass
+
+
+def was_written_to(x: Tensor) -> bool:
+    """Whether an in-place op has changed a tensor that was made outside inference mode."""
+    return x._version > 0
 
 
 def is_mutating(op: Any) -> bool:

@@ -3,13 +3,15 @@
 Other backward passes may have advanced the histories since then, as in a pipeline. Checkpointing
 does not say which forward pass it repeats. But autograd numbers its nodes in the order in which it
 makes them, so the number of the node that asks for the rerun dates the original.
+
+Each thread counts its own nodes, and a GPU runs backward passes in another thread than forward
+passes. So a model has one log of ordinary forward passes, and each backward pass has one of its
+reruns. A node is looked up in the log of the pass that made it.
 """
 
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
-
-from torch.autograd.function import BackwardCFunction
 
 from fp8kit._backends.libraries import torch_internals
 
@@ -43,12 +45,18 @@ class ForwardLog(Generic[_State]):
             first = newest if torch_internals.in_function_forward() else newest + 1
             spans.append(_Span(first, newest, state))
 
-    def find(self, node: Any, is_gradient: bool) -> _State | None:
-        """The state of the forward pass that made a node, or None if nothing has been noted."""
+    def find(self, node: Any, is_gradient: bool = False) -> _State | None:
+        """The state of the forward pass that made a node, or None if nothing has been noted.
+
+        `is_gradient` says that the node asks for a layer's gradients, and not for a rerun.
+        """
         number, later = torch_internals.node_number(node), None
         for span in reversed(self._spans):
             if span.first <= number:
-                if later and number > span.last and not is_gradient and _precedes_layers(node):
+                # Between two spans, a reentrant checkpoint's node was made before its layers.
+                # Any other node that asks, such as a non-reentrant one's last, was made after.
+                is_between = number > span.last and not is_gradient
+                if later and is_between and torch_internals.in_function_backward(node):
                     return later.state
                 return span.state
             later = span
@@ -58,11 +66,3 @@ class ForwardLog(Generic[_State]):
                 "training steps: run its backward pass sooner, or use 'current'"
             )
         return later.state if later else None
-
-
-def _precedes_layers(node: Any) -> bool:
-    """Whether a node was made before the layers that it reruns.
-
-    A reentrant checkpoint is such a node. A non-reentrant one is rerun by its last node.
-    """
-    return isinstance(node, BackwardCFunction) and not torch_internals.in_non_reentrant_rerun()
