@@ -104,6 +104,21 @@ def every_choice(sample):
         yield str(choice), list(made.tensors), made.config
 
 
+def mixes(sample):
+    """One scheme for the attention and another for the rest, and then the other way round."""
+    source = unstack(sample)
+    modules = [name.removesuffix(".weight") for name in assign(source, USUAL).layers]
+    attention = [module for module in modules if "att" in module]
+    for label, named in ("attention", attention), ("others", set(modules) - set(attention)):
+        made = assign(source, USUAL._replace(mix=tuple((module, "tensor") for module in named)))
+        yield label, list(made.tensors), made.config
+    if sample.class_name in DENSE_AND_EXPERTS:
+        for rest, kind in ("nvfp4", "channel"), ("mxfp4", "block"), ("channel", "nvfp4"):
+            mix = tuple((module, kind) for module in attention)
+            made = assign(source, USUAL._replace(scheme=rest, mix=mix))
+            yield f"{kind} and {rest}", list(made.tensors), made.config
+
+
 def float32_scales(sample):
     """Channel scales in float32 in a bfloat16 model, under each strategy of dynamic inputs."""
     for strategy in ("token", "tensor"):
@@ -138,6 +153,14 @@ def test_verdicts_are_those_of_vllm(vllm, architecture, tmp_path):
         if architecture in RAGGED and label.startswith("fp8"):
             allowed.add("unverified")
         assert verdict in allowed, (label, findings[:3], wrong)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_mixes_have_vllms_verdict(vllm, architecture, tmp_path):
+    sample = samples.sample(architecture, tmp_path)
+    for label, verdict, findings, wrong in list(compared(vllm, sample, mixes)):
+        assert verdict == ("fails" if wrong else "loads"), (label, findings[:3], wrong)
+        assert not (wrong and architecture in DENSE_AND_EXPERTS), (label, wrong)
 
 
 @pytest.mark.parametrize("architecture", DENSE_AND_EXPERTS)

@@ -29,7 +29,11 @@ def path_argument(path: str) -> str:
 
 
 def as_flags(options: Mapping[str, object]) -> str:
-    """Options as a shell spells them. A list repeats its flag."""
+    """Options as a shell spells them. A list repeats its flag, and so does a dict, as KEY=VALUE."""
+    options = {
+        name: [f"{k}={v}" for k, v in given.items()] if isinstance(given, dict) else given
+        for name, given in options.items()
+    }
     return " ".join(
         f"--{name.replace('_', '-')}" + ("" if value is True else f" {quoted(str(value))}")
         for name, given in options.items()

@@ -15,7 +15,7 @@ from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import scale_type, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._checks import fp4_values
 from fp8kit.checkpoint._checks.values import require_finite_scales
-from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, kind_of
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import MODEL_CONFIG_KEYS, WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
@@ -81,8 +81,9 @@ def convert(
     if writer.fuses:  # the result has no values yet, so the source's stand in
         findings += fp4_values.scan(parsed)
     settings = {"command": "convert", "dialect": dialect}
+    kinds = {name: kind_of(layer.scheme) for name, layer in plan.layers.items()}
     output = assemble(
-        parsed.source, target, writer, settings, steps, review.config, plan.layers, {}, force
+        parsed.source, target, writer, settings, steps, review.config, kinds, {}, force
     )
     return run(
         output,
@@ -217,7 +218,7 @@ def _obstacle(layer: Layer, first: Layer, writer: Writer) -> str | None:
     if kind not in writer.kinds:
         return f"the {writer.name} dialect has no {kind} scales, so the values would change"
     alike = (kind, block, layer.activations) == (first.kind, first.scheme.block, first.activations)
-    if not (alike or writer.one_file):
+    if not (alike or writer.mixes):
         return f"it is scaled differently from {first.weight.name}"
     if layer.activations == "static" and (layer.input_scale is None or layer.input_scale.size != 1):
         return "its activations are static, and it lacks the one input scale"

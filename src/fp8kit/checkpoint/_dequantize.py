@@ -66,7 +66,7 @@ def dequantize(
         {"command": "dequantize", "dtype": wide},
         ((step.source, [step]) for step in steps),
         review.config,
-        changed,
+        dict.fromkeys(changed),
         {},
         force,
     )

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import Location, PathLike
-from fp8kit.checkpoint._planning import Scales, prepare, require_scales
+from fp8kit.checkpoint._planning import Scales, Schemes, prepare, require_scales
 from fp8kit.checkpoint._results import Summary
 from fp8kit.checkpoint._writing.run import Progress
 
@@ -14,7 +13,7 @@ def quantize(
     source: PathLike,
     out: PathLike,
     *,
-    scheme: SchemeName | None = None,
+    scheme: Schemes | None = None,
     dialect: Dialect | None = None,
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
@@ -42,7 +41,9 @@ def quantize(
         source: A folder, a safetensors file or a name on the Hub. It is never changed.
         out: A folder, or for ComfyUI a `.safetensors` file.
         scheme: By default `"channel"`; `"block"` for the fp8 dialect and `"tensor"` for ComfyUI.
-            The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`.
+            The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`. For a mix, map patterns, as for
+            `skip`, to schemes. A module's exact name wins, then the first pattern that matches,
+            and `"*"` stands for the rest.
         dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. If that
             default, or the scheme's, would not load and another would, the other is used.
         skip: Further modules to keep: globs that match whole parts of a name, or `re:` and a

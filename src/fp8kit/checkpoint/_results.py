@@ -94,6 +94,7 @@ class Summary:
         warnings: Findings that did not stop the run, one of each kind.
         resumed: How many shards an earlier run had already finished.
         removed: The old files that `overwrite` removed or replaced, by their names in `out`.
+        schemes: The name of each quantized weight's scheme.
     """
 
     __module__ = "fp8kit.checkpoint"
@@ -108,6 +109,7 @@ class Summary:
     warnings: tuple[Finding, ...]
     resumed: int
     removed: tuple[str, ...] = ()
+    schemes: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warnings", tuple(merged(self.warnings)))

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -12,6 +12,7 @@ from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._planning import Scales
+from fp8kit.checkpoint._planning.mixes import REST
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary
@@ -21,10 +22,12 @@ def quantize(
     source: options.Source,
     out: options.Out,
     scheme: Annotated[
-        SchemeName | None,
+        list[str] | None,
         typer.Option(
-            help="By default channel; block for --dialect fp8, or tensor if --static; "
-            "tensor for comfyui."
+            metavar="[PATTERN=]NAME",
+            help=f"One of {', '.join(get_args(SchemeName))}. By default channel; block for "
+            "--dialect fp8, or tensor if --static; tensor for comfyui. Repeat it for a mix: the "
+            "first pattern that matches wins, and a bare NAME is for the rest.",
         ),
     ] = None,
     dialect: Annotated[
@@ -74,7 +77,7 @@ def quantize(
 ) -> None:
     """Turn a model into an FP8 or FP4 checkpoint. Run it again to resume."""
     settings: dict[str, Any] = {
-        "scheme": scheme,
+        "scheme": _schemes(scheme or []),
         "dialect": dialect,
         "skip": skip or (),
         "include": include or (),
@@ -100,6 +103,18 @@ def quantize(
         with Progress() as progress:
             summary = checkpoint.quantize(source, out, **settings, progress=progress.report_bytes)
         print_summary(summary, "Quantized", dry_run)
+
+
+def _schemes(given: list[str]) -> dict[str, str] | None:
+    """The values of --scheme, by their patterns."""
+    schemes: dict[str, str] = {}
+    for each in given:
+        pattern, sign, name = each.rpartition("=")
+        pattern = pattern if sign else REST
+        if schemes.setdefault(pattern, name) != name:
+            layers = "the rest of the layers" if pattern == REST else repr(pattern)
+            raise ValueError(f"--scheme gives both {schemes[pattern]} and {name} to {layers}")
+    return schemes or None
 
 
 def _calibrate(source: str, out: str | Path, **settings: Any) -> None:

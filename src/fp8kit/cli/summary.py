@@ -15,9 +15,11 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     """Print the sizes, the layers skipped, the worst error and any warnings."""
     before, after = summary.source_bytes, summary.output_bytes
     dialect = "" if summary.dialect == "none" else f" ({summary.dialect})"
+    schemes = Counter(summary.schemes.values()).most_common()
+    mix = f" ({', '.join(f'{n} {kind}' for kind, n in schemes)})" if len(schemes) > 1 else ""
     lines = [
         f"{'Would write' if dry_run else 'Wrote'} {summary.out}{dialect}",
-        f"{verb}: {len(summary.changed)} weights",
+        f"{verb}: {len(summary.changed)} weights{mix}",
         f"Size: {size(before)} -> {size(after)} ({after / before:.0%})",
     ]
     if summary.resumed:

@@ -61,16 +61,17 @@ def export(
 
 
 def _trained(model: nn.Module) -> dict[str, TrainedLayer]:
-    """The quantized weights, whose recipes must agree in all that a checkpoint declares."""
-    weights = trained_weights(model)
-    if not (recipes := [weight.recipe for weight in weights.values()]):
+    """The quantized weights, each with the schemes of its own recipe."""
+    layers = {}
+    for name, weight in trained_weights(model).items():
+        if weight.recipe.weight_rounding == "stochastic":
+            raise ValueError(
+                "weights that round stochastically have no codes of their own to export"
+            )
+        assert weight.recipe.weight is not None
+        layers[name] = TrainedLayer(weight.recipe.weight, weight.recipe.input, weight.quantize)
+    if not layers:
         raise ValueError(
             "the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files"
         )
-    if len({(each.weight, each.weight_rounding, not each.input) for each in recipes}) > 1:
-        raise ValueError("a checkpoint declares one scheme, and the layers' recipes differ")
-    if recipes[0].weight_rounding == "stochastic":
-        raise ValueError("weights that round stochastically have no codes of their own to export")
-    scheme = recipes[0].weight
-    assert scheme is not None
-    return {name: TrainedLayer(scheme, x.recipe.input, x.quantize) for name, x in weights.items()}
+    return layers

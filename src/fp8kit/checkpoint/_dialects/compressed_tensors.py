@@ -15,6 +15,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     NV,
     Activations,
     Declaration,
+    Decoders,
     LayerScaling,
     PackedForm,
     SchemeName,
@@ -33,10 +34,11 @@ from fp8kit.checkpoint._dialects.support import (
     Problem,
     Support,
 )
+from fp8kit.checkpoint._dialects.targets import targets_of
 from fp8kit.checkpoint._dialects.writer import Writer, kept_names, module_names
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model import structure
-from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
+from fp8kit.checkpoint._plan import InputRule, Plan
 from fp8kit.checkpoint._results import UnknownMethodError
 
 CARD_TAGS = r"compressed[-_]tensors|llm[-_]?compressor"
@@ -64,13 +66,14 @@ def read(source: Source) -> Declaration | None:
         raise UnknownMethodError(
             "the weights were rotated (transform_config): fp8kit cannot undo it"
         )
-    named, by_class, classes = [], [], []
+    named, by_class, classes, declared = [], [], [], []
     groups = object_in(settings, "config_groups")
     for name in groups:
         group = object_in(groups, name)
         if group.get("weights"):
             scaling, targets = _scaling(name, group), names_in(group, "targets")
             named.append((_matcher(targets), scaling))
+            declared.append((targets, scaling))
             by_class += [scaling] * ("Linear" in targets)
             classes += [target for target in targets if target != "Linear"]
     ignored = _matcher(names_in(settings, "ignore"))
@@ -87,10 +90,24 @@ def read(source: Source) -> Declaration | None:
         by_class=True,
         targets=tuple(classes),
         widens_in_a_hook=_widens_in_a_hook(settings),
+        decoders=_decoders(declared) if declared else None,
         packed_forms=(_PACKED,),
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
     )
+
+
+def _decoders(groups: list[tuple[list[str], LayerScaling]]) -> Decoders:
+    """The choices of transformers' `get_experts_scheme` and `get_dense_scheme`."""
+    experts, named, dense = [], [], []
+    for targets, scaling in groups:
+        patterns = [target for target in targets if target.startswith("re:")]
+        is_for_experts = any("experts" in pattern for pattern in patterns)
+        experts += [scaling] * is_for_experts
+        dense += [scaling] * (not is_for_experts)
+        named += [scaling] * (len(patterns) < len(targets))
+    first = groups[0][1]
+    return Decoders(len(groups), [*experts, *named, first][0], [*dense, first][0])
 
 
 def _matcher(entries: list[str]) -> Callable[[str], bool]:
@@ -208,14 +225,16 @@ class _CompressedTensors(Writer):
     def config(self, plan: Plan) -> dict[str, Any]:
         """Layers that are declared alike form a group. Several groups name their modules."""
         quantized, kept = module_names(plan, plan.layers.values()), kept_names(plan)
-        members: dict[str, list[LayerPlan]] = {}
-        for layer in plan.layers.values():
-            members.setdefault(json.dumps(_group(layer.scheme, layer.inputs)), []).append(layer)
-        groups = [
-            {"targets": module_names(plan, layers) if len(members) > 1 else ["Linear"]}
-            | json.loads(group)
-            for group, layers in members.items()
-        ]
+        members: dict[str, list[FileTensor]] = {}
+        # FP8 comes first, as transformers passes wide weights through the first group's decoder.
+        for layer in sorted(plan.layers.values(), key=lambda each: each.packed):
+            group = json.dumps(_group(layer.scheme, layer.inputs))
+            members.setdefault(group, []).append(layer.weight)
+        groups = (
+            _named_groups(plan.source, members)
+            if len(members) > 1
+            else [{"targets": ["Linear"]} | json.loads(group) for group in members]
+        )
         formats = {group["format"] for group in groups}
         config = {
             "quant_method": self.name,
@@ -231,6 +250,21 @@ class _CompressedTensors(Writer):
 
 
 WRITER = _CompressedTensors()
+
+
+def _named_groups(source: Source, members: Mapping[str, list[FileTensor]]) -> list[dict[str, Any]]:
+    """Config groups, from their settings as JSON. transformers needs experts in their own."""
+    apart = [
+        (settings, some)
+        for settings, weights in members.items()
+        for are_experts in (False, True)
+        if (some := [w for w in weights if bool(structure.experts_of(w.module)) == are_experts])
+    ]
+    targets = targets_of(source, [weights for _, weights in apart])
+    return [
+        {"targets": names} | json.loads(settings)
+        for names, (settings, _) in zip(targets, apart, strict=True)
+    ]
 
 
 def _entry(module: str) -> str:
@@ -311,7 +345,6 @@ def _untried_settings(source: Source) -> Iterator[str]:
         if inputs.get("strategy") not in _INPUT_STRATEGIES + ("tensor_group",) * is_fp4:
             yield f"the strategy {inputs['strategy']!r} for activations"
     if not _widens_in_a_hook(settings):  # widening on loading drops input and cache scales
-        yield from ["several config groups under dequantize"] * (len(groups) > 1)
         return
     has_cache_scales = any(name.endswith(".k_scale") for name in source.tensors)
     if settings.get("kv_cache_scheme") and not has_cache_scales:

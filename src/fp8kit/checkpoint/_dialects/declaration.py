@@ -43,6 +43,20 @@ class LayerScaling(NamedTuple):
         return "tensor" if block is None else "token" if block[-1] == -1 else None
 
 
+class Decoders(NamedTuple):
+    """The config groups by which transformers widens weights on loading, whatever their own.
+
+    Attributes:
+        groups: How many groups there are to choose from.
+        rearranged: That for the weights which it stacks or rearranges, such as experts.
+        dense: That for all others.
+    """
+
+    groups: int
+    rearranged: LayerScaling
+    dense: LayerScaling
+
+
 class PackedForm(NamedTuple):
     """How a dialect stores an FP4 weight. Each name is what follows the module's.
 
@@ -93,6 +107,7 @@ class Declaration:
         renames_skip_list: Whether transformers renames the list's entries as it does tensors.
         targets: The classes besides Linear that are quantized.
         widens_in_a_hook: Whether transformers keeps the codes until the model is first called.
+        decoders: If the config has groups, those by which transformers widens on loading.
         reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
         stacks_are_transposed: Whether a stack's matrices are [in, out], with a scale a column.
         has_loader_rules: Whether `check` knows what its loaders do with it.
@@ -119,6 +134,7 @@ class Declaration:
     renames_skip_list: bool = False
     targets: tuple[str, ...] = ()
     widens_in_a_hook: bool = field(default=False, kw_only=True)
+    decoders: Decoders | None = field(default=None, kw_only=True)
     reshapes_scales: bool = False
     stacks_are_transposed: bool = False
     has_loader_rules: bool = True

@@ -116,6 +116,7 @@ class _Fp8(Writer):
     name = "fp8"
     kinds = ("block", "tensor", "mxfp8")
     weights_only = False
+    mixes = False
     scale_name = "weight_scale_inv"
     input_scale_name = "activation_scale"
 

@@ -61,6 +61,11 @@ class Layer(NamedTuple):
     def kind(self) -> SchemeName:
         return kind_of(self.scheme)
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """The same for all layers that one group of a config can declare."""
+        return self.kind, self.scheme.block, self.activations, self.input_scheme
+
     def multiplier(self, stored: FileTensor) -> float:
         """The value of the tensor scale or of the input scale, as a number that multiplies."""
         with np.errstate(divide="ignore"):

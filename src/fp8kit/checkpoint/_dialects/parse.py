@@ -103,6 +103,13 @@ class ParsedCheckpoint:
         return self.declaration.loaders
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether its layers differ in their schemes, or in those of their inputs."""
+        forms = (layer.form for layer in self.layers.values())
+        first = next(forms, None)
+        return any(form != first for form in forms)
+
+    @property
     def is_quantized(self) -> bool:
         """Whether it has FP8 weights, or tells a loader that it has."""
         return bool(self.layers or self.unscaled or self.loaders)

@@ -54,8 +54,9 @@ class Writer:
     formats: tuple[str, ...] = ("float8_e4m3fn",)
     weights_only = True  # whether it can tell loaders to leave activations alone
     # Whether it is one file in which each tensor, of any rank, declares its own scaling. If not, it
-    # is a folder whose config.json declares one scaling for all Linear layers.
+    # is a folder whose config.json declares the scaling of all Linear layers.
     one_file = False
+    mixes = True  # whether its layers may have different schemes
     fuses = True  # whether its loaders join q/k/v and gate/up, which then share a tensor scale
     # Settings by which transformers multiplies the scales in as it loads. Servers ignore them.
     widening: Mapping[str, Any] | None = None

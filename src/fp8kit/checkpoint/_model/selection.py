@@ -13,6 +13,7 @@ from fp8kit.checkpoint._results import CheckpointError
 
 # The roles of matrices whose scales loaders drop.
 _UNSCALABLE = ("embedding", "norm", "router", "Conv1D", "not a Linear")
+FUSED_WITH_SKIPPED = "fused with a skipped layer"
 
 
 class Selection(NamedTuple):
@@ -61,7 +62,7 @@ def select(
             continue
         held_back.add(unit_of(source, tensor.module))
     for module in [module for module in chosen if unit_of(source, module) in held_back]:
-        skipped[chosen.pop(module).name] = "fused with a skipped layer"
+        skipped[chosen.pop(module).name] = FUSED_WITH_SKIPPED
     # In a model of Conv1D layers, the rules say why none can be scaled, and `force` overrides them.
     for name in [] if chosen else [n for n, why in skipped.items() if why == "Conv1D"]:
         if not skips(name):
@@ -116,20 +117,23 @@ def skip_list(source: Source, plain: Iterable[FileTensor]) -> list[str]:
 
     A # in a name stands for any number.
     """
-    known = architecture_of(source)
-    modules = []
-    for tensor in plain:
-        role = structure.role_of(tensor, source)
-        if role and tensor.name != tensor.module and not structure.is_token_table(tensor, source):
-            modules += [tensor.module, *vllm.skip_names(source, tensor.module)]
-        if role == "fused experts":
-            modules.append(tensor.module.rpartition(".")[0])
-        for layout in known.layouts if known else ():
-            modules += structure.modules_in(layout, tensor)
-        if role and not (known and known.own.place(tensor.name)):
-            modules += _without_base_prefix(tensor, source)
+    modules = [name for tensor in plain for name in loader_names(source, tensor)]
     experts = filter(None, map(structure.experts_of, modules))
     return list(dict.fromkeys([*modules, *experts, *structure.absent_heads(source)]))
+
+
+def loader_names(source: Source, tensor: FileTensor) -> list[str]:
+    """Each name that files and loaders have for a tensor's module, if that could be quantized."""
+    known, role, modules = architecture_of(source), structure.role_of(tensor, source), []
+    if role and tensor.name != tensor.module and not structure.is_token_table(tensor, source):
+        modules += [tensor.module, *vllm.skip_names(source, tensor.module)]
+    if role == "fused experts":
+        modules.append(tensor.module.rpartition(".")[0])
+    for layout in known.layouts if known else ():
+        modules += structure.modules_in(layout, tensor)
+    if role and not (known and known.own.place(tensor.name)):
+        modules += _without_base_prefix(tensor, source)
+    return modules
 
 
 def _without_base_prefix(tensor: FileTensor, source: Source) -> list[str]:

@@ -16,6 +16,7 @@ from fp8kit.checkpoint._planning.from_training import (
     in_memory,
     prepare_trained,
 )
+from fp8kit.checkpoint._planning.mixes import Schemes
 from fp8kit.checkpoint._planning.nearest import (
     RoundToNearest,
     Scales,
@@ -41,6 +42,7 @@ __all__ = [
     "RoundToNearest",
     "Scales",
     "SchemeName",
+    "Schemes",
     "Source",
     "Store",
     "TrainedLayer",

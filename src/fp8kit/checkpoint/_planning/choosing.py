@@ -16,6 +16,7 @@ from fp8kit.checkpoint._model.layout import template
 from fp8kit.checkpoint._model.selection import Selection, unit_of
 from fp8kit.checkpoint._plan import Plan
 from fp8kit.checkpoint._planning.from_options import Form, Request, plan_from_options
+from fp8kit.checkpoint._planning.mixes import Mix
 from fp8kit.checkpoint._planning.nearest import NO_SEARCH, Scales
 from fp8kit.checkpoint._results import CheckpointError, faults_in
 from fp8kit.checkpoint._writing import gate
@@ -78,15 +79,20 @@ def allowed_forms(
     scheme: str | None,
     activations: Activations,
     scales: Scales | None = None,
+    mix: Mix = (),
 ) -> tuple[Form, ...]:
     """The forms that fit these options, the preferred one first. It raises if there is none."""
     forms = [
-        Form(kind, w.name, w.activations(activations, kind) if kind in FP4_KINDS else activations)
+        Form(kind, w.name, activations, mix)
+        if mix or kind not in FP4_KINDS
+        else Form(kind, w.name, w.activations(activations, kind))
         for kind in ((scheme,) if scheme else _DEFAULT_SCHEMES)
         for w in dialects
         if scheme or kind in w.kinds[:2]
     ]
-    allowed = [f for f in forms if not (f.obstacle() or (scales, f.scheme) == ("search", "tensor"))]
+    allowed = [
+        f for f in forms if not (f.obstacle() or (scales == "search" and "tensor" in f.kinds))
+    ]
     if not allowed:
         raise CheckpointError(forms[0].obstacle() or NO_SEARCH)
     return tuple(allowed)
@@ -138,6 +144,9 @@ def _changes(
 
     if activations == "none" and form.scheme != "nvfp4":
         yield "drop `weights_only`", form._replace(activations="dynamic"), selection
+    for kind in FP4_KINDS if {kind for _, kind in form.mix} & {*FP4_KINDS} else ():
+        mix = tuple((pattern, kind if old in FP4_KINDS else old) for pattern, old in form.mix)
+        yield f"use {kind} for the patterns in FP4", form._replace(mix=mix), selection
     # The same scheme, then the others of the same width, and then the default's.
     alike = FP4_KINDS if form.scheme in FP4_KINDS else _DEFAULT_SCHEMES
     use = "train with weights that give" if request.is_trained else "use"

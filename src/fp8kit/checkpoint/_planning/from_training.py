@@ -18,6 +18,7 @@ from fp8kit.checkpoint._files import FileTensor, PathLike, Source, folders, load
 from fp8kit.checkpoint._files.safetensors import lay_out
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
+from fp8kit.checkpoint._planning.mixes import REST
 from fp8kit.checkpoint._planning.nearest import not_finite
 from fp8kit.checkpoint._planning.prepared import Prepared, prepare
 from fp8kit.checkpoint._results import CheckpointError, Finding
@@ -67,25 +68,34 @@ def prepare_trained(
     weights_only: bool,
     **options: Any,
 ) -> Prepared:
-    """As `prepare`. The `trained` layers go by their parameters' names, and share one scheme."""
+    """As `prepare`. The `trained` layers go by their parameters' names."""
     source, origins = model
-    kind = _kind(next(iter(trained.values())).weights)
+    kinds = {layer.weights: _kind(layer.weights) for layer in trained.values()}
     to_one_file = is_one_file(Path(out))
     one_file_kinds = [kind for writer in writers(one_file=True) for kind in writer.kinds]
-    if source.config is None and not (to_one_file and kind in one_file_kinds):
+    if source.config is None and not (to_one_file and {*kinds.values()} <= {*one_file_kinds}):
         raise CheckpointError(
             f"a {class_name} is no model of transformers, and has no config.json. So it needs one "
             f".safetensors file, which takes {' or '.join(map(repr, one_file_kinds))} weights"
         )
     # Servers round fused layers again to share a tensor's scale, so each row gets a copy of it.
     likely = WRITERS.get(dialect or "") or writers(one_file=to_one_file)[0]
-    kind = "channel" if kind == "tensor" and "channel" in likely.kinds else kind
+    if "channel" in likely.kinds:
+        kinds = {scheme: "channel" if kind == "tensor" else kind for scheme, kind in kinds.items()}
+    rest = kinds[next(iter(trained.values())).weights]
     layers = {name: trained[origin] for name, origin in origins.items() if origin in trained}
+    # Where a stack is among the layers, so are its matrices, whose names the plan will have.
+    matrices = unstack(unstack(source), likely.name).tensors
+    others = {
+        matrices[name].module: kinds[layer.weights]
+        for name, layer in layers.items()
+        if name in matrices and kinds[layer.weights] != rest
+    }
     has_inputs = not weights_only and any(layer.inputs for layer in layers.values())
     prepared = prepare(
         source,
         out,
-        scheme=kind,
+        scheme=others | {REST: rest},
         dialect=dialect,
         wide=dict.fromkeys(sorted(origins.keys() - layers.keys()), "not trained in FP8"),
         is_trained=True,

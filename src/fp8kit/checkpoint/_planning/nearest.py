@@ -17,6 +17,7 @@ from fp8kit.checkpoint._dialects.declaration import CHANNEL, FP4_KINDS, kind_of
 from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
 from fp8kit.checkpoint._files.tiles import WeightTile, spans, tiles
 from fp8kit.checkpoint._plan import LayerPlan, Produced
+from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
@@ -33,10 +34,11 @@ def chosen_scheme(scheme: Scheme, scales: Scales | None) -> Scheme:
     return dataclasses.replace(scheme, scale_rule="search")
 
 
-def require_scales(scales: Scales | None, scheme: str | None) -> None:
+def require_scales(scales: Scales | None, scheme: Schemes | None) -> None:
     """Raise for a bad choice of `scales`, before anything is fetched."""
     require_choice("scales", scales, (*get_args(Scales), None))
-    if scheme == "tensor":
+    rest, mix = split_schemes(scheme)
+    if "tensor" in (rest, *dict(mix).values()):
         chosen_scheme(Scheme.of("tensor"), scales)
 
 

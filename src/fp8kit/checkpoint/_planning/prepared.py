@@ -6,14 +6,15 @@ from typing import NamedTuple, get_args
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
-from fp8kit.checkpoint._dialects.declaration import Activations, SchemeName
+from fp8kit.checkpoint._dialects.declaration import Activations, kind_of
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.selection import Selection
 from fp8kit.checkpoint._plan import Plan
 from fp8kit.checkpoint._planning.choosing import Draft, allowed_forms, drafts, ways_out
-from fp8kit.checkpoint._planning.from_options import Form, Request, load_original, mostly_wide
+from fp8kit.checkpoint._planning.from_options import Request, load_original, mostly_wide
+from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._planning.nearest import Scales
 from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
@@ -86,7 +87,10 @@ class Prepared(NamedTuple):
             steps.append((scale._replace(path=last_shard), [Step(scale, scale)]))
         settings = {
             "command": "quantize",
-            **form._asdict(),
+            "scheme": "+".join(sorted({kind_of(x.scheme) for x in plan.layers.values()})),
+            "dialect": form.dialect,
+            "activations": form.activations,
+            **({"mix": [list(entry) for entry in form.mix]} if form.mix else {}),
             **{option: list(given) for option, given in selection._asdict().items()},
             "producer": "; ".join(sorted({layer.values.name for layer in plan.layers.values()})),
         }
@@ -97,7 +101,7 @@ class Prepared(NamedTuple):
             settings,
             steps,
             review.config,
-            plan.layers,
+            {name: kind_of(layer.scheme) for name, layer in plan.layers.items()},
             plan.skipped,
             self.forced,
         )
@@ -107,7 +111,7 @@ def prepare(
     source: PathLike | Location | Source,
     out: PathLike,
     *,
-    scheme: SchemeName | None = None,
+    scheme: Schemes | None = None,
     dialect: Dialect | None = None,
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
@@ -125,11 +129,10 @@ def prepare(
     target = out_path(out)
     if dialect is not None:
         require_choice("dialect", dialect, get_args(Dialect))
-    if scheme is not None:
-        require_choice("scheme", scheme, get_args(SchemeName))
+    rest, mix = split_schemes(scheme)
     dialects = [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(target))
     require_fit(dialects[0], target)
-    forms = allowed_forms(dialects, scheme, activations, scales)
+    forms = allowed_forms(dialects, rest, activations, scales, mix)
     skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
     request = Request(forms, Selection(skip, include, wide), activations, scales, is_trained)
     remedy = "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
@@ -147,13 +150,14 @@ def _prepare(model: Source, request: Request, out: Path, force: bool) -> Prepare
         cause = f"{as_keywords(usual.form.options)} would not work, as {fault.cause}"
         remedy = f"{as_keywords(best.form.options)} is used instead"
         findings.insert(0, Finding("dialect-chosen", fault.tensor, cause, remedy, "warning"))
-    if best.form.activations != request.activations:
-        findings.append(_weights_only(model, best.form, request.is_trained))
+    bare = (layer for layer in best.plan.layers.values() if not layer.inputs)
+    if request.activations != "none" and (layer := next(bare, None)):
+        findings.append(_weights_only(model, kind_of(layer.scheme), request.is_trained))
     return Prepared(model, request, best, findings, out, force)
 
 
-def _weights_only(model: Source, form: Form, is_trained: bool) -> Finding:
-    cause = f"{form.scheme} inputs need a measured scale, so only the weights are quantized"
+def _weights_only(model: Source, kind: str, is_trained: bool) -> Finding:
+    cause = f"{kind} inputs need a measured scale, so only the weights are quantized"
     remedy, known = "That is fine for memory", architecture_of(model)
     if known and known.own.generates and not (known.own.generates_in_parts or is_trained):
         remedy += (

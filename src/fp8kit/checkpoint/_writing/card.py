@@ -68,12 +68,16 @@ def has_note(path: Path) -> bool:
 
 
 def _note(source: Source, settings: dict[str, Any]) -> str:
+    kinds = settings.get("scheme", "").split("+")  # a mix has several
     done = {
         "quantize": "quantized to {format}, with {scheme} scales, in the {dialect} dialect",
         "convert": "converted to the {dialect} dialect, with the same values",
         "dequantize": "dequantized to {dtype}",
     }[settings["command"]].format(
-        **settings, format="FP4 (e2m1fn)" if settings.get("scheme") in FP4_KINDS else "FP8 (e4m3fn)"
+        **settings | {"scheme": " and ".join(kinds)},
+        format=" and ".join(
+            sorted({"FP4 (e2m1fn)" if k in FP4_KINDS else "FP8 (e4m3fn)" for k in kinds})
+        ),
     )
     origin = f"`{source.hub_name}`" if source.hub_name else "the model described below"
     return f"> This is {origin}, {done}, by fp8kit {__version__}.\n{_CAVEAT}\n"
@@ -101,7 +105,9 @@ def _holds(tag: str, settings: dict[str, Any], carried: Collection[str]) -> bool
         if command == "convert":  # which keeps the format, unless it expands FP4 to FP8 blocks
             holds_fp4 = any(kind in FP4_KINDS for kind in WRITERS[settings["dialect"]].kinds)
             return holds_fp4 or "4" not in tag
-        return command == "quantize" and tag in (scheme, "fp4" if scheme in FP4_KINDS else "fp8")
+        kinds = str(scheme).split("+")
+        widths = ("fp4" if kind in FP4_KINDS else "fp8" for kind in kinds)
+        return command == "quantize" and tag in (*kinds, *widths)
     return command != "dequantize" or tag not in ("quantized", "quantization")
 
 

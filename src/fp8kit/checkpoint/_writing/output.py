@@ -27,6 +27,7 @@ class Output:
     config: dict[str, Any] | None
     files: dict[str, bytes | Path]
     changed: tuple[str, ...]
+    schemes: Mapping[str, str]
     skipped: Mapping[str, str]
     warnings: tuple[Finding, ...]
 
@@ -67,11 +68,14 @@ def assemble(
     settings: dict[str, Any],
     steps: Iterable[tuple[FileTensor, list[Step]]],
     config: dict[str, Any] | None,
-    changed: Iterable[str],
+    changed: Mapping[str, str | None],
     skipped: Mapping[str, str],
     forced: bool,
 ) -> Output:
-    """Put each list of steps in the shard that its tensor came from, and add the small files."""
+    """Put each list of steps in the shard that its tensor came from, and add the small files.
+
+    `changed` gives the name of each changed weight's scheme, or None if it becomes wide.
+    """
     dialect, alone = (writer.name, writer.one_file) if writer else ("none", is_one_file(out))
     names = {path: path.name for path in source.shards}
     if is_one_file(out):
@@ -116,6 +120,7 @@ def assemble(
         config,
         files,
         tuple(changed),
+        {name: kind for name, kind in changed.items() if kind},
         skipped,
         tuple(warnings),
     )

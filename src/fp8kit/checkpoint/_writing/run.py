@@ -87,6 +87,7 @@ def _write(
         source_bytes=sum(path.stat().st_size for path in output.source.shards),
         output_bytes=sum(shard.nbytes for shard in output.shards),
         changed=output.changed,
+        schemes=output.schemes,
         skipped=output.skipped,
         errors={name: errors[name] for name in output.changed if name in errors},
         warnings=(*map(as_warning, findings), *output.warnings, *bystanders),

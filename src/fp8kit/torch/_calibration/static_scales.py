@@ -58,7 +58,8 @@ def with_input_scales(plan: Plan, maxima: Mapping[str, float]) -> Plan:
         largest[any_expert(name)] = max(amax, largest[any_expert(name)])
 
     def measured(layer: LayerPlan) -> LayerPlan:
-        assert layer.inputs is not None
+        if layer.inputs is None or layer.inputs.scale is None:  # its scheme has no static scale
+            return layer
         amax = max(largest[any_expert(peer.name)] for peer in layer.peers)
         return layer._replace(inputs=layer.inputs._replace(scale=_scale(layer.inputs.scheme, amax)))
 

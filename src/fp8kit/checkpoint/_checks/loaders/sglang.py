@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._checks.loaders import serving
+from fp8kit.checkpoint._checks.loaders import mixes, serving
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.support import Problem
@@ -32,6 +32,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
             problems += _name_problems(parsed, layer)
             problems += serving.fusion_problems(parsed, layer, support.fuses_only_whole_blocks)
         yield from (LOADER.fault(name, *problem) for problem in problems)
+    yield from mixes.in_servers(LOADER, parsed) if was_read else ()
     yield from _dropped_cache_scales(parsed)
     if was_read and parsed.declaration.skip_list is not None:
         yield from _skip_list_findings(parsed, parsed.declaration.skip_list)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8kit.checkpoint._checks.loaders import transformers_hook
+from fp8kit.checkpoint._checks.loaders import mixes, transformers_hook
 from fp8kit.checkpoint._checks.loaders.loader import USE_CHANNEL, Loader
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
@@ -43,7 +43,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     support, is_rehearsed = parsed.support.transformers, known and known.live
     for problem in support.config_problems(source) if parsed.layers else ():
         findings.append(LOADER.fault("config.json", *problem))
-    findings += transformers_hook.review(parsed, LOADER)
+    findings += [*transformers_hook.review(parsed, LOADER), *mixes.in_transformers(LOADER, parsed)]
     for setting in support.untried_settings(source) if parsed.layers and not is_rehearsed else ():
         cause = f"transformers is not known to load {setting}"
         findings.append(LOADER.doubt("config.json", cause, "Pass `rehearse=True`"))
@@ -91,8 +91,12 @@ def _class_findings(parsed: ParsedCheckpoint, layout: Layout) -> Iterator[Findin
         )
         remedy = "If that is a Linear's, quantize it in compressed-tensors; if not, keep 16 bits"
         yield LOADER.fault("config.json", "split-layer", cause, remedy)
-    is_fp4 = all(layer.kind in FP4_KINDS for layer in parsed.layers.values())
-    if is_fp4 and parsed.support.transformers.takes_wide_for_packed:
+    decoders = parsed.declaration.decoders
+    if (
+        decoders
+        and decoders.rearranged.packed
+        and parsed.support.transformers.takes_wide_for_packed
+    ):
         cause = "takes this wide weight for a packed one as it rearranges it, and raises"
         for name in parsed.plain:
             if name.endswith(".weight") and layout.action_on(name) in ("convert", "stack"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._checks.loaders import serving, vllm_skips
+from fp8kit.checkpoint._checks.loaders import mixes, serving, vllm_skips
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._checks.loaders.vllm_advice import Advice
 from fp8kit.checkpoint._dialects.declaration import BLOCK
@@ -51,6 +51,8 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     for name, problem in serving.partly_quantized_experts(parsed):
         yield LOADER.fault(name, *problem)
     yield from vllm_skips.review(LOADER, parsed, facts)
+    yield from mixes.in_servers(LOADER, parsed)
+    yield from mixes.in_vllm(LOADER, parsed, facts) if facts else ()
     if any(_has_inputs_quantized_anyway(parsed, layer) for layer in parsed.layers.values()):
         cause = (
             "quantizes the activations of MX layers on Blackwell, although the config says not to"
