@@ -139,7 +139,7 @@ def test_calibration_is_advised_only_where_it_runs(tmp_path):
     for name, is_advised in ("LlamaForCausalLM", True), ("ViTModel", False):
         source = saved(name, tmp_path / name)
         summary = checkpoint.quantize(source, tmp_path / "out", scheme="nvfp4", dry_run=True)
-        assert any("--calibrate" in each.remedy for each in summary.warnings) == is_advised
+        assert any("--static" in each.remedy for each in summary.warnings) == is_advised
 
 
 def test_findings_of_one_kind_are_one_message(tmp_path):

@@ -16,6 +16,7 @@ from fp8kit.cli.text import with_flags
 
 from support import language_models, models, tiny
 from support.checkpoints import command, config_of, edit_config, tensors_in, write_llama
+from support.models import assert_transformers_has_its_values
 
 MIX = {"layers.0.mlp": "nvfp4", "down_proj": "mxfp4", "o_proj": "block", "*": "channel"}
 
@@ -25,18 +26,6 @@ def llama(tmp_path_factory):
     folder = write_llama(tmp_path_factory.mktemp("llama"), shards=2)
     (folder / "README.md").write_text("---\ntags: [fp4, fp8, mxfp8]\n---\nA model.\n")
     return folder
-
-
-def assert_transformers_has_its_values(folder, plain):
-    checkpoint.dequantize(folder, plain)
-    served = models.load(folder)
-    assert models.logits(served).isfinite().all()  # the first call multiplies the scales in
-    if served.config.model_type != "llama4_text":
-        models.assert_same_weights(served, models.load(plain))
-        return
-    found, stored = served.state_dict(), checkpoint.open(folder)  # its experts stay apart
-    for name in (name for name in stored if isinstance(stored[name], fp8.ScaledArray)):
-        assert torch.equal(found[name], torch.from_numpy(fp8.dequantize(stored[name])).bfloat16())
 
 
 def faults_of(folder, loader):

@@ -25,6 +25,14 @@ def tensors_in(path):
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
+def bytes_in(path):
+    """Each tensor's type and bytes."""
+    return {
+        n: (t.dtype, t.reshape(-1).view(torch.uint8).numpy().tobytes())
+        for n, t in tensors_in(path).items()
+    }
+
+
 def files_in(folder):
     paths = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

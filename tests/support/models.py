@@ -5,6 +5,8 @@ import tempfile
 import torch
 import transformers
 
+import fp8kit as fp8
+
 from support.checkpoints import config_of, dequantized, write_model
 
 TOKENS = torch.arange(3, 19)[None]
@@ -50,6 +52,19 @@ def assert_loads_exactly(folder, dtype=torch.bfloat16):
     served = load(folder, dtype=dtype)
     assert logits(served).isfinite().all()
     assert_same_weights(served, expected)
+
+
+def assert_transformers_has_its_values(folder, plain):
+    """Its weights equal those of `dequantize`, which are written to `plain`."""
+    fp8.checkpoint.dequantize(folder, plain)
+    served = load(folder)
+    assert logits(served).isfinite().all()  # the first call multiplies the scales in
+    if served.config.model_type != "llama4_text":
+        assert_same_weights(served, load(plain))
+        return
+    found, stored = served.state_dict(), fp8.checkpoint.open(folder)  # its experts stay apart
+    for name in (name for name in stored if isinstance(stored[name], fp8.ScaledArray)):
+        assert torch.equal(found[name], torch.from_numpy(fp8.dequantize(stored[name])).bfloat16())
 
 
 def assert_same_weights(model, expected):

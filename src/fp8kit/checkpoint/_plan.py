@@ -64,12 +64,14 @@ class Produced(NamedTuple):
             per-tensor scheme, one long row may run on into the rows below.
         squares: The sums of squares of its error and of its original, if they are known.
         tensor_scale: The weight's tensor scale, if that is known more exactly than in float32.
+        survival: For a merged adapter, the sums that `_writing.steps.survival` describes.
     """
 
     weight: ScaledArray
     corner: tuple[int, int] = (0, 0)
     squares: tuple[float, float] | None = None
     tensor_scale: float | None = None
+    survival: tuple[float, float] | None = None
 
 
 class Producer(Protocol):

@@ -17,6 +17,7 @@ def quantize(
     dialect: Dialect | None = None,
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
+    adapter: PathLike | None = None,
     scales: Scales | None = None,
     weights_only: bool = False,
     rehearse: bool = False,
@@ -38,7 +39,8 @@ def quantize(
     run resumes when it is called again, and gives the same bytes.
 
     Args:
-        source: A folder, a safetensors file or a name on the Hub. It is never changed.
+        source: A folder, a safetensors file or a name on the Hub. It is never changed. If it is
+            quantized, a layer keeps its codes and scales unless `scheme` names another for it.
         out: A folder, or for ComfyUI a `.safetensors` file.
         scheme: By default `"channel"`; `"block"` for the fp8 dialect and `"tensor"` for ComfyUI.
             The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`. For a mix, map patterns, as for
@@ -49,6 +51,7 @@ def quantize(
         skip: Further modules to keep: globs that match whole parts of a name, or `re:` and a
             regular expression. Layers that loaders fuse with them are kept too.
         include: Patterns, as for `skip`, for matrices to quantize that would be kept by default.
+        adapter: The folder of a LoRA adapter from peft, to merge into the weights.
         scales: `"max"` takes each from its block's largest magnitude, and `"search"` takes the one
             with the least error, which is slower. By default, FP4 is searched and FP8 is not.
         weights_only: Tell loaders not to quantize activations.
@@ -81,6 +84,8 @@ def quantize(
         include=include,
         activations="none" if weights_only else "dynamic",
         scales=scales,
+        requantize=True,
+        adapter=adapter,
         rehearse=rehearse,
         force=force,
     )

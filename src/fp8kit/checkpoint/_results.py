@@ -95,6 +95,8 @@ class Summary:
         resumed: How many shards an earlier run had already finished.
         removed: The old files that `overwrite` removed or replaced, by their names in `out`.
         schemes: The name of each quantized weight's scheme.
+        survived: For each weight that an adapter updates, the share of the update that is in the
+            result: `sum(change * update) / sum(update * update)`. It may be a little over 1.
     """
 
     __module__ = "fp8kit.checkpoint"
@@ -110,6 +112,7 @@ class Summary:
     resumed: int
     removed: tuple[str, ...] = ()
     schemes: Mapping[str, str] = field(default_factory=dict)
+    survived: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warnings", tuple(merged(self.warnings)))

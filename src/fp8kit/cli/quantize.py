@@ -44,6 +44,9 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Quantize these, though kept by default. Repeatable."),
     ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Merge this LoRA adapter into the weights.")
+    ] = None,
     scales: Annotated[
         Scales | None,
         typer.Option(help="From each block's max, or the least error. By default search for FP4."),
@@ -94,6 +97,8 @@ def quantize(
         "scheduler": scheduler,
     }
     if calibrate or text or static or kv_cache:
+        if adapter:
+            raise ValueError("--adapter does not go with calibration: merge it with peft first")
         _calibrate(
             source, out, text=text, static=static, kv_cache=kv_cache, device=device, **settings
         )
@@ -101,7 +106,9 @@ def quantize(
         raise ValueError("--device is for --calibrate: plain quantizing needs no GPU")
     else:
         with Progress() as progress:
-            summary = checkpoint.quantize(source, out, **settings, progress=progress.report_bytes)
+            summary = checkpoint.quantize(
+                source, out, **settings, adapter=adapter, progress=progress.report_bytes
+            )
         print_summary(summary, "Quantized", dry_run)
 
 

@@ -37,6 +37,12 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     if summary.errors:
         worst = max(summary.errors, key=summary.errors.__getitem__)
         lines.append(f"Worst error: {summary.errors[worst]:.2%} (relative RMS) in {worst}")
+    if shares := summary.survived:
+        least = min(shares, key=shares.__getitem__)
+        lines.append(
+            f"Adapter: {sum(shares.values()) / len(shares):.0%} survived, on average over "
+            f"{len(shares)} weights; the least is {shares[least]:.0%}, in {least}"
+        )
     others = [finding for finding in summary.warnings if finding.code != "left-out"]
     lines += [f"Warning: {with_flags(line)}" for line in describe(others)]
     if left_out := [finding for finding in summary.warnings if finding.code == "left-out"]:

@@ -12,8 +12,11 @@ from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.experts import unstack
 
 
-def parse_unstacked(source: Source) -> ParsedCheckpoint:
-    """Parse a checkpoint, require its values, and take its stacks of experts apart."""
+def parse_unstacked(source: Source, method: str | None = "any") -> ParsedCheckpoint:
+    """Parse a checkpoint, require its values, and take its stacks of experts apart.
+
+    `method` is as for `unstack`, and applies to the wide stacks.
+    """
     architecture_of(source)  # while all tensors are at hand
     if any(packed_layers(source.tensors, declaration_of(source))):
         return parse(
@@ -22,7 +25,7 @@ def parse_unstacked(source: Source) -> ParsedCheckpoint:
     # A stack in FP8 is paired with its scale first, and taken apart afterwards.
     fp8 = {name: t for name, t in source.tensors.items() if isinstance(t.element, Format)}
     wide = {name: t for name, t in source.tensors.items() if name not in fp8}
-    wide = unstack(dataclasses.replace(source, tensors=wide), "any").tensors
+    wide = unstack(dataclasses.replace(source, tensors=wide), method).tensors
     parsed = parse(dataclasses.replace(source, tensors=wide | fp8)).require_values()
     for name, stack in fp8.items():
         parts = unstack(dataclasses.replace(source, tensors={name: stack})).tensors

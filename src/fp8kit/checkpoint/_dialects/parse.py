@@ -82,6 +82,12 @@ class ParsedCheckpoint:
         return [tensor for tensor in self.plain.values() if isinstance(tensor.element, Format)]
 
     @property
+    def weights(self) -> dict[str, FileTensor]:
+        """The model's own tensors, without their scales, in the order of the files."""
+        tensors = self.plain | {name: layer.weight for name, layer in self.layers.items()}
+        return {name: tensors[name] for name in self.source.tensors if name in tensors} | tensors
+
+    @property
     def dialect(self) -> str:
         """The declared dialect, or else what the tensors amount to."""
         if self.declaration is not UNDECLARED:

@@ -138,7 +138,7 @@ class Writer:
         for name, scale in plan.cache.items():
             if not (stored := self.cache_scale(name, scale)):
                 raise CheckpointError(f"the {self.name} dialect has no scales for `kv_cache`")
-            yield stored._replace(content=scale.content)
+            yield stored._replace(content=scale.content, path=scale.path)
 
     def extra_config(self, schemes: list[Scheme], extras: Mapping[str, Any]) -> dict[str, Any]:
         """What `convert` adds to `config`, given the source's schemes and `Declaration.extras`."""

@@ -21,19 +21,21 @@ def quantize(
     scale: RawArray | None = None,
     factor: float = 1.0,
     squares: npt.NDArray[np.float64] | None = None,
+    random: Random | None = None,
 ) -> tuple[RawArray, RawArray]:
     """The codes and scales of a matrix. `scale` is used in place of those that it would get.
 
     Here and below, codes are a byte each, and `factor` is the tensor scale. The sums of the
-    squares of the errors, and of the originals, are added to the two `squares`.
+    squares of the errors, and of the originals, are added to the two `squares`. With `random`,
+    rounding is stochastic.
     """
-    cast = make_cast(scheme.format, "nearest_even", "propagate")
+    cast = make_cast(scheme.format, "stochastic" if random else "nearest_even", "propagate")
     source = Operand(words, element, RAW_WORDS)
     made = NATIVE.quantize(
         source,
         scheme,
         cast,
-        Random(),
+        random or Random(),
         scheme.format,
         scale,
         np.array(factor, np.float32),

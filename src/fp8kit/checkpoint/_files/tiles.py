@@ -54,6 +54,10 @@ class WeightTile(NamedTuple):
     scale: Window
     scheme: Scheme
 
+    def corner(self, width: int) -> tuple[int, int]:
+        """Where it starts in a matrix of this width, which under one scale it sees as one row."""
+        return divmod(self.data.rows.start * self.data.width + self.data.columns.start, width)
+
 
 def tiles(shape: Shape, scheme: Scheme) -> Iterator[WeightTile]:
     """Tiles that cover a tensor of any rank."""

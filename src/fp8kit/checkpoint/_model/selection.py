@@ -28,11 +28,15 @@ class Selection(NamedTuple):
 
 
 def select(
-    source: Source, selection: Selection, keeps: Callable[[Source, FileTensor], str | None]
+    source: Source,
+    selection: Selection,
+    keeps: Callable[[Source, FileTensor], str | None],
+    also: Iterable[str] = (),
 ) -> tuple[dict[str, FileTensor], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason.
 
-    `keeps` gives a dialect's own reasons to leave a Linear wide.
+    `keeps` gives a dialect's own reasons to leave a Linear wide. The weights in `also` are
+    taken as if `include` had matched them.
     """
     matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
     skips = _matcher(
@@ -40,7 +44,7 @@ def select(
     )
     included = {
         name for pattern in selection.include for name in _included(pattern, source, matrices)
-    }
+    }.union(also)
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()

@@ -9,7 +9,6 @@ from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike,
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
 from fp8kit.checkpoint._planning.choosing import Draft, draft_of, loader_note
 from fp8kit.checkpoint._planning.from_checkpoint import read_plan
-from fp8kit.checkpoint._planning.from_options import load_original
 from fp8kit.checkpoint._planning.from_training import (
     InMemory,
     TrainedLayer,
@@ -23,6 +22,7 @@ from fp8kit.checkpoint._planning.nearest import (
     require_scales,
     tensor_scale_for,
 )
+from fp8kit.checkpoint._planning.origin import load_original
 from fp8kit.checkpoint._planning.prepared import Prepared, prepare
 from fp8kit.checkpoint._planning.store import Store
 

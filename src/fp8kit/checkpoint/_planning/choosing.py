@@ -142,7 +142,7 @@ def _changes(
     if form.writer.one_file:
         return
 
-    if activations == "none" and form.scheme != "nvfp4":
+    if activations == "none" and "nvfp4" not in form.kinds:
         yield "drop `weights_only`", form._replace(activations="dynamic"), selection
     for kind in FP4_KINDS if {kind for _, kind in form.mix} & {*FP4_KINDS} else ():
         mix = tuple((pattern, kind if old in FP4_KINDS else old) for pattern, old in form.mix)
@@ -150,7 +150,7 @@ def _changes(
     # The same scheme, then the others of the same width, and then the default's.
     alike = FP4_KINDS if form.scheme in FP4_KINDS else _DEFAULT_SCHEMES
     use = "train with weights that give" if request.is_trained else "use"
-    for scheme in dict.fromkeys([form.scheme, *alike, *_DEFAULT_SCHEMES]):
+    for scheme in dict.fromkeys([*form.kinds[:1], *alike, *_DEFAULT_SCHEMES]):
         with contextlib.suppress(CheckpointError):  # the scheme has no such activations
             for other in allowed_forms(
                 writers(one_file=False), scheme, activations, request.scales
@@ -172,7 +172,7 @@ def _changes(
 def _possible_drafts(model: Source, forms: Iterable[Form], request: Request) -> Iterator[Draft]:
     for form in forms:
         try:
-            plan = plan_from_options(model, form, request)
-        except CheckpointError:  # nothing is left to quantize
+            draft = Draft.of(plan_from_options(model, form, request), form)
+        except CheckpointError:  # nothing is left to quantize, or the dialect cannot hold it
             continue
-        yield Draft.of(plan, form)
+        yield draft

@@ -1,18 +1,20 @@
 """The plan that a checkpoint follows, whatever wrote it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 
-from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.scheme import unpacked_scheme
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.experts import parse_unstacked
 from fp8kit.checkpoint._dialects.layer import Layer
-from fp8kit.checkpoint._files import Location, PathLike, load, numbers
-from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
+from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
+from fp8kit.checkpoint._files import FileTensor, Location, PathLike, load, numbers
+from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
+from fp8kit.checkpoint._planning.computed import Wide, as_tensor
+from fp8kit.checkpoint._planning.recode import Copy
 from fp8kit.checkpoint._results import CheckpointError
 
 
@@ -24,21 +26,35 @@ def read_plan(location: PathLike | Location, activations: bool) -> tuple[Plan, i
     parsed = parse_unstacked(load(location))
     require_finite_scales(parsed)
     stored = parsed.layers | {tensor.name: Layer.unscaled(tensor) for tensor in parsed.unscaled}
-    layers = {
-        name: LayerPlan(
-            layer.weight,
-            unpacked_scheme(layer.scheme),
-            _checked_inputs(layer) if activations else None,
-            _Stored(layer),
-            packed=layer.scheme.packed,
-            transposed=layer.transposed,
-        )
-        for name, layer in stored.items()
-    }
-    tensors = parsed.plain | {name: layer.weight for name, layer in layers.items()}
-    cache = parsed.keys_and_values if activations else {}
-    size = sum(tensor.nbytes for tensor in parsed.stored.values())
-    return Plan(dataclasses.replace(parsed.source, tensors=tensors), layers, cache=cache), size
+    plan = plan_of(parsed, stored, parsed.keys_and_values if activations else {})
+    if activations:
+        plan = plan.with_layers(lambda x: x._replace(inputs=_checked_inputs(stored[x.weight.name])))
+    return plan, sum(tensor.nbytes for tensor in parsed.stored.values())
+
+
+def plan_of(
+    parsed: ParsedCheckpoint, stored: Mapping[str, Layer], cache: Mapping[str, FileTensor]
+) -> Plan:
+    """The plan that has these layers as they are stored, with their inputs left wide.
+
+    Any other FP8 tensor becomes bfloat16, which holds every value of every stored format.
+    """
+    others = (tensor for tensor in parsed.unscaled if tensor.name not in stored)
+    tensors = parsed.weights | {t.name: as_tensor(Wide(t), t, "bfloat16") for t in others}
+    layers = {name: stored_layer(layer) for name, layer in stored.items()}
+    return Plan(dataclasses.replace(parsed.source, tensors=tensors), layers, cache=cache)
+
+
+def stored_layer(layer: Layer) -> LayerPlan:
+    """The plan that keeps a layer's codes and scales, and leaves its input wide."""
+    scheme, packed = unpacked_scheme(layer.scheme), layer.scheme.packed
+    return LayerPlan(layer.weight, scheme, None, Copy(layer), (), packed, layer.transposed)
+
+
+def linear_layers(parsed: ParsedCheckpoint) -> dict[str, Layer]:
+    """The scaled layers, and the Linear layers in FP8 whose scale is 1."""
+    linear = (t for t in parsed.unscaled if structure.role_of(t, parsed.source) == "linear")
+    return parsed.layers | {tensor.name: Layer.unscaled(tensor) for tensor in linear}
 
 
 def _checked_inputs(layer: Layer) -> InputRule | None:
@@ -54,16 +70,3 @@ def _checked_inputs(layer: Layer) -> InputRule | None:
                 f"scale: {remedy}"
             )
     return layer.input_rule()
-
-
-class _Stored(NamedTuple):
-    """The producer that reads a tensor's codes and scales whole."""
-
-    stored: Layer
-    name: str = "stored"
-
-    def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
-        stored = self.stored
-        codes, scales = (x.read().reshape(x.shape) for x in (stored.weight, stored.scale))
-        whole = np.array(stored.factor, np.float32) if stored.tensor_scale else None
-        yield lambda: Produced(ScaledArray._unchecked(codes, scales, layer.scheme, whole))

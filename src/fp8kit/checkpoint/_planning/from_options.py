@@ -1,31 +1,32 @@
 """The plan that a user's options give: which layers are quantized, and under which scheme."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import NamedTuple
 
 from fp8kit._spec.scheme import Scheme, scheme_of, unpacked_scheme
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, kind_of
-from fp8kit.checkpoint._dialects.parse import parse
 from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, load
-from fp8kit.checkpoint._model import vllm
+from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model import structure, vllm
 from fp8kit.checkpoint._model.dtype import stated_dtype
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._model.selection import FUSED_WITH_SKIPPED, Selection, select
 from fp8kit.checkpoint._plan import UNMEASURED, InputRule, LayerPlan, Plan
-from fp8kit.checkpoint._planning import mixes
+from fp8kit.checkpoint._planning import keeping, mixes
 from fp8kit.checkpoint._planning.nearest import RoundToNearest, Scales
+from fp8kit.checkpoint._planning.origin import Origin
 from fp8kit.checkpoint._results import CheckpointError, Finding
-from fp8kit.checkpoint._writing import gate
 
-# The state of delayed scaling, in a model that was saved in training. No loader has a use for it.
-_AMAX_HISTORY = ".amax_history"
-
+# In place of a scheme's name: each layer stays as the source has it, quantized or wide.
+AS_STORED = "as stored"
+_WIDE_IN_SOURCE = "wide in the source"
+# The roles that stay wide by custom alone. If the source has such a layer quantized, it stays so.
+_WIDE_BY_CUSTOM = ("output head", "vision or audio tower", "projector", "gate")
 _ONLY_DYNAMIC = ("block", "mxfp8", "mxfp4")  # the schemes that have no static input scales
 
 _WIDE_REMEDIES = {
+    _WIDE_IN_SOURCE: "Name a `scheme` for them to quantize them too",
     "embedding": "No loader takes a scaled embedding",
     "not a Linear": "Loaders scale only Linear layers",
     "shared between layers": "Loaders tie weights, and not their scales",
@@ -49,14 +50,20 @@ class Form(NamedTuple):
     @property
     def kinds(self) -> list[str]:
         """The names of its schemes."""
-        return list(dict.fromkeys([self.scheme, *(kind for _, kind in self.mix)]))
+        kinds = dict.fromkeys([self.scheme, *(kind for _, kind in self.mix)])
+        return [kind for kind in kinds if kind != AS_STORED]
 
     @property
     def options(self) -> dict[str, object]:
         """The keywords of `quantize` that ask for this."""
         weights_only = {"weights_only": True} if self.activations == "none" else {}
-        scheme = dict(self.mix) | {mixes.REST: self.scheme} if self.mix else self.scheme
-        return {"scheme": scheme, "dialect": self.dialect, **weights_only}
+        if self.scheme == AS_STORED:
+            schemes: dict[str, object] = {"scheme": dict(self.mix)} if self.mix else {}
+        else:
+            schemes = {
+                "scheme": dict(self.mix) | {mixes.REST: self.scheme} if self.mix else self.scheme
+            }
+        return {**schemes, "dialect": self.dialect, **weights_only}
 
     def inputs_beside(self, preset: Scheme) -> InputRule | None:
         """The input rule of its layers under one scheme: static only where that scheme can be."""
@@ -75,7 +82,7 @@ class Form(NamedTuple):
             return f"the {self.dialect} dialect has no {kind} scheme, only {kinds}"
         if len(self.kinds) > 1 and not self.writer.mixes:
             return f"the {self.dialect} dialect declares one scheme for all layers"
-        if self.activations == "static" and set(self.kinds) <= set(_ONLY_DYNAMIC):
+        if self.activations == "static" and self.kinds and set(self.kinds) <= set(_ONLY_DYNAMIC):
             return f"the {' or '.join(self.kinds)} scheme has no static input scales"
         if self.activations == "none" and not self.writer.weights_only:
             return f"the {self.dialect} dialect cannot say `weights_only`"
@@ -89,6 +96,7 @@ class Request(NamedTuple):
         forms: Those that fit the options, the preferred one first.
         activations: As they were asked for. A form may have to leave them wide.
         is_trained: Whether training has fixed the scheme, and the scales as float32.
+        origin: What lies behind the model, if its source is quantized or an adapter is merged.
     """
 
     forms: tuple[Form, ...]
@@ -96,35 +104,37 @@ class Request(NamedTuple):
     activations: Activations = "dynamic"
     scales: Scales | None = None
     is_trained: bool = False
-
-
-def load_original(
-    location: PathLike | Location | Source, remedy: str, rehearse: bool = False
-) -> Source:
-    """A model that is not quantized yet, with one matrix for each expert."""
-    model = location if isinstance(location, Source) else load(location)
-    if (parsed := parse(model)).is_quantized:
-        raise CheckpointError(f"{model.path} is already quantized ({parsed.dialect}): {remedy}")
-    gate.inspect_source(parsed, rehearse)
-    weights = {name: t for name, t in model.tensors.items() if not name.endswith(_AMAX_HISTORY)}
-    return unstack(replace(model, tensors=weights))
+    origin: Origin = Origin()
 
 
 def plan_from_options(source: Source, form: Form, request: Request) -> Plan:
     """Decide what becomes of each tensor, with plain rounding. Only headers are read."""
     source, writer = unstack(source, form.dialect), form.writer
     matched, kinds = mixes.patterns_by_weight(source, form.mix), dict(form.mix)
-    presets = {kind: scheme_of(kind) for kind in form.kinds}
+    origin, stored = request.origin, request.origin.stored
+    presets = {k: scheme_of(k) for k in {*form.kinds, *(layer.kind for layer in stored.values())}}
+    unusual = {n for n in stored if structure.role_of(source.tensors[n], source) in _WIDE_BY_CUSTOM}
+
+    def named_kind(weight: FileTensor) -> str:
+        if weight.name in matched:
+            return kinds[matched[weight.name]]
+        return AS_STORED if weight.name in unusual else form.scheme
 
     def kind_for(weight: FileTensor) -> str:
-        return kinds[matched[weight.name]] if weight.name in matched else form.scheme
+        kind = named_kind(weight)
+        return stored[weight.name].kind if kind == AS_STORED and weight.name in stored else kind
 
     def misfit(weight: FileTensor) -> str | None:
-        return writer.misfit(weight, presets[kind_for(weight)])
+        kind = kind_for(weight)
+        return _WIDE_IN_SOURCE if kind == AS_STORED else writer.misfit(weight, presets[kind])
 
     chosen, skipped = select(
-        source, request.selection, lambda s, w: writer.keeps(s, w) or misfit(w)
+        source, request.selection, lambda s, w: writer.keeps(s, w) or misfit(w), unusual
     )
+    for weight in (w for w in chosen.values() if named_kind(w) == AS_STORED) if stored else ():
+        layer = stored.get(weight.name)
+        if cause := keeping.obstacle(layer, writer) if layer else f"it is {_WIDE_IN_SOURCE}":
+            raise CheckpointError(f"{weight.name} needs a `scheme` to be named for it: {cause}")
     for weight in chosen.values():  # `include` overrides the other reasons
         if cause := misfit(weight):
             raise CheckpointError(f"{weight.name} has the shape {list(weight.shape)}, and {cause}")
@@ -150,9 +160,16 @@ def plan_from_options(source: Source, form: Form, request: Request) -> Plan:
             scheme = Scheme(preset.format, preset.block, scale_format=writer.scale_type(model_type))
         group = vllm.fused_group(source, module) if writer.fuses else (module,)
         peers = tuple(chosen[member] for member in group if member in chosen)
-        return LayerPlan(weight, scheme, inputs[kind], values, peers, preset.packed)
+        layer = LayerPlan(weight, scheme, inputs[kind], values, peers, preset.packed)
+        if not origin.before:
+            return layer
+        from fp8kit.checkpoint._planning.from_origin import from_origin  # plain runs start sooner
 
-    return Plan(source, {weight.name: layer_for(weight) for weight in chosen.values()}, skipped)
+        is_named = named_kind(weight) != AS_STORED
+        return from_origin(layer, origin, writer, is_named, form.activations == "none")
+
+    cache = keeping.cache_scales(origin.parsed, writer) if origin.parsed else {}
+    return Plan(source, {w.name: layer_for(w) for w in chosen.values()}, skipped, cache)
 
 
 def mostly_wide(plan: Plan, writer: Writer) -> list[Finding]:
@@ -161,7 +178,7 @@ def mostly_wide(plan: Plan, writer: Writer) -> list[Finding]:
     reasons: Counter[str] = Counter()
     for name, reason in skipped.items():
         reasons[reason] += tensors[name].nbytes
-    total = reasons.total() + sum(layer.weight.nbytes for layer in plan.layers.values())
+    total = reasons.total() + sum(tensors[name].nbytes for name in plan.layers)
     if reasons.total() <= total / 4:
         return []
     large = [(why, count) for why, count in reasons.most_common() if count >= total / 100]

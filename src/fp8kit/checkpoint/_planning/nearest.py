@@ -64,14 +64,14 @@ class RoundToNearest:
         weight, scheme = layer.weight, chosen_scheme(layer.scheme, self._scales)
         scale, factor = None, 1.0
         if scheme.block is None:
-            scale = _scale_for(layer, self._shared_maximum(layer))
+            scale = scale_for(layer, self._shared_maximum(layer))
         elif scheme.tensor_scale:
             factor = tensor_scale_for(scheme, self._shared_maximum(layer))
         for tile in tiles(weight.shape, scheme):
             rows, columns, width = tile.data
             long_row = scheme.block == CHANNEL and len(columns) < width
             if long_row and columns.start == 0:  # it is longer than any tile, so it is read twice
-                scale = _scale_for(layer, _largest(weight, rows.start * width, width))
+                scale = scale_for(layer, _largest(weight, rows.start * width, width))
             yield functools.partial(_quantize, layer, tile, scale, factor)
 
     def settings(self, layer: LayerPlan) -> dict[str, Any]:
@@ -89,29 +89,65 @@ class RoundToNearest:
     def _shared_maximum(self, layer: LayerPlan) -> float:
         for peer in layer.peers:
             if peer.name not in self._maxima:
-                self._maxima[peer.name] = _largest(peer, 0, peer.size)
+                self._maxima[peer.name] = largest_in(peer)
         return max(self._maxima[peer.name] for peer in layer.peers)
 
 
+class PowersOfTwo(RoundToNearest):
+    """NVFP4 from the float32 values of MXFP4, with block scales that are powers of two.
+
+    That is exact for each block whose scale was at most 2^14 below the largest among the peers.
+    Smaller blocks are rounded under the least scale that every kernel keeps.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="powers of two")
+
+    def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
+        # The largest power of two that a block's scale can hold is 256, where others reach 448.
+        factor = tensor_scale_for(layer.scheme, self._shared_maximum(layer) * 448 / 256)
+
+        def refine(tile: WeightTile) -> Produced:
+            words = tile.data.read(layer.weight, "data")
+            blocks = np.abs(words.view(np.float32)).reshape(*tile.scale.shape, -1)
+            wanted = blocks.max(-1).astype(np.float64) / (layer.scheme.format.max * factor)
+            fraction, exponent = np.frexp(wanted)
+            exponent = np.maximum(exponent - (fraction == 0.5), -6)
+            scales = ((exponent + 7) << 3).astype(np.uint8)  # as e4m3fn
+            return _quantize(layer, tile, scales, factor, words)
+
+        return (functools.partial(refine, t) for t in tiles(layer.weight.shape, layer.scheme))
+
+
 def _quantize(
-    layer: LayerPlan, tile: WeightTile, given: RawArray | None, factor: float
+    layer: LayerPlan,
+    tile: WeightTile,
+    given: RawArray | None,
+    factor: float,
+    original: RawArray | None = None,
 ) -> Produced:
-    original, element = tile.data.read(layer.weight, "data"), layer.weight.element
+    original = tile.data.read(layer.weight, "data") if original is None else original
+    element = layer.weight.element
     sums = np.zeros(2)
     codes, scale = numbers.quantize(original, element, tile.scheme, given, factor, sums)
     squares = float(sums[0]), float(sums[1])
     if not math.isfinite(squares[0]):
         raise not_finite(layer.weight)
-    rows, columns, width = tile.data  # under one scale, the whole weight is seen as one row
-    corner = divmod(rows.start * width + columns.start, layer.weight.shape[1])
+    corner = tile.corner(layer.weight.shape[1])
     whole = np.float32(factor) if layer.scheme.tensor_scale else None
     return Produced(
         ScaledArray._unchecked(codes, scale, layer.scheme, whole), corner, squares=squares
     )
 
 
-def _scale_for(layer: LayerPlan, amax: float) -> RawArray:
+def scale_for(layer: LayerPlan, amax: float) -> RawArray:
+    """The stored scale of one block of a layer, given its largest magnitude."""
     return numbers.quantize(np.array([[amax]]).view(np.uint64), "float64", layer.scheme)[1]
+
+
+def largest_in(tensor: FileTensor) -> float:
+    """The largest magnitude. It raises on NaN and Inf."""
+    return _largest(tensor, 0, tensor.size)
 
 
 def _largest(tensor: FileTensor, start: int, count: int) -> float:

@@ -8,21 +8,24 @@ from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._dialects.declaration import Activations, kind_of
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
-from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source
+from fp8kit.checkpoint._files import Location, PathLike, Source
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.selection import Selection
 from fp8kit.checkpoint._plan import Plan
+from fp8kit.checkpoint._planning import keeping
 from fp8kit.checkpoint._planning.choosing import Draft, allowed_forms, drafts, ways_out
-from fp8kit.checkpoint._planning.from_options import Request, load_original, mostly_wide
+from fp8kit.checkpoint._planning.computed import as_tensor
+from fp8kit.checkpoint._planning.from_options import AS_STORED, Request, mostly_wide
 from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._planning.nearest import Scales
+from fp8kit.checkpoint._planning.origin import load_origin
 from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.destination import OwnStore
 from fp8kit.checkpoint._writing.output import Output, assemble, is_one_file, out_path, require_fit
-from fp8kit.checkpoint._writing.produce import steps_for_layer
+from fp8kit.checkpoint._writing.produce import steps_for_plan
 from fp8kit.checkpoint._writing.run import Progress, run
-from fp8kit.checkpoint._writing.steps import Step
+from fp8kit.checkpoint._writing.steps import Merge
 
 
 class Prepared(NamedTuple):
@@ -76,16 +79,16 @@ class Prepared(NamedTuple):
 
     def _output(self) -> Output:
         (plan, form, review), selection = self.draft, self.request.selection
-
-        def steps_for(tensor: FileTensor) -> list[Step]:
-            layer = plan.layers.get(tensor.name)
-            return steps_for_layer(layer, form.writer) if layer else [Step(tensor, tensor)]
-
-        steps = [(tensor, steps_for(tensor)) for tensor in plan.source.tensors.values()]
-        last_shard = list(plan.source.shards)[-1]
-        for scale in form.writer.cache_tensors(plan):
-            steps.append((scale._replace(path=last_shard), [Step(scale, scale)]))
-        settings = {
+        origin, tensors = self.request.origin, plan.source.tensors
+        merges = {
+            name: Merge(
+                tensor, tensor, as_tensor(origin.before[name], tensor), as_tensor(update, tensor)
+            )
+            for name, update in origin.adapter.updates.items()
+            for tensor in [tensors[name]]
+        }
+        steps = steps_for_plan(plan, form.writer, merges)
+        settings: dict[str, object] = {
             "command": "quantize",
             "scheme": "+".join(sorted({kind_of(x.scheme) for x in plan.layers.values()})),
             "dialect": form.dialect,
@@ -94,6 +97,8 @@ class Prepared(NamedTuple):
             **{option: list(given) for option, given in selection._asdict().items()},
             "producer": "; ".join(sorted({layer.values.name for layer in plan.layers.values()})),
         }
+        if stamps := origin.adapter.stamps:  # a run resumes only with the same adapter
+            settings["adapter"] = [[each.size, each.modified] for each in stamps.values() if each]
         return assemble(
             plan.source,
             self.out,
@@ -119,12 +124,15 @@ def prepare(
     is_trained: bool = False,
     activations: Activations = "dynamic",
     scales: Scales | None = None,
+    requantize: bool = False,
+    adapter: PathLike | None = None,
     rehearse: bool = False,
     force: bool = False,
 ) -> Prepared:
     """Settle what `checkpoint.quantize` would write with these options, or refuse it.
 
-    `wide` is as in `Selection`, and `is_trained` as in `Request`.
+    `wide` is as in `Selection`, and `is_trained` as in `Request`. A quantized source is refused
+    without `requantize`, which is only for callers that write the plan with its own producers.
     """
     target = out_path(out)
     if dialect is not None:
@@ -134,9 +142,20 @@ def prepare(
     require_fit(dialects[0], target)
     forms = allowed_forms(dialects, rest, activations, scales, mix)
     skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
-    request = Request(forms, Selection(skip, include, wide), activations, scales, is_trained)
-    remedy = "use `fp8kit convert` for another dialect, or `fp8kit dequantize` first"
-    return _prepare(load_original(source, remedy, rehearse), request, target, force)
+    remedy: str | None = (
+        "calibration needs the original model, or else `fp8kit dequantize`'s result"
+    )
+    if requantize:
+        is_changed = rest or mix or skip or adapter is not None
+        remedy = "name a `scheme` or an `adapter`, or use `fp8kit convert` for another dialect"
+        remedy = None if is_changed else remedy
+    model, origin = load_origin(source, remedy, rehearse, adapter)
+    if origin.stored and not rest:
+        forms = allowed_forms(dialects, AS_STORED, activations, scales, mix)
+    request = Request(
+        forms, Selection(skip, include, wide), activations, scales, is_trained, origin
+    )
+    return _prepare(model, request, target, force)
 
 
 def _prepare(model: Source, request: Request, out: Path, force: bool) -> Prepared:
@@ -150,16 +169,19 @@ def _prepare(model: Source, request: Request, out: Path, force: bool) -> Prepare
         cause = f"{as_keywords(usual.form.options)} would not work, as {fault.cause}"
         remedy = f"{as_keywords(best.form.options)} is used instead"
         findings.insert(0, Finding("dialect-chosen", fault.tensor, cause, remedy, "warning"))
-    bare = (layer for layer in best.plan.layers.values() if not layer.inputs)
-    if request.activations != "none" and (layer := next(bare, None)):
-        findings.append(_weights_only(model, kind_of(layer.scheme), request.is_trained))
+    bare = (x for x in best.plan.layers.values() if x.scheme.tensor_scale and not x.inputs)
+    if request.activations != "none" and any(bare):
+        findings.append(_weights_only(model, request))
+    if parsed := request.origin.parsed:
+        findings += [*request.origin.findings, *keeping.dropped(parsed, best.plan, ())]
     return Prepared(model, request, best, findings, out, force)
 
 
-def _weights_only(model: Source, kind: str, is_trained: bool) -> Finding:
-    cause = f"{kind} inputs need a measured scale, so only the weights are quantized"
+def _weights_only(model: Source, request: Request) -> Finding:
+    cause = "nvfp4 inputs need a measured scale, so only the weights are quantized"
     remedy, known = "That is fine for memory", architecture_of(model)
-    if known and known.own.generates and not (known.own.generates_in_parts or is_trained):
+    can_calibrate = not (request.is_trained or request.origin.before)
+    if known and known.own.generates and can_calibrate and not known.own.generates_in_parts:
         remedy += (
             ". For 4-bit products as well, at a cost in accuracy, run `fp8kit quantize --static`"
         )

@@ -1,4 +1,4 @@
-"""Producers that keep a packed layer's values: in another layout, or as FP8 in blocks."""
+"""Producers that keep a stored layer's values: with the same codes, or as FP8 in blocks."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fp8kit._ops.scaled_array import ScaledArray
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, scale_type
 from fp8kit.checkpoint._dialects.declaration import BLOCK
 from fp8kit.checkpoint._dialects.layer import Layer
-from fp8kit.checkpoint._files import numbers
+from fp8kit.checkpoint._files import RawArray, numbers
 from fp8kit.checkpoint._files.tiles import WeightTile, Window, tiles
 from fp8kit.checkpoint._plan import LayerPlan, Produced
 from fp8kit.checkpoint._writing.steps import BadValuesError
@@ -21,25 +21,41 @@ FP8_BLOCKS = Scheme("e4m3fn", BLOCK, scale_format="e8m0fnu")
 
 @dataclass(frozen=True)
 class Copy:
-    """The same codes and scales."""
+    """The same codes and scales. Scales widen to float32 if the layer's scheme asks for that.
+
+    Attributes:
+        in_tiles: Whether to bound memory. If not, a tensor of any rank is read as one piece.
+    """
 
     stored: Layer
+    in_tiles: bool = False
     name = "copy"
 
     def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
         stored = self.stored
-        whole = stored.multiplier(stored.tensor_scale) if stored.tensor_scale else None
+        exact = stored.multiplier(stored.tensor_scale) if stored.tensor_scale else None
+        factor = np.array(stored.factor, np.float32) if stored.tensor_scale else None
+
+        def piece(codes: RawArray, scales: RawArray, corner: tuple[int, int]) -> Produced:
+            if scale_type(layer.scheme) != scale_type(stored.scheme):
+                scales = numbers.widen(scales, stored.scale.element, purpose="wide_scale")
+            weight = ScaledArray._unchecked(codes, scales, layer.scheme, factor)
+            return Produced(weight, corner, tensor_scale=exact)
+
+        def whole() -> Produced:
+            codes, scales = (x.read().reshape(x.shape) for x in (stored.weight, stored.scale))
+            return piece(codes, scales, (0, 0))
 
         def copy(tile: WeightTile) -> Produced:
-            arrays = tile.data.read(stored.weight, "data"), tile.scale.read(stored.scale, "scale")
-            corner = divmod(
-                tile.data.rows.start * tile.data.width + tile.data.columns.start,
-                stored.weight.shape[1],
+            codes, scales = (
+                tile.data.read(stored.weight, "data"),
+                tile.scale.read(stored.scale, "scale"),
             )
-            piece = ScaledArray._unchecked(*arrays, layer.scheme)
-            return Produced(piece, corner, tensor_scale=whole)
+            return piece(codes, scales, tile.corner(layer.weight.shape[1]))
 
-        return (functools.partial(copy, tile) for tile in tiles(stored.weight.shape, layer.scheme))
+        if not self.in_tiles:
+            return iter([whole])
+        return (functools.partial(copy, tile) for tile in tiles(layer.weight.shape, layer.scheme))
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ def _note(source: Source, settings: dict[str, Any]) -> str:
             sorted({"FP4 (e2m1fn)" if k in FP4_KINDS else "FP8 (e4m3fn)" for k in kinds})
         ),
     )
+    done = f"merged with an adapter and {done}" if "adapter" in settings else done
     origin = f"`{source.hub_name}`" if source.hub_name else "the model described below"
     return f"> This is {origin}, {done}, by fp8kit {__version__}.\n{_CAVEAT}\n"
 

@@ -73,7 +73,8 @@ class Destination:
 
     def _require_apart(self) -> None:
         source = self._output.source
-        inputs = [*source.shards, *(p for p in self._output.files.values() if isinstance(p, Path))]
+        inputs = [*source.shards, *source.stamps]
+        inputs += [*(p for p in self._output.files.values() if isinstance(p, Path))]
         inputs += [source.index] if source.index else []
         if source.folder:
             inputs += [source.folder / source.config_name, source.folder / folders.MODELOPT_CONFIG]

@@ -1,23 +1,45 @@
 """Stores a layer's codes and scales in its dialect's layout, whatever producer they come from."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from fp8kit._spec import geometry
+from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
 from fp8kit.checkpoint._files import FileTensor, views
 from fp8kit.checkpoint._files.tiles import Window
-from fp8kit.checkpoint._plan import LayerPlan, Produced
+from fp8kit.checkpoint._plan import LayerPlan, Plan, Produced
 from fp8kit.checkpoint._writing.pieces import Pieces
 from fp8kit.checkpoint._writing.steps import Job, Sink, Step
 
 
-def steps_for_layer(layer: LayerPlan, writer: Writer) -> list[Step]:
+def steps_for_plan(
+    plan: Plan, writer: Writer, special: Mapping[str, Step] = {}
+) -> list[tuple[FileTensor, list[Step]]]:
+    """The steps for each tensor. Wide ones are copied, unless they have a `special` step."""
+
+    def steps_for(tensor: FileTensor) -> list[Step]:
+        if layer := plan.layers.get(tensor.name):
+            return _steps_for_layer(layer, writer)
+        return [special.get(tensor.name) or Step(tensor, tensor)]
+
+    steps = [(tensor, steps_for(tensor)) for tensor in plan.source.tensors.values()]
+    shards = plan.source.shards
+    for scale in writer.cache_tensors(plan):  # those that were measured go into the last shard
+        placed = scale if scale.path in shards else scale._replace(path=list(shards)[-1])
+        steps.append((placed, [Step(scale, scale)]))
+    return steps
+
+
+def _steps_for_layer(layer: LayerPlan, writer: Writer) -> list[Step]:
     """The steps that write all tensors of a layer."""
     parts = writer.parts(layer)
+    if len(shape := layer.weight.shape) != 2:  # it has one scale, so any matrix can stand for it
+        layer = layer._replace(weight=layer.weight._replace(shape=(1, math.prod(shape))))
     known = [*filter(None, [parts.input_scale]), *parts.markers]
     return [Produce(layer.weight, parts.codes, layer, parts), *(Step(x, x) for x in known)]
 
@@ -28,7 +50,11 @@ class Produce(Step):
 
     layer: LayerPlan
     parts: LayerParts
-    is_scanned = False  # a producer refuses NaN itself
+
+    @property
+    def is_scanned(self) -> bool:
+        """Codes that are copied may hold NaN. A producer that rounds refuses it by itself."""
+        return isinstance(self.source.element, Format)
 
     @property
     def results(self) -> tuple[FileTensor, ...]:
@@ -43,6 +69,8 @@ class Produce(Step):
         layer_sink.put(piece := call())
         if piece.squares:
             layer_sink.sink.note_error(self.source, *piece.squares)
+        if piece.survival:
+            layer_sink.sink.note_survival(self.source, *piece.survival)
         return int(piece.weight.data.size) * self.source.nbytes // self.source.size
 
 
@@ -59,7 +87,7 @@ class _LayerSink:
         )
 
     def put(self, piece: Produced) -> None:
-        weight, (row, column), _, tensor_scale = piece
+        weight, (row, column), _, tensor_scale, _ = piece
         parts, form, shape = self._parts, self._form, self._layer.weight.shape
         self._pieces.require_fit(weight, (row, column))
         codes, per_byte = weight.data, 2 if form else 1

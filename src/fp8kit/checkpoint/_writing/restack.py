@@ -66,6 +66,9 @@ class _IntoStack:
     def note_error(self, tensor: FileTensor, error: float, norm: float) -> None:
         self.sink.note_error(self.stack, error, norm)
 
+    def note_survival(self, tensor: FileTensor, kept: float, whole: float) -> None:
+        self.sink.note_survival(self.stack, kept, whole)
+
 
 @dataclass(frozen=True)
 class _Shifting(_IntoStack):

@@ -90,6 +90,11 @@ def _write(
         schemes=output.schemes,
         skipped=output.skipped,
         errors={name: errors[name] for name in output.changed if name in errors},
+        survived={
+            name.removeprefix(shards.SURVIVED): share
+            for name, share in sorted(errors.items())
+            if name.startswith(shards.SURVIVED)
+        },
         warnings=(*map(as_warning, findings), *output.warnings, *bystanders),
         removed=removed,
         resumed=len(output.shards) - len(pending),

@@ -23,6 +23,8 @@ from fp8kit.checkpoint._writing.steps import BadValuesError, Job, Step
 
 # Each holds one tile, so this bounds memory.
 _MOST_THREADS = 4
+# Among a shard's errors, this and a weight's name give the share of its adapter that survived.
+SURVIVED = "\0survived "
 
 
 class DiffersError(Exception):
@@ -100,6 +102,7 @@ class _Sink:
         self._lock = threading.Lock()
         self._shard, self._store = shard, store
         self._squares: dict[str, list[tuple[float, float]]] = {}
+        self._survival: dict[str, list[tuple[float, float]]] = {}
         copies = (step for step in shard.steps if step.is_scanned and not shard.forced)
         self._scanned = {step.result.name for step in copies}
 
@@ -121,6 +124,9 @@ class _Sink:
     def note_error(self, tensor: FileTensor, error: float, norm: float) -> None:
         self._squares.setdefault(tensor.name, []).append((error, norm))
 
+    def note_survival(self, tensor: FileTensor, kept: float, whole: float) -> None:
+        self._survival.setdefault(tensor.name, []).append((kept, whole))
+
     def fill(self, advance: Callable[[int], None] | None) -> dict[str, float]:
         self._store(np.frombuffer(self._shard.layout[0], np.uint8), 0)
         _run((job for step in self._shard.steps for job in step.jobs(self)), advance)
@@ -131,6 +137,10 @@ class _Sink:
         for name, squares in sorted(self._squares.items()):
             error, norm = map(math.fsum, zip(*squares, strict=True))
             errors[name] = math.sqrt(error / norm) if norm else 0.0
+        for name, sums in sorted(self._survival.items()):
+            kept, whole = map(math.fsum, zip(*sums, strict=True))
+            if whole:
+                errors[SURVIVED + name] = kept / whole
         return errors
 
 

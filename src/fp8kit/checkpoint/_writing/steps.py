@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -32,6 +32,15 @@ class Sink(Protocol):
     def note_error(self, tensor: FileTensor, error: float, norm: float) -> None:
         """Add to the sums of squares of a tensor's error and of its original."""
 
+    def note_survival(self, tensor: FileTensor, kept: float, whole: float) -> None:
+        """Add to the sums that `survival` gives."""
+
+
+def survival(before: RawArray, after: RawArray, update: RawArray) -> tuple[float, float]:
+    """Two sums whose ratio is the share of an update that is in the change of some values."""
+    wanted = update.astype(np.float64)
+    return float(((after - before) * wanted).sum()), float(np.square(wanted).sum())
+
 
 @dataclass(frozen=True)
 class Step:
@@ -39,7 +48,11 @@ class Step:
 
     source: FileTensor
     result: FileTensor
-    is_scanned: ClassVar[bool] = True  # whether the writer looks for NaN in what it writes
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the writer looks for NaN in what it writes."""
+        return True
 
     @property
     def results(self) -> tuple[FileTensor, ...]:
@@ -68,6 +81,28 @@ class Step:
             (copy, source.nbytes) if source.element == result.element else (widen, source.size)
         )
         return (functools.partial(work, *span) for span in spans(total))
+
+
+@dataclass(frozen=True)
+class Merge(Step):
+    """Copies a wide tensor that is the rounded sum of two in float32, and notes what survived."""
+
+    before: FileTensor
+    update: FileTensor
+
+    def jobs(self, sink: Sink) -> Iterator[Job]:
+        def copy(start: int, count: int) -> int:
+            words = self.source.read(start, count)
+            sink.write(self.result, words, start * words.itemsize)
+            before, update = (
+                x.read(start, count).view(np.float32) for x in (self.before, self.update)
+            )
+            after = numbers.floats(words, self.source.element)
+            with np.errstate(invalid="ignore"):  # `force` lets NaN and Inf through
+                sink.note_survival(self.source, *survival(before, after, update))
+            return words.nbytes
+
+        return (functools.partial(copy, *span) for span in spans(self.source.size))
 
 
 @dataclass(frozen=True)

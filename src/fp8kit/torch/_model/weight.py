@@ -13,7 +13,7 @@ from fp8kit._backends.libraries.torch_internals import pytree
 
 _FROZEN = (
     "the weight of a layer from fp8kit.torch.load cannot be changed. To merge an adapter, run "
-    "`fp8kit dequantize` on the checkpoint, load that with transformers, and merge into it"
+    "`fp8kit quantize` with `--adapter`, or `fp8kit dequantize` and merge into that"
 )
 _UNTRAINABLE = (
     "the weight of a layer from fp8kit.torch.load cannot be trained. Add an adapter, or run "
