@@ -32,6 +32,8 @@ def in_dialect(layer: LayerPlan, stored: Layer, writer: Writer) -> LayerPlan:
         scale_type(scheme).powers_of_two or writer.scale_type(element) != element
     ):
         scheme = dataclasses.replace(scheme, scale_format="float32", scale_rule="ceil")
+    if structure.experts_of(stored.weight.module) and wanted.kind in ("tensor", "channel"):
+        wanted = wanted._replace(input_scheme=None)  # vLLM takes only the usual one for experts
     inputs = writer.input_rule(scheme, wanted._replace(scheme=scheme).input_rule())
     values = Expand(stored) if expands(stored, writer) else Copy(stored, in_tiles=True)
     packed = wanted.kind in FP4_KINDS

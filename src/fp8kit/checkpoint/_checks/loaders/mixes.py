@@ -21,7 +21,8 @@ def in_transformers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Findin
     for name, layer in parsed.layers.items():
         own = declaration.scaling_of(layer.weight.module)
         place = known.own.place(name) if known else None
-        if place and place.action == "stack":
+        action = place and place.action
+        if action == "stack" or (action and not declaration.widens_in_a_hook):
             if own and _decoder(own) != _decoder(decoders.rearranged):
                 cause = f"widens all experts by one config group, which is not for {layer.kind}"
                 yield loader.fault(name, "mixed-experts", cause, "Give all experts one scheme")
