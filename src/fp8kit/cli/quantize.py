@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -12,6 +12,7 @@ from fp8kit._spec.extras import models_lack
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._planning import Scales
+from fp8kit.checkpoint._planning.mixes import REST
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary
@@ -21,10 +22,12 @@ def quantize(
     source: options.Source,
     out: options.Out,
     scheme: Annotated[
-        SchemeName | None,
+        list[str] | None,
         typer.Option(
-            help="By default channel; block for --dialect fp8, or tensor if --static; "
-            "tensor for comfyui."
+            metavar="[PATTERN=]NAME",
+            help=f"One of {', '.join(get_args(SchemeName))}. By default channel; block for "
+            "--dialect fp8, or tensor if --static; tensor for comfyui. Repeat it for a mix: the "
+            "first pattern that matches wins, and a bare NAME is for the rest.",
         ),
     ] = None,
     dialect: Annotated[
@@ -40,6 +43,9 @@ def quantize(
     include: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Quantize these, though kept by default. Repeatable."),
+    ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Merge this LoRA adapter into the weights.")
     ] = None,
     scales: Annotated[
         Scales | None,
@@ -74,7 +80,7 @@ def quantize(
 ) -> None:
     """Turn a model into an FP8 or FP4 checkpoint. Run it again to resume."""
     settings: dict[str, Any] = {
-        "scheme": scheme,
+        "scheme": _schemes(scheme or []),
         "dialect": dialect,
         "skip": skip or (),
         "include": include or (),
@@ -91,6 +97,8 @@ def quantize(
         "scheduler": scheduler,
     }
     if calibrate or text or static or kv_cache:
+        if adapter:
+            raise ValueError("--adapter does not go with calibration: merge it with peft first")
         _calibrate(
             source, out, text=text, static=static, kv_cache=kv_cache, device=device, **settings
         )
@@ -98,8 +106,22 @@ def quantize(
         raise ValueError("--device is for --calibrate: plain quantizing needs no GPU")
     else:
         with Progress() as progress:
-            summary = checkpoint.quantize(source, out, **settings, progress=progress.report_bytes)
+            summary = checkpoint.quantize(
+                source, out, **settings, adapter=adapter, progress=progress.report_bytes
+            )
         print_summary(summary, "Quantized", dry_run)
+
+
+def _schemes(given: list[str]) -> dict[str, str] | None:
+    """The values of --scheme, by their patterns."""
+    schemes: dict[str, str] = {}
+    for each in given:
+        pattern, sign, name = each.rpartition("=")
+        pattern = pattern if sign else REST
+        if schemes.setdefault(pattern, name) != name:
+            layers = "the rest of the layers" if pattern == REST else repr(pattern)
+            raise ValueError(f"--scheme gives both {schemes[pattern]} and {name} to {layers}")
+    return schemes or None
 
 
 def _calibrate(source: str, out: str | Path, **settings: Any) -> None:

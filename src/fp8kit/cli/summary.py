@@ -15,9 +15,11 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     """Print the sizes, the layers skipped, the worst error and any warnings."""
     before, after = summary.source_bytes, summary.output_bytes
     dialect = "" if summary.dialect == "none" else f" ({summary.dialect})"
+    schemes = Counter(summary.schemes.values()).most_common()
+    mix = f" ({', '.join(f'{n} {kind}' for kind, n in schemes)})" if len(schemes) > 1 else ""
     lines = [
         f"{'Would write' if dry_run else 'Wrote'} {summary.out}{dialect}",
-        f"{verb}: {len(summary.changed)} weights",
+        f"{verb}: {len(summary.changed)} weights{mix}",
         f"Size: {size(before)} -> {size(after)} ({after / before:.0%})",
     ]
     if summary.resumed:
@@ -35,6 +37,12 @@ def print_summary(summary: Summary, verb: str, dry_run: bool) -> None:
     if summary.errors:
         worst = max(summary.errors, key=summary.errors.__getitem__)
         lines.append(f"Worst error: {summary.errors[worst]:.2%} (relative RMS) in {worst}")
+    if shares := summary.survived:
+        least = min(shares, key=shares.__getitem__)
+        lines.append(
+            f"Adapter: {sum(shares.values()) / len(shares):.0%} survived, on average over "
+            f"{len(shares)} weights; the least is {shares[least]:.0%}, in {least}"
+        )
     others = [finding for finding in summary.warnings if finding.code != "left-out"]
     lines += [f"Warning: {with_flags(line)}" for line in describe(others)]
     if left_out := [finding for finding in summary.warnings if finding.code == "left-out"]:

@@ -82,6 +82,12 @@ class ParsedCheckpoint:
         return [tensor for tensor in self.plain.values() if isinstance(tensor.element, Format)]
 
     @property
+    def weights(self) -> dict[str, FileTensor]:
+        """The model's own tensors, without their scales, in the order of the files."""
+        tensors = self.plain | {name: layer.weight for name, layer in self.layers.items()}
+        return {name: tensors[name] for name in self.source.tensors if name in tensors} | tensors
+
+    @property
     def dialect(self) -> str:
         """The declared dialect, or else what the tensors amount to."""
         if self.declaration is not UNDECLARED:
@@ -101,6 +107,13 @@ class ParsedCheckpoint:
         if self.declaration is UNDECLARED and not self.layers and self.unscaled:
             return UNSCALED_LOADERS
         return self.declaration.loaders
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether its layers differ in their schemes, or in those of their inputs."""
+        forms = (layer.form for layer in self.layers.values())
+        first = next(forms, None)
+        return any(form != first for form in forms)
 
     @property
     def is_quantized(self) -> bool:

@@ -13,6 +13,7 @@ from fp8kit.checkpoint._results import CheckpointError
 
 # The roles of matrices whose scales loaders drop.
 _UNSCALABLE = ("embedding", "norm", "router", "Conv1D", "not a Linear")
+FUSED_WITH_SKIPPED = "fused with a skipped layer"
 
 
 class Selection(NamedTuple):
@@ -27,11 +28,15 @@ class Selection(NamedTuple):
 
 
 def select(
-    source: Source, selection: Selection, keeps: Callable[[Source, FileTensor], str | None]
+    source: Source,
+    selection: Selection,
+    keeps: Callable[[Source, FileTensor], str | None],
+    also: Iterable[str] = (),
 ) -> tuple[dict[str, FileTensor], dict[str, str]]:
     """The weights to quantize, by module; and the other matrices, by name, with the reason.
 
-    `keeps` gives a dialect's own reasons to leave a Linear wide.
+    `keeps` gives a dialect's own reasons to leave a Linear wide. The weights in `also` are
+    taken as if `include` had matched them.
     """
     matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
     skips = _matcher(
@@ -39,7 +44,7 @@ def select(
     )
     included = {
         name for pattern in selection.include for name in _included(pattern, source, matrices)
-    }
+    }.union(also)
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
@@ -61,7 +66,7 @@ def select(
             continue
         held_back.add(unit_of(source, tensor.module))
     for module in [module for module in chosen if unit_of(source, module) in held_back]:
-        skipped[chosen.pop(module).name] = "fused with a skipped layer"
+        skipped[chosen.pop(module).name] = FUSED_WITH_SKIPPED
     # In a model of Conv1D layers, the rules say why none can be scaled, and `force` overrides them.
     for name in [] if chosen else [n for n, why in skipped.items() if why == "Conv1D"]:
         if not skips(name):
@@ -116,20 +121,23 @@ def skip_list(source: Source, plain: Iterable[FileTensor]) -> list[str]:
 
     A # in a name stands for any number.
     """
-    known = architecture_of(source)
-    modules = []
-    for tensor in plain:
-        role = structure.role_of(tensor, source)
-        if role and tensor.name != tensor.module and not structure.is_token_table(tensor, source):
-            modules += [tensor.module, *vllm.skip_names(source, tensor.module)]
-        if role == "fused experts":
-            modules.append(tensor.module.rpartition(".")[0])
-        for layout in known.layouts if known else ():
-            modules += structure.modules_in(layout, tensor)
-        if role and not (known and known.own.place(tensor.name)):
-            modules += _without_base_prefix(tensor, source)
+    modules = [name for tensor in plain for name in loader_names(source, tensor)]
     experts = filter(None, map(structure.experts_of, modules))
     return list(dict.fromkeys([*modules, *experts, *structure.absent_heads(source)]))
+
+
+def loader_names(source: Source, tensor: FileTensor) -> list[str]:
+    """Each name that files and loaders have for a tensor's module, if that could be quantized."""
+    known, role, modules = architecture_of(source), structure.role_of(tensor, source), []
+    if role and tensor.name != tensor.module and not structure.is_token_table(tensor, source):
+        modules += [tensor.module, *vllm.skip_names(source, tensor.module)]
+    if role == "fused experts":
+        modules.append(tensor.module.rpartition(".")[0])
+    for layout in known.layouts if known else ():
+        modules += structure.modules_in(layout, tensor)
+    if role and not (known and known.own.place(tensor.name)):
+        modules += _without_base_prefix(tensor, source)
+    return modules
 
 
 def _without_base_prefix(tensor: FileTensor, source: Source) -> list[str]:
