@@ -143,12 +143,14 @@ def test_each_way_to_name_a_dialect_is_found(code, names):
 
 
 def test_what_dialects_declare_names_real_loaders_schemes_and_surveys():
-    assert [field.name for field in dataclasses.fields(Support)] == list(LOADERS)
+    fields = [field.name for field in dataclasses.fields(Support)]
+    assert fields == [name.replace(".", "_") for name in LOADERS]
     assert set(get_args(registry.Dialect)) == registry.WRITERS.keys()
     surveyed = {dialect for name in vllm.survey().lines for dialect in vllm._facts(name).skip}
     for support in registry.SUPPORT.values():
         kinds = {kind for name in LOADERS for kind in support.in_loader(name).scale_names}
         kinds |= {*support.transformers.raises_on_experts, *support.sglang.scale_parameters}
+        kinds |= {*support.llama_cpp.untried_kinds}
         assert kinds <= set(get_args(SchemeName))
         assert support.vllm.skips_like in surveyed
 

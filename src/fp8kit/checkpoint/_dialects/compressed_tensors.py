@@ -27,6 +27,7 @@ from fp8kit.checkpoint._dialects.declaration import (
 )
 from fp8kit.checkpoint._dialects.support import (
     FP8_KINDS,
+    InLlamaCpp,
     InSglang,
     InTransformers,
     InVllm,
@@ -321,6 +322,26 @@ def _untried_settings(source: Source) -> Iterator[str]:
         yield "a kv_cache_scheme without num_key_value_heads"
 
 
+def _group_formats(source: Source) -> set[str]:
+    """The formats of the groups that quantize weights. By default a group has the config's own."""
+    usual = source.quantization.get("format")
+    return {str(group.get("format") or usual) for group in _weight_groups(source)}
+
+
+def _groups_that_llama_cpp_refuses(source: Source) -> Iterator[Problem]:
+    groups = source.quantization.get("config_groups") or {}
+    if len(groups) > 1 and "nvfp4-pack-quantized" not in _group_formats(source):
+        cause = "raises on several config groups, unless one of them is NVFP4"
+        yield "unsupported-scheme", cause, "Quantize the original model with one scheme"
+
+
+def _formats_untried_in_llama_cpp(source: Source) -> Iterator[str]:
+    formats, declared = _group_formats(source), source.quantization.get("format")
+    agrees = declared == "mixed-precision" if len(formats) > 1 else formats == {str(declared)}
+    if not (agrees and formats <= {"float-quantized", "nvfp4-pack-quantized"}):
+        yield f"the format {declared!r} with groups in {sorted(formats)}"
+
+
 _LOADED = dict.fromkeys((*FP8_KINDS, "nvfp4", "mxfp4"), ("weight_scale",))
 
 SUPPORT = {
@@ -335,6 +356,11 @@ SUPPORT = {
         vllm=InVllm(_LOADED, skips_like=WRITER.name, picks_mx_kernel_by_card=True),
         sglang=InSglang(
             _LOADED, scale_parameters=dict.fromkeys(("tensor", "channel", "block"), "weight_scale")
+        ),
+        llama_cpp=InLlamaCpp(
+            dict.fromkeys(("tensor", "channel", "block", "nvfp4"), ("weight_scale",)),
+            config_problems=_groups_that_llama_cpp_refuses,
+            untried_settings=_formats_untried_in_llama_cpp,
         ),
     )
 }

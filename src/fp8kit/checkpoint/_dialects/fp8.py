@@ -19,7 +19,14 @@ from fp8kit.checkpoint._dialects.declaration import (
     kind_of,
     names_in,
 )
-from fp8kit.checkpoint._dialects.support import InSglang, InTransformers, InVllm, Problem, Support
+from fp8kit.checkpoint._dialects.support import (
+    InLlamaCpp,
+    InSglang,
+    InTransformers,
+    InVllm,
+    Problem,
+    Support,
+)
 from fp8kit.checkpoint._dialects.writer import Writer, kept_names, module_names
 from fp8kit.checkpoint._files import FileTensor, Source, planned
 from fp8kit.checkpoint._model.architecture import architecture_of
@@ -190,6 +197,13 @@ def _missing_activation_scheme(source: Source) -> Iterator[Problem]:
         yield "incomplete-config", cause, 'Add "activation_scheme": "dynamic"'
 
 
+def _blocks_without_a_size(source: Source) -> Iterator[str]:
+    """llama.cpp has no default for the size of a block, as transformers has."""
+    scales = (tensor for name, tensor in source.tensors.items() if name.endswith("_scale_inv"))
+    if not source.quantization.get("weight_block_size") and any(x.size > 1 for x in scales):
+        yield "block scales without a weight_block_size"
+
+
 _INVERSE_NAMES = ("weight_scale_inv", "scale", "qscale_weight")
 _SERVED = {
     "tensor": ("weight_scale", *_INVERSE_NAMES),
@@ -214,6 +228,12 @@ SUPPORT = {
             scale_parameters={"tensor": "weight_scale", "block": "weight_scale_inv"},
             fuses_only_whole_blocks=True,
         ),
+        llama_cpp=InLlamaCpp(
+            dict.fromkeys(("tensor", "block"), ("weight_scale_inv",)),
+            untried_kinds=("mxfp8", "mxfp4"),
+            untried_settings=_blocks_without_a_size,
+            refuses_cache_scales=True,
+        ),
     ),
     "mxfp8": Support(
         transformers=InTransformers(
@@ -221,5 +241,10 @@ SUPPORT = {
         ),
         vllm=InVllm({"mxfp8": ("weight_scale", *_INVERSE_NAMES)}),
         sglang=InSglang({"mxfp8": _INVERSE_NAMES}),
+        llama_cpp=InLlamaCpp(
+            {"mxfp8": ("weight_scale_inv",)},
+            untried_settings=_blocks_without_a_size,
+            refuses_cache_scales=True,
+        ),
     ),
 }

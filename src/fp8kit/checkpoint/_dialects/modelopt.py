@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
@@ -18,14 +19,34 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
     object_in,
 )
-from fp8kit.checkpoint._dialects.support import FP8_KINDS, InSglang, InVllm, Support
+from fp8kit.checkpoint._dialects.support import FP8_KINDS, InLlamaCpp, InSglang, InVllm, Support
 from fp8kit.checkpoint._files import Source, folders
 from fp8kit.checkpoint._results import UnknownMethodError
 
 CARD_TAGS = r"model ?opt(imizer)?"
 
+
+def _untried_in_llama_cpp(source: Source) -> Iterator[str]:
+    settings = source.quantization
+    algorithms = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"
+    if settings.get("quant_method") != "modelopt" or "quant_algo" not in settings:
+        yield "a config.json that does not name both ModelOpt and its quant_algo"
+    elif settings["quant_algo"] not in algorithms:
+        yield f"the quant_algo {settings['quant_algo']}"
+
+
 _SERVED = dict.fromkeys((*FP8_KINDS, "nvfp4"), ("weight_scale",))
-SUPPORT = {"modelopt": Support(vllm=InVllm(_SERVED), sglang=InSglang(_SERVED))}
+SUPPORT = {
+    "modelopt": Support(
+        vllm=InVllm(_SERVED),
+        sglang=InSglang(_SERVED),
+        llama_cpp=InLlamaCpp(
+            dict.fromkeys(("tensor", "channel", "nvfp4"), ("weight_scale",)),
+            untried_kinds=("block", "mxfp8", "mxfp4"),
+            untried_settings=_untried_in_llama_cpp,
+        ),
+    )
+}
 
 _ALGORITHMS = {
     "FP8": LayerScaling(None, "static"),

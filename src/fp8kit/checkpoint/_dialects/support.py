@@ -85,16 +85,34 @@ class InSglang(InLoader):
 
 
 @dataclass(frozen=True, kw_only=True)
+class InLlamaCpp(InLoader):
+    """A dialect in llama.cpp's converter. `scale_names` has only what was run.
+
+    Attributes:
+        untried_kinds: The kinds of scheme that are not known either to convert or to fail.
+        config_problems: The settings at which it raises.
+        untried_settings: The settings that it was not run on.
+        refuses_cache_scales: Whether it raises on the cache's scales. Otherwise it drops them.
+    """
+
+    untried_kinds: tuple[str, ...] = ()
+    config_problems: Callable[[Source], Iterable[Problem]] = _nothing
+    untried_settings: Callable[[Source], Iterable[str]] = _nothing
+    refuses_cache_scales: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Support:
-    """A dialect in every loader. Each field has a loader's name."""
+    """A dialect in every loader. Each field has a loader's name, with an underscore for a dot."""
 
     transformers: InTransformers = field(default_factory=InTransformers)
     vllm: InVllm = field(default_factory=InVllm)
     sglang: InSglang = field(default_factory=InSglang)
     comfyui: InLoader = field(default_factory=InLoader)
+    llama_cpp: InLlamaCpp = field(default_factory=InLlamaCpp)
 
     def in_loader(self, name: str) -> InLoader:
-        found: InLoader = getattr(self, name)
+        found: InLoader = getattr(self, name.replace(".", "_"))
         return found
 
 

@@ -2,8 +2,10 @@
 
 from typing import Literal
 
-from fp8kit.checkpoint._checks.loaders import comfyui, sglang, transformers, vllm
+from fp8kit.checkpoint._checks.loaders import comfyui, llama_cpp, sglang, transformers, vllm
 
-LoaderName = Literal["transformers", "vllm", "sglang", "comfyui"]
+LoaderName = Literal["transformers", "vllm", "sglang", "comfyui", "llama.cpp"]
 
-LOADERS = {module.LOADER.name: module.LOADER for module in (transformers, vllm, sglang, comfyui)}
+LOADERS = {
+    module.LOADER.name: module.LOADER for module in (transformers, vllm, sglang, comfyui, llama_cpp)
+}
