@@ -1,4 +1,4 @@
-"""`check` on llama.cpp, without llama.cpp. `test_llama_cpp_itself.py` runs the same cases in it."""
+"""`check` on llama.cpp, without llama.cpp. `test_llama_cpp_itself.py` runs every case in it."""
 
 import json
 
@@ -33,10 +33,12 @@ def assert_unverified(out, why):
     assert why in causes
 
 
+# One form for each outcome in each dialect, and one architecture of each kind.
+FORMS = {(x.outcome, x.form.get("dialect"), x.form.get("modelopt")): x for x in cases.FORMS[::-1]}
 SOME = [x for x in cases.ARCHITECTURES if x.model["model_type"] in ("qwen2", "olmo2")]
 
 
-@pytest.mark.parametrize("case", cases.FORMS + SOME, ids=str)
+@pytest.mark.parametrize("case", [*FORMS.values(), *SOME], ids=str)
 def test_what_was_seen_in_llama_cpp(tmp_path, case):
     cases.assert_verdict(case, write(tmp_path, case.model, **case.form))
 
