@@ -18,8 +18,7 @@ from fp8kit.checkpoint._results import (
     Finding,
     Report,
     UnknownMethodError,
-    Verdict,
-    faults_in,
+    verdict_of,
 )
 
 
@@ -80,7 +79,7 @@ def check(
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
     findings += fp4_values.scan(parsed) if LOADERS["vllm"] in loaders else ()
     parsed.source.require_unchanged()
-    verdicts = {known.name: _verdict(known.name, findings) for known in loaders}
+    verdicts = {known.name: verdict_of(known.name, findings) for known in loaders}
     if set(verdicts.values()) != {"fails"}:
         findings = [headers.as_warning(f) if f.loader else f for f in findings]
 
@@ -106,17 +105,10 @@ def _unread(path: str, error: CheckpointError, loaders: tuple[str, ...]) -> Repo
     else:
         remedy = "Nothing else can be checked until this is put right"
         finding = Finding("unreadable", path, str(error), remedy)
-    verdicts = {loader: _verdict(loader, [finding]) for loader in loaders or Declaration.loaders}
+    verdicts = {loader: verdict_of(loader, [finding]) for loader in loaders or Declaration.loaders}
     return Report(
         dialect="unknown", schemes={}, sizes={}, loaders={}, findings=(finding,), verdicts=verdicts
     )
-
-
-def _verdict(loader: str, findings: list[Finding]) -> Verdict:
-    own = [finding for finding in findings if finding.loader in (None, loader)]
-    if faults_in(own):
-        return "fails"
-    return "unverified" if any(finding.code == UNVERIFIED for finding in own) else "loads"
 
 
 def _scheme_name(layer: Layer) -> str:

@@ -23,9 +23,10 @@ from fp8kit.checkpoint._files import FileTensor, Location, PathLike, load, plann
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
 from fp8kit.checkpoint._planning.recode import FP8_BLOCKS, Copy, Expand
-from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, verdict_of
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.dequantization import plan_dequantization
+from fp8kit.checkpoint._writing.evidence import Evidence
 from fp8kit.checkpoint._writing.output import assemble, out_path, require_fit
 from fp8kit.checkpoint._writing.produce import steps_for_layer
 from fp8kit.checkpoint._writing.run import Progress, run
@@ -80,9 +81,21 @@ def convert(
     ]
     if writer.fuses:  # the result has no values yet, so the source's stand in
         findings += fp4_values.scan(parsed)
+    # The gate saw only headers, and some of these findings are of values.
+    failing = {name for name in review.verdicts if verdict_of(name, findings) == "fails"}
+    evidence = Evidence(review.verdicts | dict.fromkeys(failing, "fails"))
     settings = {"command": "convert", "dialect": dialect}
     output = assemble(
-        parsed.source, target, writer, settings, steps, review.config, plan.layers, {}, force
+        parsed.source,
+        target,
+        writer,
+        settings,
+        steps,
+        review.config,
+        plan.layers,
+        {},
+        force,
+        evidence,
     )
     return run(
         output,

@@ -11,6 +11,7 @@ from fp8kit.checkpoint._files import Location, ModelDtype, PathLike, load
 from fp8kit.checkpoint._results import CheckpointError, Summary
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.dequantization import plan_dequantization
+from fp8kit.checkpoint._writing.evidence import Evidence
 from fp8kit.checkpoint._writing.output import assemble, out_path
 from fp8kit.checkpoint._writing.run import Progress, run
 
@@ -69,6 +70,7 @@ def dequantize(
         changed,
         {},
         force,
+        Evidence(review.verdicts),
     )
     findings = warnings + review.findings
     return run(

@@ -136,6 +136,14 @@ def statement(finding: Finding) -> str:
     return f"{and_more([finding.tensor, *finding.others])}: {finding.cause}."
 
 
+def verdict_of(loader: str, findings: Iterable[Finding]) -> Verdict:
+    """What these findings amount to for one loader."""
+    own = [finding for finding in findings if finding.loader in (None, loader)]
+    if faults_in(own):
+        return "fails"
+    return "unverified" if any(finding.code == UNVERIFIED for finding in own) else "loads"
+
+
 def faults_in(findings: Iterable[Finding]) -> list[Finding]:
     """The findings that are not mere warnings."""
     return [finding for finding in findings if finding.severity == "fault"]

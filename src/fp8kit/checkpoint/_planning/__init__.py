@@ -24,10 +24,12 @@ from fp8kit.checkpoint._planning.nearest import (
 )
 from fp8kit.checkpoint._planning.prepared import Prepared, prepare
 from fp8kit.checkpoint._planning.store import Store
+from fp8kit.checkpoint._writing.evidence import Figure
 
 __all__ = [
     "Dialect",
     "Draft",
+    "Figure",
     "FileTensor",
     "InMemory",
     "InputRule",

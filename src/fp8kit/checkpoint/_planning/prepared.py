@@ -18,6 +18,7 @@ from fp8kit.checkpoint._planning.nearest import Scales
 from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.destination import OwnStore
+from fp8kit.checkpoint._writing.evidence import Evidence, Figure
 from fp8kit.checkpoint._writing.output import Output, assemble, is_one_file, out_path, require_fit
 from fp8kit.checkpoint._writing.produce import steps_for_layer
 from fp8kit.checkpoint._writing.run import Progress, run
@@ -62,9 +63,10 @@ class Prepared(NamedTuple):
         scheduler: str | None = None,
         progress: Progress | None = None,
         own_store: OwnStore | None = None,
+        figure: Figure | None = None,
     ) -> Summary:
         return run(
-            self._output(),
+            self._output(figure),
             self.findings,
             dry_run=dry_run,
             overwrite=overwrite,
@@ -73,7 +75,7 @@ class Prepared(NamedTuple):
             own_store=own_store,
         )
 
-    def _output(self) -> Output:
+    def _output(self, figure: Figure | None) -> Output:
         (plan, form, review), selection = self.draft, self.request.selection
 
         def steps_for(tensor: FileTensor) -> list[Step]:
@@ -100,6 +102,7 @@ class Prepared(NamedTuple):
             plan.layers,
             plan.skipped,
             self.forced,
+            Evidence(review.verdicts, figure),
         )
 
 

@@ -19,6 +19,7 @@ from fp8kit.checkpoint._plan import LayerPlan, Produced
 from fp8kit.checkpoint._planning.prepared import Prepared
 from fp8kit.checkpoint._results import Summary
 from fp8kit.checkpoint._writing.destination import OwnStore, require_no_work_in
+from fp8kit.checkpoint._writing.evidence import Figure
 from fp8kit.checkpoint._writing.lock import locked
 from fp8kit.checkpoint._writing.output import hidden_path
 from fp8kit.checkpoint._writing.run import Progress, executor
@@ -76,11 +77,20 @@ class Store:
                     self._root.rmdir()
 
     def finish(
-        self, prepared: Prepared, overwrite: bool, scheduler: str | None, progress: Progress
+        self,
+        prepared: Prepared,
+        overwrite: bool,
+        scheduler: str | None,
+        progress: Progress,
+        figure: Figure,
     ) -> Summary:
         """While the store is open, write the result. The store is removed once that is whole."""
         return prepared.write(
-            overwrite=overwrite, scheduler=scheduler, progress=progress, own_store=OwnStore()
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
+            own_store=OwnStore(),
+            figure=figure,
         )
 
     def remove(self) -> None:

@@ -10,9 +10,10 @@ from fp8kit._version import __version__
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.registry import CARD_TAGS, WRITERS
 from fp8kit.checkpoint._files import Source, machine_paths
+from fp8kit.checkpoint._writing.evidence import Evidence
 
 _CAVEAT = "> The rest of this card is the source's, and its results were not measured again.\n"
-_EARLIER_NOTE = re.compile(rf"(?m)^> This is .*, by fp8kit \S+\.\n{re.escape(_CAVEAT)}\n*")
+_EARLIER_NOTE = re.compile(rf"(?m)^> This is .*, by fp8kit \S+\.\n(>.*\n)*?{re.escape(_CAVEAT)}\n*")
 # Paths in a card that say nothing of its maker's machine: of examples, servers and the system.
 _PUBLIC = re.compile(r"/(path/to|v\d+|api|dev|usr|etc|bin)/|\.\./")
 
@@ -33,7 +34,11 @@ _FORMAT_TAGS = re.compile(r"(mx|nv)?fp[48]([-_].*)?|float[48].*|e[2-5]m[1-3]\w*|
 
 
 def card_for(
-    path: Path, source: Source, settings: dict[str, Any], carried: Collection[str]
+    path: Path,
+    source: Source,
+    settings: dict[str, Any],
+    carried: Collection[str],
+    evidence: Evidence,
 ) -> bytes | Path:
     """The new card, or the path of one to copy. `carried` names the result's small files."""
     text = path.read_text("utf-8-sig", "surrogateescape")
@@ -56,7 +61,8 @@ def card_for(
         front = _field(key).sub("", front)
     front += "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
 
-    card = (f"---\n{front}---\n\n" if front else "") + _note(source, settings) + body.lstrip("\n")
+    note = f"{_headline(source, settings)}{evidence.quoted(source)}{_CAVEAT}\n"
+    card = (f"---\n{front}---\n\n" if front else "") + note + body.lstrip("\n")
     for local in sorted(paths, key=len, reverse=True):
         card = card.replace(local, machine_paths.shortened(local))
     return card.encode("utf-8", "surrogateescape")
@@ -67,7 +73,7 @@ def has_note(path: Path) -> bool:
     return path.is_file() and bool(_EARLIER_NOTE.search(path.read_text("utf-8", "replace")))
 
 
-def _note(source: Source, settings: dict[str, Any]) -> str:
+def _headline(source: Source, settings: dict[str, Any]) -> str:
     done = {
         "quantize": "quantized to {format}, with {scheme} scales, in the {dialect} dialect",
         "convert": "converted to the {dialect} dialect, with the same values",
@@ -76,7 +82,7 @@ def _note(source: Source, settings: dict[str, Any]) -> str:
         **settings, format="FP4 (e2m1fn)" if settings.get("scheme") in FP4_KINDS else "FP8 (e4m3fn)"
     )
     origin = f"`{source.hub_name}`" if source.hub_name else "the model described below"
-    return f"> This is {origin}, {done}, by fp8kit {__version__}.\n{_CAVEAT}\n"
+    return f"> This is {origin}, {done}, by fp8kit {__version__}.\n"
 
 
 def _local_paths(front: str, body: str, source: Source) -> set[str]:

@@ -16,6 +16,7 @@ from fp8kit.checkpoint._files import folders, usual_names
 from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, write_bytes
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
+from fp8kit.checkpoint._writing.evidence import without_figure
 from fp8kit.checkpoint._writing.old_model import old_files
 from fp8kit.checkpoint._writing.output import Output, hidden_path, is_one_file
 
@@ -305,6 +306,9 @@ class Destination:
         path, content = self.folder / name, self._output.files[name]
         if isinstance(content, Path):
             return path.is_file() and filecmp.cmp(path, content, shallow=False)
+        if self._own_store and name == usual_names.CARD:
+            # A calibration checks its place before it has measured the figure for its card.
+            return path.is_file() and without_figure(path.read_bytes()) == without_figure(content)
         return path.is_file() and path.read_bytes() == content
 
     def _record_text(self) -> bytes:

@@ -17,9 +17,11 @@ from fp8kit.checkpoint._results import (
     UNVERIFIED,
     CheckpointError,
     Finding,
+    Verdict,
     faults_in,
     merged,
     statement,
+    verdict_of,
 )
 
 Config = dict[str, Any]
@@ -38,12 +40,14 @@ class Review(NamedTuple):
         config: The result's config.json, with any mends.
         own: The findings that hold in the model's own library, which is the dialect's main loader.
         elsewhere: Those that hold only in other loaders, such as vLLM.
+        verdicts: Each loader's verdict, as far as headers show it.
         mend: What the user should know of the mend, if there is one and it changes anything else.
     """
 
     config: Config | None
     own: list[Finding]
     elsewhere: list[Finding]
+    verdicts: dict[str, Verdict]
     mend: Finding | None = None
 
     @property
@@ -141,7 +145,8 @@ def _checked(source: Source, tensors: dict[str, FileTensor], config: Config | No
     others = {loader.name for loader in loaders[1:]}
     findings = headers.review(parsed, loaders)
     elsewhere = [f for f in findings if f.loader in others and f.code != UNVERIFIED]
-    return Review(config, [f for f in findings if f.loader not in others], elsewhere)
+    verdicts = {loader.name: verdict_of(loader.name, findings) for loader in loaders}
+    return Review(config, [f for f in findings if f.loader not in others], elsewhere, verdicts)
 
 
 def lie_in_the_source(faults: Iterable[Finding]) -> list[Finding]:

@@ -10,6 +10,7 @@ from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
 from fp8kit.checkpoint._files.machine_paths import text_without_paths, without_paths
 from fp8kit.checkpoint._results import CheckpointError, Finding
+from fp8kit.checkpoint._writing.evidence import Evidence
 from fp8kit.checkpoint._writing.shards import Shard
 from fp8kit.checkpoint._writing.small_files import json_text, small_files
 from fp8kit.checkpoint._writing.steps import Step
@@ -70,6 +71,7 @@ def assemble(
     changed: Iterable[str],
     skipped: Mapping[str, str],
     forced: bool,
+    evidence: Evidence,
 ) -> Output:
     """Put each list of steps in the shard that its tensor came from, and add the small files."""
     dialect, alone = (writer.name, writer.one_file) if writer else ("none", is_one_file(out))
@@ -98,7 +100,9 @@ def assemble(
             if tensor.name in places:
                 raise CheckpointError(f"the source already has a tensor named {tensor.name}")
             places[tensor.name] = shard.name
-    files, warnings = small_files(source, settings, alone)
+    files, warnings = small_files(
+        source, settings, alone, evidence.forced() if forced else evidence
+    )
     if not alone:
         if len(set(names.values())) > 1:
             total = sum(tensor.nbytes for shard in shards for tensor in shard.tensors)

@@ -17,6 +17,7 @@ from fp8kit.checkpoint._files import (
 from fp8kit.checkpoint._files.source import unquantized
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing.card import card_for
+from fp8kit.checkpoint._writing.evidence import Evidence
 
 
 class SmallFiles(NamedTuple):
@@ -31,7 +32,9 @@ def json_text(content: Any) -> bytes:
     return f"{json.dumps(content, indent=2)}\n".encode()
 
 
-def small_files(source: Source, settings: dict[str, Any], one_file: bool) -> SmallFiles:
+def small_files(
+    source: Source, settings: dict[str, Any], one_file: bool, evidence: Evidence
+) -> SmallFiles:
     """What goes along from the source's folder, apart from its own config."""
     source.require_no_adapter()
     if source.copy and (one_file or not source.folder):
@@ -59,7 +62,7 @@ def small_files(source: Source, settings: dict[str, Any], one_file: bool) -> Sma
     for name in carried:
         files[name] = path = folders.require_file(folder / name)
         if name == usual_names.CARD:
-            files[name] = card_for(path, source, settings, carried)
+            files[name] = card_for(path, source, settings, carried, evidence)
         elif name in found.needed and usual_names.is_config(name):
             config = new = folders.read_json(path)
             if name in (folders.CONFIG, folders.MISTRAL_CONFIG):  # that of the model's other form

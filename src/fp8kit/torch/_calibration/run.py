@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fp8kit.checkpoint import CheckpointError, Finding
-from fp8kit.checkpoint._planning import Prepared, RoundToNearest, Scales, Store
+from fp8kit.checkpoint._planning import Figure, Prepared, RoundToNearest, Scales, Store
 from fp8kit.torch._calibration import tokens
 from fp8kit.torch._calibration.cache_scales import CacheWatch
 from fp8kit.torch._calibration.results import Calibration
@@ -88,7 +88,9 @@ def run(
         better = "ours" if ours < plain else "plain"
         # The work outlives a refusal here, as the user can clear the place and resume.
         writing = functools.partial(progress, "Writing")
-        summary = store.finish(prepared.revised(plans[better]), overwrite, scheduler, writing)
+        figure = Figure(measure, found[better].mean, plain, text.held_out.tokens, not options.text)
+        best = prepared.revised(plans[better])
+        summary = store.finish(best, overwrite, scheduler, writing, figure)
 
     fallbacks = sweep.fallbacks if better == "ours" else {}
     warnings = [*summary.warnings, *map(_fallback, fallbacks.items())]
