@@ -97,7 +97,7 @@ def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch,
 
 
 def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "_TOKENS", 256)
+    monkeypatch.setattr(tokens, "SAMPLED", 1280)
     calibrate(llama, tmp_path / "whole", static=True)
     threads, stages = threading.active_count(), set()
 

@@ -18,9 +18,10 @@ from fp8kit.checkpoint._files import Location, PathLike, load
 from fp8kit.checkpoint._plan import InputRule, Plan
 from fp8kit.checkpoint._planning import keeping
 from fp8kit.checkpoint._planning.from_checkpoint import linear_layers, plan_of
-from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, verdict_of
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.dequantization import plan_dequantization
+from fp8kit.checkpoint._writing.evidence import Evidence
 from fp8kit.checkpoint._writing.output import assemble, out_path, require_fit
 from fp8kit.checkpoint._writing.produce import steps_for_plan
 from fp8kit.checkpoint._writing.run import Progress, run
@@ -74,11 +75,14 @@ def convert(
     ]
     if writer.fuses:  # the result has no values yet, so the source's stand in
         findings += fp4_values.scan(parsed)
+    # The gate saw only headers, and some of these findings are of values.
+    failing = {name for name in review.verdicts if verdict_of(name, findings) == "fails"}
+    evidence = Evidence(review.verdicts | dict.fromkeys(failing, "fails"))
     settings = {"command": "convert", "dialect": dialect}
     steps = steps_for_plan(plan, writer)
     kinds = {name: kind_of(layer.scheme) for name, layer in plan.layers.items()}
     output = assemble(
-        parsed.source, target, writer, settings, steps, review.config, kinds, {}, force
+        parsed.source, target, writer, settings, steps, review.config, kinds, {}, force, evidence
     )
     return run(
         output,

@@ -19,6 +19,7 @@ from fp8kit.checkpoint._plan import LayerPlan, Produced
 from fp8kit.checkpoint._planning.prepared import Prepared
 from fp8kit.checkpoint._results import Summary
 from fp8kit.checkpoint._writing.destination import OwnStore, require_no_work_in
+from fp8kit.checkpoint._writing.evidence import Figure
 from fp8kit.checkpoint._writing.lock import locked
 from fp8kit.checkpoint._writing.output import hidden_path
 from fp8kit.checkpoint._writing.run import Progress, executor
@@ -29,10 +30,11 @@ _OVERHEAD = 8192  # the most bytes that a layer's file takes beyond its codes an
 class Store:
     """A hidden folder at a result's place, and the producer of the layers that are in it.
 
-    It serves only a run with the same source, plan, `text` and other `settings`.
+    It serves only a run with the same source, plan, `text` and other `settings`. Besides the
+    layers, it will hold up to `extra` bytes.
     """
 
-    def __init__(self, prepared: Prepared, text: Path | None, settings: object) -> None:
+    def __init__(self, prepared: Prepared, text: Path | None, settings: object, extra: int) -> None:
         source = prepared.plan.source
         # The tokenizer's files, and the settings that sampling starts from.
         beside = sorted(source.folder.iterdir()) if source.folder else []
@@ -44,11 +46,12 @@ class Store:
         facts = __version__, files, small, prepared.draft.form, layers, content, settings
         self._out, self._root = prepared.out, hidden_path(prepared.out, folders.CALIBRATION)
         self._folder = self._root / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        self._extra = extra
         self.name = f"calibrated {self._folder.name}"
 
     def rehearse(self, prepared: Prepared, overwrite: bool) -> Summary:
         """Write nothing, and raise if the result and this store lack room or destroy anything."""
-        whole = sum(map(_most_bytes, prepared.plan.layers.values()))
+        whole = self._extra + sum(map(_most_bytes, prepared.plan.layers.values()))
         growth = max(0, whole - sum(path.stat().st_size for path in self._root.glob("*/*")))
         summary = prepared.write(dry_run=True, overwrite=overwrite, own_store=OwnStore(growth))
         for other in () if overwrite else self._others():
@@ -76,11 +79,20 @@ class Store:
                     self._root.rmdir()
 
     def finish(
-        self, prepared: Prepared, overwrite: bool, scheduler: str | None, progress: Progress
+        self,
+        prepared: Prepared,
+        overwrite: bool,
+        scheduler: str | None,
+        progress: Progress,
+        figure: Figure,
     ) -> Summary:
         """While the store is open, write the result. The store is removed once that is whole."""
         return prepared.write(
-            overwrite=overwrite, scheduler=scheduler, progress=progress, own_store=OwnStore()
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
+            own_store=OwnStore(),
+            figure=figure,
         )
 
     def remove(self) -> None:

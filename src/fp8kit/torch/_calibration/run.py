@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from fp8kit.checkpoint import CheckpointError, Finding
-from fp8kit.checkpoint._planning import Prepared, RoundToNearest, Scales, Store
-from fp8kit.torch._calibration import tokens
+from fp8kit.checkpoint._planning import Figure, Prepared, RoundToNearest, Scales, Store
+from fp8kit.torch._calibration import sensitivity, tokens
 from fp8kit.torch._calibration.cache_scales import CacheWatch
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._calibration.static_scales import with_input_scales, without_unreached_layers
@@ -52,7 +52,10 @@ def run(
     trial = text.fitted[-1][:1] if text else torch.arange(16)[None]
     if options.static:
         prepared = without_unreached_layers(prepared, original, trial)
-    store = Store(prepared, options.text, options[1:])
+    count = sum(map(torch.numel, text.fitted)) if text else tokens.SAMPLED
+    store = Store(
+        prepared, options.text, options[1:], sensitivity.stored_bytes(prepared.plan, count)
+    )
     plan = prepared.plan.with_values(store)
     if watch := CacheWatch(original) if options.kv_cache else None:
         plan = plan.with_cache(dict.fromkeys(watch.names, 1.0))
@@ -88,7 +91,9 @@ def run(
         better = "ours" if ours < plain else "plain"
         # The work outlives a refusal here, as the user can clear the place and resume.
         writing = functools.partial(progress, "Writing")
-        summary = store.finish(prepared.revised(plans[better]), overwrite, scheduler, writing)
+        figure = Figure(measure, found[better].mean, plain, text.held_out.tokens, not options.text)
+        best = prepared.revised(plans[better])
+        summary = store.finish(best, overwrite, scheduler, writing, figure)
 
     fallbacks = sweep.fallbacks if better == "ours" else {}
     warnings = [*summary.warnings, *map(_fallback, fallbacks.items())]

@@ -36,10 +36,10 @@ def group_size(layer: LayerPlan) -> int:
     return min(height, _LARGEST_GROUP, max(_SMALLEST_GROUP, size))
 
 
-def stored_bytes(layer: LayerPlan, tokens: int) -> int:
-    """The most that a layer's sensitivity takes in the store."""
-    size = group_size(layer)
-    return 4 * ((layer.weight.shape[0] + size) * size + tokens) + 1024
+def stored_bytes(plan: Plan, tokens: int) -> int:
+    """The most that the sensitivities take in the store, if each layer sees each token once."""
+    sizes = ((layer.weight.shape[0], group_size(layer)) for layer in plan.layers.values())
+    return sum(4 * ((height + size) * size + tokens) + 1024 for height, size in sizes)
 
 
 def measure(

@@ -45,9 +45,12 @@ class Sweep:
         """It reads every weight once, so that one with NaN is refused before the long part."""
         self._model, self._plan, self._store = original, plan.with_values(store), store
         self._modules, self._progress = callable_layers(original, plan), progress
-        has_blocks = all(layer.scheme.block for layer in plan.layers.values())
-        nearest = RoundToNearest(scales or ("search" if has_blocks else "max"))
-        self._settings = {name: nearest.settings(layer) for name, layer in plan.layers.items()}
+        # By default, every weight that has more than one scale gets a search.
+        searching, plain = RoundToNearest(scales or "search"), RoundToNearest("max")
+        self._settings = {
+            name: (searching if layer.scheme.block else plain).settings(layer)
+            for name, layer in plan.layers.items()
+        }
         self._pending = dict(plan.layers)
         self.input_maxima: dict[str, float] = {}
         self.fallbacks: dict[str, str] = {}

@@ -13,7 +13,8 @@ from fp8kit.torch._model.sampling import continued, sample
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text, Tokenizer, read, require_outputs
 
-_TOKENS, _HELD_OUT = 16384, 2048
+_TOKENS, _HELD_OUT = 8192, 1024
+SAMPLED = _TOKENS + _HELD_OUT
 _PARTS = (_TOKENS + _HELD_OUT) // _HELD_OUT  # one window in this many is held out
 _FEWEST = 256
 _WINDOW, _BATCH = 512, 2048  # in tokens
@@ -52,7 +53,7 @@ def sampled(model: SimulatedModel, store: Store, progress: Progress) -> Tokens:
         )
         return continued(model, prompts, first.shape[1], _SEED, "Sampling prose", progress, special)
 
-    half, generator = (_TOKENS + _HELD_OUT) // 2, torch.Generator().manual_seed(_SEED)
+    half, generator = SAMPLED // 2, torch.Generator().manual_seed(_SEED)
     first = kept(
         "sampled text", lambda: sample(model, half, model.window(_WINDOW), _SEED, progress)
     )
