@@ -32,7 +32,7 @@ def write_model(folder, width, vocabulary, depth):
 
 
 def main(arguments):
-    sizes, peaks = [], {"evaluate": [], "calibrate": []}
+    sizes, peaks = [], {name: [] for name in arguments.commands}
     for depth in arguments.depths:
         with tempfile.TemporaryDirectory() as scratch:
             source, out = Path(scratch, "source"), Path(scratch, "out")
@@ -41,8 +41,8 @@ def main(arguments):
                 "evaluate": ["evaluate", source],
                 "calibrate": ["quantize", source, out, "--calibrate"],
             }
-            for name, command in commands.items():
-                _, peak, cpu = measure(*FP8KIT, *command)
+            for name in peaks:
+                _, peak, cpu = measure(*FP8KIT, *commands[name])
                 peaks[name].append(peak)
                 line = f"{name}, {depth} blocks, {sizes[-1]:.0f}M: {peak:.0f} MB, {cpu:.0f} CPU s"
                 print(line, flush=True)
@@ -55,4 +55,6 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, default=1024, help="a multiple of 512")
     parser.add_argument("--vocabulary", type=int, default=8192)
     parser.add_argument("--depths", type=int, nargs="+", default=[2, 6, 12])
+    both = ["evaluate", "calibrate"]
+    parser.add_argument("--commands", nargs="+", choices=both, default=both)
     main(parser.parse_args())

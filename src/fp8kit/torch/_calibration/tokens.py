@@ -57,7 +57,9 @@ def sampled(model: SimulatedModel, store: Store, progress: Progress) -> Tokens:
     first = kept(
         "sampled text", lambda: sample(model, half, model.window(_WINDOW), _SEED, progress)
     )
-    return _split([*first, *kept("sampled prose", from_words)])
+    rows = torch.cat([first, kept("sampled prose", from_words)])
+    # Short sequences are quick to sample. Joined into windows, they show attention far positions.
+    return _split([part.flatten() for part in rows.split(model.window(_WINDOW) // rows.shape[1])])
 
 
 def _special_tokens(model: SimulatedModel) -> tuple[list[int], list[int]]:
