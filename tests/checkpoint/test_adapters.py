@@ -18,7 +18,14 @@ from fp8kit.checkpoint._files import tiles
 from fp8kit.checkpoint._planning import prepare
 
 from support import models, tiny
-from support.checkpoints import bytes_in, command, files_in, tensors_in, write_llama
+from support.checkpoints import (
+    bytes_in,
+    command,
+    config_of,
+    files_in,
+    tensors_in,
+    write_llama,
+)
 
 
 @pytest.fixture(scope="module")
@@ -234,3 +241,30 @@ def test_the_command_line_merges_without_torch(llama, small, tmp_path):
     assert tensors_in(tmp_path)
     refused = command("quantize", llama, tmp_path, "--adapter", small, "--calibrate")
     assert "--adapter does not go with calibration" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"scheme": "nvfp4"}, {"scheme": "channel"}, {"scheme": "tensor", "dialect": "fp8"}],
+    ids=str,
+)
+def test_a_layer_that_is_saved_whole_keeps_its_static_input(llama, options, tmp_path):
+    settings = {"target_modules": ["q_proj"], "modules_to_save": ["up_proj"]}
+    merged = train(llama, adapter := tmp_path / "adapter", 0.02, **settings)
+    source = models.write_static(llama, tmp_path / "source", **options)
+    dialect = options.get("dialect")
+    out = checkpoint.quantize(source, tmp_path / "a", dialect=dialect, adapter=adapter).out
+    before, after = bytes_in(source), bytes_in(out)
+    assert config_of(out) == config_of(source)
+    assert after.keys() == before.keys()
+    assert all(after[n] == before[n] for n in before if "input_" in n or "activation_" in n)
+    name = "model.layers.0.mlp.up_proj.weight"
+    wanted = merged.get_parameter(name).detach().numpy()
+    assert np.linalg.norm(values_in(out)[name] - wanted) < 0.1 * np.linalg.norm(wanted)
+
+
+def test_a_merge_stays_in_the_sources_dialect(llama, small, tmp_path):
+    checkpoint.quantize(llama, source := tmp_path / "source", dialect="fp8")
+    out = checkpoint.quantize(source, tmp_path / "a", adapter=small).out
+    assert config_of(out) == config_of(source)
+    assert bytes_in(out).keys() == bytes_in(source).keys()

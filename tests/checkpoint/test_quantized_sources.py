@@ -23,7 +23,7 @@ from support.checkpoints import (
     write_llama,
     write_model,
 )
-from support.models import assert_transformers_has_its_values
+from support.models import assert_transformers_has_its_values, write_static
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -148,3 +148,15 @@ def test_refusals(llama, tmp_path):
         CheckpointError, match=r"experts.up is quantized.*`fp8kit dequantize` first"
     ):
         checkpoint.quantize(file, tmp_path / "out.safetensors", scheme="tensor")
+
+
+def test_naming_nvfp4_keeps_its_static_inputs_unless_they_are_to_be_wide(llama, tmp_path):
+    write_static(llama, source := tmp_path / "source", scheme="nvfp4")
+    summary = checkpoint.quantize(source, tmp_path / "same", scheme="nvfp4")
+    assert bytes_in(tmp_path / "same") == bytes_in(source)
+    assert config_of(tmp_path / "same") == config_of(source)
+    assert not summary.warnings
+
+    checkpoint.quantize(llama, tmp_path / "expected", scheme="nvfp4")
+    checkpoint.quantize(source, tmp_path / "bare", weights_only=True)
+    assert bytes_in(tmp_path / "bare") == bytes_in(tmp_path / "expected")

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import fp8kit as fp8
+from fp8kit.checkpoint._planning import prepare
 
 from support.checkpoints import config_of, dequantized, write_model
 
@@ -71,3 +72,10 @@ def assert_same_weights(model, expected):
     found = model.state_dict()
     for name, weight in expected.state_dict().items():
         assert torch.equal(found[name], weight), name
+
+
+def write_static(source, out, **options):
+    """A checkpoint with a static scale for each input, which is made up and not measured."""
+    prepared = prepare(source, out, activations="static", **options)
+    plan = prepared.plan.with_layers(lambda x: x._replace(inputs=x.inputs._replace(scale=0.25)))
+    return prepared.revised(plan).write().out

@@ -46,8 +46,9 @@ def quantize(
             The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`. For a mix, map patterns, as for
             `skip`, to schemes. A module's exact name wins, then the first pattern that matches,
             and `"*"` stands for the rest.
-        dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. If that
-            default, or the scheme's, would not load and another would, the other is used.
+        dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. Without a
+            `scheme`, a source in the fp8 dialect stays in it. If that default, or the scheme's,
+            would not load and another would, the other is used.
         skip: Further modules to keep: globs that match whole parts of a name, or `re:` and a
             regular expression. Layers that loaders fuse with them are kept too.
         include: Patterns, as for `skip`, for matrices to quantize that would be kept by default.

@@ -166,7 +166,9 @@ def plan_from_options(source: Source, form: Form, request: Request) -> Plan:
         from fp8kit.checkpoint._planning.from_origin import from_origin  # plain runs start sooner
 
         is_named = named_kind(weight) != AS_STORED
-        return from_origin(layer, origin, writer, is_named, form.activations == "none")
+        # Under nvfp4, a form leaves inputs wide for want of a scale, which the source may have.
+        weights_only = form.activations == request.activations == "none"
+        return from_origin(layer, origin, writer, is_named, weights_only)
 
     cache = keeping.cache_scales(origin.parsed, writer) if origin.parsed else {}
     return Plan(source, {w.name: layer_for(w) for w in chosen.values()}, skipped, cache)

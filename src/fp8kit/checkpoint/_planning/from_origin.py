@@ -30,18 +30,21 @@ def from_origin(
     base = layer._replace(
         weight=origin.unmerged(layer.weight), peers=tuple(map(origin.unmerged, peers))
     )
-    if is_quantized and all(
-        x.kind == kind
+    if all(
+        x
+        and x.kind == kind
         and not keeping.obstacle(x, writer)
         and (not is_named or x.scheme.block == scheme_of(kind).block)
-        and x.factor == sources[0].factor
-        for x in sources
+        for x in stored
     ):
-        base = keeping.in_dialect(stored_layer(origin.stored[name]), origin.stored[name], writer)
-        if weights_only:
-            base = base._replace(inputs=writer.input_rule(base.scheme, None))
-        if kind == "tensor" and len({x.scale.read().tobytes() for x in sources}) > 1:
-            peers = (layer.weight,)  # they share no scale in the source, and need none now
+        kept = keeping.in_dialect(stored_layer(origin.stored[name]), origin.stored[name], writer)
+        if is_quantized and len({x.factor for x in sources}) == 1:
+            base = kept
+            if kind == "tensor" and len({x.scale.read().tobytes() for x in sources}) > 1:
+                peers = (layer.weight,)  # they share no scale in the source, and need none now
+        # Its input is the same, even if its weight is rounded again.
+        inputs = writer.input_rule(kept.scheme, None) if weights_only else kept.inputs
+        base = base._replace(scheme=kept.scheme, inputs=inputs)
     elif is_quantized and kind == "nvfp4" and all(x.kind == "mxfp4" for x in sources):
         base = base._replace(values=PowersOfTwo())
     if not any(peer.name in adapter.updates for peer in peers):

@@ -8,6 +8,7 @@ from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._dialects.declaration import Activations, kind_of
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
+from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Location, PathLike, Source
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.selection import Selection
@@ -18,7 +19,7 @@ from fp8kit.checkpoint._planning.computed import as_tensor
 from fp8kit.checkpoint._planning.from_options import AS_STORED, Request, mostly_wide
 from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._planning.nearest import Scales
-from fp8kit.checkpoint._planning.origin import load_origin
+from fp8kit.checkpoint._planning.origin import Origin, load_origin
 from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.destination import OwnStore
@@ -94,7 +95,7 @@ class Prepared(NamedTuple):
             "command": "quantize",
             "scheme": "+".join(sorted({kind_of(x.scheme) for x in plan.layers.values()})),
             "dialect": form.dialect,
-            "activations": form.activations,
+            "activations": self.request.activations if origin.stored else form.activations,
             **({"mix": [list(entry) for entry in form.mix]} if form.mix else {}),
             **{option: list(given) for option, given in selection._asdict().items()},
             "producer": "; ".join(sorted({layer.values.name for layer in plan.layers.values()})),
@@ -149,16 +150,29 @@ def prepare(
         "calibration needs the original model, or else `fp8kit dequantize`'s result"
     )
     if requantize:
-        is_changed = rest or mix or skip or adapter is not None
+        is_changed = rest or mix or skip or adapter is not None or activations == "none"
         remedy = "name a `scheme` or an `adapter`, or use `fp8kit convert` for another dialect"
         remedy = None if is_changed else remedy
     model, origin = load_origin(source, remedy, rehearse, adapter)
+    if origin.stored and not (rest or mix or dialect):
+        dialects.sort(key=lambda writer: not _is_own_dialect(writer, origin))
     if origin.stored and not rest:
         forms = allowed_forms(dialects, AS_STORED, activations, scales, mix)
     request = Request(
         forms, Selection(skip, include, wide), activations, scales, is_trained, origin
     )
     return _prepare(model, request, target, force)
+
+
+def _is_own_dialect(writer: Writer, origin: Origin) -> bool:
+    """Whether a quantized source is in this dialect, in a form that can be written again."""
+    layers = origin.stored.values()
+    return (
+        origin.parsed is not None
+        and origin.parsed.dialect == writer.name
+        and (writer.mixes or len({layer.form for layer in layers}) == 1)
+        and not any(keeping.obstacle(layer, writer) for layer in layers)
+    )
 
 
 def _prepare(model: Source, request: Request, out: Path, force: bool) -> Prepared:
