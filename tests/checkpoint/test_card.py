@@ -4,7 +4,9 @@ import json
 import re
 import shutil
 
+import huggingface_hub
 import markdown_it
+import peft
 import pytest
 import torch
 import transformers
@@ -198,3 +200,26 @@ def test_a_command_can_be_run_again(llama, tmp_path):
     written = files_in(tmp_path)
     assert checkpoint.quantize(llama, tmp_path).resumed == 1
     assert files_in(tmp_path) == written
+
+
+def test_later_cards_say_that_the_values_are_not_the_originals(llama, tmp_path):
+    def headline(out):
+        return next(token.content for token in parsed(out) if "by fp8kit" in token.content)
+
+    front = "---\nbase_model: a/b\nbase_model_relation: quantized\n---\n"
+    first = checkpoint.quantize(llama, tmp_path / "first", scheme="block").out
+    (first / "README.md").write_text(front + card_of(first))
+    converted = checkpoint.convert(first, tmp_path / "converted", dialect="fp8").out
+    assert "below, quantized, and then converted" in headline(converted)
+
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(models.load(llama), config).save_pretrained(tmp_path / "adapter")
+    merged = checkpoint.quantize(first, tmp_path / "merged", adapter=tmp_path / "adapter").out
+    smaller = checkpoint.quantize(merged, tmp_path / "smaller", scheme="nvfp4").out
+    wide = checkpoint.dequantize(smaller, tmp_path / "wide").out
+    for out in merged, smaller, wide, checkpoint.convert(merged, tmp_path / "c", dialect="fp8").out:
+        assert headline(out).count("merged with an adapter") == 1
+        data = huggingface_hub.ModelCard.load(out / "README.md").data
+        assert (data.base_model, data.base_model_relation) == ("a/b", "finetune")
+    assert "already quantized" in headline(smaller)
+    assert "already quantized" not in headline(first)

@@ -202,3 +202,22 @@ def test_export_keeps_each_layers_recipe(llama, tmp_path):
         stored.view(torch.uint8), fp8.quantize(weight, "mxfp8").data.view(torch.uint8)
     )
     assert models.logits(models.load(tmp_path / "mix")).isfinite().all()
+
+
+def test_a_mix_is_not_advised_to_be_widened_on_loading(llama, tmp_path):
+    checkpoint.quantize(llama, source := tmp_path / "source", dialect="fp8")
+    summary = checkpoint.quantize(source, tmp_path / "mix", scheme={"mlp": "mxfp4"})
+    (remedy,) = {each.remedy for each in summary.warnings if each.code == "rounded-scale"}
+    assert "dequantize" not in remedy
+    config = config_of(tmp_path / "mix")
+    config["quantization_config"]["dequantize"] = True
+    (tmp_path / "mix" / "config.json").write_text(json.dumps(config))
+    with pytest.raises((AssertionError, RuntimeError, KeyError)):
+        assert_transformers_has_its_values(tmp_path / "mix", tmp_path / "plain")
+
+
+def test_a_plan_with_a_packed_scheme_is_refused_before_anything_is_written(llama, tmp_path):
+    prepared = prepare(llama, tmp_path / "out", scheme="nvfp4")
+    plan = prepared.plan.with_layers(lambda x: x._replace(scheme=fp8.Scheme.of("mxfp4")))
+    with pytest.raises(ValueError, match=r"_proj.weight has a packed scheme"):
+        prepared.revised(plan)

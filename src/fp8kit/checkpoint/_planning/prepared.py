@@ -53,6 +53,11 @@ class Prepared(NamedTuple):
 
     def revised(self, plan: Plan, offers: Sequence[str] = ()) -> "Prepared":
         """The same with a changed plan, which must pass the gate. A refusal makes `offers`."""
+        for name in (name for name, layer in plan.layers.items() if layer.scheme.packed):
+            raise ValueError(
+                f"{name} has a packed scheme, but producers give a byte for each code: use "
+                "`unpacked_scheme`, and set `packed` on the layer"
+            )
         draft = Draft.of(plan, self.draft.form)
         if draft.review.faults and not self.forced:
             raise gate.refusal(draft.review.faults, offers)
@@ -100,6 +105,8 @@ class Prepared(NamedTuple):
             **{option: list(given) for option, given in selection._asdict().items()},
             "producer": "; ".join(sorted({layer.values.name for layer in plan.layers.values()})),
         }
+        if origin.stored:
+            settings["requantized"] = True
         if stamps := origin.adapter.stamps:  # a run resumes only with the same adapter
             settings["adapter"] = [[each.size, each.modified] for each in stamps.values() if each]
         return assemble(

@@ -13,6 +13,7 @@ from fp8kit.checkpoint._files import Source, machine_paths
 from fp8kit.checkpoint._writing.evidence import Evidence
 
 _CAVEAT = "> The rest of this card is the source's, and its results were not measured again.\n"
+_MERGED = "merged with an adapter"
 _EARLIER_NOTE = re.compile(rf"(?m)^> This is .*, by fp8kit \S+\.\n(>.*\n)*?{re.escape(_CAVEAT)}\n*")
 # Paths in a card that say nothing of its maker's machine: of examples, servers and the system.
 _PUBLIC = re.compile(r"/(path/to|v\d+|api|dev|usr|etc|bin)/|\.\./")
@@ -46,6 +47,9 @@ def card_for(
         return path
     found = re.match(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", text, re.DOTALL)
     front, body = (found[1] or "", text[found.end() :]) if found else ("", text)
+    earlier = _EARLIER_NOTE.search(body)
+    # A name on the Hub stands for all that was done to that model. "Described below" does not.
+    past = earlier[0].partition("\n")[0] if earlier and not source.hub_name else ""
     body = _EARLIER_NOTE.sub("", body)
     paths = _local_paths(front, body, source)
 
@@ -56,12 +60,16 @@ def card_for(
     front = _filtered(front, "base_model", machine_paths.is_hub_name)
     is_quantized = settings["command"] != "dequantize"
     fields = {"base_model": source.hub_name} if source.hub_name else {}
-    fields |= {"base_model_relation": "quantized"} if source.hub_name and is_quantized else {}
+    if "adapter" in settings or _MERGED in past:  # the Hub must not list it as the same model
+        if source.hub_name or _items(front, "base_model"):
+            fields["base_model_relation"] = "finetune"
+    elif source.hub_name and is_quantized:
+        fields["base_model_relation"] = "quantized"
     for key in [*fields, *(() if is_quantized else ("base_model_relation", "quantized_by"))]:
         front = _field(key).sub("", front)
     front += "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
 
-    note = f"{_headline(source, settings)}{evidence.quoted(source)}{_CAVEAT}\n"
+    note = f"{_headline(source, settings, past)}{evidence.quoted(source)}{_CAVEAT}\n"
     card = (f"---\n{front}---\n\n" if front else "") + note + body.lstrip("\n")
     for local in sorted(paths, key=len, reverse=True):
         card = card.replace(local, machine_paths.shortened(local))
@@ -73,19 +81,25 @@ def has_note(path: Path) -> bool:
     return path.is_file() and bool(_EARLIER_NOTE.search(path.read_text("utf-8", "replace")))
 
 
-def _headline(source: Source, settings: dict[str, Any]) -> str:
+def _headline(source: Source, settings: dict[str, Any], past: str) -> str:
+    """`past` is the headline that this one replaces, if what it says must not be lost."""
     kinds = settings.get("scheme", "").split("+")  # a mix has several
     done = {
         "quantize": "quantized to {format}, with {scheme} scales, in the {dialect} dialect",
         "convert": "converted to the {dialect} dialect, with the same values",
         "dequantize": "dequantized to {dtype}",
     }[settings["command"]].format(
-        **settings | {"scheme": " and ".join(kinds)},
+        **settings | {"scheme": " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))},
         format=" and ".join(
             sorted({"FP4 (e2m1fn)" if k in FP4_KINDS else "FP8 (e4m3fn)" for k in kinds})
         ),
     )
-    done = f"merged with an adapter and {done}" if "adapter" in settings else done
+    if settings.get("requantized"):
+        done += ", from weights that were already quantized"
+    if past and settings["command"] != "quantize":
+        done = f"quantized, and then {done}"
+    if "adapter" in settings or _MERGED in past:
+        done = f"{_MERGED} and {done}"
     origin = f"`{source.hub_name}`" if source.hub_name else "the model described below"
     return f"> This is {origin}, {done}, by fp8kit {__version__}.\n"
 

@@ -40,6 +40,13 @@ def in_transformers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Findin
                     yield loader.fault(name, "wrong-group", cause, _CONVERT)
 
 
+def can_be_widened(parsed: ParsedCheckpoint) -> bool:
+    """Whether one config group serves all layers but experts, as it must under `dequantize`."""
+    modules = (layer.weight.module for layer in parsed.layers.values())
+    dense = (parsed.declaration.scaling_of(m) for m in modules if not structure.experts_of(m))
+    return not parsed.is_mixed or len({_decoder(each) for each in dense if each}) <= 1
+
+
 def _decoder(scaling: LayerScaling) -> object:
     """The same for scalings whose weights one config group can widen."""
     is_broadcast = scaling.block is None or scaling.block == (1, -1)

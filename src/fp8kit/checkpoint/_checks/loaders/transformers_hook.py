@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from fp8kit._spec.scheme import scale_type
-from fp8kit.checkpoint._checks.loaders import transformers_cache
+from fp8kit.checkpoint._checks.loaders import mixes, transformers_cache
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
@@ -22,6 +22,7 @@ from fp8kit.checkpoint._results import Finding
 OF_ACTIVATIONS = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 
 _REMEDY = 'Add "dequantize": true to the quantization config, as `fp8kit convert` does'
+_REMEDY_FOR_A_MIX = "To avoid that, give all layers one scheme, or use another loader"
 # The classes that sentence-transformers takes without any file of its own.
 _ENCODER = re.compile(r"(?<!LMHead)Model$|For(MaskedLM|PreTraining|SequenceClassification)$")
 
@@ -31,7 +32,7 @@ def review(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
     if not (parsed.declaration.widens_in_a_hook and parsed.layers):
         return
     known, dtype = architecture_of(parsed.source), loaded_dtype(parsed.source, parsed.stored)
-    causes = {}
+    causes, remedy = {}, _REMEDY if mixes.can_be_widened(parsed) else _REMEDY_FOR_A_MIX
     if caller := _caller_of_a_part(parsed, known):
         causes["bypassed-hook"] = (
             f"multiplies the scales in when the whole model is called, which {caller} never does"
@@ -46,17 +47,17 @@ def review(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         causes["packed-weight"] = f"raises on initializing {module}, whose weight is still packed"
     if known and (cause := next(transformers_cache.causes(parsed, known.own), "")):
         causes["quantized-cache"] = cause
-    yield from (loader.fault("config.json", code, cause, _REMEDY) for code, cause in causes.items())
+    yield from (loader.fault("config.json", code, cause, remedy) for code, cause in causes.items())
 
     for name, layer in parsed.layers.items():
         columns, width = layer.weight.shape[-1:], (layer.scheme.block or (1,))[-1]
         if layer.kind == "block" and layer.activations != "none" and columns[0] % width:
             cause = f"raises on quantizing {columns[0]} inputs, which is not a multiple of {width}"
-            yield loader.fault(name, "ragged-block", cause, _REMEDY)
+            yield loader.fault(name, "ragged-block", cause, remedy)
         is_exact = layer.kind in FP4_KINDS or scale_type(layer.scheme).powers_of_two
         if dtype != "float32" and layer.scale.element != dtype and not is_exact:
             cause = f"may round this {layer.scale.element} scale to the model's {dtype}"
-            yield loader.warning(layer.scale.name, "rounded-scale", cause, _REMEDY)
+            yield loader.warning(layer.scale.name, "rounded-scale", cause, remedy)
 
 
 def _initialized_fp4_layer(parsed: ParsedCheckpoint, own: Layout) -> str | None:
