@@ -7,7 +7,6 @@ Each result's KL is measured on the start of A and of B. With --gptq, both tools
 """
 
 import argparse
-import resource
 import tempfile
 from pathlib import Path
 
@@ -38,11 +37,6 @@ recipe = GPTQModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
 oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, num_calibration_samples=16)
 model.save_pretrained(out)
 """
-
-
-def cpu_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 @torch.no_grad()
@@ -78,15 +72,14 @@ def main(arguments, scratch):
             ]
         plain = None
         for name, command in commands.items():
-            before = cpu_seconds()
-            seconds, peak = measure(*command)
+            seconds, peak, cpu = measure(*command)
             pairs = zip(expected, log_probabilities(out / name, texts), strict=True)
             found = [float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs]
             plain = plain or found
             kl = ", ".join(
                 f"{x:.4f} ({x / y:.2f} of plain)" for x, y in zip(found, plain, strict=True)
             )
-            cost = f"{seconds:.0f} s, {cpu_seconds() - before:.0f} CPU s, {peak:.0f} MB"
+            cost = f"{seconds:.0f} s, {cpu:.0f} CPU s, {peak:.0f} MB"
             print(f"{scheme} {name}: KL {kl}; {cost}", flush=True)
 
 

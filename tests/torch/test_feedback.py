@@ -104,3 +104,12 @@ def test_unusable_statistics(value, why):
 
 def test_rows_whose_gradients_are_of_no_use_get_no_feedback():
     assert not statistics.row_feedback(torch.full((2, 4, 4), torch.nan), 1).shares.any()
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "channel"])
+def test_pruned_rows_stay_zeros(layer, name):
+    (weight, x, _, rows), scheme = layer, searched(name)
+    found = statistics.gather([x], [x * 1.1], block=rounding.searched_block(scheme, 160))
+    pruned = weight * (torch.arange(100) % 2)[:, None]
+    values = fp8.dequantize(rounding.round_weight(pruned, scheme, {}, found, rows))
+    assert torch.equal(values.any(1), pruned.any(1))

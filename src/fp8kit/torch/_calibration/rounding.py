@@ -101,6 +101,9 @@ def _with_feedback(
         return nn.functional.pad(part, margins, value=padding)[row_order]
 
     weight = weight.cpu()
+    # A row that was pruned stays zeros, so it takes up no other row's error.
+    is_used = nn.functional.pad(weight.any(1), (0, len(row_order) - height))[row_order]
+    row_shares = row_shares * is_used.view(len(row_shares), -1, 1)
     errors = torch.empty(len(row_order), width, device=device)
     elements, chosen = torch.empty(height, width), torch.empty(height, width)
     back = row_order.argsort()[:height]

@@ -53,12 +53,13 @@ def measure(
     if store.get(_DONE):
         return
     model, moments = original.under(original.plan), {}  # a copy, whose layers get observers
-    for name, layer in callable_layers(model, plan).items():
+    for name, layer in (layers := callable_layers(model, plan)).items():
         layer.observer = moments[name] = _Moments(plan.layers[name], model.device)
     pieces = [x for batch in batches for x in batch.split(max(1, _WINDOW // batch.shape[1]))]
     run_backward(model, Text.of(pieces), "Weighing outputs", progress)
-    for name, found in moments.items():
-        if found.norms:
+    for name, layer in layers.items():
+        layer.observer = None  # a model is freed only by the next garbage collection
+        if (found := moments.pop(name)).norms:
             norms = torch.cat(found.norms).cpu().numpy()
             store.put(f"sensitivity of {name}", moments=found.sums.cpu().numpy(), norms=norms)
     store.put(_DONE, done=True)
