@@ -160,7 +160,9 @@ def test_a_terminal_that_goes_away_ends_no_run():
 
 @pytest.mark.parametrize("end", ["error", signal.SIGINT, signal.SIGKILL])
 def test_the_terminal_is_left_in_order(end):
-    code = """with Progress() as progress:
+    # A shell's background job, and so each of its children, starts with SIGINT ignored.
+    code = """import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+    \nwith Progress() as progress:
         progress.report_stage("Working", 1, 2); print(flush=True); input(); raise OSError"""
     with on_a_terminal("-c", START + code) as (process, terminal):
         process.stdout.readline()
