@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from fp8kit.checkpoint._check import _verdict
 from fp8kit.checkpoint._checks import headers
 from fp8kit.checkpoint._checks.loaders.vllm import LOADER
 from fp8kit.checkpoint._dialects.parse import parse
@@ -14,6 +13,7 @@ from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._model.selection import Selection
 from fp8kit.checkpoint._model.vllm import family_of, survey
 from fp8kit.checkpoint._planning.from_options import Form, Request, plan_from_options
+from fp8kit.checkpoint._results import verdict_of
 
 from vllm_survey import forms, rehearsal, samples, table
 
@@ -142,7 +142,7 @@ def compared(vllm, sample, variants=variants):
             made = dataclasses.replace(sample, tensors=named, config=config, shards={}, folder=None)
             findings = headers.review(parse(made), [LOADER])
             wrong = vllm.load(config, tensors).wrong(original)
-            yield label, _verdict(LOADER.name, findings), findings, wrong
+            yield label, verdict_of(LOADER.name, findings), findings, wrong
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

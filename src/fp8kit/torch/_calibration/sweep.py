@@ -44,7 +44,7 @@ class Sweep:
     ) -> None:
         """It reads every weight once, so that one with NaN is refused before the long part."""
         self._model, self._plan, self._store = original, plan.with_values(store), store
-        self._modules, self._progress = callable_layers(original, plan), progress
+        self._linears, self._progress = callable_layers(original, plan), progress
         # By default, every weight that has more than one scale gets a search.
         searching, plain = RoundToNearest(scales or "search"), RoundToNearest("max")
         self._settings = {
@@ -60,7 +60,7 @@ class Sweep:
         sensitivity.measure(model, self._plan, batches, self._store, self._progress)
         # The first `count` passes are the original model's.
         passes = [functools.partial(model.run, batch) for batch in [*batches] * 2]
-        order = {name: at for at, name in enumerate(self._modules)}
+        order = {name: at for at, name in enumerate(self._linears)}
         self._report()
         with standing_in(model, self._plan, (lockstep := Lockstep(passes)).call), lockstep:
             lockstep.start()
@@ -79,7 +79,7 @@ class Sweep:
 
     def _step(self, name: str, inputs: dict[int, Tensor], count: int, lockstep: Lockstep) -> None:
         """Give each waiting pass the output of this layer."""
-        layer, module, device = self._plan.layers[name], self._modules[name], self._model.device
+        layer, module, device = self._plan.layers[name], self._linears[name], self._model.device
         weight = torch.from_numpy(layer.read()).to(device)
         self._round(name, weight, inputs, count)
         ends = [torch.stack(x.aminmax()) for x in inputs.values() if x.numel()]

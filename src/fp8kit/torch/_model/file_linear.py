@@ -46,7 +46,7 @@ class FileLinear(nn.Module):
         """For models that read it instead of calling the layer."""
         like = self._like
         meta = torch.empty(self.stored.shape, dtype=like.dtype, device="meta")
-        return LazyWeight(meta, like.device, self._values, self._rescale)
+        return LazyWeight(meta, like.device, self._whole_weight, self._rescale)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.quantized:
@@ -71,7 +71,7 @@ class FileLinear(nn.Module):
         """A weight of this layer, with any factor that the model has applied to it."""
         return weight if self._factor == 1 else weight * self._factor
 
-    def _values(self) -> Tensor:
+    def _whole_weight(self) -> Tensor:
         values = (
             dequantize(tensors.scaled(self.quantized))
             if self.quantized

@@ -57,6 +57,8 @@ def in_servers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Finding]:
     """Layers that become one module in vLLM and SGLang, and have different schemes."""
     firsts: dict[str, Layer] = {}
     for name, layer in parsed.layers.items() if parsed.is_mixed else ():
+        if not parsed.declaration.scaling_of(layer.weight.module):
+            continue  # the config wrongly skips it, which is a finding of its own
         first = firsts.setdefault(unit_of(parsed.source, layer.weight.module), layer)
         if first.form != layer.form:
             cause = f"joins it with {first.weight.name}, which is quantized differently"
