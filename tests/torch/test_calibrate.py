@@ -19,37 +19,9 @@ from fp8kit.torch import calibrate, load
 from fp8kit.torch._calibration import rounding, statistics, tokens
 
 from support import models, tiny
+from support.calibration import SIZES, kl, windows
 from support.checkpoints import config_of, edit_config, files_in, tensors_in, tensors_warned_of
 from support.language_models import save
-from support.needs import ROOT
-
-SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
-SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 64}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save(tmp_path_factory.mktemp("llama"), transformers.LlamaConfig(**SIZES))
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    """Eighteen windows of 64 bytes, of which the fifth and the fourteenth are held out."""
-    path = tmp_path_factory.mktemp("text") / "text.txt"
-    path.write_text(" ".join((ROOT / "LICENSE").read_text().split())[: 18 * 64])
-    return path
-
-
-def windows(folder, text, held_out):
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text.read_text()).input_ids
-    return torch.tensor(ids).view(18, 64)[(torch.arange(18) % 9 == 4) == held_out]
-
-
-@torch.no_grad()
-def kl(source, model, ids):
-    original = models.load(source, dtype=torch.float32)
-    p, q = (each(ids).logits.double().log_softmax(-1) for each in (original, model))
-    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
 @pytest.mark.parametrize("scheme", ["channel", "tensor", "mxfp8", "nvfp4", "mxfp4"])
@@ -335,6 +307,20 @@ def test_a_weight_with_nan_leaves_nothing(llama, text, tmp_path):
     with pytest.raises(CheckpointError, match=r"up_proj\.weight holds NaN"):
         calibrate(source, tmp_path / "out", text=text)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_quantized_source_gets_static_scales_beside_its_own_bytes(llama, text, tmp_path):
+    source = fp8.checkpoint.quantize(llama, tmp_path / "fp8").out
+    with pytest.raises(CheckpointError, match="no layer would be rounded afresh"):
+        calibrate(source, tmp_path / "out", text=text, scheme="channel")
+    found = calibrate(source, tmp_path / "out", text=text, static=True, kv_cache=True)
+    before, after = tensors_in(source), tensors_in(found.out)
+    assert all(
+        torch.equal(x.view(torch.uint8), after[n].view(torch.uint8)) for n, x in before.items()
+    )
+    added = [name.rpartition(".")[2] for name in after.keys() - before.keys()]
+    assert sorted(added) == ["input_scale"] * 14 + ["k_scale"] * 2 + ["v_scale"] * 2
+    assert kl(llama, models.load(found.out, dtype=torch.float32), windows(llama, text, True)) < 0.02
 
 
 def test_the_command(llama, text, tmp_path):

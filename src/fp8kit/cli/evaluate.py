@@ -52,6 +52,10 @@ def evaluate(
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Find layers to keep, to meet this KL.")
     ] = None,
+    mixes: Annotated[
+        bool | None,
+        typer.Option(help="Also measure mixes of FP4 and FP8. By default, only for --report."),
+    ] = None,
     tokens: Annotated[int, typer.Option(help="How many to measure. 0 is the whole file.")] = 3072,
     window: Annotated[int, typer.Option(help="The most tokens in one context.")] = 512,
     report: Annotated[
@@ -89,6 +93,7 @@ def evaluate(
             weights_only=weights_only,
             against=against,
             max_kl=max_kl,
+            mixes=bool(report) if mixes is None else mixes,
             tokens=tokens or None,
             window=window,
             revision=revision,
@@ -130,6 +135,7 @@ def _print(found: Evaluation) -> None:
     ]
     if found.with_skip:
         rows.append(_scheme_row(f"{found.scheme}, {len(found.skip)} kept", found.with_skip))
+    rows += [_scheme_row(f"mix, {name}", cost) for name, cost in found.mixes.items()]
     print_table(list(zip(*(c for c in zip(*rows, strict=True) if any(c[1:])), strict=True)))
     for name, cost in found.schemes.items():
         if cost.obstacle:

@@ -67,6 +67,20 @@ def quantize(
     kv_cache: Annotated[
         bool, typer.Option("--kv-cache", help="Calibrate, and store scales for keys and values.")
     ] = False,
+    bits: Annotated[
+        float | None,
+        typer.Option(metavar="B", help="Calibrate the best mix within B bits for each weight."),
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option(metavar="BYTES", help="The same, within a size for all files, such as 12GB."),
+    ] = None,
+    rescale: Annotated[
+        bool,
+        typer.Option(
+            "--rescale", help="Calibrate, and move factors between tensors. Adapters will not fit."
+        ),
+    ] = False,
     device: Annotated[str | None, typer.Option(help="Where to calibrate, such as cuda.")] = None,
     rehearse: options.Rehearse = False,
     revision: options.Revision = None,
@@ -84,6 +98,7 @@ def quantize(
         "dialect": dialect,
         "skip": skip or (),
         "include": include or (),
+        "adapter": adapter,
         "scales": scales,
         "weights_only": weights_only,
         "rehearse": rehearse,
@@ -96,19 +111,14 @@ def quantize(
         "overwrite": overwrite,
         "scheduler": scheduler,
     }
-    if calibrate or text or static or kv_cache:
-        if adapter:
-            raise ValueError("--adapter does not go with calibration: merge it with peft first")
-        _calibrate(
-            source, out, text=text, static=static, kv_cache=kv_cache, device=device, **settings
-        )
+    if calibrate or text or static or kv_cache or rescale or (bits, size) != (None, None):
+        settings |= {"text": text, "static": static, "kv_cache": kv_cache, "device": device}
+        _calibrate(source, out, bits=bits, size=size, rescale=rescale, **settings)
     elif device:
         raise ValueError("--device is for --calibrate: plain quantizing needs no GPU")
     else:
         with Progress() as progress:
-            summary = checkpoint.quantize(
-                source, out, **settings, adapter=adapter, progress=progress.report_bytes
-            )
+            summary = checkpoint.quantize(source, out, **settings, progress=progress.report_bytes)
         print_summary(summary, "Quantized", dry_run)
 
 
@@ -135,6 +145,8 @@ def _calibrate(source: str, out: str | Path, **settings: Any) -> None:
     ):  # whatever a library prints
         found = fp8kit.torch.calibrate(source, out, **settings, progress=progress.report_stage)
     print_summary(found, "Quantized", settings["dry_run"])
+    if settings["bits"] is not None or settings["size"] is not None:
+        print(f"Bits: {found.bits:.3f} for each weight of the linear layers")
     if found.divergence is not None:
         print(
             f"{found.measure} on {found.held_out:,} held-out tokens: {found.divergence:.3g}, "

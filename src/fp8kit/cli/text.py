@@ -7,13 +7,13 @@ from fp8kit._spec.messages import as_flags
 
 # How the Python API names its options in messages: `skip`, or `scheme='block', force=True`.
 _OPTIONS = (
-    "adapter|against|copy|device|dialect|dtype|file|force|formats|include|kv_cache|loader|max_kl|offset"
-    "|overwrite|rehearse|revision|rounding|scales|scheduler|schemes?|seed|skip|static|subfolder"
-    "|tensor_parallel|text|tokens|weights_only|window"
+    "adapter|against|bits|copy|device|dialect|dtype|file|force|formats|include|kv_cache|loader|max_kl"
+    "|mixes|offset|overwrite|rehearse|rescale|revision|rounding|scales|scheduler|schemes?|seed|size|skip"
+    "|static|subfolder|tensor_parallel|text|tokens|weights_only|window"
 )
 _STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _SEVERAL = rf"[\[{{]{_STRING}(?:[,:] {_STRING})*[\]}}]"  # a list or a dict
-_KEYWORD = re.compile(rf"({_OPTIONS})\b(?:=(True|{_STRING}|{_SEVERAL}))?")
+_KEYWORD = re.compile(rf"({_OPTIONS})\b(?:=(True|[\d.]+|{_STRING}|{_SEVERAL}))?")
 _KEYWORDS = re.compile(rf"`{_KEYWORD.pattern}(?:, {_KEYWORD.pattern})*`")
 _REPEATED = {"schemes": "scheme", "formats": "format"}  # one flag each time
 

@@ -6,6 +6,7 @@ import torch
 
 from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._planning import (
+    Budget,
     Dialect,
     Location,
     PathLike,
@@ -26,11 +27,15 @@ def calibrate(
     text: PathLike | None = None,
     static: bool = False,
     kv_cache: bool = False,
+    bits: float | None = None,
+    size: int | str | None = None,
+    rescale: bool = False,
     device: torch.device | str | int | None = None,
     scheme: Schemes | None = None,
     dialect: Dialect | None = None,
     skip: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
+    adapter: PathLike | None = None,
     scales: Scales | None = None,
     weights_only: bool = False,
     rehearse: bool = False,
@@ -58,6 +63,12 @@ def calibrate(
         static: Store a scale for each layer's input. NVFP4 quantizes inputs only with these.
             In the fp8 dialect, it makes `"tensor"` the default scheme.
         kv_cache: Store scales for the keys and values that attention caches.
+        bits: The most bits for each weight of the linear layers, with their scales. Each group of
+            layers gets NVFP4, FP8 or stays wide, so as to do the least damage. A `scheme` replaces
+            the default of its width, and its patterns fix their layers' schemes.
+        size: The same, given the most that all files may take: bytes, or a text such as `"12GB"`.
+        rescale: Move factors between tensors, so that inputs and weights round better. Adapters
+            for the original model then do not fit the result.
         device: Where the model runs: the CPU, which is the default, or a CUDA device.
         scales: By default `"search"`, wherever a weight has more than one scale.
         progress: Called with a stage's name, the work that it has done, and its total.
@@ -73,6 +84,7 @@ def calibrate(
             "`static` gives scales to the activations, which `weights_only` leaves wide"
         )
     require_scales(scales, scheme)
+    budget = Budget.of(bits, size)
     if text is not None and not expanded(text).is_file():
         raise FileNotFoundError(f"{text} is not a file: the text is read twice, so it must be one")
     place = usable_device(device) or torch.device("cpu")
@@ -89,9 +101,12 @@ def calibrate(
         include=include,
         activations="none" if weights_only else "static" if static else "dynamic",
         scales=scales,
+        for_budget=budget is not None,
+        requantize=True,
+        adapter=adapter,
         rehearse=rehearse,
         force=force,
     )
     path = None if text is None else expanded(text)
-    options = Options(path, scales, bool(static), bool(kv_cache), place)
+    options = Options(path, scales, bool(static), bool(kv_cache), budget, bool(rescale), place)
     return run(prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None))

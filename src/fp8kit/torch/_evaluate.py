@@ -23,6 +23,7 @@ def evaluate(
     weights_only: bool = False,
     against: PathLike | None = None,
     max_kl: float | None = None,
+    mixes: bool = False,
     tokens: int | None = _TOKENS,
     window: int = 512,
     revision: str | None = None,
@@ -44,6 +45,7 @@ def evaluate(
         weights_only: Leave activations unquantized.
         against: An FP8 checkpoint of the model, to measure instead of any scheme.
         max_kl: Find a short list of layers to keep, with which the KL is at most this.
+        mixes: Also measure the best mixes of NVFP4, FP8 and wide layers, at up to five sizes.
         tokens: How many to measure, from the start of the file: by default 3,072. None takes all.
         window: The most tokens in one context, if the model allows as many.
         revision: A branch, tag or commit on the Hub.
@@ -88,6 +90,7 @@ def evaluate(
         bool(weights_only),
         against,
         max_kl,
+        bool(mixes),
         tokens,
         window,
         report,

@@ -42,9 +42,7 @@ def select(
     skips = _matcher(
         "skip", selection.skip, source, [*source.tensors, *structure.absent_heads(source)]
     )
-    included = {
-        name for pattern in selection.include for name in _included(pattern, source, matrices)
-    }.union(also)
+    included = included_by(selection, source).union(also)
     chosen: dict[str, FileTensor] = {}
     skipped: dict[str, str] = {}
     held_back: set[str] = set()
@@ -75,12 +73,18 @@ def select(
     return chosen, skipped
 
 
-def _included(pattern: str, source: Source, matrices: dict[str, FileTensor]) -> list[str]:
+def included_by(selection: Selection, source: Source) -> set[str]:
+    """The matrices that `include` asks for."""
+    return {name for pattern in selection.include for name in _included(pattern, source)}
+
+
+def _included(pattern: str, source: Source) -> list[str]:
     """The matrices that an `include` pattern asks for.
 
     The pattern for a tower means its Linear layers, and not its position embedding. One that
     matches no Linear is taken at its word, so that the rules can say why that would not load.
     """
+    matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
     matched = list(filter(_matcher("include", [pattern], source, list(matrices)), matrices))
     if not (flat := [name for name in matched if len(matrices[name].shape) == 2]):
         raise CheckpointError(

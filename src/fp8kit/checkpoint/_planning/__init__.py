@@ -7,7 +7,9 @@ from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, Source, expanded
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
+from fp8kit.checkpoint._planning.budget import Budget
 from fp8kit.checkpoint._planning.choosing import Draft, draft_of, loader_note
+from fp8kit.checkpoint._planning.fitting import fitted
 from fp8kit.checkpoint._planning.from_checkpoint import read_plan
 from fp8kit.checkpoint._planning.from_training import (
     InMemory,
@@ -15,6 +17,8 @@ from fp8kit.checkpoint._planning.from_training import (
     in_memory,
     prepare_trained,
 )
+from fp8kit.checkpoint._planning.ladder import Damage, Ladder, ladder_of
+from fp8kit.checkpoint._planning.merging import instead_of_nearest, is_nearest
 from fp8kit.checkpoint._planning.mixes import Schemes
 from fp8kit.checkpoint._planning.nearest import (
     RoundToNearest,
@@ -24,16 +28,21 @@ from fp8kit.checkpoint._planning.nearest import (
 )
 from fp8kit.checkpoint._planning.origin import load_original
 from fp8kit.checkpoint._planning.prepared import Prepared, prepare
+from fp8kit.checkpoint._planning.rescaling import Factors, rescaled_source
 from fp8kit.checkpoint._planning.store import Store
 from fp8kit.checkpoint._writing.evidence import Figure
 
 __all__ = [
+    "Budget",
+    "Damage",
     "Dialect",
     "Draft",
+    "Factors",
     "Figure",
     "FileTensor",
     "InMemory",
     "InputRule",
+    "Ladder",
     "LayerPlan",
     "Location",
     "ModelDtype",
@@ -50,12 +59,17 @@ __all__ = [
     "TrainedLayer",
     "draft_of",
     "expanded",
+    "fitted",
     "in_memory",
+    "instead_of_nearest",
+    "is_nearest",
+    "ladder_of",
     "load_original",
     "loader_note",
     "prepare",
     "prepare_trained",
     "read_plan",
     "require_scales",
+    "rescaled_source",
     "tensor_scale_for",
 ]

@@ -16,7 +16,7 @@ from fp8kit.checkpoint._files.safetensors import read_header
 from fp8kit.checkpoint._files.stamps import Stamp, stamp
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import architecture_of
-from fp8kit.checkpoint._planning.computed import Floats, Wide
+from fp8kit.checkpoint._planning.computed import Floats, Values, Wide
 from fp8kit.checkpoint._results import CheckpointError
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -65,7 +65,7 @@ class Adapter(NamedTuple):
         stamps: The versions of its files.
     """
 
-    updates: Mapping[str, Update] = {}
+    updates: Mapping[str, Values] = {}
     replacements: Mapping[str, FileTensor] = {}
     stamps: dict[Path, Stamp | None] = {}  # noqa: RUF012 (it is never changed)
 

@@ -4,16 +4,18 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
 from fp8kit.checkpoint._dialects.registry import writers
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model.comfyui import model_of
 from fp8kit.checkpoint._model.layout import template
 from fp8kit.checkpoint._model.selection import Selection, unit_of
+from fp8kit.checkpoint._model.structure import role_of
 from fp8kit.checkpoint._plan import Plan
 from fp8kit.checkpoint._planning.from_options import Form, Request, plan_from_options
 from fp8kit.checkpoint._planning.mixes import Mix
@@ -42,6 +44,27 @@ class Draft(NamedTuple):
     def size(self) -> int:
         """The bytes of the checkpoint's tensors."""
         return sum(tensor.nbytes for tensor in self.form.writer.tensors(self.plan))
+
+    def nbytes(self, name: str) -> int:
+        """What a tensor takes in the checkpoint, with any scales."""
+        if layer := self.plan.layers.get(name):
+            return sum(part.nbytes for part in self.form.writer.parts(layer).tensors)
+        return self.plan.source.tensors[name].nbytes
+
+    @property
+    def linears(self) -> list[FileTensor]:
+        """The weights that `bits` counts: a head or a tower only if it is quantized."""
+        source, tensors = self.plan.source, self.plan.source.tensors.values()
+        return [x for x in tensors if x.name in self.plan.layers or role_of(x, source) == "linear"]
+
+    @property
+    def linear_bytes(self) -> int:
+        return sum(self.nbytes(weight.name) for weight in self.linears)
+
+    @property
+    def bits(self) -> Fraction:
+        """For each weight of the linear layers, with their scales."""
+        return Fraction(8 * self.linear_bytes, sum(weight.size for weight in self.linears))
 
     @property
     def obstacle(self) -> str | None:
@@ -98,6 +121,24 @@ def allowed_forms(
     return tuple(allowed)
 
 
+def forms_for_budget(
+    writer: Writer, scheme: str | None, activations: Activations, scales: Scales | None, mix: Mix
+) -> tuple[Form, ...]:
+    """The forms in FP8, and then those in FP4. A `scheme` replaces the default of its width."""
+    if not writer.mixes:
+        raise CheckpointError(
+            f"`bits` and `size` mix schemes, and the {writer.name} dialect declares one for all "
+            "layers: drop `dialect`"
+        )
+    fp8, fp4 = (None, [scheme]) if scheme in FP4_KINDS else (scheme, ["nvfp4", "mxfp4"])
+    # Whatever FP4 layers do with their inputs, the FP8 layers beside them may quantize theirs.
+    first, *others = (Form(str(kind), writer.name, activations, mix) for kind in fp4)
+    if obstacle := first.obstacle():
+        raise CheckpointError(obstacle)
+    in_fp8 = allowed_forms([writer], fp8, activations, scales, mix)
+    return *in_fp8, first, *(form for form in others if not form.obstacle())
+
+
 def drafts(model: Source, request: Request) -> tuple[Draft, Draft]:
     """The draft in the preferred form, and the best one.
 
@@ -107,7 +148,7 @@ def drafts(model: Source, request: Request) -> tuple[Draft, Draft]:
     best = usual = Draft.of(plan_from_options(model, preferred, request), preferred)
     if gate.lie_in_the_source(usual.review.faults):
         return usual, usual
-    for each in itertools.chain([usual], _possible_drafts(model, others, request)):
+    for each in itertools.chain([usual], possible_drafts(model, others, request)):
         if each.review.faults:
             continue
         if not each.review.form_fails_elsewhere:
@@ -125,7 +166,7 @@ def ways_out(model: Source, request: Request, refused: Draft) -> Iterator[str]:
         phrase
         for phrase, form, selection in _changes(model, request, refused)
         if (form, selection) != (refused.form, request.selection)
-        for *_, review in _possible_drafts(model, [form], request._replace(selection=selection))
+        for *_, review in possible_drafts(model, [form], request._replace(selection=selection))
         if review.loads_everywhere or (refused.review.faults and not review.faults)
     )
     return itertools.islice(offers, _MOST_OFFERS)
@@ -169,7 +210,8 @@ def _changes(
         yield f"write for ComfyUI, with {as_keywords(other.options)}", other, selection
 
 
-def _possible_drafts(model: Source, forms: Iterable[Form], request: Request) -> Iterator[Draft]:
+def possible_drafts(model: Source, forms: Iterable[Form], request: Request) -> Iterator[Draft]:
+    """The drafts in those of these forms that have one."""
     for form in forms:
         try:
             draft = Draft.of(plan_from_options(model, form, request), form)

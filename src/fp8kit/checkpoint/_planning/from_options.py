@@ -21,6 +21,7 @@ from fp8kit.checkpoint._results import CheckpointError, Finding
 # In place of a scheme's name: each layer stays as the source has it, quantized or wide.
 AS_STORED = "as stored"
 _WIDE_IN_SOURCE = "wide in the source"
+WIDE_IN_BUDGET = "the budget has room for it"
 # The roles that stay wide by custom alone. If the source has such a layer quantized, it stays so.
 _WIDE_BY_CUSTOM = ("output head", "vision or audio tower", "projector", "gate")
 _ONLY_DYNAMIC = ("block", "mxfp8", "mxfp4")  # the schemes that have no static input scales
@@ -181,6 +182,7 @@ def mostly_wide(plan: Plan, writer: Writer) -> list[Finding]:
     for name, reason in skipped.items():
         reasons[reason] += tensors[name].nbytes
     total = reasons.total() + sum(tensors[name].nbytes for name in plan.layers)
+    del reasons[WIDE_IN_BUDGET]
     if reasons.total() <= total / 4:
         return []
     large = [(why, count) for why, count in reasons.most_common() if count >= total / 100]
@@ -193,5 +195,7 @@ def mostly_wide(plan: Plan, writer: Writer) -> list[Finding]:
         remedy = "Skip less for a smaller result"
     elif writer.keeps(plan.source, example) == main:
         remedy = "In this dialect, they must stay wide"
-    largest = max(skipped, key=lambda name: tensors[name].nbytes)
+    largest = max(
+        (n for n, why in skipped.items() if why in reasons), key=lambda name: tensors[name].nbytes
+    )
     return [Finding("mostly-wide", largest, cause, remedy, "warning")]

@@ -44,6 +44,8 @@ def from_origin(
                 peers = (layer.weight,)  # they share no scale in the source, and need none now
         # Its input is the same, even if its weight is rounded again.
         inputs = writer.input_rule(kept.scheme, None) if weights_only else kept.inputs
+        if layer.inputs and layer.inputs.scale is not None:  # calibration is to measure it
+            inputs, base = layer.inputs, base._replace(peers=layer.peers)
         base = base._replace(scheme=kept.scheme, inputs=inputs)
     elif is_quantized and kind == "nvfp4" and all(x.kind == "mxfp4" for x in sources):
         base = base._replace(values=PowersOfTwo())

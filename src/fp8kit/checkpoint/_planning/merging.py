@@ -14,9 +14,14 @@ from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, scale_type, tensor_divisor
 from fp8kit.checkpoint._files import FileTensor, RawArray, numbers
 from fp8kit.checkpoint._files.tiles import Window
-from fp8kit.checkpoint._plan import LayerPlan, Produced, Producer
+from fp8kit.checkpoint._plan import LayerPlan, Plan, Produced, Producer
 from fp8kit.checkpoint._planning.computed import Floats
-from fp8kit.checkpoint._planning.nearest import largest_in, scale_for, tensor_scale_for
+from fp8kit.checkpoint._planning.nearest import (
+    RoundToNearest,
+    largest_in,
+    scale_for,
+    tensor_scale_for,
+)
 from fp8kit.checkpoint._writing.steps import survival
 
 
@@ -103,6 +108,25 @@ class Measured:
         codes, scales = piece.weight.data, piece.weight.scale
         after = _dequantized(codes, scales, _scheme_of(piece), _factor_of(piece))
         return piece._replace(survival=survival(before, after, update))
+
+
+def is_nearest(layer: LayerPlan) -> bool:
+    """Whether a layer is rounded afresh to nearest, which calibration can improve on."""
+    values = layer.values
+    return type(values.inner if isinstance(values, Measured) else values) is RoundToNearest
+
+
+def instead_of_nearest(plan: Plan, values: Producer) -> Plan:
+    """A plan whose layers of that kind come from another producer."""
+
+    def changed(layer: LayerPlan) -> LayerPlan:
+        if not is_nearest(layer):
+            return layer
+        old = layer.values
+        new = dataclasses.replace(old, inner=values) if isinstance(old, Measured) else values
+        return layer._replace(values=new)
+
+    return plan.with_layers(changed)
 
 
 def _values_under(piece: Produced, tensor: FileTensor, purpose: str) -> Floats:

@@ -30,6 +30,7 @@ class Origin(NamedTuple):
         stored: Its quantized layers, by the names of their weights.
         before: The values of the tensors that are quantized, replaced or updated, without updates.
         findings: Doubts about the source.
+        is_rescaled: Whether factors have moved between its tensors.
     """
 
     parsed: ParsedCheckpoint | None = None
@@ -37,6 +38,7 @@ class Origin(NamedTuple):
     before: Mapping[str, Values] = {}
     adapter: Adapter = Adapter()
     findings: tuple[Finding, ...] = ()
+    is_rescaled: bool = False
 
     def values(self, name: str) -> Values:
         update = self.adapter.updates.get(name)

@@ -1,12 +1,13 @@
 """A plan that is ready to be written: its options are checked, and it has passed the gate."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
-from fp8kit.checkpoint._dialects.declaration import Activations, kind_of
+from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, kind_of
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Location, PathLike, Source
@@ -14,16 +15,24 @@ from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.selection import Selection
 from fp8kit.checkpoint._plan import Plan
 from fp8kit.checkpoint._planning import keeping
-from fp8kit.checkpoint._planning.choosing import Draft, allowed_forms, drafts, ways_out
+from fp8kit.checkpoint._planning.choosing import (
+    Draft,
+    allowed_forms,
+    drafts,
+    forms_for_budget,
+    ways_out,
+)
 from fp8kit.checkpoint._planning.computed import as_tensor
 from fp8kit.checkpoint._planning.from_options import AS_STORED, Request, mostly_wide
+from fp8kit.checkpoint._planning.ladder import Candidate, Ladder
 from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._planning.nearest import Scales
 from fp8kit.checkpoint._planning.origin import Origin, load_origin
+from fp8kit.checkpoint._planning.rescaling import Factors, rescaled_origin, rescaled_source
 from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.destination import OwnStore
-from fp8kit.checkpoint._writing.evidence import Evidence, Figure
+from fp8kit.checkpoint._writing.evidence import LONGEST_FIGURE, Evidence, Figure
 from fp8kit.checkpoint._writing.output import Output, assemble, is_one_file, out_path, require_fit
 from fp8kit.checkpoint._writing.produce import steps_for_plan
 from fp8kit.checkpoint._writing.run import Progress, run
@@ -48,8 +57,30 @@ class Prepared(NamedTuple):
         """Plan again, with these weights left wide too, unless `include` asks for them."""
         selection = self.request.selection
         selection = selection._replace(wide={**selection.wide, **reasons})
-        request = self.request._replace(selection=selection)
-        return _prepare(self.original, request, self.out, self.forced)
+        return self._again(self.original, self.request._replace(selection=selection))
+
+    def rescaled(self, factors: Mapping[str, Factors]) -> "Prepared":
+        """Plan again, for the model with these tensors multiplied."""
+        request = self.request._replace(origin=rescaled_origin(self.request.origin, factors))
+        return self._again(rescaled_source(self.original, factors), request)
+
+    def ladder(self) -> Ladder:
+        """The mixes that it could become, if it was prepared `for_budget`."""
+        return Ladder(self.original, self.request, self.plan.cache, self.forced)
+
+    def with_mix(self, mix: Candidate) -> "Prepared":
+        """Plan again, as one of those mixes."""
+        return self._again(self.original, mix.request)
+
+    def _again(self, model: Source, request: Request) -> "Prepared":
+        new, cache = _prepare(model, request, self.out, self.forced), self.plan.cache
+        return new.revised(dataclasses.replace(new.plan, cache=cache)) if cache else new
+
+    @property
+    def most_bytes(self) -> int:
+        """What all of the result's files take, with any figure in its card."""
+        output = self._output(LONGEST_FIGURE)
+        return sum(shard.nbytes for shard in output.shards) + output.small_bytes
 
     def revised(self, plan: Plan, offers: Sequence[str] = ()) -> "Prepared":
         """The same with a changed plan, which must pass the gate. A refusal makes `offers`."""
@@ -107,6 +138,8 @@ class Prepared(NamedTuple):
         }
         if origin.stored:
             settings["requantized"] = True
+        if origin.is_rescaled:
+            settings["rescaled"] = True
         if stamps := origin.adapter.stamps:  # a run resumes only with the same adapter
             settings["adapter"] = [[each.size, each.modified] for each in stamps.values() if each]
         return assemble(
@@ -135,6 +168,7 @@ def prepare(
     is_trained: bool = False,
     activations: Activations = "dynamic",
     scales: Scales | None = None,
+    for_budget: bool = False,
     requantize: bool = False,
     adapter: PathLike | None = None,
     rehearse: bool = False,
@@ -143,7 +177,8 @@ def prepare(
     """Settle what `checkpoint.quantize` would write with these options, or refuse it.
 
     `wide` is as in `Selection`, and `is_trained` as in `Request`. A quantized source is refused
-    without `requantize`, which is only for callers that write the plan with its own producers.
+    without `requantize`, which is only for callers that keep the producers of its stored layers.
+    With `for_budget`, the result is only a start, from which `fitted` makes a mix.
     """
     target = out_path(out)
     if dialect is not None:
@@ -151,19 +186,26 @@ def prepare(
     rest, mix = split_schemes(scheme)
     dialects = [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(target))
     require_fit(dialects[0], target)
-    forms = allowed_forms(dialects, rest, activations, scales, mix)
+    if for_budget:
+        forms = forms_for_budget(dialects[0], rest, activations, scales, mix)
+    else:
+        forms = allowed_forms(dialects, rest, activations, scales, mix)
     skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
-    remedy: str | None = (
-        "calibration needs the original model, or else `fp8kit dequantize`'s result"
-    )
+    remedy: str | None = "use the original model, or else `fp8kit dequantize`'s result"
     if requantize:
-        is_changed = rest or mix or skip or adapter is not None or activations == "none"
+        is_changed = rest or mix or skip or adapter is not None or activations != "dynamic"
         remedy = "name a `scheme` or an `adapter`, or use `fp8kit convert` for another dialect"
-        remedy = None if is_changed else remedy
+        remedy = None if is_changed or for_budget else remedy
     model, origin = load_origin(source, remedy, rehearse, adapter)
-    if origin.stored and not (rest or mix or dialect):
-        dialects.sort(key=lambda writer: not _is_own_dialect(writer, origin))
-    if origin.stored and not rest:
+    if origin.stored and for_budget:
+        if rest in (None, *FP4_KINDS):  # the layers that do not go to FP4 keep their bytes
+            forms = (
+                forms[0]._replace(scheme=AS_STORED),
+                *(f for f in forms if f.scheme in FP4_KINDS),
+            )
+    elif origin.stored and not rest:
+        if not (mix or dialect):
+            dialects.sort(key=lambda writer: not _is_own_dialect(writer, origin))
         forms = allowed_forms(dialects, AS_STORED, activations, scales, mix)
     request = Request(
         forms, Selection(skip, include, wide), activations, scales, is_trained, origin

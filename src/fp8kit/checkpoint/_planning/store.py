@@ -1,10 +1,11 @@
 """The layers that are calibrated so far. They wait on disk, for the writer or for a resumed run."""
 
 import contextlib
+import copy
 import hashlib
 import io
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from fp8kit._spec import geometry
 from fp8kit._version import __version__
 from fp8kit.checkpoint._files import RawArray, folders, usual_names
 from fp8kit.checkpoint._files.durable import write_bytes
-from fp8kit.checkpoint._plan import LayerPlan, Produced
+from fp8kit.checkpoint._plan import LayerPlan, Plan, Produced
 from fp8kit.checkpoint._planning.prepared import Prepared
 from fp8kit.checkpoint._results import Summary
 from fp8kit.checkpoint._writing.destination import OwnStore, require_no_work_in
@@ -30,11 +31,18 @@ _OVERHEAD = 8192  # the most bytes that a layer's file takes beyond its codes an
 class Store:
     """A hidden folder at a result's place, and the producer of the layers that are in it.
 
-    It serves only a run with the same source, plan, `text` and other `settings`. Besides the
-    layers, it will hold up to `extra` bytes.
+    It serves only a run with the same source, plan, `text` and other `settings`. It will hold up to
+    the layers of all `plans`, and `extra` bytes.
     """
 
-    def __init__(self, prepared: Prepared, text: Path | None, settings: object, extra: int) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        text: Path | None,
+        settings: object,
+        plans: Iterable[Plan],
+        extra: int,
+    ) -> None:
         source = prepared.plan.source
         # The tokenizer's files, and the settings that sampling starts from.
         beside = sorted(source.folder.iterdir()) if source.folder else []
@@ -43,16 +51,28 @@ class Store:
         }
         files = [(str(path.resolve()), stamp) for path, stamp in source.stamps.items()]
         layers, content = list(prepared.plan.layers), text and (text.suffix, _digest(text))
-        facts = __version__, files, small, prepared.draft.form, layers, content, settings
+        forms = prepared.draft.form, prepared.request.forms
+        facts = __version__, files, small, forms, layers, content, settings
         self._out, self._root = prepared.out, hidden_path(prepared.out, folders.CALIBRATION)
-        self._folder = self._root / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-        self._extra = extra
+        self._folder = self._root / _hashed(repr(facts))[:16]
+        self._most = extra + sum(_most_bytes(x) for plan in plans for x in plan.layers.values())
+        self._prefix = ""
         self.name = f"calibrated {self._folder.name}"
+
+    def part(self, label: str) -> "Store":
+        """A store within this one, whose names are its own."""
+        part = copy.copy(self)
+        part._prefix = f"{_hashed(label)[:8]}-"
+        return part
+
+    def clear(self) -> None:
+        """Delete what a part holds."""
+        for path in self._folder.glob(f"{self._prefix}*"):
+            path.unlink()
 
     def rehearse(self, prepared: Prepared, overwrite: bool) -> Summary:
         """Write nothing, and raise if the result and this store lack room or destroy anything."""
-        whole = self._extra + sum(map(_most_bytes, prepared.plan.layers.values()))
-        growth = max(0, whole - sum(path.stat().st_size for path in self._root.glob("*/*")))
+        growth = max(0, self._most - sum(path.stat().st_size for path in self._root.glob("*/*")))
         summary = prepared.write(dry_run=True, overwrite=overwrite, own_store=OwnStore(growth))
         for other in () if overwrite else self._others():
             require_no_work_in(other, self._out)
@@ -137,13 +157,17 @@ class Store:
         return set(self._root.glob("*/")) - {self._folder}
 
     def _path(self, name: str) -> Path:
-        return self._folder / hashlib.sha256(name.encode()).hexdigest()
+        return self._folder / (self._prefix + _hashed(name))
 
 
 def _most_bytes(layer: LayerPlan) -> int:
     """Codes are not packed in the store, and a scale has at most four bytes."""
     scales = np.prod(geometry.scale_shape(layer.scheme, layer.weight.shape))
     return layer.weight.size + 4 * int(scales) + _OVERHEAD
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -14,6 +14,10 @@ from fp8kit.checkpoint._writing.evidence import Evidence
 
 _CAVEAT = "> The rest of this card is the source's, and its results were not measured again.\n"
 _MERGED = "merged with an adapter"
+_RESCALED = (
+    "> Its tensors are **rescaled**: factors have moved between them. An adapter that was trained "
+    "for the original model does not fit this one.\n"
+)
 _EARLIER_NOTE = re.compile(rf"(?m)^> This is .*, by fp8kit \S+\.\n(>.*\n)*?{re.escape(_CAVEAT)}\n*")
 # Paths in a card that say nothing of its maker's machine: of examples, servers and the system.
 _PUBLIC = re.compile(r"/(path/to|v\d+|api|dev|usr|etc|bin)/|\.\./")
@@ -69,7 +73,10 @@ def card_for(
         front = _field(key).sub("", front)
     front += "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())
 
-    note = f"{_headline(source, settings, past)}{evidence.quoted(source)}{_CAVEAT}\n"
+    is_rescaled = "rescaled" in settings or (earlier and _RESCALED in earlier[0])
+    warning = f">\n{_RESCALED}" if is_rescaled else ""
+    note = _headline(source, settings, past) + warning + evidence.quoted(source, settings)
+    note += f"{_CAVEAT}\n"
     card = (f"---\n{front}---\n\n" if front else "") + note + body.lstrip("\n")
     for local in sorted(paths, key=len, reverse=True):
         card = card.replace(local, machine_paths.shortened(local))

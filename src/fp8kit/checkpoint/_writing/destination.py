@@ -244,10 +244,7 @@ class Destination:
     def _needed(self) -> int:
         resuming, output = self._resuming(), self._output
         pending = (s for s in output.shards if not self._is_written(s) or not resuming)
-        small = (
-            len(f) if isinstance(f, bytes) else f.stat().st_size for f in output.files.values()
-        )
-        return sum(shard.nbytes for shard in pending) + sum(small)
+        return sum(shard.nbytes for shard in pending) + output.small_bytes
 
     def _is_written(self, shard: shards.Shard) -> bool:
         return self.errors(shard) is not None or (self._moving / shard.name).exists()

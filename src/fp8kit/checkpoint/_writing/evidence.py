@@ -10,7 +10,7 @@ from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._results import Verdict
 
-_MEASURED = "Measured against the original model"
+_MEASURED = "Measured against the"
 _FIGURE = re.compile(rf"> {_MEASURED}.*\n>\n".encode())
 _MEASURES = {"KL": "mean KL divergence", "Squared error": "relative squared error"}
 
@@ -32,6 +32,10 @@ class Figure(NamedTuple):
     is_sampled: bool
 
 
+# No other takes more bytes in a card.
+LONGEST_FIGURE = Figure("Squared error", -1.11e-100, -1.11e-100, 999_999, is_sampled=True)
+
+
 class Evidence(NamedTuple):
     """Each loader's verdict on a result, and calibration's figure if there is one."""
 
@@ -46,9 +50,9 @@ class Evidence(NamedTuple):
         }
         return self._replace(verdicts=verdicts)
 
-    def quoted(self, source: Source) -> str:
+    def quoted(self, source: Source, settings: Mapping[str, object]) -> str:
         """Paragraphs of a Markdown block quote, with an empty line of it before and after each."""
-        paragraphs = [_measured(self.figure)] if self.figure else []
+        paragraphs = [_measured(self.figure, settings)] if self.figure else []
         paragraphs += [_table(self.verdicts)] if self.verdicts else []
         if self.verdicts.get(transformers.LOADER.name) == "loads" and (code := _snippet(source)):
             paragraphs.append(f"```python\n{code}\n```")
@@ -61,10 +65,12 @@ def without_figure(card: bytes) -> bytes:
     return _FIGURE.sub(b"", card, count=1)
 
 
-def _measured(figure: Figure) -> str:
+def _measured(figure: Figure, settings: Mapping[str, object]) -> str:
+    model = "quantized source" if "requantized" in settings else "original model"
+    model += " with the adapter" if "adapter" in settings else ""
     text = "text that the model wrote itself" if figure.is_sampled else "the calibration's text"
     return (
-        f"{_MEASURED} on {figure.tokens:,} held-out tokens of {text}, the "
+        f"{_MEASURED} {model} on {figure.tokens:,} held-out tokens of {text}, the "
         f"{_MEASURES[figure.measure]} is **{figure.value:.3g}**, where rounding without "
         f"calibration gives {figure.plain:.3g}. Both include any rounding of activations and of "
         "the cache that the config declares."

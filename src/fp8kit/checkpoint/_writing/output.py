@@ -32,6 +32,13 @@ class Output:
     skipped: Mapping[str, str]
     warnings: tuple[Finding, ...]
 
+    @property
+    def small_bytes(self) -> int:
+        """The size of all files but the shards."""
+        return sum(
+            len(x) if isinstance(x, bytes) else x.stat().st_size for x in self.files.values()
+        )
+
 
 def out_path(out: PathLike) -> Path:
     """Where a result goes. A name such as `a.gguf` would become a folder, so it is refused."""

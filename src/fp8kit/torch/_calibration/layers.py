@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from torch import Tensor
 
@@ -19,10 +19,10 @@ def any_expert(name: str) -> str:
     return _EXPERT_NUMBER.sub("*", name)
 
 
-def callable_layers(model: SimulatedModel, plan: Plan) -> dict[str, FileLinear]:
-    """The plan's layers that are modules of their own. transformers splits some others."""
+def callable_layers(model: SimulatedModel, names: Container[str]) -> dict[str, FileLinear]:
+    """These weights' layers, if they are modules of their own. transformers splits some."""
     layers = (layer for layer in model.linears.values() if isinstance(layer, FileLinear))
-    return {layer.stored.name: layer for layer in layers if layer.stored.name in plan.layers}
+    return {layer.stored.name: layer for layer in layers if layer.stored.name in names}
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def standing_in(
 
     Calibration needs no logits, so an output head that stays wide gets only the last token.
     """
-    layers, head = callable_layers(model, plan), model.module.get_output_embeddings()
+    layers, head = callable_layers(model, plan.layers), model.module.get_output_embeddings()
     with contextlib.ExitStack() as stack:
         if isinstance(head, FileLinear) and head not in layers.values():
             stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0][..., -1:, :]))

@@ -2,17 +2,34 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from fp8kit.checkpoint import CheckpointError, Finding
-from fp8kit.checkpoint._planning import Figure, Prepared, RoundToNearest, Scales, Store
+from fp8kit.checkpoint import CheckpointError, Finding, Summary
+from fp8kit.checkpoint._planning import (
+    Budget,
+    Figure,
+    Ladder,
+    LayerPlan,
+    Plan,
+    Prepared,
+    RoundToNearest,
+    Scales,
+    Store,
+    fitted,
+    instead_of_nearest,
+    is_nearest,
+)
 from fp8kit.torch._calibration import sensitivity, tokens
 from fp8kit.torch._calibration.cache_scales import CacheWatch
+from fp8kit.torch._calibration.rescaling import find_factors, kept_factors
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._calibration.static_scales import with_input_scales, without_unreached_layers
+from fp8kit.torch._calibration.survey import stored_damage, survey
 from fp8kit.torch._calibration.sweep import Sweep
 from fp8kit.torch._model.build import ModelCodeError, memory_errors
 from fp8kit.torch._model.divergence import compare
@@ -28,7 +45,16 @@ class Options(NamedTuple):
     scales: Scales | None
     static: bool
     kv_cache: bool
+    budget: Budget | None
+    rescale: bool
     device: torch.device
+
+
+class _Result(NamedTuple):
+    """A model that could be written, and the layers in it that got no more than a search."""
+
+    prepared: Prepared
+    fallbacks: dict[str, str]
 
 
 @torch.no_grad()
@@ -41,73 +67,47 @@ def run(
     scheduler: str | None,
     progress: Progress,
 ) -> Calibration:
-    """Calibrate into a store, measure that beside plain rounding, and write the better of them.
-
-    Whatever can be refused without calibrating is refused first.
-    """
+    """Calibrate into a store, measure that beside plain rounding, and write the better of them."""
     original = SimulatedModel(prepared.plan.original(), options.device)
     text = tokens.from_file(original, options.text) if options.text else None
     if not text:
         require_sampling(original)
     trial = text.fitted[-1][:1] if text else torch.arange(16)[None]
-    if options.static:
-        prepared = without_unreached_layers(prepared, original, trial)
+    prepared = _after_trial(prepared, original, trial, options)
     count = sum(map(torch.numel, text.fitted)) if text else tokens.SAMPLED
-    store = Store(
-        prepared, options.text, options[1:], sensitivity.stored_bytes(prepared.plan, count)
-    )
-    plan = prepared.plan.with_values(store)
-    if watch := CacheWatch(original) if options.kv_cache else None:
-        plan = plan.with_cache(dict.fromkeys(watch.names, 1.0))
-    prepared = prepared.revised(plan, ["drop `kv_cache`"])
-    planned = store.rehearse(prepared, overwrite)
-    sweep = Sweep(original, plan, store, options.scales, progress)
-    # A copy takes the trial, so that it does not count toward the cache's scales.
-    compare(spare := original.under(original.plan), {}, Text.of([trial]), "", lambda *_: None)
-    takes_batches = _takes_batches(spare, trial)
+    store, foreseen = _store_for(prepared, options, count)
+    planned = store.rehearse(foreseen, overwrite)
     if dry_run:
-        return Calibration(**vars(planned))
+        return _described(planned, foreseen, options)
 
-    with store.opened(prepared, overwrite, scheduler):
+    with store.opened(foreseen, overwrite, scheduler):
         try:
             text = text or tokens.sampled(original, store, progress)
-            sweep.run(
-                text.fitted if takes_batches else [x for b in text.fitted for x in b.split(1)]
-            )
-            plan = with_input_scales(plan, sweep.input_maxima) if options.static else plan
-            plan = plan.with_cache(watch.scales()) if watch else plan
-            # The producer's name tells an unfinished write from one with other static scales.
-            plans = {
-                "ours": plan,
-                "plain": plan.with_values(RoundToNearest(options.scales, store.name)),
-            }
-            models = {name: original.under(each) for name, each in plans.items()}
+            batches = text.fitted
+            if not _takes_batches(original, trial):
+                batches = [window for batch in batches for window in batch.split(1)]
+            results = _calibrated(prepared, original, batches, store, options, progress)
+            models = {name: original.under(x.prepared.plan) for name, x in results.items()}
             measure, _, found = compare(original, models, text.held_out, "Measuring", progress)
         except CheckpointError as error:
             if not isinstance(error, ModelCodeError):  # a run that is resumed would meet it again
                 store.remove()
             raise
         ours, plain = found["ours"].mean, found["plain"].mean
-        better = "ours" if ours < plain else "plain"
+        better = "ours" if ours <= plain else "plain"
+        best, fallbacks = results[better]
         # The work outlives a refusal here, as the user can clear the place and resume.
         writing = functools.partial(progress, "Writing")
         figure = Figure(measure, found[better].mean, plain, text.held_out.tokens, not options.text)
-        best = prepared.revised(plans[better])
         summary = store.finish(best, overwrite, scheduler, writing, figure)
 
-    fallbacks = sweep.fallbacks if better == "ours" else {}
     warnings = [*summary.warnings, *map(_fallback, fallbacks.items())]
-    if (note := prepared.draft.loader_note) and "config-mended" not in {w.code for w in warnings}:
-        remedy = (
-            "The figures here are a server's, and `fp8kit evaluate --weights-only` gives its own"
-        )
-        warnings.append(Finding("config-mended", plan.source.config_name, note, remedy, "warning"))
     if better == "plain":
         cause = f"calibration gave {ours:.3g}, and plain rounding {plain:.3g}, on held-out tokens"
         remedy = "The weights are rounded plainly instead. More text, or more varied, may do better"
-        warnings.append(Finding("no-gain", plan.source.config_name, cause, remedy, "warning"))
-    return Calibration(
-        **vars(dataclasses.replace(summary, warnings=tuple(warnings))),
+        warnings.append(Finding("no-gain", original.source.config_name, cause, remedy, "warning"))
+    return dataclasses.replace(
+        _described(dataclasses.replace(summary, warnings=tuple(warnings)), best, options, True),
         measure=measure,
         divergence=found[better].mean,
         plain_divergence=plain,
@@ -117,7 +117,96 @@ def run(
     )
 
 
-def _takes_batches(model: SimulatedModel, ids: torch.Tensor) -> bool:
+def _after_trial(
+    prepared: Prepared, original: SimulatedModel, trial: Tensor, options: Options
+) -> Prepared:
+    """Try each step on a few tokens, so that whatever cannot work is refused before the long part.
+
+    The plan then has all the tensors that the result will have, although not their values.
+    """
+    plan, measures_scales = prepared.plan, options.static or options.kv_cache
+    if not (options.budget or measures_scales or any(map(is_nearest, plan.layers.values()))):
+        raise CheckpointError(
+            f"{plan.source.path} is already quantized, and no layer would be rounded afresh: "
+            "name another `scheme`, or calibrate the original model"
+        )
+    if options.rescale and prepared.request.origin.stored:
+        raise CheckpointError(
+            f"{plan.source.path} is already quantized, and rescaling would round every layer "
+            "again: drop `rescale`, or use the original model"
+        )
+    if options.static:
+        prepared = without_unreached_layers(prepared, original, trial)
+    if options.kv_cache:
+        scales = dict.fromkeys(CacheWatch(original.under(original.plan)).names, 1.0)
+        prepared = prepared.revised(prepared.plan.with_cache(scales), ["drop `kv_cache`"])
+    for layer in filter(is_nearest, prepared.plan.layers.values()):
+        RoundToNearest("max").settings(layer)  # which refuses a weight with NaN
+    compare(original, {}, Text.of([trial]), "", _ignore)
+    if options.rescale:
+        find_factors(original, prepared.plan, [trial], _ignore)
+    return prepared
+
+
+def _store_for(prepared: Prepared, options: Options, count: int) -> tuple[Store, Prepared]:
+    """The store of a run on `count` tokens, and the result as far as it can be foreseen."""
+    foreseen = prepared.rescaled({}) if options.rescale else prepared
+    ladder = foreseen.ladder() if options.budget else None
+    plans = _plans(prepared, ladder)
+    extra = sensitivity.stored_bytes(_to_round(plans).values(), count)
+    store = Store(prepared, options.text, options[1:], plans, extra)
+    if ladder and options.budget:
+        damage = stored_damage(store, ladder) or ladder.guessed_damage()
+        foreseen = fitted(foreseen, ladder, damage, options.budget)
+    return store, foreseen
+
+
+def _calibrated(
+    prepared: Prepared,
+    original: SimulatedModel,
+    batches: Sequence[Tensor],
+    store: Store,
+    options: Options,
+    progress: Progress,
+) -> dict[str, _Result]:
+    """The calibrated model as "ours", and the same layout with plain rounding as "plain"."""
+    if options.rescale:
+        prepared = prepared.rescaled(
+            kept_factors(original, prepared.plan, batches, store, progress)
+        )
+    model = original.under(prepared.plan.original())
+    ladder = prepared.ladder() if options.budget else None
+    sensitivity.measure(model, _to_round(_plans(prepared, ladder)), batches, store, progress)
+    if ladder and options.budget:
+        damage = stored_damage(store, ladder)
+        damage = damage or survey(model, ladder, batches, store, options.scales, progress)
+        prepared = fitted(prepared, ladder, damage, options.budget)
+
+    watch = CacheWatch(model) if options.kv_cache else None
+    sweep = Sweep(model, prepared.plan, store, options.scales, progress, "Calibrating")
+    sweep.run(batches, store, sum(map(torch.numel, batches)))
+
+    def with_scales(plan: Plan) -> Plan:
+        plan = with_input_scales(plan, sweep.input_maxima) if options.static else plan
+        return plan.with_cache(watch.scales()) if watch else plan
+
+    # The producer's name tells an unfinished write from one with other static scales.
+    nearest = RoundToNearest(options.scales, store.name)
+    ours = prepared.revised(with_scales(instead_of_nearest(prepared.plan, store)))
+    plain = prepared.revised(with_scales(instead_of_nearest(prepared.plan, nearest)))
+    return {"ours": _Result(ours, sweep.fallbacks), "plain": _Result(plain, {})}
+
+
+def _plans(prepared: Prepared, ladder: Ladder | None) -> list[Plan]:
+    """Those whose layers are calibrated, if only to choose among them."""
+    return [rung.plan for rung in ladder.rungs.values()] if ladder else [prepared.plan]
+
+
+def _to_round(plans: Sequence[Plan]) -> dict[str, LayerPlan]:
+    return {name: x for plan in plans for name, x in plan.layers.items() if is_nearest(x)}
+
+
+def _takes_batches(model: SimulatedModel, ids: Tensor) -> bool:
     """A decoder that classifies takes one sequence at a time, unless it has a padding token."""
     try:
         model.run(ids[:, :16].repeat(2, 1))
@@ -126,7 +215,34 @@ def _takes_batches(model: SimulatedModel, ids: torch.Tensor) -> bool:
     return True
 
 
+def _described(
+    summary: Summary, prepared: Prepared, options: Options, is_measured: bool = False
+) -> Calibration:
+    """A summary with its size, and with the warnings that need no figure."""
+    warnings, place = list(summary.warnings), prepared.plan.source.config_name
+
+    def warn(code: str, cause: str, remedy: str) -> None:
+        if code not in {each.code for each in warnings}:
+            warnings.append(Finding(code, place, cause, remedy, "warning"))
+
+    if is_measured and (note := prepared.draft.loader_note):
+        own = "`fp8kit evaluate --weights-only` gives its own"
+        warn("config-mended", note, f"The figures here are a server's, and {own}")
+    if options.rescale:
+        cause = "factors have moved between tensors, so adapters for the original model do not fit"
+        warn("rescaled", cause, "Merge one with `adapter`, or train it on this result")
+    if options.budget and not is_measured:
+        cause = "a dry run measures no layer, so it shows only one of the mixes that fit"
+        warn("mix-not-chosen", cause, "The real run gives more bits to the layers that need them")
+    fields = vars(summary) | {"warnings": tuple(warnings)}
+    return Calibration(**fields, bits=float(prepared.draft.bits))
+
+
 def _fallback(entry: tuple[str, str]) -> Finding:
     cause = f"{entry[1]}, so it is rounded from its weights alone"
     remedy = "Its error is that of an uncalibrated layer"
     return Finding("not-calibrated", entry[0], cause, remedy, "warning")
+
+
+def _ignore(stage: str, done: int, total: int) -> None:
+    """Takes the progress of a trial."""

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fp8kit.checkpoint._planning import LayerPlan, Plan, Store
+from fp8kit.checkpoint._planning import LayerPlan, Store
 from fp8kit.torch._calibration.layers import callable_layers
 from fp8kit.torch._calibration.statistics import Feedback, row_feedback
 from fp8kit.torch._model.gradients import run_backward
@@ -36,15 +36,15 @@ def group_size(layer: LayerPlan) -> int:
     return min(height, _LARGEST_GROUP, max(_SMALLEST_GROUP, size))
 
 
-def stored_bytes(plan: Plan, tokens: int) -> int:
+def stored_bytes(layers: Iterable[LayerPlan], tokens: int) -> int:
     """The most that the sensitivities take in the store, if each layer sees each token once."""
-    sizes = ((layer.weight.shape[0], group_size(layer)) for layer in plan.layers.values())
+    sizes = ((layer.weight.shape[0], group_size(layer)) for layer in layers)
     return sum(4 * ((height + size) * size + tokens) + 1024 for height, size in sizes)
 
 
 def measure(
     original: SimulatedModel,
-    plan: Plan,
+    planned: Mapping[str, LayerPlan],
     batches: Sequence[Tensor],
     store: Store,
     progress: Progress,
@@ -53,8 +53,8 @@ def measure(
     if store.get(_DONE):
         return
     model, moments = original.under(original.plan), {}  # a copy, whose layers get observers
-    for name, layer in (layers := callable_layers(model, plan)).items():
-        layer.observer = moments[name] = _Moments(plan.layers[name], model.device)
+    for name, layer in (layers := callable_layers(model, planned)).items():
+        layer.observer = moments[name] = _Moments(planned[name], model.device)
     pieces = [x for batch in batches for x in batch.split(max(1, _WINDOW // batch.shape[1]))]
     run_backward(model, Text.of(pieces), "Weighing outputs", progress)
     for name, layer in layers.items():

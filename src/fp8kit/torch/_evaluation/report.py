@@ -18,6 +18,7 @@ from fp8kit._spec.messages import path_argument
 from fp8kit.checkpoint._planning import expanded
 from fp8kit.torch._evaluation.report_histogram import COLOURS, histogram
 from fp8kit.torch._evaluation.report_map import layer_map
+from fp8kit.torch._evaluation.report_sizes import size_chart
 from fp8kit.torch._evaluation.results import Evaluation, TensorCost
 
 _LISTED, _CHARTED = 10, 5
@@ -47,6 +48,7 @@ def page(evaluation: Evaluation) -> str:
         longest_bar=max(filter(math.isfinite, ends), default=0.0),
         has_perplexity=any(each is not None for each in perplexities),
         has_top1=any(cost.top1_agreement is not None for cost in costs),
+        size_chart=size_chart(evaluation),
         sides=sides,
         kept=kept,
         layer_map=layer_map(shares, kept),

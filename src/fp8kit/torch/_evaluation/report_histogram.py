@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -12,14 +13,20 @@ from fp8kit._spec.format import Format
 from fp8kit.torch._evaluation.results import BINS, LOWEST_BIN
 
 COLOURS = {"weights": "#1d4f9c", "activations": "#c2410c"}
-_GREY = "#5a6575"
+GREY = "#5a6575"
 _FLOOR = 1e-8
 
 
 def histogram(counts: Mapping[str, Sequence[int]], fmt: Format) -> str:
     """An SVG image as a data URL. It holds no names: matplotlib would read `$` as mathematics."""
+    return as_url(_figure(counts, fmt))
+
+
+def as_url(figure: Figure) -> str:
+    """A figure as a data URL."""
     svg = io.BytesIO()
-    _figure(counts, fmt).savefig(svg, format="svg", metadata={"Date": None})
+    with matplotlib.rc_context({"svg.hashsalt": "fp8kit"}):  # or else the ids in it are random
+        figure.savefig(svg, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
@@ -41,7 +48,7 @@ def _figure(counts: Mapping[str, Sequence[int]], fmt: Format) -> Figure:
     for at, name in marks.items():
         if at >= left:
             align = {"smallest": "right", "normal": "left", "max": "center"}[name]
-            axes.axvline(at, color=_GREY, linewidth=0.6)
+            axes.axvline(at, color=GREY, linewidth=0.6)
             axes.text(
                 at,
                 0.15,
@@ -49,7 +56,7 @@ def _figure(counts: Mapping[str, Sequence[int]], fmt: Format) -> Figure:
                 ha=align,
                 va="bottom",
                 size=8.5,
-                color=_GREY,
+                color=GREY,
             )
 
     for side, bins in counts.items():
@@ -63,8 +70,6 @@ def _figure(counts: Mapping[str, Sequence[int]], fmt: Format) -> Figure:
     axes.set_xticks(powers, [f"$2^{{{power}}}$" for power in powers])
     axes.set_yticks((0, -2, -4, -6), ("100%", "1%", "0.01%", "1 ppm"))
     axes.set(xlim=(left, edges[-1]), ylim=(floor, 0))
-    axes.tick_params(length=0, labelsize=8.5, labelcolor=_GREY)
+    axes.tick_params(length=0, labelsize=8.5, labelcolor=GREY)
     axes.spines[:].set_color("#c9cfd8")
-    for artist in figure.findobj():
-        artist.set_clip_on(False)  # clip paths get random ids, and the page should be repeatable
     return figure

@@ -1,7 +1,7 @@
 """What `evaluate` returns. Its JSON is these fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fp8kit.torch._model.measure import Measure
 
@@ -96,6 +96,8 @@ class Evaluation:
             It is None if the model's code does not run in that type.
         meaning: A sentence on what the figures of `scheme` amount to.
         measure: What each `kl`, and `max_kl`, stands for.
+        mixes: If they were asked for, the best mixes of schemes under plain rounding, from the
+            smallest. Each is named for its bits, as in `"4.98 bits"`.
     """
 
     __module__ = "fp8kit.torch"
@@ -121,3 +123,4 @@ class Evaluation:
     floor: SchemeCost | None = None
     meaning: str = ""
     measure: Measure = "KL"
+    mixes: Mapping[str, SchemeCost] = field(default_factory=dict)

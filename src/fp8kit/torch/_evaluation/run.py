@@ -21,6 +21,7 @@ from fp8kit.checkpoint._planning import (
     load_original,
 )
 from fp8kit.torch._evaluation import layers, search, variants
+from fp8kit.torch._evaluation.mixes import best_mixes
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
 from fp8kit.torch._evaluation.variants import Variant
 from fp8kit.torch._model.build import memory_errors
@@ -44,6 +45,7 @@ def run(
     weights_only: bool,
     against: PathLike | None,
     max_kl: float | None,
+    with_mixes: bool,
     tokens: int | None,
     window: int,
     progress: Progress,
@@ -67,10 +69,12 @@ def run(
     text = text or _sampled(original, tokens or 0, original.window(window), progress)
 
     floor = variants.in_bfloat16(original, next(text.batches()))
-    models = {name: variant.model for name, variant in found.items()}
+    mixes = best_mixes(source, original, weights_only, text, progress) if with_mixes else {}
+    models = {name: variant.model for name, variant in (found | mixes).items()}
     models |= {_FLOOR: floor.model} if floor else {}
     measure, perplexity, divergences = compare(original, models, text, "Comparing", progress)
     cost_of_floor = _cost(floor, divergences.pop(_FLOOR)) if floor else None
+    costs_of_mixes = {name: _cost(mix, divergences.pop(name)) for name, mix in mixes.items()}
     costs = _ranked({name: _cost(found[name], each) for name, each in divergences.items()})
     word = "KL" if measure == "KL" else "error"
     chosen, advice = _choose(costs, found, max_kl or math.inf, word)
@@ -131,6 +135,7 @@ def run(
         floor=cost_of_floor,
         meaning=_meaning(chosen, with_skip or costs[chosen], cost_of_floor),
         measure=measure,
+        mixes=costs_of_mixes,
     )
 
 

@@ -19,11 +19,13 @@ class Places(NamedTuple):
     Attributes:
         linears: The weight of each Linear.
         embeddings: The weight of each Embedding.
+        vectors: Each tensor with one axis, such as a norm's gain.
         stacks: For each stack of experts, each expert's matrices in the order of their rows.
     """
 
     linears: dict[str, str]
     embeddings: dict[str, str]
+    vectors: dict[str, str]
     stacks: dict[str, dict[int, list[str]]]
 
 
@@ -34,7 +36,7 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     stacking = [p for each in converters if only_stacks(each) for p in each.source_patterns]
     state, modules = model.state_dict(), dict(model.named_modules())
-    linears, embeddings, members = {}, {}, []
+    linears, embeddings, vectors, members = {}, {}, {}, []
     for name in names:
         prefix = model.base_model_prefix
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
@@ -47,13 +49,15 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
             linears[path] = name
         elif pattern is None and leaf == "weight" and isinstance(modules[path], nn.Embedding):
             embeddings[path] = name
+        elif pattern is None and state[target].ndim == 1:
+            vectors[target] = name
         elif pattern in stacking and is_separable(modules[path]):
             members.append((stacking.index(pattern), target, name))
     stacks: dict[str, dict[int, list[str]]] = defaultdict(dict)
     for _, target, name in sorted(members):
         number = [part for part in name.split(".") if part.isdecimal()][-1]
         stacks[target].setdefault(int(number), []).append(name)
-    return Places(linears, embeddings, dict(stacks))
+    return Places(linears, embeddings, vectors, dict(stacks))
 
 
 def is_linear(module: nn.Module) -> bool:
