@@ -14,9 +14,14 @@ from typer.testing import CliRunner
 
 import fp8kit as fp8
 from fp8kit.checkpoint import CheckpointError
+from fp8kit.checkpoint._planning import Plan, load_original
 from fp8kit.cli import _app
 from fp8kit.torch import calibrate, load
 from fp8kit.torch._calibration import rounding, statistics, tokens
+from fp8kit.torch._calibration.stream import Stream
+from fp8kit.torch._model.one_query import OneQueryAttention
+from fp8kit.torch._model.sampling import continued
+from fp8kit.torch._model.simulated import SimulatedModel
 
 from support import models, tiny
 from support.calibration import SIZES, kl, windows
@@ -69,7 +74,7 @@ def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch,
 
 
 def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "SAMPLED", 1280)
+    monkeypatch.setattr(tokens, "_MOST_TOKENS", 256)
     calibrate(llama, tmp_path / "whole", static=True)
     threads, stages = threading.active_count(), set()
 
@@ -97,6 +102,49 @@ def test_experts_with_few_tokens_fall_back(text, tmp_path):
     assert fp8.checkpoint.check(found.out).verdicts == {"transformers": "loads", "vllm": "loads"}
     measured = kl(source, load(tmp_path / "out", activations=True), windows(source, text, True))
     assert found.divergence == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "adding"),
+    [
+        ("Llama", {}, {"o_proj", "down_proj"}),
+        ("OPT", {"ffn_dim": 96, "word_embed_proj_dim": 64}, {"out_proj", "fc2"}),
+        ("Gemma2", {"num_key_value_heads": 2}, set()),  # which normalizes before it adds
+        ("Granite", {"residual_multiplier": 0.5}, set()),
+    ],
+)
+def test_only_plain_sums_count_as_the_residual_stream(name, settings, adding, tmp_path):
+    source = save(tmp_path, getattr(transformers, f"{name}Config")(**SIZES | settings))
+    model = SimulatedModel(Plan(load_original(source, "")))
+    layers = {layer.stored.name: layer for layer in model.linears.values()}
+    with (stream := Stream(model, layers)).followed(torch.arange(16)[None]):
+        found = [name.split(".")[-2] for name in layers if stream.before(name) is not None]
+    assert sorted(found) == sorted([*adding] * 2)
+
+
+@pytest.mark.parametrize("shared", [1, 3])
+def test_attention_for_one_query_equals_torchs(shared):
+    query, (keys, values) = torch.randn(2, 6, 1, 8), torch.randn(2, 2, 6 // shared, 5, 8)
+    for options in {}, {"scale": 0.1}, {"attn_mask": torch.arange(5)[None] < 3}:
+        attend = functools.partial(
+            torch.nn.functional.scaled_dot_product_attention, enable_gqa=True
+        )
+        with OneQueryAttention():
+            found = attend(query, keys, values, **options)
+        torch.testing.assert_close(found, attend(query, keys, values, **options))
+
+
+def test_samples_follow_the_models_distribution_at_each_temperature(llama):
+    model, banned = SimulatedModel(Plan(load_original(llama, ""))), [3, 4]
+    heat = torch.tensor([0.25, 1.0]).repeat_interleave(10_000)
+    drawn = continued(model, torch.ones(20_000, 1).long(), 2, 0, "", lambda *_: None, banned, heat)
+    logits = models.load(llama, dtype=torch.float32)(torch.ones(1, 1).long()).logits[0, 0].detach()
+    logits[banned] = -torch.inf
+    for tokens_drawn, temperature in zip(drawn[:, 1].view(2, -1), (0.25, 1), strict=True):
+        counts = tokens_drawn.bincount(minlength=256)
+        expected = 10_000 * (logits / temperature).softmax(-1)
+        assert ((counts - expected).abs() <= 5 * expected.sqrt() + 0.05 * expected + 1).all()
+        assert not counts[banned].any()
 
 
 def test_an_encoder_needs_text(text, tmp_path):
@@ -183,7 +231,7 @@ def test_static_scales_see_every_token_of_layers_that_share_a_cache(text, tmp_pa
 
 @pytest.mark.parametrize("options", [{"scheme": "nvfp4"}, {"static": True, "kv_cache": True}])
 def test_plain_rounding_is_written_if_it_does_better(llama, text, tmp_path, monkeypatch, options):
-    monkeypatch.setattr(statistics, "_REFIT", 20)
+    monkeypatch.setattr(statistics, "_REFIT", (20, 20))
     found = calibrate(llama, tmp_path / "out", text=text, **options)
     assert found.divergence == found.plain_divergence
     assert "no-gain" in {finding.code for finding in found.warnings}

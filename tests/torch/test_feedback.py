@@ -9,6 +9,7 @@ import torch
 import fp8kit as fp8
 from fp8kit._backends.native import _core, runtime
 from fp8kit.torch._calibration import rounding, statistics
+from fp8kit.torch._model import rough
 
 from support.training import normal
 
@@ -27,15 +28,16 @@ def searched(name):
 
 
 @pytest.mark.parametrize("between_rows", [False, True])
-def test_feedback_equals_the_textbook_update(between_rows):
+def test_feedback_equals_the_textbook_update(between_rows, monkeypatch):
     """GPTQ as it is published, on all weights as one row, with an inverse that is updated."""
+    monkeypatch.setattr(rough, "_IS_NATIVE", False)
     x, g, weight = correlated(4000, 136, 0), correlated(99, 4, 2), normal(4, 136, seed=4)
     tokens = normal(4000, seed=5).abs() + 1
     rows = statistics.row_feedback((g.T @ g)[None], 0.3) if between_rows else None
     found = statistics.gather([x[:1000], x[1000:]], None, tokens)
     scaled = rounding.round_weight(weight, fp8.Scheme.of("channel"), {}, found, rows)
 
-    of_inputs = damped(x.T @ (x * tokens[:, None]), 0.1)
+    of_inputs = damped(x.T @ (x * tokens[:, None]), 0.05)
     of_outputs = damped(g.T @ g, 0.3) if between_rows else np.eye(4)
     inverse, w = np.linalg.inv(np.kron(of_outputs, of_inputs)), weight.double().numpy().ravel()
     for row in np.argsort(-of_outputs.diagonal()):
@@ -45,6 +47,24 @@ def test_feedback_equals_the_textbook_update(between_rows):
             w -= (w[j] - rounded) * inverse[j] / inverse[j, j]
             inverse -= np.outer(inverse[:, j], inverse[j] / inverse[j, j])
     assert np.isclose(fp8.dequantize(scaled).numpy().ravel(), w, rtol=1e-4).mean() > 0.99
+
+
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+@pytest.mark.parametrize(("height", "has_stream"), [(24, False), (200, False), (200, True)])
+def test_the_refit_is_that_of_least_squares(height, has_stream, in_bfloat16, monkeypatch):
+    monkeypatch.setattr(rough, "_IS_NATIVE", in_bfloat16)
+    x, weight, tokens = correlated(4096, 136, 0), normal(height, 136, seed=2), normal(4096, seed=3)
+    wanted, tokens = x + x @ normal(136, 136, seed=4) / 100, tokens.abs() + 1
+    behind = x @ normal(136, height, seed=5) / 10 * has_stream
+    streams = [(each + 1, torch.ones_like(each)) for each in behind.split(2048)] * has_stream
+    originals = statistics.Originals(weight, wanted.split(2048), streams)
+    found = statistics.gather(x.split(2048), originals, tokens).refit.numpy()
+
+    weighted, short = (x * tokens[:, None]).T, (wanted - x) @ weight.T + 0.6 * behind
+    expected = 0.45 * np.linalg.solve(damped(weighted @ x, 0.05), (weighted @ short).numpy()).T
+    assert np.linalg.norm(found - expected) < (0.04 if in_bfloat16 else 1e-3) * np.linalg.norm(
+        expected
+    )
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +129,8 @@ def test_rows_whose_gradients_are_of_no_use_get_no_feedback():
 @pytest.mark.parametrize("name", ["mxfp4", "channel"])
 def test_pruned_rows_stay_zeros(layer, name):
     (weight, x, _, rows), scheme = layer, searched(name)
-    found = statistics.gather([x], [x * 1.1], block=rounding.searched_block(scheme, 160))
     pruned = weight * (torch.arange(100) % 2)[:, None]
+    originals = statistics.Originals(pruned, [x * 1.1], [(x[:, :100], 0 * x[:, :100])])
+    found = statistics.gather([x], originals, block=rounding.searched_block(scheme, 160))
     values = fp8.dequantize(rounding.round_weight(pruned, scheme, {}, found, rows))
     assert torch.equal(values.any(1), pruned.any(1))

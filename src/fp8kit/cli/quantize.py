@@ -1,6 +1,7 @@
 """`fp8kit quantize`."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -137,6 +138,8 @@ def _schemes(given: list[str]) -> dict[str, str] | None:
 def _calibrate(source: str, out: str | Path, **settings: Any) -> None:
     if lack := models_lack():
         raise OSError(f"--calibrate needs {lack}")
+    # torch reads this as it starts. Huge pages spare its large tensors most of their page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     import fp8kit.torch
 
     with (

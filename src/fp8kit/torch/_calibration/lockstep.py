@@ -14,10 +14,11 @@ from torch import Tensor
 
 
 class Call(NamedTuple):
-    """A pass waits for the output of this layer."""
+    """A pass waits for the output of this layer, which it will add to `stream` if there is one."""
 
     layer: str
     input: Tensor
+    stream: Tensor | None
 
 
 class _Abandoned(BaseException):
@@ -52,9 +53,9 @@ class Lockstep:
         for number in range(len(self._threads)):
             self.answer(number, None)
 
-    def call(self, layer: str, input: Tensor) -> Tensor:
+    def call(self, call: Call) -> Tensor:
         """Inside a pass, wait for a layer's output."""
-        self._stops.put(Call(layer, input))
+        self._stops.put(call)
         return self._next_answer()
 
     def answer(self, number: int, output: Tensor | None) -> None:

@@ -44,7 +44,7 @@ def round_weight(
     if statistics is None:
         return quantize(weight.cpu(), scheme, **shared)
     columns, refit = statistics
-    weight = weight if refit is None else weight.addmm(weight, refit)
+    weight = weight if refit is None else weight + refit
     if (block := searched_block(scheme, weight.shape[1])) > 1:
         codes, choice = _choice(scheme, block, factor := shared.get("tensor_scale"))
         elements, scales = _with_feedback(weight, choice, scheme.format, columns, rows)

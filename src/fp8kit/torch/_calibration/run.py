@@ -74,7 +74,7 @@ def run(
         require_sampling(original)
     trial = text.fitted[-1][:1] if text else torch.arange(16)[None]
     prepared = _after_trial(prepared, original, trial, options)
-    count = sum(map(torch.numel, text.fitted)) if text else tokens.SAMPLED
+    count = sum(map(torch.numel, text.fitted)) if text else tokens.wanted(original)
     store, foreseen = _store_for(prepared, options, count)
     planned = store.rehearse(foreseen, overwrite)
     if dry_run:
@@ -153,7 +153,7 @@ def _store_for(prepared: Prepared, options: Options, count: int) -> tuple[Store,
     foreseen = prepared.rescaled({}) if options.rescale else prepared
     ladder = foreseen.ladder() if options.budget else None
     plans = _plans(prepared, ladder)
-    extra = sensitivity.stored_bytes(_to_round(plans).values(), count)
+    extra = sensitivity.stored_bytes(_to_round(plans), count)
     store = Store(prepared, options.text, options[1:], plans, extra)
     if ladder and options.budget:
         damage = stored_damage(store, ladder) or ladder.guessed_damage()
@@ -174,7 +174,7 @@ def _calibrated(
         prepared = prepared.rescaled(
             kept_factors(original, prepared.plan, batches, store, progress)
         )
-    model = original.under(prepared.plan.original())
+    model = original.under(prepared.plan.original()).roughly()
     ladder = prepared.ladder() if options.budget else None
     sensitivity.measure(model, _to_round(_plans(prepared, ladder)), batches, store, progress)
     if ladder and options.budget:
@@ -234,7 +234,7 @@ def _described(
     if options.budget and not is_measured:
         cause = "a dry run measures no layer, so it shows only one of the mixes that fit"
         warn("mix-not-chosen", cause, "The real run gives more bits to the layers that need them")
-    fields = vars(summary) | {"warnings": tuple(warnings)}
+    fields = vars(dataclasses.replace(summary, warnings=tuple(warnings)))
     return Calibration(**fields, bits=float(prepared.draft.bits))
 
 

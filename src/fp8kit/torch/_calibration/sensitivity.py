@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ from fp8kit.checkpoint._planning import LayerPlan, Store
 from fp8kit.torch._calibration.layers import callable_layers
 from fp8kit.torch._calibration.statistics import Feedback, row_feedback
 from fp8kit.torch._model.gradients import run_backward
+from fp8kit.torch._model.rough import rough_type
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
 
 _WINDOW = 512  # the most tokens in one pass, unless a sequence is longer
-_SMALLEST_GROUP, _LARGEST_GROUP = 64, 512
+_SMALLEST_GROUP, _LARGEST_GROUP = 64, 1024
+_SMALL_MOMENTS, _ACTIVATIONS_IN_MEMORY = 1 << 29, 1 << 30
 # Correlations between outputs are shrunk by this. Those within attention's heads are more certain.
 _SHRINKAGE_IN_ATTENTION, _SHRINKAGE = 0.3, 1.0
 _DONE = "sensitivities"
@@ -29,17 +31,24 @@ class Sensitivity(NamedTuple):
     token_weights: Tensor
 
 
-def group_size(layer: LayerPlan) -> int:
-    """How many rows give each other feedback. Their moments take about a byte for each weight."""
-    height, width = layer.weight.shape
-    size = 1 << int(math.log2(max(1, width // 4)))
-    return min(height, _LARGEST_GROUP, max(_SMALLEST_GROUP, size))
+def group_sizes(layers: Mapping[str, LayerPlan]) -> dict[str, int]:
+    """How many rows of each weight give each other feedback.
+
+    Their moments take about a byte for each weight, or `_SMALL_MOMENTS` bytes if that is more.
+    """
+    per_weight = max(1, _SMALL_MOMENTS / max(1, sum(x.weight.size for x in layers.values())))
+
+    def size(height: int, width: int) -> int:
+        most = min(_LARGEST_GROUP, max(_SMALLEST_GROUP, int(width * per_weight / 4)))
+        return height if height <= most else 1 << most.bit_length() - 1
+
+    return {name: size(*layer.weight.shape) for name, layer in layers.items()}
 
 
-def stored_bytes(layers: Iterable[LayerPlan], tokens: int) -> int:
+def stored_bytes(layers: Mapping[str, LayerPlan], tokens: int) -> int:
     """The most that the sensitivities take in the store, if each layer sees each token once."""
-    sizes = ((layer.weight.shape[0], group_size(layer)) for layer in layers)
-    return sum(4 * ((height + size) * size + tokens) + 1024 for height, size in sizes)
+    sizes = ((layers[name].weight.shape[0], size) for name, size in group_sizes(layers).items())
+    return sum(4 * (-(-height // size) * size**2 + tokens) + 1024 for height, size in sizes)
 
 
 def measure(
@@ -52,11 +61,12 @@ def measure(
     """Put the sensitivity of each layer that the text reaches in the store, unless it is there."""
     if store.get(_DONE):
         return
-    model, moments = original.under(original.plan), {}  # a copy, whose layers get observers
+    model = original.under(original.plan).roughly()  # a copy, whose layers get observers
+    moments, sizes = {}, group_sizes(planned)
     for name, layer in (layers := callable_layers(model, planned)).items():
-        layer.observer = moments[name] = _Moments(planned[name], model.device)
+        layer.observer = moments[name] = _Moments(layer.out_features, sizes[name], model.device)
     pieces = [x for batch in batches for x in batch.split(max(1, _WINDOW // batch.shape[1]))]
-    run_backward(model, Text.of(pieces), "Weighing outputs", progress)
+    run_backward(model, Text.of(pieces), "Weighing outputs", progress, _ACTIVATIONS_IN_MEMORY)
     for name, layer in layers.items():
         layer.observer = None  # a model is freed only by the next garbage collection
         if (found := moments.pop(name)).norms:
@@ -83,15 +93,15 @@ class _Moments:
     The inputs' moments are weighted by `|g|`, so that the two together count `g g'` once.
     """
 
-    def __init__(self, layer: LayerPlan, device: torch.device) -> None:
-        size = group_size(layer)
-        self.sums = torch.zeros(-(-layer.weight.shape[0] // size), size, size, device=device)
+    def __init__(self, height: int, size: int, device: torch.device) -> None:
+        self.sums = torch.zeros(-(-height // size), size, size, device=device)
         self.norms: list[Tensor] = []
 
     def __call__(self, x: Tensor, of_input: Tensor, of_output: Tensor) -> None:
         gradients, (groups, size, _) = of_output.flatten(0, -2), self.sums.shape
         self.norms.append(norms := gradients.norm(dim=1))
         gradients = gradients * torch.where(norms > 0, norms.rsqrt(), 0)[:, None]
+        gradients = gradients.to(rough_type(gradients.device, size))
         padded = nn.functional.pad(gradients, (0, groups * size - gradients.shape[1]))
         by_group = padded.view(-1, groups, size).transpose(0, 1)
-        self.sums.baddbmm_(by_group.mT, by_group)
+        self.sums += by_group.mT @ by_group

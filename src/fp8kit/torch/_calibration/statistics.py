@@ -10,13 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8kit.torch._model.rough import rough_type
+
 _FEWEST_TOKENS = 64
 # Correlations between inputs are shrunk by at least this, or they fit the text at hand too closely.
-_SHRINKAGE = 0.1
+_SHRINKAGE = 0.05
 # This share of the mean square is added to each square, so that a silent input still counts.
 _DAMPING = 0.01
-# How far a weight moves toward making up for the errors of earlier layers.
-_REFIT = 0.5
+# How far a weight moves toward making up for earlier layers' errors: with no text, and with ample.
+_REFIT, _AMPLE_TOKENS = (0.4, 0.8), 32768
+# How much of the residual stream's error counts among those. Later layers take up the rest.
+_STREAM = 0.6
 
 
 class Feedback(NamedTuple):
@@ -34,15 +38,27 @@ class Feedback(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """`weight @ refit` is what a weight gains to undo the errors of earlier layers."""
+    """`refit` is what a weight gains to undo the errors of earlier layers."""
 
     columns: Feedback
     refit: Tensor | None
 
 
+class Originals(NamedTuple):
+    """A layer in the original model, for the same tokens as in the quantized one.
+
+    Attributes:
+        streams: What its outputs are added to, in the original model and in the quantized one.
+    """
+
+    weight: Tensor
+    inputs: Sequence[Tensor]
+    streams: Sequence[tuple[Tensor, Tensor]] = ()
+
+
 def gather(
     inputs: Sequence[Tensor],
-    originals: Sequence[Tensor] | None,
+    originals: Originals | None,
     token_weights: Tensor | None = None,
     block: int = 1,
 ) -> Statistics | str:
@@ -50,7 +66,7 @@ def gather(
 
     Args:
         inputs: From the model as it is quantized so far.
-        originals: The same tokens' inputs in the original model.
+        originals: What to refit the weight to.
         token_weights: How much each token counts.
         block: How many neighbouring columns are rounded together.
     """
@@ -60,18 +76,19 @@ def gather(
     weights = inputs[0].new_ones(tokens) if token_weights is None else token_weights
     parts = (weights / weights.mean())[:, None].split([len(x) for x in inputs])
     gram = inputs[0].new_zeros(width, width)
-    drift = None if originals is None else torch.zeros_like(gram)
+    kind = rough_type(gram.device, width)
+    drift = originals and _Drift(originals, kind)
+    effective_tokens = tokens**2 / float(torch.cat(parts).square().sum())
     for number, (x, part) in enumerate(zip(inputs, parts, strict=True)):
-        weighted = (x * part).T
-        gram[:, :half].addmm_(weighted, x[:, :half])
-        gram[half:, half:].addmm_(weighted[half:], x[:, half:])
-        if drift is not None and originals is not None:
-            drift.addmm_(weighted, originals[number] - x, alpha=_REFIT)
+        scaled = (x * (root := part.sqrt())).to(kind)
+        _add_product(gram[:, :half], scaled, scaled[:, :half])
+        _add_product(gram[half:, half:], scaled[:, half:], scaled[:, half:])
+        if drift:
+            drift.add(number, x, scaled, root)
     gram.tril_().add_(gram.tril(-1).T)
     if not gram.isfinite().all():
         return "its inputs are not finite"
     # Fewer tokens for each input give less certain correlations.
-    effective_tokens = tokens**2 / float(torch.cat(parts).square().sum())
     _raise_diagonal(gram, max(_SHRINKAGE, width / effective_tokens / 2))
     rising = _rising(gram.diagonal(), block)
     lower, failed = torch.linalg.cholesky_ex(gram[rising[:, None], rising])
@@ -79,10 +96,46 @@ def gather(
     if failed or not lower.isfinite().all():
         return "its statistics are singular"
     refit = None
-    if drift is not None:
-        refit = torch.cholesky_solve(drift[rising], lower)[rising.argsort()].T
+    if drift:
+        share = _REFIT[0] + (_REFIT[1] - _REFIT[0]) * min(1, tokens / _AMPLE_TOKENS)
+        refit = drift.best_change(rising, lower).mul_(share)
         refit = refit if refit.isfinite().all() else None
     return Statistics(_feedback(rising, lower), refit)
+
+
+class _Drift:
+    """Sums each input times how far the layer's outputs would fall short of the original's."""
+
+    def __init__(self, originals: Originals, kind: torch.dtype) -> None:
+        self._originals, (height, width) = originals, originals.weight.shape
+        # Where it is cheaper, the inputs' shortfall is summed, and meets the weight only once.
+        is_of_outputs = bool(originals.streams) or 2 * height < width
+        self._weight = originals.weight.to(kind) if is_of_outputs else None
+        self._sums = originals.weight.new_zeros(width, height if is_of_outputs else width)
+
+    def add(self, number: int, x: Tensor, scaled: Tensor, root: Tensor) -> None:
+        """`scaled` is `x` times `root`, the square roots of its tokens' weights."""
+        short = self._originals.inputs[number] - x
+        if self._weight is not None:
+            short = (short.to(scaled.dtype) @ self._weight.T).float()
+        if self._originals.streams:
+            short.add_(torch.sub(*self._originals.streams[number]), alpha=_STREAM)
+        _add_product(self._sums, scaled, short.mul_(root).to(scaled.dtype))
+
+    def best_change(self, rising: Tensor, lower: Tensor) -> Tensor:
+        """By least squares, given the Cholesky factor of the inputs' moments in that order."""
+        weight = self._originals.weight
+        change = torch.cholesky_solve(self._sums[rising], lower)[rising.argsort()].T
+        # A row that was pruned stays zeros.
+        return weight @ change if self._weight is None else change * weight.any(1, keepdim=True)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a.T @ b`, whose factors may be narrower than the total."""
+    if a.dtype == total.dtype:
+        total.addmm_(a.T, b)
+    else:
+        total += a.T @ b
 
 
 def row_feedback(moments: Tensor, shrinkage: float) -> Feedback:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8kit._backends.libraries.torch import words_of
 from fp8kit._ops.scaled_array import ScaledArray
@@ -26,14 +26,17 @@ from fp8kit.checkpoint._planning import (
 )
 from fp8kit.torch._calibration import sensitivity
 from fp8kit.torch._calibration.layers import any_expert, callable_layers, standing_in
-from fp8kit.torch._calibration.lockstep import Lockstep
+from fp8kit.torch._calibration.lockstep import Call, Lockstep
 from fp8kit.torch._calibration.rounding import round_weight, searched_block
-from fp8kit.torch._calibration.statistics import Statistics, gather
+from fp8kit.torch._calibration.statistics import Originals, Statistics, gather
+from fp8kit.torch._calibration.stream import Stream
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.heap import release_free_memory
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress
 from fp8kit.torch._threads import on_torch_threads
+
+_TRIAL = 16  # tokens
 
 
 class Sweep:
@@ -77,52 +80,56 @@ class Sweep:
             tokens: How many that text has.
             in_turn: Whether each layer follows quantized ones, and makes up for their errors.
         """
-        model, count = self._model, len(batches)
-        self._sensitivities, self._share = (
-            sensitivities,
-            Fraction(sum(map(torch.numel, batches)), tokens),
-        )
-        # The first `count` passes are the original model's.
+        model, self._count, self._sensitivities = self._model, len(batches), sensitivities
+        self._share = Fraction(sum(map(torch.numel, batches)), tokens)
+        # The first `_count` passes are the original model's.
         passes = [functools.partial(model.run, batch) for batch in [*batches] * (1 + in_turn)]
+        lockstep, stream = Lockstep(passes), Stream(model, self._linears)
         order = {name: at for at, name in enumerate(self._linears)}
+
+        def wait(name: str, x: Tensor) -> Tensor:
+            return lockstep.call(Call(name, x, stream.before(name)))
+
         self._report(0, len(self._settings))
-        with standing_in(model, self._plan, (lockstep := Lockstep(passes)).call), lockstep:
+        with (
+            stream.followed(batches[0][:1, :_TRIAL]),
+            standing_in(model, self._plan, wait),
+            lockstep,
+        ):
             lockstep.start()
             while lockstep.waiting:
                 # Passes part ways where they choose different experts.
-                name = min(
-                    (call.layer for call in lockstep.waiting.values()), key=order.__getitem__
-                )
-                waiting = sorted(lockstep.waiting.items())
-                inputs = {number: call.input for number, call in waiting if call.layer == name}
-                del waiting
-                self._step(name, inputs, count, lockstep)
+                name = min((x.layer for x in lockstep.waiting.values()), key=order.__getitem__)
+                calls = {n: x for n, x in sorted(lockstep.waiting.items()) if x.layer == name}
+                self._step(name, calls, lockstep)
                 release_free_memory()
         for name, layer in list(self._pending.items()):
-            self._round(name, torch.from_numpy(layer.read()), {}, count)
+            self._round(name, torch.from_numpy(layer.read()), {})
 
-    def _step(self, name: str, inputs: dict[int, Tensor], count: int, lockstep: Lockstep) -> None:
+    def _step(self, name: str, calls: dict[int, Call], lockstep: Lockstep) -> None:
         """Give each waiting pass the output of this layer."""
         layer, module, device = self._plan.layers[name], self._linears[name], self._model.device
         if name in self._settings:
-            self._round(name, weight := torch.from_numpy(layer.read()).to(device), inputs, count)
+            self._round(name, weight := torch.from_numpy(layer.read()).to(device), calls)
         else:
             weight = tensors.read(module.stored).float().to(device)
-        ends = [torch.stack(x.aminmax()) for x in inputs.values() if x.numel()]
+        ends = [torch.stack(x.input.aminmax()) for x in calls.values() if x.input.numel()]
         seen = weight.new_full((1,), self.input_maxima.get(name, 0.0))
         self.input_maxima[name] = float(torch.cat([seen, *ends]).abs().max())
         weight, rounded = map(
             module.rescaled, (weight, dequantize(tensors.scaled(layer)).to(device))
         )
-        for number in list(inputs):
-            used = weight if number < count else rounded
-            lockstep.answer(number, nn.functional.linear(inputs.pop(number), used, module.bias))
+        weight, rounded = weight.to(kind := module.product_type), rounded.to(kind)
+        for number in list(calls):
+            used = weight if number < self._count else rounded
+            y = (calls.pop(number).input.to(kind) @ used.T).float()
+            lockstep.answer(number, y if module.bias is None else y.add_(module.bias))
 
     @on_torch_threads
-    def _round(self, name: str, weight: Tensor, inputs: Mapping[int, Tensor], count: int) -> None:
+    def _round(self, name: str, weight: Tensor, calls: Mapping[int, Call]) -> None:
         layer = self._plan.layers[name]
         if (fallback := self._store.note_on(layer)) is None:
-            made, fallback = self._solve(layer, weight, inputs, count)
+            made, fallback = self._solve(layer, weight, calls)
             self._store.put_layer(layer, made, fallback)
         if fallback:
             self.fallbacks[name] = fallback
@@ -130,7 +137,7 @@ class Sweep:
         self._report(len(self._settings) - len(self._pending), len(self._settings))
 
     def _solve(
-        self, layer: LayerPlan, weight: Tensor, inputs: Mapping[int, Tensor], count: int
+        self, layer: LayerPlan, weight: Tensor, calls: Mapping[int, Call]
     ) -> tuple[Produced, str]:
         """The layer's codes and scales, and the reason if it got no more than a search."""
         name, shared = layer.weight.name, dict(self._settings[layer.weight.name])
@@ -138,7 +145,7 @@ class Sweep:
         found = sensitivity.stored(self._sensitivities, name, weight.device)
         weights = found and found.token_weights[: int(len(found.token_weights) * self._share)]
         block = searched_block(scheme, weight.shape[1])
-        statistics = _statistics(name, inputs, count, weights, block)
+        statistics = _statistics(weight, calls, self._count, weights, block)
         usable = None if isinstance(statistics, str) else statistics
         scaled = round_weight(weight, scheme, shared, usable, found and found.rows)
         error, norm = (
@@ -151,20 +158,33 @@ class Sweep:
 
 
 def _statistics(
-    name: str, inputs: Mapping[int, Tensor], count: int, token_weights: Tensor | None, block: int
+    weight: Tensor, calls: Mapping[int, Call], count: int, token_weights: Tensor | None, block: int
 ) -> Statistics | str:
-    if not inputs:
+    """The calls of the first `count` passes are from the original model."""
+    if not calls:
         return "the text never reaches it"
-    rows = {number: x.reshape(-1, x.shape[-1]) for number, x in inputs.items()}
-    originals = [x for number, x in rows.items() if number < count]
-    current = [x for number, x in rows.items() if number >= count]
-    if not current:
-        current, originals = originals, []
+    original = [call for number, call in calls.items() if number < count]
+    current = [call for number, call in calls.items() if number >= count]
+    inputs = [_by_token(call.input) for call in current or original]
     # An expert gets other tokens in each model, so neither its inputs nor its gradients match up.
-    if (originals and [*map(len, originals)] != [*map(len, current)]) or any_expert(name) != name:
-        return gather(current, None, None, block)
-    fits = token_weights is not None and len(token_weights) == sum(map(len, current))
-    return gather(current, originals or None, token_weights if fits else None, block)
+    if any_expert(name := (current or original)[0].layer) != name:
+        return gather(inputs, None, None, block)
+    if token_weights is not None and len(token_weights) != sum(map(len, inputs)):
+        token_weights = None
+    if [call.input.shape for call in original] != [call.input.shape for call in current]:
+        return gather(inputs, None, token_weights, block)
+    streams = [
+        (_by_token(a.stream), _by_token(b.stream))
+        for a, b, x in zip(original, current, inputs, strict=True)
+        if a.stream is not None and b.stream is not None and len(_by_token(a.stream)) == len(x)
+    ]
+    wanted = [_by_token(call.input) for call in original]
+    originals = Originals(weight, wanted, streams if len(streams) == len(inputs) else ())
+    return gather(inputs, originals, token_weights, block)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _raw(tensor: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """The tokens to calibrate on, and those that are held out to measure the result."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from fp8kit.checkpoint._planning import Store
-from fp8kit.torch._model.sampling import continued, sample
+from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.sampling import LENGTH, continued, sample
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text, Tokenizer, read, require_outputs
 
-_TOKENS, _HELD_OUT = 8192, 1024
-SAMPLED = _TOKENS + _HELD_OUT
-_PARTS = (_TOKENS + _HELD_OUT) // _HELD_OUT  # one window in this many is held out
+# Statistics need tokens in proportion to the widest layer's input, within these limits.
+_PER_INPUT, _FEWEST_TOKENS, _MOST_TOKENS = 16, 4096, 24576
+_HELD_OUT = 1024
+_PARTS = 9  # of a short text, one window in this many is held out
+_HOT = 1.25  # a temperature at which a model writes text that it finds hard
 _FEWEST = 256
 _WINDOW, _BATCH = 512, 2048  # in tokens
 _SHORT_WINDOW, _SHORTEST_WINDOW = 64, 16
@@ -31,44 +34,56 @@ class Tokens(NamedTuple):
     held_out: Text
 
 
+def wanted(model: SimulatedModel) -> int:
+    """How many tokens to use, with those that are held out."""
+    inputs = (x.in_features for x in model.linears.values() if isinstance(x, FileLinear))
+    widest = max(inputs, default=0)
+    return min(_MOST_TOKENS, max(_FEWEST_TOKENS, _PER_INPUT * widest)) + _HELD_OUT
+
+
 def sampled(model: SimulatedModel, store: Store, progress: Progress) -> Tokens:
-    """Text from the model's own distribution. The store keeps it for a run that resumes.
+    """Text that the model writes. The store keeps it for a run that resumes.
 
-    From its first token, a chat model mostly writes openings of chats. So half of the sequences
-    start with an ordinary word, drawn from the other half, and hold no special token.
+    From its first token, a chat model mostly writes openings of chats, and real text is more varied
+    than any model's. So most sequences start with a random token and hold no special one, and half
+    of those are written hot.
     """
-    start, special = _special_tokens(model)
+    if not (found := store.get("sampled text")):
+        store.put("sampled text", **(found := {"ids": _windows(model, progress).numpy()}))
+    windows = list(torch.from_numpy(found["ids"]))
+    # None that is held out is hot, so that the figure is that of ordinary text.
+    cool = [n for n in range(len(windows)) if n % 2 == 0]
+    return _split(windows, set(cool[: max(1, _HELD_OUT // len(windows[0]))]))
 
-    def kept(name: str, make: Callable[[], Tensor]) -> Tensor:
-        if not (found := store.get(name)):
-            store.put(name, **(found := {"ids": make().numpy()}))
-        return torch.from_numpy(found["ids"])
 
-    def from_words() -> Tensor:
-        words = first[:, 1:][~torch.isin(first[:, 1:], torch.tensor(special, dtype=torch.long))]
-        words = words if len(words) else first.flatten()
-        drawn = words[torch.randint(len(words), (len(first), 1), generator=generator)]
-        prompts = torch.cat(
-            [torch.tensor(start, dtype=torch.long).expand(len(first), -1), drawn], 1
-        )
-        return continued(model, prompts, first.shape[1], _SEED, "Sampling prose", progress, special)
-
-    half, generator = SAMPLED // 2, torch.Generator().manual_seed(_SEED)
-    first = kept(
-        "sampled text", lambda: sample(model, half, model.window(_WINDOW), _SEED, progress)
-    )
-    rows = torch.cat([first, kept("sampled prose", from_words)])
+def _windows(model: SimulatedModel, progress: Progress) -> Tensor:
+    """In turn: one from the first token, a hot one, an ordinary one, and a hot one."""
+    length = min(LENGTH, window := model.window(_WINDOW))
     # Short sequences are quick to sample. Joined into windows, they show attention far positions.
-    return _split([part.flatten() for part in rows.split(model.window(_WINDOW) // rows.shape[1])])
+    joined = window // length
+    kinds = (torch.arange(-(-wanted(model) // (joined * length))) % 4).repeat_interleave(joined)
+    rows, is_free = torch.empty(len(kinds), length, dtype=torch.long), kinds != 0
+    rows[~is_free] = sample(model, int((~is_free).sum()) * length, window, _SEED, progress)
+
+    start, special, count = _tokens_of(model)
+    words = torch.ones(count).index_fill_(0, torch.tensor(special, dtype=torch.long), 0)
+    generator = torch.Generator().manual_seed(_SEED)
+    drawn = words.multinomial(int(is_free.sum()), replacement=True, generator=generator)
+    prompts = torch.tensor([[*start, word] for word in drawn.tolist()])
+    heat = torch.where(kinds[is_free] % 2 == 1, _HOT, 1.0)
+    stage = "Sampling prose"
+    rows[is_free] = continued(model, prompts, length, _SEED + 1, stage, progress, special, heat)
+    return rows.view(-1, joined * length)
 
 
-def _special_tokens(model: SimulatedModel) -> tuple[list[int], list[int]]:
-    """Those that start every text, and all of them."""
+def _tokens_of(model: SimulatedModel) -> tuple[list[int], list[int], int]:
+    """Those that start every text, all special ones, and how many there are in all."""
     try:
         tokenizer = Tokenizer(model.folder)
     except ValueError:  # sampling needs no tokenizer
-        return [], []
-    return tokenizer.start, [token for token in tokenizer.special if token < model.vocabulary]
+        return [], [], model.vocabulary
+    count = min(tokenizer.count, model.vocabulary)
+    return tokenizer.start, [token for token in tokenizer.special if token < count], count
 
 
 def from_file(model: SimulatedModel, path: Path) -> Tokens:
@@ -80,21 +95,23 @@ def from_file(model: SimulatedModel, path: Path) -> Tokens:
         text = read(path, model, _MOST_READ, max(text.tokens // least, _SHORTEST_WINDOW))
     require_outputs(model, text, path, least)
     windows = [batch[0] for batch in text.batches()]
-    count = min(len(windows), round((_TOKENS + _HELD_OUT) * len(windows) / text.tokens))
+    count = min(len(windows), round(wanted(model) * len(windows) / text.tokens))
     ending = 0 if model.is_decoder else len(Tokenizer(model.folder).end)
-    return _split([windows[n * len(windows) // count] for n in range(count)], ending)
+    windows = [windows[n * len(windows) // count] for n in range(count)]
+    parts = max(_PARTS, min(count, sum(map(len, windows)) // _HELD_OUT))
+    return _split(windows, range(parts // 2, count, parts), ending)
 
 
-def _split(windows: list[Tensor], ending: int = 0) -> Tokens:
+def _split(windows: list[Tensor], held_out: Container[int], ending: int = 0) -> Tokens:
     """`ending` counts the special tokens that end each window."""
-    fitted = [window for n, window in enumerate(windows) if n % _PARTS != _PARTS // 2]
+    fitted = [window for n, window in enumerate(windows) if n not in held_out]
     # Each length makes a batch, and each batch takes two threads, so records are cut to a few.
     if len(set(map(len, fitted))) > _MOST_LENGTHS:
         fitted = [_cut(window, ending) for window in fitted]
     fitted.sort(key=len)
     runs = (torch.stack(list(run)) for _, run in itertools.groupby(fitted, len))
     batches = [batch for run in runs for batch in run.split(max(1, _BATCH // run.shape[1]))]
-    return Tokens(batches, Text.of([window[None] for window in windows[_PARTS // 2 :: _PARTS]]))
+    return Tokens(batches, Text.of([x[None] for n, x in enumerate(windows) if n in held_out]))
 
 
 def _cut(window: Tensor, ending: int) -> Tensor:

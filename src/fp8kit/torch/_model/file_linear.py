@@ -38,6 +38,7 @@ class FileLinear(nn.Module):
         self.out_features, self.in_features = stored.shape
         self.stored, self.quantized, self.bias = stored, quantized, bias
         self.observer: Observer | None = None
+        self.product_type = torch.float32  # of a wide layer's factors
         self._factor = 1.0  # by which the model has rescaled the weight
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
 
@@ -61,11 +62,14 @@ class FileLinear(nn.Module):
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
     def bands(self) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of the wide weight's rows, rounded to the model's dtype and held in float32."""
+        """Runs of the wide weight's rows, rounded to the model's dtype, in `product_type`."""
         rows, step = range(self.out_features), max(1, _BAND // self.in_features)
         for start in rows[::step]:
             band = tensors.read(self.stored, rows[span := slice(start, start + step)])
-            yield span, self.rescaled(band.to(self._like).float())
+            band = (
+                band if band.dtype == self.product_type == torch.bfloat16 else band.to(self._like)
+            )
+            yield span, self.rescaled(band.to(self._like.device, self.product_type))
 
     def rescaled(self, weight: Tensor) -> Tensor:
         """A weight of this layer, with any factor that the model has applied to it."""
@@ -84,19 +88,20 @@ class FileLinear(nn.Module):
 
 
 class _WideProduct(torch.autograd.Function):
-    """Sums are float32, which is fast on every CPU. The backward pass reads the weight again."""
+    """Sums are float32, whatever the model's dtype. The backward pass reads the weight again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: FileLinear) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(x if layer.observer else None)
-        wide = x.float()
-        parts = [nn.functional.linear(wide, band) for _, band in layer.bands()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        factor = x.to(layer.product_type)
+        parts = [nn.functional.linear(factor, band) for _, band in layer.bands()]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).float()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        parts = (gradient[..., span] @ band for span, band in ctx.layer.bands())
+        factor = gradient.to(ctx.layer.product_type)
+        parts = ((factor[..., span] @ band).float() for span, band in ctx.layer.bands())
         of_x = functools.reduce(Tensor.add_, parts)
         if ctx.layer.observer:
             ctx.layer.observer(ctx.saved_tensors[0].detach(), of_x, gradient)

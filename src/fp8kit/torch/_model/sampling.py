@@ -1,5 +1,6 @@
 """Text that a model samples from its own distribution, for when the user gives none."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.one_query import OneQueryAttention
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress
 
-_LENGTH = 128  # many short samples take less time than a few long ones
+LENGTH = 128  # many short samples take less time than a few long ones
 # The attention cache may take this many bytes for each parameter, or else `_SMALL_CACHE` bytes.
-_CACHE_PER_PARAMETER, _SMALL_CACHE = 1.6, 1 << 26
+_CACHE_PER_PARAMETER, _SMALL_CACHE = 1.6, 1 << 29
 
 
 def require_sampling(model: SimulatedModel) -> None:
@@ -30,7 +32,7 @@ def sample(
     model: SimulatedModel, tokens: int, window: int, seed: int, progress: Progress
 ) -> Tensor:
     """Sequences of one length, with at least this many tokens. The same seed gives the same."""
-    length = min(_LENGTH, window, tokens)
+    length = min(LENGTH, window, tokens)
     starts = torch.full((-(-tokens // length), 1), _first_token(model))
     return continued(model, starts, length, seed, "Sampling text", progress)
 
@@ -43,33 +45,46 @@ def continued(
     stage: str,
     progress: Progress,
     banned: Sequence[int] = (),
+    temperatures: Tensor | None = None,
 ) -> Tensor:
     """Each row of `prompts`, continued up to `length` tokens with any but the `banned` ones."""
     device, count = model.device, length - prompts.shape[1]
-    narrow = SimulatedModel(model.plan, device, torch.bfloat16)  # which halves the cache
+    narrow = SimulatedModel(model.plan, device, torch.bfloat16).roughly()  # which halves the cache
     rounds = -(-len(prompts) // _sequences_at_once(narrow, length))
     steps, total = itertools.count(1), rounds * count
 
-    def report(ids: Tensor, scores: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    temperatures = torch.ones(len(prompts)) if temperatures is None else temperatures
+
+    def draw(heat: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """Make a drawn token the likeliest. torch's own draw takes a random number for each."""
         progress(stage, next(steps), total)
         scores[:, list(banned)] = -math.inf
-        return scores
+        ends = scores.div_(heat[:, None]).softmax(-1).cumsum_(-1)
+        if ends[:, -1].isnan().any():
+            raise CheckpointError(f"{model.source.path} gives NaN even before it is quantized")
+        points = 1 - torch.rand(len(ends), 1, generator=generator)
+        return scores.scatter_(
+            1, torch.searchsorted(ends, points.to(device) * ends[:, -1:]), math.inf
+        )
 
-    on_cpu = device.type == "cpu"
-    with explained(model.source), torch.random.fork_rng(devices=[] if on_cpu else [device]):
+    with explained(model.source), OneQueryAttention():
         # A GPU would wait for the disk at every token, so it gets the whole model.
+        on_cpu = device.type == "cpu"
         module: Any = narrow.module if on_cpu else build(model.plan, torch.bfloat16, device)[0]
         # The model's own settings would bend its distribution.
         module.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-            do_sample=True, top_k=0, max_new_tokens=count, pad_token_id=_first_token(model)
+            max_new_tokens=count, pad_token_id=_first_token(model)
         )
-        generator = (
-            torch.default_generator if on_cpu else torch.cuda.default_generators[device.index]
-        )
-        generator.manual_seed(seed)
         rows = [
-            module.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[report])
-            for ids in prompts.to(device).tensor_split(rounds)
+            module.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                logits_processor=[functools.partial(draw, heat)],
+            )
+            for ids, heat in zip(
+                *(x.to(device).tensor_split(rounds) for x in (prompts, temperatures)), strict=True
+            )
         ]
     return torch.cat(rows).cpu()
 

@@ -12,6 +12,8 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import FileTensor, Plan
 from fp8kit.checkpoint._planning.in_transformers import quietly
 from fp8kit.torch._model.build import build, explained
+from fp8kit.torch._model.file_linear import FileLinear
+from fp8kit.torch._model.rough import rough_type
 
 _FEW_CLASSES = 100
 
@@ -63,6 +65,13 @@ class SimulatedModel:
     def under(self, plan: Plan) -> "SimulatedModel":
         """The model of another plan. Wide tensors that both have are in memory once."""
         return SimulatedModel(plan, self.device, self._dtype, self._shared)
+
+    def roughly(self) -> "SimulatedModel":
+        """Let wide layers multiply in bfloat16 where that is faster, which is not for figures."""
+        for layer in self.module.modules():
+            if isinstance(layer, FileLinear):
+                layer.product_type = rough_type(self.device, *layer.stored.shape)
+        return self
 
     @property
     def class_name(self) -> str:

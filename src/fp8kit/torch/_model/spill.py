@@ -1,9 +1,8 @@
 """Keeps what a forward pass saves for its backward pass in a temporary file."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,30 +20,34 @@ class _Spilled(NamedTuple):
 
 
 @contextlib.contextmanager
-def activations_on_disk() -> Iterator[None]:
+def activations_in(file: IO[bytes], in_memory: int = 0) -> Iterator[None]:
     """Both passes must run within the block. Memory then does not grow with depth.
 
-    Unlike activation checkpointing, this needs nothing of the model's code.
+    The first `in_memory` bytes stay there, and the rest overwrite the file. Unlike activation
+    checkpointing, this needs nothing of the model's code.
     """
-    with tempfile.TemporaryFile() as file:
+    end = -in_memory
 
-        def pack(x: Tensor) -> Tensor | _Spilled:
-            if type(x) is not Tensor or x.nbytes < _SMALL:  # such as a weight
-                return x.detach()
-            offset = file.seek(0, 2)
-            _note_passing(offset, x.nbytes)
-            file.write(_bytes_of(x.detach().cpu().contiguous()))
-            return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"), x.device)
+    def pack(x: Tensor) -> Tensor | _Spilled:
+        nonlocal end
+        if type(x) is not Tensor or x.nbytes < _SMALL:  # such as a weight
+            return x.detach()
+        offset, end = end, end + x.nbytes
+        if offset < 0:
+            return x.detach()
+        _note_passing(file.seek(offset), x.nbytes)
+        file.write(_bytes_of(x.detach().cpu().contiguous()))
+        return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"), x.device)
 
-        def unpack(saved: Tensor | _Spilled) -> Tensor:
-            if isinstance(saved, Tensor):
-                return saved
-            _note_passing(file.seek(saved.offset), saved.like.nbytes)
-            file.readinto(_bytes_of(x := torch.empty_like(saved.like, device="cpu")))
-            return x.to(saved.device)
+    def unpack(saved: Tensor | _Spilled) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        _note_passing(file.seek(saved.offset), saved.like.nbytes)
+        file.readinto(_bytes_of(x := torch.empty_like(saved.like, device="cpu")))  # type: ignore[attr-defined]
+        return x.to(saved.device)
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
 
 
 def _note_passing(offset: int, count: int) -> None:

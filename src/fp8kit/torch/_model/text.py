@@ -52,6 +52,7 @@ class Tokenizer:
         start: The tokens that it puts before every text. Models expect them in each context.
         end: The tokens that it puts after every text. Encoders expect those too.
         special: The tokens that are no text, such as those of a chat template.
+        count: How many tokens it has.
         longest: The most tokens that it says its model takes.
     """
 
@@ -72,6 +73,7 @@ class Tokenizer:
         self.start: list[int] = ids[:at]
         self.end: list[int] = ids[at + len(bare) :]
         self.special: list[int] = [n for n, x in own.added_tokens_decoder.items() if x.special]
+        self.count: int = len(own)
         self.longest: int = own.model_max_length
 
     def ids(self, text: str, place: str) -> list[int]:
