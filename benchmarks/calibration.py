@@ -48,6 +48,7 @@ GGUF = {"llama.cpp-iq4_nl": "IQ4_NL", "llama.cpp-q4_1": "Q4_1", "llama.cpp-q5_1"
 # Rows with --static are scored with their activations quantized.
 OURS = {
     "fp8kit-nvfp4": "--scheme nvfp4 --weights-only --calibrate",
+    "fp8kit-nvfp4-longer": "--scheme nvfp4 --weights-only --tokens 24576",
     "fp8kit-nvfp4-rescale": "--scheme nvfp4 --weights-only --calibrate --rescale",
     "fp8kit-5": "--weights-only --bits 5",
     "fp8kit-6": "--weights-only --bits 6",
@@ -71,7 +72,7 @@ def continued(model, ids, banned):
 
 
 def sampled_windows(model, tokenizer):
-    """As in fp8kit, half of the samples start with an ordinary word and hold no special token."""
+    """Half of the samples start with an ordinary word and hold no special token."""
     torch.manual_seed(0)
     count = CALIBRATION_TOKENS // SAMPLE_LENGTH // 2
     special = [n for n, token in tokenizer.added_tokens_decoder.items() if token.special]

@@ -74,8 +74,8 @@ def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch,
 
 
 def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "_MOST_TOKENS", 256)
-    calibrate(llama, tmp_path / "whole", static=True)
+    run = functools.partial(calibrate, llama, static=True, tokens=1024)
+    assert run(tmp_path / "whole").tokens == 1024
     threads, stages = threading.active_count(), set()
 
     def interrupt(stage, done, total):
@@ -83,11 +83,11 @@ def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        calibrate(llama, tmp_path / "cut", static=True, progress=interrupt)
+        run(tmp_path / "cut", progress=interrupt)
     assert threading.active_count() == threads
     solved, solve = [], rounding._with_feedback
     monkeypatch.setattr(rounding, "_with_feedback", lambda *x: solved.append(1) or solve(*x))
-    calibrate(llama, tmp_path / "cut", static=True, progress=lambda stage, *_: stages.add(stage))
+    run(tmp_path / "cut", progress=lambda stage, *_: stages.add(stage))
     assert files_in(tmp_path / "cut") == files_in(tmp_path / "whole")
     assert (len(solved), stages) == (14 - 9, {"Calibrating", "Measuring", "Writing"})
 
@@ -134,17 +134,23 @@ def test_attention_for_one_query_equals_torchs(shared):
         torch.testing.assert_close(found, attend(query, keys, values, **options))
 
 
-def test_samples_follow_the_models_distribution_at_each_temperature(llama):
-    model, banned = SimulatedModel(Plan(load_original(llama, ""))), [3, 4]
-    heat = torch.tensor([0.25, 1.0]).repeat_interleave(10_000)
-    drawn = continued(model, torch.ones(20_000, 1).long(), 2, 0, "", lambda *_: None, banned, heat)
-    logits = models.load(llama, dtype=torch.float32)(torch.ones(1, 1).long()).logits[0, 0].detach()
-    logits[banned] = -torch.inf
-    for tokens_drawn, temperature in zip(drawn[:, 1].view(2, -1), (0.25, 1), strict=True):
-        counts = tokens_drawn.bincount(minlength=256)
-        expected = 10_000 * (logits / temperature).softmax(-1)
-        assert ((counts - expected).abs() <= 5 * expected.sqrt() + 0.05 * expected + 1).all()
-        assert not counts[banned].any()
+def test_samples_follow_the_models_distribution(llama):
+    model, starts = SimulatedModel(Plan(load_original(llama, ""))), torch.ones(20_000, 1).long()
+    drawn = continued(model, starts, 2, 0, lambda *_: None, lambda rows, step, logits: 4 * logits)
+    logits = models.load(llama, dtype=torch.float32)(starts[:1]).logits[0, 0].detach()
+    counts, expected = drawn[:, 1].bincount(minlength=256), 20_000 * (4 * logits).softmax(-1)
+    assert ((counts - expected).abs() <= 5 * expected.sqrt() + 0.05 * expected + 1).all()
+
+
+@pytest.mark.parametrize("start", [[], [7, 8]])
+def test_most_sampled_text_has_random_beginnings_and_no_special_token(llama, monkeypatch, start):
+    monkeypatch.setattr(tokens, "_tokens_of", lambda _: (start, list(range(100)), 250))
+    model = SimulatedModel(Plan(load_original(llama, "")))
+    rows = tokens._windows(model, 64 * 32, lambda *_: None)
+    assert (rows[:, : len(start)] == torch.tensor(start)).all()
+    own, prose = rows[::4], rows[torch.arange(32) % 4 > 0, len(start) :]
+    assert len(own[:, 0].unique()) == 1 < 16 < len(prose[:, 0].unique())
+    assert own[:, 2:].min() < 100 <= prose.min()
 
 
 def test_an_encoder_needs_text(text, tmp_path):

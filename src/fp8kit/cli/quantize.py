@@ -62,6 +62,10 @@ def quantize(
         Path | None,
         typer.Option(metavar="FILE", help="Calibrate on this text or .jsonl, not on sampled text."),
     ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Calibrate on N tokens. More take longer, and do better."),
+    ] = None,
     static: Annotated[
         bool, typer.Option("--static", help="Calibrate, and store a scale for each input.")
     ] = False,
@@ -112,9 +116,9 @@ def quantize(
         "overwrite": overwrite,
         "scheduler": scheduler,
     }
-    if calibrate or text or static or kv_cache or rescale or (bits, size) != (None, None):
+    if calibrate or text or static or kv_cache or rescale or {bits, size, tokens} != {None}:
         settings |= {"text": text, "static": static, "kv_cache": kv_cache, "device": device}
-        _calibrate(source, out, bits=bits, size=size, rescale=rescale, **settings)
+        _calibrate(source, out, tokens=tokens, bits=bits, size=size, rescale=rescale, **settings)
     elif device:
         raise ValueError("--device is for --calibrate: plain quantizing needs no GPU")
     else:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fp8kit._spec.options import require_choice
+from fp8kit._spec.options import require_choice, require_integer
 from fp8kit.checkpoint._planning import (
     Budget,
     Dialect,
@@ -19,12 +19,15 @@ from fp8kit.checkpoint._planning import (
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._requirements import require_transformers, usable_device
 
+_FEWEST_TOKENS = 1024
+
 
 def calibrate(
     source: PathLike,
     out: PathLike,
     *,
     text: PathLike | None = None,
+    tokens: int | None = None,
     static: bool = False,
     kv_cache: bool = False,
     bits: float | None = None,
@@ -60,6 +63,8 @@ def calibrate(
         out: A folder.
         text: A UTF-8 file, or a `.jsonl` file of `text` or `messages` records. By default, a
             causal language model samples its own from a fixed seed.
+        tokens: About how many to calibrate on. More take longer and give less error. By default
+            it is 4,096 to 24,576, by the width of the model.
         static: Store a scale for each layer's input. NVFP4 quantizes inputs only with these.
             In the fp8 dialect, it makes `"tensor"` the default scheme.
         kv_cache: Store scales for the keys and values that attention caches.
@@ -84,6 +89,8 @@ def calibrate(
             "`static` gives scales to the activations, which `weights_only` leaves wide"
         )
     require_scales(scales, scheme)
+    if tokens is not None and (tokens := require_integer("tokens", tokens)) < _FEWEST_TOKENS:
+        raise ValueError(f"`tokens` must be at least {_FEWEST_TOKENS}; got {tokens}")
     budget = Budget.of(bits, size)
     if text is not None and not expanded(text).is_file():
         raise FileNotFoundError(f"{text} is not a file: the text is read twice, so it must be one")
@@ -108,5 +115,7 @@ def calibrate(
         force=force,
     )
     path = None if text is None else expanded(text)
-    options = Options(path, scales, bool(static), bool(kv_cache), budget, bool(rescale), place)
+    options = Options(
+        path, tokens, scales, bool(static), bool(kv_cache), budget, bool(rescale), place
+    )
     return run(prepared, options, dry_run, overwrite, scheduler, progress or (lambda *_: None))

@@ -42,6 +42,7 @@ class Options(NamedTuple):
     """Options of calibration."""
 
     text: Path | None
+    tokens: int | None
     scales: Scales | None
     static: bool
     kv_cache: bool
@@ -69,12 +70,13 @@ def run(
 ) -> Calibration:
     """Calibrate into a store, measure that beside plain rounding, and write the better of them."""
     original = SimulatedModel(prepared.plan.original(), options.device)
-    text = tokens.from_file(original, options.text) if options.text else None
+    count = tokens.wanted(original, options.tokens)
+    text = tokens.from_file(original, options.text, count) if options.text else None
     if not text:
         require_sampling(original)
     trial = text.fitted[-1][:1] if text else torch.arange(16)[None]
     prepared = _after_trial(prepared, original, trial, options)
-    count = sum(map(torch.numel, text.fitted)) if text else tokens.wanted(original)
+    count = sum(map(torch.numel, text.fitted)) if text else count
     store, foreseen = _store_for(prepared, options, count)
     planned = store.rehearse(foreseen, overwrite)
     if dry_run:
@@ -82,7 +84,7 @@ def run(
 
     with store.opened(foreseen, overwrite, scheduler):
         try:
-            text = text or tokens.sampled(original, store, progress)
+            text = text or tokens.sampled(original, count, store, progress)
             batches = text.fitted
             if not _takes_batches(original, trial):
                 batches = [window for batch in batches for window in batch.split(1)]

@@ -10,6 +10,8 @@ from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.spill import activations_in
 from fp8kit.torch._model.text import Progress, Text
 
+_PIECE = 1 << 18  # how many logits are worked on at once, so that they stay in the cache
+
 
 def run_backward(
     model: SimulatedModel, text: Text, stage: str, progress: Progress, in_memory: int = 0
@@ -38,6 +40,13 @@ def _random_gradient(outputs: Tensor, are_logits: bool, generator: torch.Generat
     signs = signs[: outputs.numel()].view(outputs.shape).to(outputs.device)
     if not are_logits:
         return signs.to(outputs.dtype)
-    p = outputs.softmax(-1)
-    noise = p.sqrt().mul_(signs)
-    return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))
+    gradient, width = (
+        torch.empty(outputs.shape, dtype=outputs.dtype, device=signs.device),
+        outputs.shape[-1],
+    )
+    rows = (x.reshape(-1, width).split(-(-_PIECE // width)) for x in (outputs, signs, gradient))
+    for logits, own_signs, noise in zip(*rows, strict=True):
+        p = logits.softmax(-1)
+        noise.copy_(own_signs).mul_(p.sqrt())
+        noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1)
+    return gradient

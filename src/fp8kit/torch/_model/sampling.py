@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -16,6 +16,9 @@ from fp8kit.torch._model.one_query import OneQueryAttention
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress
 
+# Changes the logits of some rows of the prompts, given those rows and how many tokens are drawn.
+Bend: TypeAlias = Callable[[Tensor, int, Tensor], Tensor]
+
 LENGTH = 128  # many short samples take less time than a few long ones
 # The attention cache may take this many bytes for each parameter, or else `_SMALL_CACHE` bytes.
 _CACHE_PER_PARAMETER, _SMALL_CACHE = 1.6, 1 << 29
@@ -25,7 +28,7 @@ def require_sampling(model: SimulatedModel) -> None:
     """Raise unless the model can write text of its own."""
     if not model.is_decoder:
         raise CheckpointError(f"a {model.class_name} cannot sample text of its own: give it `text`")
-    _first_token(model)
+    first_token(model)
 
 
 def sample(
@@ -33,8 +36,8 @@ def sample(
 ) -> Tensor:
     """Sequences of one length, with at least this many tokens. The same seed gives the same."""
     length = min(LENGTH, window, tokens)
-    starts = torch.full((-(-tokens // length), 1), _first_token(model))
-    return continued(model, starts, length, seed, "Sampling text", progress)
+    starts = torch.full((-(-tokens // length), 1), first_token(model))
+    return continued(model, starts, length, seed, progress)
 
 
 def continued(
@@ -42,31 +45,23 @@ def continued(
     prompts: Tensor,
     length: int,
     seed: int,
-    stage: str,
     progress: Progress,
-    banned: Sequence[int] = (),
-    temperatures: Tensor | None = None,
+    bend: Bend = lambda rows, step, logits: logits,
 ) -> Tensor:
-    """Each row of `prompts`, continued up to `length` tokens with any but the `banned` ones."""
+    """Each row of `prompts`, continued up to `length` tokens."""
     device, count = model.device, length - prompts.shape[1]
     narrow = SimulatedModel(model.plan, device, torch.bfloat16).roughly()  # which halves the cache
     rounds = -(-len(prompts) // _sequences_at_once(narrow, length))
-    steps, total = itertools.count(1), rounds * count
+    steps, generator = itertools.count(1), torch.Generator().manual_seed(seed)
 
-    generator = torch.Generator().manual_seed(seed)
-    temperatures = torch.ones(len(prompts)) if temperatures is None else temperatures
-
-    def draw(heat: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    def draw(rows: Tensor, ids: Tensor, logits: Tensor) -> Tensor:
         """Make a drawn token the likeliest. torch's own draw takes a random number for each."""
-        progress(stage, next(steps), total)
-        scores[:, list(banned)] = -math.inf
-        ends = scores.div_(heat[:, None]).softmax(-1).cumsum_(-1)
+        progress("Sampling text", next(steps), rounds * count)
+        ends = bend(rows, ids.shape[1] - prompts.shape[1], logits).softmax(-1).cumsum_(-1)
         if ends[:, -1].isnan().any():
             raise CheckpointError(f"{model.source.path} gives NaN even before it is quantized")
-        points = 1 - torch.rand(len(ends), 1, generator=generator)
-        return scores.scatter_(
-            1, torch.searchsorted(ends, points.to(device) * ends[:, -1:]), math.inf
-        )
+        points = (1 - torch.rand(len(ends), 1, generator=generator)).to(device) * ends[:, -1:]
+        return logits.scatter_(1, torch.searchsorted(ends, points), math.inf)
 
     with explained(model.source), OneQueryAttention():
         # A GPU would wait for the disk at every token, so it gets the whole model.
@@ -74,22 +69,18 @@ def continued(
         module: Any = narrow.module if on_cpu else build(model.plan, torch.bfloat16, device)[0]
         # The model's own settings would bend its distribution.
         module.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-            max_new_tokens=count, pad_token_id=_first_token(model)
+            max_new_tokens=count, pad_token_id=first_token(model)
         )
-        rows = [
-            module.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                logits_processor=[functools.partial(draw, heat)],
-            )
-            for ids, heat in zip(
-                *(x.to(device).tensor_split(rounds) for x in (prompts, temperatures)), strict=True
-            )
-        ]
-    return torch.cat(rows).cpu()
+        found = []
+        for rows in torch.arange(len(prompts)).tensor_split(rounds):
+            ids, drawing = prompts[rows].to(device), [functools.partial(draw, rows)]
+            mask = torch.ones_like(ids)
+            found.append(module.generate(ids, attention_mask=mask, logits_processor=drawing))
+    return torch.cat(found).cpu()
 
 
-def _first_token(model: SimulatedModel) -> int:
+def first_token(model: SimulatedModel) -> int:
+    """The one from which the model starts a text of its own."""
     config = model.module.generation_config
     start = next(t for t in (config.bos_token_id, config.eos_token_id, 0) if t not in (None, []))
     start = start[0] if isinstance(start, list) else start
