@@ -19,6 +19,7 @@ from fp8kit.checkpoint._planning.budget import Budget, Option, least_damage
         ("4096", 4096),
         ("77B", 77),
         (4096, 4096),
+        (12e9, 12 * 10**9),
     ],
 )
 def test_sizes(size, count):

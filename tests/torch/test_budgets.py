@@ -10,9 +10,14 @@ from typer.testing import CliRunner
 
 import fp8kit as fp8
 from fp8kit.checkpoint import CheckpointError
+from fp8kit.checkpoint._planning import Plan, draft_of, load_original
 from fp8kit.cli import _app
 from fp8kit.torch import calibrate, evaluate, load
 from fp8kit.torch._calibration import rounding
+from fp8kit.torch._model.damage import measure_damage
+from fp8kit.torch._model.divergence import compare
+from fp8kit.torch._model.simulated import SimulatedModel
+from fp8kit.torch._model.text import Text
 
 from support import models
 from support.calibration import SIZES, kl, windows
@@ -157,6 +162,27 @@ def test_the_command(llama, text, tmp_path):
     assert "only one of the mixes" in CliRunner().invoke(_app, [*line, "6", "--dry-run"]).stdout
     shown = re.search(r"Bits: ([\d.]+)", CliRunner().invoke(_app, [*line, "6"]).stdout)
     assert float(shown[1]) == pytest.approx(bits_in(tmp_path / "out", llama), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Bert"])
+def test_a_layers_damage_predicts_what_it_alone_does(kind, text, tmp_path):
+    """In BERT, attention averages over tokens, so the errors of its values add up."""
+    loader = (
+        transformers.AutoModelForMaskedLM if kind == "Bert" else transformers.AutoModelForCausalLM
+    )
+    source = load_original(
+        save(tmp_path, getattr(transformers, f"{kind}Config")(**SIZES), loader), ""
+    )
+    plan, original = draft_of(source, "channel", False).plan, SimulatedModel(Plan(source))
+    tokens = Text.of(windows(tmp_path, text, False).split(1))
+    damage = measure_damage(original, {"": plan}, tokens, lambda *_: None)[""]
+    alone = {name: original.under(Plan(source, {name: x})) for name, x in plan.layers.items()}
+    found = compare(
+        original, alone, Text.of([torch.cat([*tokens.batches()])]), "", lambda *_: None
+    ).divergences
+    largest = max(each.mean for each in found.values())
+    for name in (name for name in found if found[name].mean > largest / 100):
+        assert 0.5 < damage[name] / (2 * tokens.tokens) / found[name].mean < 2, name
 
 
 def test_evaluate_measures_mixes_of_rising_size(llama, text):

@@ -27,6 +27,7 @@ from support import models, tiny
 from support.calibration import SIZES, kl, windows
 from support.checkpoints import config_of, edit_config, files_in, tensors_in, tensors_warned_of
 from support.language_models import save
+from support.needs import ROOT
 
 
 @pytest.mark.parametrize("scheme", ["channel", "tensor", "mxfp8", "nvfp4", "mxfp4"])
@@ -151,6 +152,15 @@ def test_most_sampled_text_has_random_beginnings_and_no_special_token(llama, mon
     own, prose = rows[::4], rows[torch.arange(32) % 4 > 0, len(start) :]
     assert len(own[:, 0].unique()) == 1 < 16 < len(prose[:, 0].unique())
     assert own[:, 2:].min() < 100 <= prose.min()
+
+
+def test_tokens_says_how_much_of_a_long_text_is_used(tmp_path):
+    config = transformers.LlamaConfig(**SIZES | {"max_position_embeddings": 512})
+    source = save(tmp_path / "source", config)
+    found = calibrate(source, tmp_path / "out", text=ROOT / "LICENSE", tokens=1024)
+    assert (found.tokens, found.held_out) == (1024, 1024)
+    with pytest.raises(ValueError, match="`tokens` must be at least 1024"):
+        calibrate(source, tmp_path / "few", tokens=100)
 
 
 def test_an_encoder_needs_text(text, tmp_path):
@@ -367,6 +377,12 @@ def test_a_quantized_source_gets_static_scales_beside_its_own_bytes(llama, text,
     source = fp8.checkpoint.quantize(llama, tmp_path / "fp8").out
     with pytest.raises(CheckpointError, match="no layer would be rounded afresh"):
         calibrate(source, tmp_path / "out", text=text, scheme="channel")
+    assert calibrate(source, tmp_path / "out", text=text, kv_cache=True, dry_run=True).changed
+    blocks = fp8.checkpoint.quantize(llama, tmp_path / "blocks", scheme="mxfp8").out
+    with pytest.raises(CheckpointError, match="its schemes have no static input scales"):
+        calibrate(blocks, tmp_path / "out", text=text, static=True)
+    with pytest.raises(CheckpointError, match="give a lower budget"):
+        calibrate(source, tmp_path / "out", text=text, bits=9)
     found = calibrate(source, tmp_path / "out", text=text, static=True, kv_cache=True)
     before, after = tensors_in(source), tensors_in(found.out)
     assert all(

@@ -12,6 +12,7 @@ import pytest
 from matplotlib.patches import StepPatch
 
 from fp8kit import Format
+from fp8kit.torch._evaluation import report_sizes
 from fp8kit.torch._evaluation.report import page
 from fp8kit.torch._evaluation.report_histogram import _figure
 from fp8kit.torch._evaluation.results import BINS, Evaluation, LayerCost, SchemeCost, TensorCost
@@ -123,6 +124,18 @@ def test_schemes_are_compared_with_error_bars_obstacles_and_the_skip_result():
     assert whiskers == [[20, 10], [45, 10], [80, 20]]
     assert "Skipped: a, b" in text(root)
     assert text(root.find(".//pre")) == made_up().command
+
+
+def test_the_chart_of_sizes_has_each_finite_figure():
+    mixes = {"5 bits": replace(COST, kl=0.1, size=9), "8 bits": replace(COST, kl=math.nan)}
+    schemes = {"a$b$": COST, "ruined": replace(COST, kl=math.inf)}
+    image = parsed(mixes=mixes, schemes=schemes).find(".//img")
+    assert "5 bits: 0.100" in image.get("alt")
+    svg = base64.b64decode(image.get("src").partition(",")[2]).decode()
+    assert [f"<!-- {x} -->" in svg for x in (*mixes, *schemes)] == [True, False, True, False]
+    assert parsed().find(".//img") is None
+    lines = report_sizes._figure({"5 bits": mixes["5 bits"]}, {"a": COST}, "KL").axes[0].lines
+    assert [line.get_xydata().tolist() for line in lines] == [[[9, 0.1]], [[COST.size, COST.kl]]]
 
 
 def test_it_says_where_the_text_came_from():

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.models.llama import modeling_llama
 
 import fp8kit as fp8
 from fp8kit.checkpoint import CheckpointError
@@ -14,6 +15,7 @@ from fp8kit.torch._calibration import folds
 from fp8kit.torch._calibration.rescaling import find_factors
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.simulated import SimulatedModel
+from fp8kit.torch._model.text import Text
 
 from support import models
 from support.calibration import SIZES, kl, windows
@@ -42,12 +44,13 @@ def test_factors_are_found_and_change_no_output(name, tmp_path):
     weights |= {n: t + torch.randn_like(t) / 8 for n, t in weights.items() if t.ndim == 1}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     ids = torch.randint(1, 256, (2, 32))
-    before = models.load(folder, dtype=torch.float32)(ids).logits
+    other = torch.randint(1, 256, (1, 64))
+    before = models.load(folder, dtype=torch.float32)(other).logits
 
     source = load_original(folder, "")
     plan = draft_of(source, "channel", False).plan
     with torch.no_grad():
-        factors = find_factors(SimulatedModel(Plan(source)), plan, [ids], lambda *_: None)
+        factors = find_factors(SimulatedModel(Plan(source)), plan.layers, [ids], lambda *_: None)
     takers = {n for n, x in factors.items() if x.columns is not None and weights[n].ndim == 2}
     assert {n.split(".")[-2].removesuffix("_proj") for n in takers} == set(expected.split())
     changed = {
@@ -55,8 +58,26 @@ def test_factors_are_found_and_change_no_output(name, tmp_path):
     }
     assert all((changed[n] - weights[n]).norm() > 0.01 * weights[n].norm() for n in factors)
     save_file(changed, folder / "model.safetensors", {"format": "pt"})
-    after = models.load(folder, dtype=torch.float32)(ids).logits
+    after = models.load(folder, dtype=torch.float32)(other).logits
     assert (after - before).norm() < 1e-4 * before.norm()
+
+
+@pytest.mark.parametrize("use", ["without a gradient", "to choose", "for other inputs"])
+def test_an_input_with_a_use_that_gradients_miss_is_left_alone(llama, monkeypatch, use):
+    """Sparse attention's indexers are such a use, and matter only far into a text."""
+    forward = modeling_llama.LlamaMLP.forward
+
+    def with_another_use(self, x):
+        if use == "for other inputs":
+            return self.down_proj(self.up_proj(x))  # gate_proj is not called
+        torch.no_grad()(torch.sum)(x) if use == "without a gradient" else x.topk(1)
+        return forward(self, x)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", with_another_use)
+    model, text = SimulatedModel(Plan(load_original(llama, ""))), Text.of([torch.arange(32)[None]])
+    givers = {fold.giver.split(".")[-2] for fold in folds.find_folds(model, text, lambda *_: None)}
+    assert {"up_proj", "v_proj"} <= givers
+    assert "post_attention_layernorm" not in givers
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +125,9 @@ def test_an_adapter_is_merged_first(uneven, text, tmp_path, rescale):
         wanted, ours = adapted(ids).logits, load(found.out)(ids).logits
         without = models.load(uneven, dtype=torch.float32)(ids).logits
     assert (ours - wanted).norm() < 0.15 * (without - wanted).norm()
+    wide = fp8.checkpoint.dequantize(found.out, tmp_path / "wide").out
+    again = fp8.checkpoint.quantize(wide, tmp_path / "again", adapter=adapter)
+    assert ("rescaled-source" in {each.code for each in again.warnings}) == rescale
 
 
 def test_a_factor_that_would_change_the_outputs_is_refused(llama, text, tmp_path, monkeypatch):

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 _MOST_KEPT = 2048
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b\s*|\s*(\d+)\s*", re.IGNORECASE)
+_SIZE = re.compile(
+    r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b\s*|\s*(\d+)(?:\.0)?\s*", re.IGNORECASE
+)
 
 
 class Budget(NamedTuple):
@@ -25,18 +27,18 @@ class Budget(NamedTuple):
     size: int | None
 
     @staticmethod
-    def of(bits: float | None, size: int | str | None) -> "Budget | None":
+    def of(bits: float | None, size: float | str | None) -> "Budget | None":
         """The budget that a user's arguments give, if they give one."""
         if bits is not None and size is not None:
             raise ValueError("`bits` and `size` are two ways to state one budget: give only one")
         if bits is None:
-            return None if size is None else Budget(None, _bytes_in(size))
+            return None if size is None else Budget(None, _parsed_size(size))
         if isinstance(bits, bool) or not isinstance(bits, numbers.Real) or not 0 < bits < math.inf:
             raise ValueError(f"`bits` must be a positive number, such as 5 or 5.5; got {bits!r}")
         return Budget(float(bits), None)
 
 
-def _bytes_in(size: int | str) -> int:
+def _parsed_size(size: float | str) -> int:
     """A unit such as G is refused, since some programs mean GB by it and others GiB."""
     if not (found := _SIZE.fullmatch(str(size))):
         raise ValueError(

@@ -28,7 +28,12 @@ from fp8kit.checkpoint._planning.ladder import Candidate, Ladder
 from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._planning.nearest import Scales
 from fp8kit.checkpoint._planning.origin import Origin, load_origin
-from fp8kit.checkpoint._planning.rescaling import Factors, rescaled_origin, rescaled_source
+from fp8kit.checkpoint._planning.rescaling import (
+    Factors,
+    is_rescaled,
+    rescaled_origin,
+    rescaled_source,
+)
 from fp8kit.checkpoint._results import Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.destination import OwnStore
@@ -168,6 +173,7 @@ def prepare(
     is_trained: bool = False,
     activations: Activations = "dynamic",
     scales: Scales | None = None,
+    is_calibrated: bool = False,
     for_budget: bool = False,
     requantize: bool = False,
     adapter: PathLike | None = None,
@@ -178,6 +184,7 @@ def prepare(
 
     `wide` is as in `Selection`, and `is_trained` as in `Request`. A quantized source is refused
     without `requantize`, which is only for callers that keep the producers of its stored layers.
+    If it `is_calibrated`, the caller decides whether there is anything to do for such a source.
     With `for_budget`, the result is only a start, from which `fitted` makes a mix.
     """
     target = out_path(out)
@@ -193,9 +200,9 @@ def prepare(
     skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
     remedy: str | None = "use the original model, or else `fp8kit dequantize`'s result"
     if requantize:
-        is_changed = rest or mix or skip or adapter is not None or activations != "dynamic"
+        is_changed = rest or mix or skip or adapter is not None or activations == "none"
         remedy = "name a `scheme` or an `adapter`, or use `fp8kit convert` for another dialect"
-        remedy = None if is_changed or for_budget else remedy
+        remedy = None if is_changed or is_calibrated else remedy
     model, origin = load_origin(source, remedy, rehearse, adapter)
     if origin.stored and for_budget:
         if rest in (None, *FP4_KINDS):  # the layers that do not go to FP4 keep their bytes
@@ -238,6 +245,10 @@ def _prepare(model: Source, request: Request, out: Path, force: bool) -> Prepare
     bare = (x for x in best.plan.layers.values() if x.scheme.tensor_scale and not x.inputs)
     if request.activations != "none" and any(bare):
         findings.append(_weights_only(model, request))
+    if request.origin.adapter.stamps and not request.origin.is_rescaled and is_rescaled(model):
+        cause = "the source was rescaled, so an adapter for its original model does not fit it"
+        remedy = "Unless it was trained on this source, merge it into the original, with `rescale`"
+        findings.append(Finding("rescaled-source", model.config_name, cause, remedy, "warning"))
     if parsed := request.origin.parsed:
         findings += [*request.origin.findings, *keeping.dropped(parsed, best.plan, ())]
     return Prepared(model, request, best, findings, out, force)

@@ -12,6 +12,8 @@ from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._planning.computed import Floats, Values, Wide, as_tensor
 from fp8kit.checkpoint._planning.origin import Origin
 
+_MARK = "fp8kit_rescaled"  # in each shard's metadata, which later commands carry over
+
 
 class Factors(NamedTuple):
     """What a tensor's rows and columns are multiplied by. A vector has only columns.
@@ -51,7 +53,13 @@ def rescaled_source(
         for name, each in factors.items()
         for tensor in [model.tensors[name]]
     }
-    return dataclasses.replace(model, tensors=model.tensors | changed)
+    shards = {path: metadata | {_MARK: "true"} for path, metadata in model.shards.items()}
+    return dataclasses.replace(model, tensors=model.tensors | changed, shards=shards)
+
+
+def is_rescaled(model: Source) -> bool:
+    """Whether it is a rescaled result, or was made from one."""
+    return any(_MARK in metadata for metadata in model.shards.values())
 
 
 def rescaled_origin(origin: Origin, factors: Mapping[str, Factors]) -> Origin:

@@ -67,6 +67,7 @@ class Store:
 
     def clear(self) -> None:
         """Delete what a part holds."""
+        assert self._prefix, "`remove` deletes a whole store"
         for path in self._folder.glob(f"{self._prefix}*"):
             path.unlink()
 

@@ -66,7 +66,7 @@ def without_figure(card: bytes) -> bytes:
 
 
 def _measured(figure: Figure, settings: Mapping[str, object]) -> str:
-    model = "quantized source" if "requantized" in settings else "original model"
+    model = "quantized source's weights" if "requantized" in settings else "original model"
     model += " with the adapter" if "adapter" in settings else ""
     text = "text that the model wrote itself" if figure.is_sampled else "the calibration's text"
     return (

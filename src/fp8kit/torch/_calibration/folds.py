@@ -2,25 +2,24 @@
 
 Nothing here knows an architecture. Multiplying a channel by `s` changes the loss, to first order,
 by `(s - 1) * sum(value * gradient)`. If that sum is the same for what one module gives and for what
-some layers take, in every channel, a factor can move between them.
+some layers take, in every channel, and it has no other use, a factor can move between them.
 """
 
 import functools
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from fp8kit.torch._calibration.layers import is_expert
+from fp8kit.torch._calibration.uses import Uses
 from fp8kit.torch._model.file_linear import FileLinear
 from fp8kit.torch._model.gradients import run_backward
 from fp8kit.torch._model.places import find_places
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
 
-_RECENT = 4  # how many modules back a giver may have run
 _TOLERANCE = 1e-3
 _SMALLEST_HEAD = 4
 
@@ -36,8 +35,8 @@ class Fold(NamedTuple):
 
     giver: str
     bias: str | None
-    offset: float
     takers: tuple[str, ...]
+    offset: float
     channels: Tensor
     squares: Tensor
 
@@ -73,50 +72,43 @@ def find_folds(original: SimulatedModel, text: Text, progress: Progress) -> list
     names, sums = layers | norms, {layer: _Sums(layer) for layer in layers}
     for layer in layers:
         layer.observer = sums[layer]
-    calls = _Calls(names)
-    run_backward(model, text, "Finding factors", progress)
+    with Uses(names) as uses:
+        run_backward(model, text, "Finding factors", progress)
+    idle = [layer for layer in layers if not sums[layer].squares.any()]
 
-    folds, givers, taken = [], set[nn.Module](), set[nn.Module]()
-    for takers, recent in calls.groups:
-        if not taken.isdisjoint(takers):
+    folds, taken = [], set[FileLinear]()
+    for giver, name in names.items():
+        takers = list(uses.takers[giver])
+        if len({layer.in_features for layer in takers}) != 1 or giver in uses.hidden:
+            continue
+        if giver in takers or not taken.isdisjoint(takers) or _may_join(idle, takers, name):
             continue
         wanted = functools.reduce(torch.add, (sums[layer].taken for layer in takers))
         matches = (
-            (giver, offset, channels)
-            for giver in reversed(recent)
-            if giver not in givers and giver not in takers
+            (offset, channels)
             for offset, given in ([(0.0, sums[giver].given)] if giver in sums else _of_norm(giver))
             for channels in _layouts(len(given), len(wanted))
             if _agree(given, wanted, channels)
         )
         if match := next(matches, None):
-            giver, offset, channels = match
-            bias = f"{names[giver].removesuffix('.weight')}.bias"
-            members, squares = tuple(names[x] for x in takers), sums[takers[0]].squares
-            fold = names[giver], bias if bias in stored else None, offset, members, channels
-            folds.append(Fold(*fold, squares))
-            givers.add(giver)
+            bias = f"{name.removesuffix('.weight')}.bias"
+            squares = functools.reduce(torch.add, (sums[layer].squares for layer in takers))
+            members = tuple(names[layer] for layer in takers)
+            folds.append(Fold(name, bias if bias in stored else None, members, *match, squares))
             taken.update(takers)
     return folds
 
 
-class _Calls:
-    """Notes which layers are given the same tensor, and which modules ran just before them."""
-
-    def __init__(self, modules: Sequence[nn.Module] | dict[nn.Module, str]) -> None:
-        self.groups: list[tuple[list[FileLinear], tuple[nn.Module, ...]]] = []
-        self._recent: deque[nn.Module] = deque(maxlen=_RECENT)
-        self._takers = WeakTensorKeyDictionary()
-        for module in modules:
-            module.register_forward_hook(self._note)
-
-    def _note(self, module: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
-        if isinstance(module, FileLinear) and inputs:
-            if inputs[0] not in self._takers:
-                self._takers[inputs[0]] = []
-                self.groups.append((self._takers[inputs[0]], tuple(self._recent)))
-            self._takers[inputs[0]].append(module)
-        self._recent.append(module)
+def _may_join(idle: Sequence[FileLinear], takers: Sequence[FileLinear], giver: str) -> bool:
+    """Whether a layer that was not called might take the same input: for other text, or images."""
+    block, of_experts = giver.rsplit(".", 2)[0], any(is_expert(x.stored.name) for x in takers)
+    return any(
+        layer.stored.name.startswith(f"{block}.")
+        and layer.in_features == takers[0].in_features
+        and layer not in takers
+        and (of_experts or not is_expert(layer.stored.name))
+        for layer in idle
+    )
 
 
 def _of_norm(norm: nn.Module) -> Iterator[tuple[float, Tensor]]:

@@ -19,6 +19,11 @@ def any_expert(name: str) -> str:
     return _EXPERT_NUMBER.sub("*", name)
 
 
+def is_expert(name: str) -> bool:
+    """Whether this layer is in one of a mixture's experts."""
+    return bool(_EXPERT_NUMBER.search(name))
+
+
 def callable_layers(model: SimulatedModel, names: Container[str]) -> dict[str, FileLinear]:
     """These weights' layers, if they are modules of their own. transformers splits some."""
     layers = (layer for layer in model.linears.values() if isinstance(layer, FileLinear))

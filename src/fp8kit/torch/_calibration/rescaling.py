@@ -1,20 +1,20 @@
 """Chooses factors that even out each layer's inputs against its weights, as SmoothQuant does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fp8kit.checkpoint import CheckpointError
-from fp8kit.checkpoint._planning import Factors, Plan, Source, Store, rescaled_source
+from fp8kit.checkpoint._planning import Factors, LayerPlan, Plan, Source, Store, rescaled_source
 from fp8kit.torch._calibration.folds import Fold, find_folds
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
 
 # A column is multiplied by (its inputs' RMS / its weights' RMS) to this power.
-_POWER_WITH_ROUNDED_INPUTS, _POWER = 0.5, 0.25
+_POWER_FOR_FP4_INPUTS, _POWER = 0.5, 0.25
 _LARGEST_FACTOR = 16  # which keeps a float16 model well within its range
 _MOST_TOKENS, _VERIFIED_TOKENS = 2048, 64
 _TOLERANCE = 1e-3  # for the outputs' relative error, in float32
@@ -22,14 +22,14 @@ _TOLERANCE = 1e-3  # for the outputs' relative error, in float32
 
 def kept_factors(
     original: SimulatedModel,
-    plan: Plan,
+    layers: Mapping[str, LayerPlan],
     batches: Sequence[Tensor],
     store: Store,
     progress: Progress,
 ) -> dict[str, Factors]:
     """The factors, which the store keeps: the layers in it fit no others."""
     if not (arrays := store.get("factors")):
-        found = find_factors(original, plan, batches, progress)
+        found = find_factors(original, layers, batches, progress)
         fields = ((name, *field) for name, x in found.items() for field in x._asdict().items())
         arrays = {f"{key} {name}": np.float32(x) for name, key, x in fields if x is not None}
         store.put("factors", **arrays)
@@ -41,15 +41,19 @@ def kept_factors(
 
 
 def find_factors(
-    original: SimulatedModel, plan: Plan, batches: Sequence[Tensor], progress: Progress
+    original: SimulatedModel,
+    layers: Mapping[str, LayerPlan],
+    batches: Sequence[Tensor],
+    progress: Progress,
 ) -> dict[str, Factors]:
     """The factors for each tensor. It raises if there are none, or if they change the outputs."""
     windows = [window for batch in batches for window in batch.split(1)]
     step = -(-sum(map(torch.numel, windows)) // _MOST_TOKENS)
     factors: dict[str, Factors] = {}
     for fold in find_folds(original, Text.of(windows[::step]), progress):
-        if layers := [plan.layers[name] for name in fold.takers if name in plan.layers]:
-            power = _POWER_WITH_ROUNDED_INPUTS if layers[0].inputs else _POWER
+        if rules := [layers[name].inputs for name in fold.takers if name in layers]:
+            is_fp4 = any(rule and rule.scheme.format.bits == 4 for rule in rules)
+            power = _POWER_FOR_FP4_INPUTS if is_fp4 else _POWER
             _move(fold, _for_channels(fold, original.source, power), original.source, factors)
     if not factors:
         raise CheckpointError(

@@ -78,6 +78,7 @@ def run(
     prepared = _after_trial(prepared, original, trial, options)
     count = sum(map(torch.numel, text.fitted)) if text else count
     store, foreseen = _store_for(prepared, options, count)
+    _require_work(foreseen.plan, options)
     planned = store.rehearse(foreseen, overwrite)
     if dry_run:
         return _described(planned, foreseen, options)
@@ -104,6 +105,10 @@ def run(
         summary = store.finish(best, overwrite, scheduler, writing, figure)
 
     warnings = [*summary.warnings, *map(_fallback, fallbacks.items())]
+    used = sum(batch.numel() for batch in text.fitted)
+    if options.text and options.tokens and used < 0.6 * options.tokens:
+        cause = f"it has only {used:,} tokens to calibrate on, and `tokens` asks for more"
+        warnings.append(Finding("short-text", options.text.name, cause, "Give more", "warning"))
     if better == "plain":
         cause = f"calibration gave {ours:.3g}, and plain rounding {plain:.3g}, on held-out tokens"
         remedy = "The weights are rounded plainly instead. More text, or more varied, may do better"
@@ -113,7 +118,7 @@ def run(
         measure=measure,
         divergence=found[better].mean,
         plain_divergence=plain,
-        tokens=sum(batch.numel() for batch in text.fitted),
+        tokens=used,
         held_out=text.held_out.tokens,
         fallbacks=fallbacks,
     )
@@ -126,12 +131,7 @@ def _after_trial(
 
     The plan then has all the tensors that the result will have, although not their values.
     """
-    plan, measures_scales = prepared.plan, options.static or options.kv_cache
-    if not (options.budget or measures_scales or any(map(is_nearest, plan.layers.values()))):
-        raise CheckpointError(
-            f"{plan.source.path} is already quantized, and no layer would be rounded afresh: "
-            "name another `scheme`, or calibrate the original model"
-        )
+    plan = prepared.plan
     if options.rescale and prepared.request.origin.stored:
         raise CheckpointError(
             f"{plan.source.path} is already quantized, and rescaling would round every layer "
@@ -146,8 +146,21 @@ def _after_trial(
         RoundToNearest("max").settings(layer)  # which refuses a weight with NaN
     compare(original, {}, Text.of([trial]), "", _ignore)
     if options.rescale:
-        find_factors(original, prepared.plan, [trial], _ignore)
+        find_factors(original, prepared.plan.layers, [trial], _ignore)
     return prepared
+
+
+def _require_work(plan: Plan, options: Options) -> None:
+    """Raise if a quantized source would stay as it is, in spite of the options."""
+    layers, start = plan.layers.values(), f"{plan.source.path} is already quantized, and"
+    has_static = any(layer.inputs and layer.inputs.scale is not None for layer in layers)
+    if options.static and not has_static and not any(map(is_nearest, layers)):
+        raise CheckpointError(f"{start} its schemes have no static input scales: name a `scheme`")
+    if not (options.static or options.kv_cache or any(map(is_nearest, layers))):
+        remedy = "give a lower budget" if options.budget else "name another `scheme`"
+        raise CheckpointError(
+            f"{start} no layer would be rounded afresh: {remedy}, or calibrate the original model"
+        )
 
 
 def _store_for(prepared: Prepared, options: Options, count: int) -> tuple[Store, Prepared]:
@@ -156,7 +169,7 @@ def _store_for(prepared: Prepared, options: Options, count: int) -> tuple[Store,
     ladder = foreseen.ladder() if options.budget else None
     plans = _plans(prepared, ladder)
     extra = sensitivity.stored_bytes(_to_round(plans), count)
-    store = Store(prepared, options.text, options[1:], plans, extra)
+    store = Store(prepared, options.text, options._replace(text=None), plans, extra)
     if ladder and options.budget:
         damage = stored_damage(store, ladder) or ladder.guessed_damage()
         foreseen = fitted(foreseen, ladder, damage, options.budget)
@@ -172,15 +185,13 @@ def _calibrated(
     progress: Progress,
 ) -> dict[str, _Result]:
     """The calibrated model as "ours", and the same layout with plain rounding as "plain"."""
+    layers = _to_round(_plans(prepared, prepared.ladder() if options.budget else None))
     if options.rescale:
-        prepared = prepared.rescaled(
-            kept_factors(original, prepared.plan, batches, store, progress)
-        )
+        prepared = prepared.rescaled(kept_factors(original, layers, batches, store, progress))
     model = original.under(prepared.plan.original()).roughly()
-    ladder = prepared.ladder() if options.budget else None
-    sensitivity.measure(model, _to_round(_plans(prepared, ladder)), batches, store, progress)
-    if ladder and options.budget:
-        damage = stored_damage(store, ladder)
+    sensitivity.measure(model, layers, batches, store, progress)
+    if options.budget:
+        damage = stored_damage(store, ladder := prepared.ladder())
         damage = damage or survey(model, ladder, batches, store, options.scales, progress)
         prepared = fitted(prepared, ladder, damage, options.budget)
 
@@ -205,7 +216,8 @@ def _plans(prepared: Prepared, ladder: Ladder | None) -> list[Plan]:
 
 
 def _to_round(plans: Sequence[Plan]) -> dict[str, LayerPlan]:
-    return {name: x for plan in plans for name, x in plan.layers.items() if is_nearest(x)}
+    """Each layer that is rounded afresh, in its narrowest scheme."""
+    return {name: x for plan in reversed(plans) for name, x in plan.layers.items() if is_nearest(x)}
 
 
 def _takes_batches(model: SimulatedModel, ids: Tensor) -> bool:

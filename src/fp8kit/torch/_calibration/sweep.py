@@ -25,7 +25,7 @@ from fp8kit.checkpoint._planning import (
     is_nearest,
 )
 from fp8kit.torch._calibration import sensitivity
-from fp8kit.torch._calibration.layers import any_expert, callable_layers, standing_in
+from fp8kit.torch._calibration.layers import callable_layers, is_expert, standing_in
 from fp8kit.torch._calibration.lockstep import Call, Lockstep
 from fp8kit.torch._calibration.rounding import round_weight, searched_block
 from fp8kit.torch._calibration.statistics import Originals, Statistics, gather
@@ -167,7 +167,7 @@ def _statistics(
     current = [call for number, call in calls.items() if number >= count]
     inputs = [_by_token(call.input) for call in current or original]
     # An expert gets other tokens in each model, so neither its inputs nor its gradients match up.
-    if any_expert(name := (current or original)[0].layer) != name:
+    if is_expert((current or original)[0].layer):
         return gather(inputs, None, None, block)
     if token_weights is not None and len(token_weights) != sum(map(len, inputs)):
         token_weights = None

@@ -46,7 +46,7 @@ def sampled(model: SimulatedModel, count: int, store: Store, progress: Progress)
     """Text that the model writes. The store keeps it for a run that resumes.
 
     From its first token, a chat model mostly writes openings of chats, and real text is more varied
-    than any model's. So most sequences start with a random token and hold no special one, and half
+    than any model's. So most sequences start with a random token and hold no special one, and most
     of those are written hot.
     """
     if not (found := store.get("sampled text")):
@@ -102,8 +102,9 @@ def from_file(model: SimulatedModel, path: Path, most: int) -> Tokens:
     windows = [batch[0] for batch in text.batches()]
     count = min(len(windows), round(most * len(windows) / text.tokens))
     ending = 0 if model.is_decoder else len(Tokenizer(model.folder).end)
+    fewest_parts = _PARTS if count == len(windows) else 2
     windows = [windows[n * len(windows) // count] for n in range(count)]
-    parts = max(_PARTS, min(count, sum(map(len, windows)) // _HELD_OUT))
+    parts = min(count, max(fewest_parts, round(sum(map(len, windows)) / _HELD_OUT)))
     return _split(windows, range(parts // 2, count, parts), ending)
 
 

@@ -10,6 +10,9 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethod
 from fp8kit.torch._evaluation.report_histogram import COLOURS, GREY, as_url
 from fp8kit.torch._evaluation.results import Evaluation, SchemeCost
 
+# The mixes' labels lie on either side of the line in turn, as the first two are close.
+_SIDES = ((4, 3), "left", "bottom"), ((-3, -4), "right", "top")
+
 
 def size_chart(evaluation: Evaluation) -> str | None:
     """An SVG image as a data URL, unless fewer than two figures can be drawn."""
@@ -19,7 +22,7 @@ def size_chart(evaluation: Evaluation) -> str | None:
     if evaluation.floor:
         points["original in bfloat16"] = evaluation.floor
     mixes, points = (
-        {name: cost for name, cost in costs.items() if 0 < cost.kl < math.inf}
+        {ascii(name)[1:-1]: cost for name, cost in costs.items() if 0 < cost.kl < math.inf}
         for costs in (evaluation.mixes, points)
     )
     if len(mixes) + len(points) < 2:
@@ -35,11 +38,9 @@ def _figure(
     if mixes:
         sizes, kls = zip(*((cost.size, cost.kl) for cost in mixes.values()), strict=True)
         axes.plot(sizes, kls, ".-", color=COLOURS["weights"], label="mixes, rounded plainly")
-    for name, cost in mixes.items():
+    for (name, cost), (offset, across, up) in zip(mixes.items(), itertools.cycle(_SIDES)):
         place = cost.size, cost.kl
-        axes.annotate(
-            name, place, (-3, -4), textcoords="offset points", ha="right", va="top", size=9
-        )
+        axes.annotate(name, place, offset, textcoords="offset points", ha=across, va=up, size=9)
     for (name, cost), marker in zip(points.items(), itertools.cycle("os^Dv<>PX")):
         axes.plot(cost.size, cost.kl, marker, label=name, fillstyle="none", markeredgewidth=1.5)
     axes.set(yscale="log", ylabel=measure)

@@ -1,8 +1,8 @@
 """How much each layer would harm the model's outputs, if it alone were quantized.
 
 For small errors, KL is half their quadratic form in the Fisher information. So a layer's damage is
-the square of each token's error at its output, taken along that token's gradient. This counts
-errors that cancel across a layer's outputs, as calibration makes them do.
+the square of the errors at its outputs, taken along their gradients. This counts errors that cancel
+across outputs, as calibration makes them do, and those that add up across tokens in attention.
 """
 
 import math
@@ -26,7 +26,7 @@ def measure_damage(
 
     A layer that this text does not reach gets the others' mean for each weight.
     """
-    model = original.under(original.plan)  # a copy, whose layers get observers
+    model = original.under(original.plan).roughly()  # a copy, whose layers get observers
     sums: dict[str, dict[str, float]] = {label: {} for label in plans}
 
     def observe(layer: FileLinear) -> None:
@@ -35,7 +35,7 @@ def measure_damage(
         def add(x: Tensor, of_input: Tensor, of_output: Tensor) -> None:
             for label, plan in plans.items():
                 if name in plan.layers:
-                    harm = _damage(layer, plan.layers[name], x, of_input, of_output)
+                    harm = _damage(layer, plan.layers[name], x, of_output)
                     sums[label][name] = sums[label].get(name, 0.0) + harm
 
         layer.observer = add
@@ -47,15 +47,20 @@ def measure_damage(
     return {label: _completed(sums[label], plan) for label, plan in plans.items()}
 
 
-def _damage(
-    layer: FileLinear, planned: LayerPlan, x: Tensor, of_input: Tensor, of_output: Tensor
-) -> float:
-    error = dequantize(tensors.scaled(planned)).sub_(tensors.read(layer.stored))
-    rounded = x
+def _damage(layer: FileLinear, planned: LayerPlan, x: Tensor, gradient: Tensor) -> float:
+    weight = tensors.read(layer.stored).float()
+    error = layer.rescaled(dequantize(tensors.scaled(planned)).sub_(weight).to(x.device))
     if planned.inputs:  # a static scale is not known yet, and would round much the same
         rounded = dequantize(planned.inputs._replace(scale=None).quantize(x))
-    of_weights = (of_output @ layer.rescaled(error.to(x.device))).mul_(rounded)
-    return float(of_weights.addcmul_(of_input, rounded - x).sum(-1).double().square().sum())
+        misses = rounded @ error.T + (rounded - x) @ layer.rescaled(weight.to(x.device)).T
+    else:
+        misses = x @ error.T
+    terms = misses.mul_(gradient).reshape(-1, layer.out_features).double()
+    # The square of the sum of all terms is right on average, but far too noisy. So the terms are
+    # summed over the outputs and over the tokens in turn, and the two effects are multiplied.
+    sums = terms.sum(1), terms.sum(0), terms
+    over_outputs, over_tokens, alone = (float(each.square().sum()) for each in sums)
+    return over_outputs * over_tokens / alone if alone else 0.0
 
 
 def _completed(found: Mapping[str, float], plan: Plan) -> dict[str, float]:

@@ -111,7 +111,7 @@ class _Sums:
 
     def divergence(self, are_logits: bool) -> Divergence:
         total, whole = self._sums.tolist()
-        mean = total / (whole := whole or 1.0)
+        mean = max(total, 0.0) / (whole := whole or 1.0)  # rounding may leave a KL just below 0
         residual = torch.tensor([1, -mean], dtype=torch.float64)
         squares = float((residual @ self._products @ residual).clamp(min=0))
         error = math.sqrt(squares * self._runs / max(1, self._runs - 1)) / whole
