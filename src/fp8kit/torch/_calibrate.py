@@ -16,6 +16,7 @@ from fp8kit.checkpoint._planning import (
     prepare,
     require_scales,
 )
+from fp8kit.torch._calibration.options import Options
 from fp8kit.torch._calibration.results import Calibration
 from fp8kit.torch._requirements import require_transformers, usable_device
 
@@ -97,7 +98,7 @@ def calibrate(
     place = usable_device(device) or torch.device("cpu")
     require_choice("the type of `device`", place.type, ("cpu", "cuda"))
     require_transformers("calibrate")
-    from fp8kit.torch._calibration.run import Options, run
+    from fp8kit.torch._calibration.run import run
 
     prepared = prepare(
         Location(source, revision, subfolder, file, copy),
