@@ -36,7 +36,7 @@ AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
 MODEL_FREE = """
 import sys
 from llmcompressor import model_free_ptq
-model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[3], ignore=["lm_head", "re:.*embed_tokens"])
+model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[3], ignore=["lm_head", "re:.*embed_.*"])
 """
 # A child's peak memory starts at its parent's, so commands are started from a small process.
 LAUNCHER = """

@@ -101,15 +101,13 @@ def evaluate(
             file=file,
             progress=progress.report_stage,
         )
-    if as_json:
-        content = json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(found)})
-        print(json.dumps(json.loads(content, parse_constant=lambda _: None), indent=2))  # no NaN
-    else:
-        _print(found)
-    if report:
-        from fp8kit.torch._evaluation.report import page
+    try:
+        (_print_json if as_json else _print)(found)
+    finally:  # the reader of standard output may be gone
+        if report:
+            from fp8kit.torch._evaluation.report import page
 
-        report.write_text(page(found), "utf-8")
+            report.write_text(page(found), "utf-8")
     raise typer.Exit(max_kl is not None and found.command is None)
 
 
@@ -121,6 +119,11 @@ def _require_no_input(report: Path, text: Path | None, models: list[Location]) -
         inputs += [each for each in folder.rglob("*") if each.suffix != ".html"]
     if any(each.exists() and each.samefile(report) for each in inputs):
         raise OSError(f"--report would write over {report}, which is an input")
+
+
+def _print_json(found: Evaluation) -> None:
+    content = json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(found)})
+    print(json.dumps(json.loads(content, parse_constant=lambda _: None), indent=2))  # no NaN
 
 
 def _print(found: Evaluation) -> None:
