@@ -18,7 +18,7 @@ from fp8kit.torch._model.text import Progress, Text
 
 _WINDOW = 512  # the most tokens in one pass, unless a sequence is longer
 _SMALLEST_GROUP, _LARGEST_GROUP = 64, 1024
-_SMALL_MOMENTS, _ACTIVATIONS_IN_MEMORY = 1 << 29, 1 << 30
+_SMALL_MOMENTS = 1 << 29
 # Correlations between outputs are shrunk by this. Those within attention's heads are more certain.
 _SHRINKAGE_IN_ATTENTION, _SHRINKAGE = 0.3, 1.0
 _DONE = "sensitivities"
@@ -66,7 +66,7 @@ def measure(
     for name, layer in (layers := callable_layers(model, planned)).items():
         layer.observer = moments[name] = _Moments(layer.out_features, sizes[name], model.device)
     pieces = [x for batch in batches for x in batch.split(max(1, _WINDOW // batch.shape[1]))]
-    run_backward(model, Text.of(pieces), "Weighing outputs", progress, _ACTIVATIONS_IN_MEMORY)
+    run_backward(model, Text.of(pieces), "Weighing outputs", progress)
     for name, layer in layers.items():
         layer.observer = None  # a model is freed only by the next garbage collection
         if (found := moments.pop(name)).norms:

@@ -13,17 +13,12 @@ from fp8kit.torch._model.text import Progress, Text
 _PIECE = 1 << 18  # how many logits are worked on at once, so that they stay in the cache
 
 
-def run_backward(
-    model: SimulatedModel, text: Text, stage: str, progress: Progress, in_memory: int = 0
-) -> None:
-    """Show the observers of the model's layers each batch's gradients, drawn from a fixed seed.
-
-    A batch's activations go to a temporary file, but for the first `in_memory` bytes.
-    """
+def run_backward(model: SimulatedModel, text: Text, stage: str, progress: Progress) -> None:
+    """Show the observers of the model's layers each batch's gradients, drawn from a fixed seed."""
     generator = torch.Generator().manual_seed(0)
     with tempfile.TemporaryFile() as file:
         for batch in text.with_progress(stage, progress):
-            with torch.enable_grad(), activations_in(file, in_memory), explained(model.source):
+            with torch.enable_grad(), activations_in(file), explained(model.source):
                 values, are_logits = model.outputs(batch)
                 if values.requires_grad:
                     values.backward(_random_gradient(values.detach(), are_logits, generator))

@@ -20,21 +20,19 @@ class _Spilled(NamedTuple):
 
 
 @contextlib.contextmanager
-def activations_in(file: IO[bytes], in_memory: int = 0) -> Iterator[None]:
+def activations_in(file: IO[bytes]) -> Iterator[None]:
     """Both passes must run within the block. Memory then does not grow with depth.
 
-    The first `in_memory` bytes stay there, and the rest overwrite the file. Unlike activation
+    The file is overwritten, which is quicker than making a new one. Unlike activation
     checkpointing, this needs nothing of the model's code.
     """
-    end = -in_memory
+    end = 0
 
     def pack(x: Tensor) -> Tensor | _Spilled:
         nonlocal end
         if type(x) is not Tensor or x.nbytes < _SMALL:  # such as a weight
             return x.detach()
         offset, end = end, end + x.nbytes
-        if offset < 0:
-            return x.detach()
         _note_passing(file.seek(offset), x.nbytes)
         file.write(_bytes_of(x.detach().cpu().contiguous()))
         return _Spilled(offset, torch.empty(x.shape, dtype=x.dtype, device="meta"), x.device)
