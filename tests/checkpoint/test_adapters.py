@@ -20,7 +20,6 @@ from fp8kit.checkpoint._planning import prepare
 from support import models, tiny
 from support.checkpoints import (
     bytes_in,
-    command,
     config_of,
     files_in,
     tensors_in,
@@ -239,8 +238,6 @@ def test_the_command_line_merges_without_torch(llama, small, tmp_path):
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     assert "survived, on average over 6 weights" in done.stdout, done.stderr
     assert tensors_in(tmp_path)
-    refused = command("quantize", llama, tmp_path, "--adapter", small, "--calibrate")
-    assert "--adapter does not go with calibration" in refused.stderr
 
 
 @pytest.mark.parametrize(

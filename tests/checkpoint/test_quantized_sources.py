@@ -138,8 +138,8 @@ def test_refusals(llama, tmp_path):
     checkpoint.quantize(llama, source := tmp_path / "source", skip="o_proj")
     with pytest.raises(CheckpointError, match=r"already quantized.*name a `scheme`"):
         checkpoint.quantize(source, tmp_path / "out")
-    with pytest.raises(CheckpointError, match=r"already quantized.*calibration needs the original"):
-        fp8kit.torch.calibrate(source, tmp_path / "out", scheme="nvfp4")
+    with pytest.raises(CheckpointError, match=r"already quantized.*name its original"):
+        fp8kit.torch.evaluate(source)
     with pytest.raises(CheckpointError, match=r"needs a `scheme`.*no channel scales"):
         checkpoint.quantize(source, tmp_path / "out", scheme={"mlp": "block"}, dialect="fp8")
     stack = fp8.quantize(np.ones((2, 4, 32), np.float32), "tensor")

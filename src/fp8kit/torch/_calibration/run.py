@@ -65,6 +65,8 @@ def run(
     count = sum(map(torch.numel, text.fitted)) if text else count
     store, foreseen = _store_for(prepared, options, count)
     require_work(foreseen.plan, options)
+    # An unfinished write is resumed only under the name of its producer.
+    foreseen = foreseen.revised(instead_of_nearest(foreseen.plan, store))
     planned = store.rehearse(foreseen, overwrite)
     if dry_run:
         return _described(planned, foreseen, findings.of_options(foreseen, options, dry_run))
