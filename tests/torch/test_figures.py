@@ -40,6 +40,24 @@ def against(source, out, text):
     return evaluate(source, text=text, against=out).schemes["checkpoint"]
 
 
+def share_nearly_equal_inputs(ours, theirs, ids):
+    """The order of a float32 sum can tip a rounding, and that spreads to all later tokens."""
+    inputs = {}
+
+    def shared(name, x):
+        is_near = (x - inputs[name]).norm(dim=-1, keepdim=True) < 1e-5 * x.norm(
+            dim=-1, keepdim=True
+        )
+        return torch.where(is_near, inputs[name], x)
+
+    for name in (name for name, _ in ours.named_modules() if name.endswith("_proj")):
+        ours.get_submodule(name).register_forward_pre_hook(
+            lambda _, x, n=name: inputs.update({n: x[0]})
+        )
+        theirs.get_submodule(name).register_forward_pre_hook(lambda _, x, n=name: shared(n, x[0]))
+    ours(ids)
+
+
 @torch.no_grad()
 def assert_transformers_measures(kl, source, out, text):
     ids = transformers.AutoTokenizer.from_pretrained(source)(text.read_text()).input_ids
@@ -50,6 +68,7 @@ def assert_transformers_measures(kl, source, out, text):
     if group["format"] == "float-quantized":
         served = models.load(out, dtype=torch.float32)
     torch.nn.Module.float(served)
+    share_nearly_equal_inputs(fp8.torch.load(out, activations=True), served, torch.tensor([ids]))
     p, q = (m(torch.tensor([ids])).logits.log_softmax(-1) for m in (original, served))
     # A config does not say how the scales of MX inputs are rounded, and loaders differ in that.
     has_own_rule = (group["input_activations"] or {}).get("group_size") == 32
