@@ -75,16 +75,18 @@ def select(
 
 def included_by(selection: Selection, source: Source) -> set[str]:
     """The matrices that `include` asks for."""
-    return {name for pattern in selection.include for name in _included(pattern, source)}
+    if not selection.include:
+        return set()
+    matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
+    return {name for each in selection.include for name in _included(each, source, matrices)}
 
 
-def _included(pattern: str, source: Source) -> list[str]:
+def _included(pattern: str, source: Source, matrices: dict[str, FileTensor]) -> list[str]:
     """The matrices that an `include` pattern asks for.
 
     The pattern for a tower means its Linear layers, and not its position embedding. One that
     matches no Linear is taken at its word, so that the rules can say why that would not load.
     """
-    matrices = {n: t for n, t in source.tensors.items() if structure.role_of(t, source)}
     matched = list(filter(_matcher("include", [pattern], source, list(matrices)), matrices))
     if not (flat := [name for name in matched if len(matrices[name].shape) == 2]):
         raise CheckpointError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import Factors, LayerPlan, Plan, Source, Store, rescaled_source
 from fp8kit.torch._calibration.folds import Fold, find_folds
+from fp8kit.torch._calibration.tokens import one_by_one
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
@@ -47,7 +48,7 @@ def find_factors(
     progress: Progress,
 ) -> dict[str, Factors]:
     """The factors for each tensor. It raises if there are none, or if they change the outputs."""
-    windows = [window for batch in batches for window in batch.split(1)]
+    windows = one_by_one(batches)
     step = -(-sum(map(torch.numel, windows)) // _MOST_TOKENS)
     factors: dict[str, Factors] = {}
     for fold in find_folds(original, Text.of(windows[::step]), progress):

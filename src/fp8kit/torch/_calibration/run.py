@@ -76,7 +76,7 @@ def run(
             text = text or tokens.sampled(original, count, store, progress)
             batches = text.fitted
             if not takes_batches(original, trial):
-                batches = [window for batch in batches for window in batch.split(1)]
+                batches = tokens.one_by_one(batches)
             results = _calibrated(prepared, original, batches, store, options, progress)
             models = {name: original.under(x.prepared.plan) for name, x in results.items()}
             measure, _, found = compare(original, models, text.held_out, "Measuring", progress)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8kit.checkpoint._planning import Damage, Ladder, Scales, Store, instead_of_nearest
 from fp8kit.torch._calibration.sweep import Sweep
+from fp8kit.torch._calibration.tokens import one_by_one
 from fp8kit.torch._model.damage import measure_damage
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Progress, Text
@@ -37,7 +38,7 @@ def survey(
     progress: Progress,
 ) -> Damage:
     """Round each layer by itself in each scheme on some of the text, and measure it on the rest."""
-    windows = [window for batch in batches for window in batch.split(1)]
+    windows = one_by_one(batches)
     ends = torch.tensor([window.numel() for window in windows]).cumsum(0)
     count = max(1, int((ends <= min(_MOST_TOKENS, int(ends[-1]) // 2)).sum()))
     drafts = {scheme: store.part(f"survey of {scheme}") for scheme in ladder.rungs}

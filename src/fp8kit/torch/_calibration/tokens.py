@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +33,11 @@ class Tokens(NamedTuple):
 
     fitted: list[Tensor]
     held_out: Text
+
+
+def one_by_one(batches: Iterable[Tensor]) -> list[Tensor]:
+    """Each window as a batch of its own."""
+    return [window for batch in batches for window in batch.split(1)]
 
 
 def wanted(model: SimulatedModel, asked: int | None) -> int:

@@ -37,8 +37,9 @@ def after_trial(
     if options.kv_cache:
         scales = dict.fromkeys(CacheWatch(original.under(original.plan)).names, 1.0)
         prepared = prepared.revised(prepared.plan.with_cache(scales), ["drop `kv_cache`"])
+    plain = RoundToNearest("max")
     for layer in filter(is_nearest, prepared.plan.layers.values()):
-        RoundToNearest("max").settings(layer)  # which refuses a weight with NaN
+        plain.settings(layer)  # which refuses a weight with NaN
     compare(original, {}, Text.of([trial]), "", _ignore)
     if options.rescale:
         find_factors(original, prepared.plan.layers, [trial], _ignore)
