@@ -126,7 +126,11 @@ def test_an_adapter_is_merged_first(uneven, text, tmp_path, rescale):
         without = models.load(uneven, dtype=torch.float32)(ids).logits
     assert (ours - wanted).norm() < 0.15 * (without - wanted).norm()
     wide = fp8.checkpoint.dequantize(found.out, tmp_path / "wide").out
-    again = fp8.checkpoint.quantize(wide, tmp_path / "again", adapter=adapter)
+    if rescale:
+        with pytest.raises(CheckpointError, match="the source was rescaled"):
+            fp8.checkpoint.quantize(wide, tmp_path / "again", adapter=adapter)
+        assert not (tmp_path / "again").exists()
+    again = fp8.checkpoint.quantize(wide, tmp_path / "again", adapter=adapter, force=rescale)
     assert ("rescaled-source" in {each.code for each in again.warnings}) == rescale
 
 

@@ -34,7 +34,7 @@ from fp8kit.checkpoint._planning.rescaling import (
     rescaled_origin,
     rescaled_source,
 )
-from fp8kit.checkpoint._results import Finding, Summary, faults_in
+from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.destination import OwnStore
 from fp8kit.checkpoint._writing.evidence import LONGEST_FIGURE, Evidence, Figure
@@ -248,6 +248,8 @@ def _prepare(model: Source, request: Request, out: Path, force: bool) -> Prepare
     if request.origin.adapter.stamps and not request.origin.is_rescaled and is_rescaled(model):
         cause = "the source was rescaled, so an adapter for its original model does not fit it"
         remedy = "Unless it was trained on this source, merge it into the original, with `rescale`"
+        if not force:
+            raise CheckpointError(f"{cause}. {remedy}. If it was, pass `force=True`")
         findings.append(Finding("rescaled-source", model.config_name, cause, remedy, "warning"))
     if parsed := request.origin.parsed:
         findings += [*request.origin.findings, *keeping.dropped(parsed, best.plan, ())]
