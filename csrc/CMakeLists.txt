@@ -3,8 +3,8 @@ find_package(Threads REQUIRED)
 
 add_library(fp8kit_core STATIC
   both_ways.cpp dispatch.cpp grid.cpp pool.cpp reader.cpp run.cpp worker.cpp
-  product/emulate.cpp product/few_rows.cpp product/floats.cpp product/nibble_rows.cpp
-  product/pairs.cpp product/strips.cpp simd/portable.cpp)
+  product/emulate.cpp product/few_rows.cpp product/integer_rows.cpp product/integers.cpp
+  product/matrix.cpp product/pairs.cpp product/strips.cpp simd/portable.cpp)
 target_include_directories(fp8kit_core PUBLIC . ../src/fp8kit/include)
 target_link_libraries(fp8kit_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_features(fp8kit_core PUBLIC cxx_std_17)
@@ -19,7 +19,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(fp8kit_core PRIVATE FP8KIT_X86_64)
   set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mfma")
   set_source_files_properties(simd/avx512.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi;-mfma")
+    COMPILE_OPTIONS "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi;-mavx512vnni;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_sources(fp8kit_core PRIVATE simd/neon.cpp)
   target_compile_definitions(fp8kit_core PRIVATE FP8KIT_ARM64)

@@ -1,5 +1,9 @@
 #include "dispatch.hpp"
 
+#if defined(FP8KIT_ARM64) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace fp8kit::core {
 
 const std::vector<const Kernels*>& available_kernels() {
@@ -7,7 +11,8 @@ const std::vector<const Kernels*>& available_kernels() {
     std::vector<const Kernels*> found;
 #if defined(FP8KIT_X86_64)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi"))
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
+        __builtin_cpu_supports("avx512vnni"))
       found.push_back(&avx512::kernels);
     // Every CPU with AVX2 has F16C, which Clang before 19 cannot ask about.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
@@ -21,22 +26,27 @@ const std::vector<const Kernels*>& available_kernels() {
   return available;
 }
 
-bool has_strips(const Kernels& kernels) {
+bool can_run(Method method, const Kernels& kernels) {
+  if (method == Method::strips) return kernels.multiply_strips;
 #if defined(FP8KIT_X86_64)
-  if (kernels.multiply_pairs) return __builtin_cpu_supports("avx512bf16");
+  if (method == Method::pairs)
+    return kernels.multiply_pairs && __builtin_cpu_supports("avx512bf16");
+#elif defined(FP8KIT_ARM64) && defined(__linux__)  // all of Apple's CPUs have the dot product
+  if (method == Method::integers) return kernels.integers && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
-  return kernels.multiply_strips != nullptr;
+  return method == Method::integers ? kernels.integers != nullptr : method != Method::pairs;
 }
 
-const char* best_strips(const Kernels& kernels) {
-  if (!has_strips(kernels)) return nullptr;
+std::string product_features(const Kernels& kernels) {
+  std::string found;
+  if (can_run(Method::integers, kernels)) found += "integers ";
+  if (can_run(Method::pairs, kernels)) found += "pairs ";
+  if (can_run(Method::strips, kernels)) found += "strips ";
 #if defined(FP8KIT_X86_64)
-  // The gain from pairs has been measured on AMD's cores alone. Intel's have more float32 units.
-  if (kernels.multiply_pairs) return __builtin_cpu_is("amd") ? "bfloat16" : nullptr;
-  // Skylake-X lacks what our AVX-512 kernels need, and BLAS has wider vectors there than we would.
-  if (__builtin_cpu_supports("avx512f") && !__builtin_cpu_is("amd")) return nullptr;
+  if (__builtin_cpu_is("amd")) found += "amd ";
+  if (__builtin_cpu_supports("avx512f")) found += "avx512 ";
 #endif
-  return "float32";
+  return found;
 }
 
 }  // namespace fp8kit::core

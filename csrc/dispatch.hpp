@@ -1,19 +1,20 @@
 // Which instruction sets this build has and this CPU runs.
 #pragma once
 
+#include <string>
 #include <vector>
 
-#include "kernels/table.hpp"
+#include "product/product.hpp"
 
 namespace fp8kit::core {
 
 // The fastest comes first.
 const std::vector<const Kernels*>& available_kernels();
 
-// Whether this CPU can run `multiply_in_strips` with these kernels.
-bool has_strips(const Kernels& kernels);
+// Whether these kernels have a method of products, and this CPU has any extension that it needs.
+bool can_run(Method method, const Kernels& kernels);
 
-// The type that their strips hold, or null if BLAS is quicker for large products.
-const char* best_strips(const Kernels& kernels);
+// What `_backends/native/methods.py` needs to know: words with spaces between them.
+std::string product_features(const Kernels& kernels);
 
 }  // namespace fp8kit::core

@@ -15,6 +15,17 @@ struct Span {
   Count end() const { return start + size; }
 };
 
+// Cuts a span into a number of parts, as equal as whole units allow.
+struct Parts {
+  Span whole;
+  Count unit, count;
+
+  Span operator[](Count part) const {
+    const Count units = divide_up(whole.size, unit), start = part * units / count * unit;
+    return {whole.start + start, std::min((part + 1) * units / count * unit, whole.size) - start};
+  }
+};
+
 // Stops, and returns false, as soon as a visit does.
 template <class Visit>
 bool for_each_piece(Span whole, Count most, Visit visit) {

@@ -89,8 +89,16 @@ struct Runner {
       std::uint32_t* const amax = scratch.zeroed(count);
       kernels.measure(row(first), settings.source, count * length, length, amax);
       kernels.choose_scales(scaling_of(settings), amax, count, request.scales + first * size);
+      Scratch<bool> flags;
+      bool* const settled = flags.reserve(count);
+      if (!weights)
+        kernels.screen_scales(
+            settings.cast.format, settings.scale,
+            {row(first), settings.source, nullptr, length, request.scales + first * size}, count,
+            settled);
       for (Count block = first; block < first + count; ++block) {
-        if (amax[block - first] >= Float32::infinity) continue;
+        const std::uint32_t largest = amax[block - first];
+        if (settled[block - first] || !largest || largest >= Float32::infinity) continue;
         const float* const own = weights ? weights + block * length % request.offset : nullptr;
         kernels.search(settings.cast.format, settings.scale,
                        {row(block), settings.source, own, length, request.scales + block * size});

@@ -9,7 +9,7 @@ from fp8kit._backends.native import _core, runtime
 
 from support import remote
 from support.needs import tool
-from support.products import strip_type
+from support.products import features_of
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -89,7 +89,7 @@ def use_isa(monkeypatch, remote_core):
         if name not in available:
             pytest.skip(f"this CPU has no {name}")
         monkeypatch.setattr(runtime, "isa", available.index(name))
-        monkeypatch.setattr(_core, "strip_type", lambda isa: strip_type(name))
+        monkeypatch.setattr(_core, "product_features", lambda isa: features_of(name))
 
     return use
 

@@ -7,6 +7,7 @@
 #include "decode.hpp"
 #include "encode.hpp"
 #include "feedback.hpp"
+#include "integers.hpp"
 #include "lines.hpp"
 #include "nibbles.hpp"
 #include "pairs.hpp"
@@ -14,6 +15,7 @@
 #include "quantize.hpp"
 #include "random.hpp"
 #include "scale.hpp"
+#include "screen.hpp"
 #include "search.hpp"
 #include "squares.hpp"
 #include "strips.hpp"
@@ -26,6 +28,7 @@ namespace fp8kit::core::FP8KIT_ISA {
 
 const Kernels kernels = {
     FP8KIT_NAME(FP8KIT_ISA),
+    lanes,
     encode,
     decode,
     generate,
@@ -39,11 +42,10 @@ const Kernels kernels = {
     widen_lines,
     add_group,
     search,
+    screen_scales,
     round_with_feedback,
     pack,
     unpack,
-    are_moderate,
-    dot_nibbles,
     squares,
     magnify_row,
     interleave_lines,
@@ -52,6 +54,7 @@ const Kernels kernels = {
     make_pairs,
     finish_pairs,
     multiply_pairs,
+    integers,
 };
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -37,6 +37,16 @@ struct Known {
   static constexpr auto value = constant;
 };
 
+#define FP8KIT_UNROLLED _Pragma("GCC unroll 16") for
+
+// Calls `body` with a count from 1 to `most`, as a compile-time constant.
+template <int most, class Body>
+FP8KIT_INLINE auto with_count(Count count, Body body) {
+  if constexpr (most > 1)
+    if (count < most) return with_count<most - 1>(count, body);
+  return body(Known<most>{});
+}
+
 // Calls `body` with a type that float32 holds, as a compile-time constant.
 template <class Body>
 FP8KIT_INLINE auto with_float_type(Type type, Body body) {

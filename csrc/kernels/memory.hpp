@@ -39,6 +39,16 @@ FP8KIT_INLINE T opaque(T value) {
   return value;
 }
 
+// Has a vector computed here, into a register. GCC otherwise reorders long sums of integers, and
+// then runs out of registers for their terms.
+template <class V>
+FP8KIT_INLINE V in_register(V value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <class To, class From>
 FP8KIT_INLINE To as(From value) {
   static_assert(sizeof(To) == sizeof(From));

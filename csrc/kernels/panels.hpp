@@ -5,16 +5,6 @@
 
 namespace fp8kit::core::FP8KIT_ISA {
 
-#define FP8KIT_UNROLLED _Pragma("GCC unroll 16") for
-
-// Calls `body` with a count from 1 to `most`, as a compile-time constant.
-template <int most, class Body>
-FP8KIT_INLINE auto with_count(Count count, Body body) {
-  if constexpr (most > 1)
-    if (count < most) return with_count<most - 1>(count, body);
-  return body(Known<most>{});
-}
-
 template <int rows>
 FP8KIT_INLINE void dot_rows(const FloatRows& x, Count row, const float* panel, Count length) {
   const float* const values = x.values + row * x.stride;

@@ -1,4 +1,4 @@
-// Widening a step of a line's codes in registers, for `lines.hpp`.
+// Widening a step of a line in registers, for `lines.hpp`.
 #pragma once
 
 #include "decode.hpp"
@@ -7,15 +7,22 @@
 namespace fp8kit::core::FP8KIT_ISA {
 
 #ifdef FP8KIT_VECTOR_BYTES
-constexpr Count group_bytes = Count(sizeof(U8)) < line_step ? sizeof(U8) : line_step;
-using Group = std::uint8_t __attribute__((vector_size(group_bytes)));
+constexpr Count step_bytes = Count(sizeof(U8)) < line_step ? sizeof(U8) : line_step;
+using Group = std::uint8_t __attribute__((vector_size(step_bytes)));
+
+// Lines of a run that are read side by side.
+struct Lines {
+  Count first, apart;
+
+  FP8KIT_INLINE Count operator[](int line) const { return first + line * apart; }
+};
 
 FP8KIT_INLINE bool has_lone_nan(const Format& format) { return format.nan == Nan::negative_zero; }
 
 // Readers hand `use(i, values)` the vectors of `step` codes, divided by `gain()`.
 class HalvesReader {
  public:
-  static constexpr Count step = line_step;
+  static constexpr Count step = line_step, size = 1;
 
   FP8KIT_INLINE static bool takes(const Format& format) {
     return Halves::takes(format) && !(has_lone_nan(format) && format.infinity);
@@ -51,10 +58,27 @@ class HalvesReader {
   std::uint8_t highest_finite_;
 };
 
+// Reads 16-bit floats, whose NaN and Inf need no care.
+template <Type type>
+struct WideReader {
+  static constexpr Count step = line_step, size = 2;
+
+  FP8KIT_INLINE explicit WideReader(const Format&) {}
+  FP8KIT_INLINE F32 gain() const { return every(1); }
+  FP8KIT_INLINE bool misread() const { return false; }
+
+  template <class Use>
+  FP8KIT_INLINE void operator()(const char* from, Use use) const {
+    FP8KIT_UNROLLED(Count at = 0; at < step; at += lanes)
+    use(at, load_floats<type>(from + at * size));
+  }
+};
+
 #ifdef FP8KIT_BYTE_LOOKUP
 // Decodes by table lookup: fewer instructions than `HalvesReader`, and right for NaN and Inf too.
 struct TableReader : private TableDecoder {
   using TableDecoder::step, TableDecoder::TableDecoder;
+  static constexpr Count size = 1;
 
   // Whether each step is two whole blocks, as with MX scales.
   FP8KIT_INLINE static bool has_half_blocks(const LineRun& run) {

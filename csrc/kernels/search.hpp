@@ -11,15 +11,22 @@ namespace fp8kit::core::FP8KIT_ISA {
 constexpr Count most_candidates = 32;
 constexpr Count summed_run = 128;  // errors that are added in float32
 
+// How far a coded scale's candidates are from the plain one. Whole vectors are loaded.
+constexpr int code_steps[16] = {0, -1, -2, 1, 2, 3, 4, 5, 6};
+FP8KIT_INLINE int count_coded_candidates(const ScaleType& type) {
+  return type.powers_of_two ? 3 : 9;
+}
+FP8KIT_INLINE int least_candidate(const ScaleType& type) {
+  return type.powers_of_two ? 0 : 1 << type.format.mantissa_bits;
+}
+
 // Stores a block's candidates as scales of their type, the plain one first, and counts them.
 inline Count list_candidates(const ScaleType& type, const char* plain, char* stored) {
   if (type.element == Type::code) {
-    constexpr int steps[16] = {0, -1, -2, 1, 2, 3, 4, 5, 6};
-    const int least = type.powers_of_two ? 0 : 1 << type.format.mantissa_bits;
-    const int count = type.powers_of_two ? 3 : 9, most = type.format.max_code();
-    for (int at = 0; at < 16; ++at)  // whole vectors are loaded
-      stored[at] = char(lesser(greater(std::uint8_t(*plain) + steps[at], least), most));
-    return count;
+    const int least = least_candidate(type), most = type.format.max_code();
+    for (int at = 0; at < 16; ++at)
+      stored[at] = char(lesser(greater(std::uint8_t(*plain) + code_steps[at], least), most));
+    return count_coded_candidates(type);
   }
   float factors[most_candidates], first[lanes];
   for (Count at = 0; at < most_candidates; ++at) factors[at] = 1 + float(at) / most_candidates;

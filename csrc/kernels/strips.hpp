@@ -7,24 +7,35 @@
 namespace fp8kit::core::FP8KIT_ISA {
 
 #ifdef FP8KIT_STRIPS
-static_assert(lanes == strip_lines);
+constexpr Count strip_lines = lanes, strip_stride = strip_stride_for(lanes);
+constexpr int tile_rows = registers / 4;
 
-// Three rounds of interleaving turn eight lines into a strip, whatever the size of an element.
+using Part = __m128i;
+
+// The words of a and b, taken in turn.
 template <class Word>
-void interleave_words(const char* from, Count stride, Count length, char* to) {
-  constexpr Count step = sizeof(Half) / sizeof(Word);
+FP8KIT_INLINE void interleave(Part a, Part b, Part* to) {
+  if (sizeof(Word) == 1) to[0] = _mm_unpacklo_epi8(a, b), to[1] = _mm_unpackhi_epi8(a, b);
+  if (sizeof(Word) == 2) to[0] = _mm_unpacklo_epi16(a, b), to[1] = _mm_unpackhi_epi16(a, b);
+  if (sizeof(Word) == 4) to[0] = _mm_unpacklo_epi32(a, b), to[1] = _mm_unpackhi_epi32(a, b);
+}
+
+// Rounds of interleaving turn lines into a strip, whatever the size of an element.
+template <class Word>
+void interleave_elements(const char* from, Count stride, Count length, char* to) {
+  constexpr Count step = sizeof(Part) / sizeof(Word);
   Count k = 0;
   for (; k + step <= length; k += step) {
-    Half lines[strip_lines], mixed[strip_lines];
+    Part lines[strip_lines], mixed[strip_lines];
     FP8KIT_UNROLLED(int line = 0; line < strip_lines; ++line)
-    lines[line] = load<Half>(from + line * stride + k * sizeof(Word));
-    FP8KIT_UNROLLED(int round = 0; round < 3; ++round) {
-      FP8KIT_UNROLLED(int line = 0; line < 4; ++line)
-      interleave<Word>(lines[line], lines[line + 4], mixed + 2 * line);
+    lines[line] = load<Part>(from + line * stride + k * sizeof(Word));
+    FP8KIT_UNROLLED(int apart = strip_lines / 2; apart; apart /= 2) {
+      FP8KIT_UNROLLED(int line = 0; line < strip_lines / 2; ++line)
+      interleave<Word>(lines[line], lines[line + strip_lines / 2], mixed + 2 * line);
       FP8KIT_UNROLLED(int line = 0; line < strip_lines; ++line) lines[line] = mixed[line];
     }
     FP8KIT_UNROLLED(int part = 0; part < strip_lines; ++part)
-    store(to + k * strip_lines * sizeof(Word) + part * sizeof(Half), lines[part]);
+    store(to + k * strip_lines * sizeof(Word) + part * sizeof(Part), lines[part]);
   }
   for (; k < length; ++k)
     for (int line = 0; line < strip_lines; ++line)
@@ -33,9 +44,9 @@ void interleave_words(const char* from, Count stride, Count length, char* to) {
 }
 
 inline void interleave_lines(const char* from, Count size, Count stride, Count length, char* to) {
-  if (size == 1) return interleave_words<std::uint8_t>(from, stride, length, to);
-  if (size == 2) return interleave_words<std::uint16_t>(from, stride, length, to);
-  interleave_words<std::uint32_t>(from, stride, length, to);
+  if (size == 1) return interleave_elements<std::uint8_t>(from, stride, length, to);
+  if (size == 2) return interleave_elements<std::uint16_t>(from, stride, length, to);
+  interleave_elements<std::uint32_t>(from, stride, length, to);
 }
 
 inline bool widen_strip(const CodeStrip& whole, float* strip) {

@@ -1,7 +1,7 @@
 // The inner loops of one instruction set. Each works on a contiguous run, at any alignment.
 #pragma once
 
-#include "../request.hpp"
+#include "product_runs.hpp"
 
 namespace fp8kit::core {
 
@@ -86,121 +86,9 @@ struct FeedbackRun {
   ScaleChoice choice;
 };
 
-// A panel holds dequantized lines of a matrix, as floats, this far apart.
-constexpr Count panel_length = 768, panel_stride = panel_length + 16;
-constexpr int dot_lines = 4;
-
-// The float32 factor of a product, in scratch, and the sums that its rows add to.
-struct FloatRows {
-  const float* values;
-  Count stride, count;
-  float* sums;
-  Count sums_stride;
-  const float* magnified;  // the only row, from `magnify_row`; or null
-};
-
-constexpr Count line_step = 32;
-constexpr int most_fused_rows = 4;
-
-// Lines of codes. Their length, and every block that ends inside it, are multiples of `line_step`.
-struct LineRun {
-  Format format;
-  const char* codes;
-  Count stride, lines, length;
-  const float* const* scales;  // for each line, a scale for each block
-  Count scale_count;           // all of them lie together, from the first line's on
-  Count block, phase;          // the lines start `phase` elements into a block
-  Count prefetch;
-};
-
-constexpr Count nibble_group = 16, nibble_step = 64;
-
-// The two bytes of each code's bfloat16 value.
-struct NibbleTable {
-  std::uint8_t high[16], low[16];
-  float scales[256];  // by their codes
-};
-
-// A line of packed codes, whose length is a multiple of `nibble_step`.
-struct NibbleRun {
-  const NibbleTable* table;
-  const char* bytes;
-  const std::uint8_t* scales;  // each for 2^shift times `nibble_group` elements
-  bool wide;                   // whether the scales are float32, and not codes
-  int shift;                   // 0 or 1
-  const float* x;              // see `reorder` in `product/nibble_rows.cpp`
-  Count length;
-};
-
-// See `strips.hpp`. The sums of a tile stay in registers.
-constexpr Count strip_lines = 8, strip_length = 256, strip_stride = strip_lines * strip_length + 16;
-constexpr int tile_rows = 4, tile_strips = 3;
-
-// Codes in the order of a strip, with scales in that order too: one step for each block.
-struct CodeStrip {
-  const Format& format;
-  const char* codes;
-  const float* scales;
-  Count length, block, phase;  // along K, which starts `phase` steps into a block
-};
-
-// One strip of rows times several strips of columns.
-struct StripRun {
-  const float *left, *right;
-  Count rows, columns, length;
-  float* sums;
-  Count stride;
-  bool accumulate;  // or else overwrite the sums
-};
-
-// See `pairs.hpp`. A strip's words are followed, from `pair_scales` on, by the scales of its lines
-// for each period.
-constexpr Count pair_lines = 16, pair_length = 512, shortest_period = 16;
-constexpr Count pair_scales = pair_lines * pair_length / 2;
-constexpr Count pair_stride = pair_scales + pair_lines * (pair_length / shortest_period + 1);
-constexpr int pair_tile_rows = 8, pair_tile_strips = 3;
-
-// The two bytes of each code's bfloat16 value.
-struct ByteTables {
-  std::uint8_t high[256], low[256];
-};
-
-// Lines that are contiguous along K or across it. Strides are in bytes.
-struct PairSource {
-  const char* data;
-  Count across, along, lines, length;
-  const ByteTables* tables;  // null if the elements are bfloat16 already
-};
-
-// The least magnitude other than zero, and the greatest, as float32 bits.
-struct Extent {
-  std::uint32_t least = 1u << 31, greatest = 0;
-
-  FP8KIT_INLINE void operator|=(Extent more) {
-    least = more.least < least ? more.least : least;
-    greatest = more.greatest > greatest ? more.greatest : greatest;
-  }
-};
-
-struct PairRun {
-  StripRun strips;
-  Count period, phase;  // both even; K starts `phase` steps into a period
-};
-
-constexpr Count group_tile = 64;
-
-// A group of products for a tile of sums. The factors have a line for each step of K, and lines
-// of every array are `group_tile` apart.
-struct GroupRun {
-  const float* values[2];
-  const std::int32_t* exponents[2];
-  float* sums;
-  Count rows, columns;
-  std::int32_t group, kept_bits;
-};
-
 struct Kernels {
   const char* name;
+  Count lanes;  // of 32 bits in a vector
   // These two return `Found` bits.
   unsigned (*encode)(const Cast&, const EncodeRun&);
   unsigned (*decode)(const Format&, const DecodeRun&);
@@ -227,13 +115,13 @@ struct Kernels {
   void (*add_group)(const GroupRun&);
 
   void (*search)(const Format&, const ScaleType&, const SearchRun&);
+  // A shortcut for `blocks` blocks in a row. It sets `settled[i]` if block i needs no `search`.
+  void (*screen_scales)(const Format&, const ScaleType&, const SearchRun&, Count blocks,
+                        bool* settled);
   void (*round_with_feedback)(const FeedbackRun&);
   // `count` codes to half as many bytes, and back.
   void (*pack)(const char* codes, Count count, char* bytes);
   void (*unpack)(const char* bytes, Count count, char* codes);
-  // Whether sums may be multiplied by these scales, in place of each value.
-  bool (*are_moderate)(const float* scales, Count count);
-  float (*dot_nibbles)(const NibbleRun&);  // null where the instruction set has none
   Squares (*squares)(const Format&, const SquaresRun&);
   // Prepares whole steps of a row for `tiny_row.hpp`, or returns false if that cannot serve.
   bool (*magnify_row)(const Format&, const float* row, Count length, float* to);
@@ -250,6 +138,8 @@ struct Kernels {
   // Measures a strip, after multiplying it by any scales, which lie as those of a `CodeStrip` do.
   Extent (*finish_pairs)(float* strip, Count length, const float* scales, Count block, Count phase);
   void (*multiply_pairs)(const PairRun&);
+
+  const IntegerKernels* integers;  // null without vectors, and on Arm they need an extension
 };
 
 namespace portable {

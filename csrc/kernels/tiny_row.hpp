@@ -31,12 +31,12 @@ inline bool magnify_row(const Format& format, const float* row, Count length, fl
 
 // With `single`, each block is one step. Returns false if a code is NaN or Inf.
 template <int count, bool single>
-[[gnu::noinline]] bool dot_tiny_row(const LineRun& run, Count first, const FloatRows& x) {
+[[gnu::noinline]] bool dot_tiny_row(const LineRun& run, Lines lines, const FloatRows& x) {
   const U16 even_shift = opaque(splat<U16>(std::uint16_t(1 << run.format.exponent_bits)));
   const U16 odd_shift = even_shift << 8, mask = even_shift * 127 | 0x8000;
   const U32 top = opaque(all(0xffff0000));
-  const Count stride = run.stride, ahead = run.prefetch, length = run.length;
-  const char* codes = run.codes + first * stride;
+  const Count stride = lines.apart * run.stride, ahead = run.prefetch, length = run.length;
+  const char* codes = run.codes + lines.first * run.stride;
   const float* row = x.magnified;
   U8 highest = {};
   F32 sums[count] = {};
@@ -58,10 +58,10 @@ template <int count, bool single>
       }
     }
     FP8KIT_UNROLLED(int line = 0; line < count; ++line)
-    sums[line] = multiply_add(parts[line], every(run.scales[first + line][block]), sums[line]);
+    sums[line] = multiply_add(parts[line], every(run.scales[lines[line]][block]), sums[line]);
   }
   FP8KIT_UNROLLED(int line = 0; line < count; ++line)
-  x.sums[first + line] += sum_of_lanes(sums[line]) * (1 << tiny_exponent);
+  x.sums[lines[line]] += sum_of_lanes(sums[line]) * (1 << tiny_exponent);
   return !any(highest > bytes(2 * run.format.max_code()));
 }
 #else

@@ -43,11 +43,11 @@ PyObject* kernels(PyObject*, PyObject* arguments) {
   return found ? PyCapsule_New(const_cast<Kernels*>(found), "fp8kit.kernels", nullptr) : nullptr;
 }
 
-PyObject* strip_type(PyObject*, PyObject* arguments) {
+PyObject* features(PyObject*, PyObject* arguments) {
   int isa;
   if (!PyArg_ParseTuple(arguments, "i", &isa)) return nullptr;
   const Kernels* const found = kernels_for(isa, 1);
-  return found ? Py_BuildValue("z", best_strips(*found)) : nullptr;
+  return found ? PyUnicode_FromString(product_features(*found).c_str()) : nullptr;
 }
 
 PyObject* watch_signals_in(PyObject*, PyObject* thread) {
@@ -67,7 +67,7 @@ PyMethodDef methods[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
     {"borrow_team", borrow, METH_VARARGS, nullptr},
     {"kernels", kernels, METH_VARARGS, nullptr},
-    {"strip_type", strip_type, METH_VARARGS, nullptr},
+    {"product_features", features, METH_VARARGS, nullptr},
     {"watch_signals_in", watch_signals_in, METH_O, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},
     {},

@@ -42,7 +42,7 @@ class Side {
     const int outer = product_.batch_rank;
     first_ = first;
     count = std::min(group_tile, end - first);
-    const Origin origin = product_.origin(which_, matrix);
+    const Matrix origin = product_.matrix(which_, matrix);
     data_ = origin.data + first * factor_.strides[outer];
     scales_ = origin.scales;
   }

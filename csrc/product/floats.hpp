@@ -5,9 +5,11 @@
 
 namespace fp8kit::core {
 
+// A strip has a line for each lane of the kernels' vectors.
+template <Count lanes>
 class FloatStrips {
  public:
-  static constexpr Count lines = strip_lines, length = strip_length, stride = strip_stride;
+  static constexpr Count lines = lanes, length = strip_length, stride = strip_stride_for(lines);
   static constexpr Count column_unit = tile_strips * lines, most_columns = 8 * column_unit;
 
   FloatStrips(const Product& product, const Kernels& kernels)
@@ -18,23 +20,78 @@ class FloatStrips {
 
   class Widener {
    public:
-    Widener(const FloatStrips& shared, int side, Count matrix);
-    unsigned widen(Span lines, Span k, float* strips);
+    Widener(const FloatStrips& shared, int side, Count number)
+        : kernels_(shared.kernels_),
+          matrix_(shared.product_.matrix(side, number)),
+          scales_(matrix_, kernels_) {}
+
+    unsigned widen(Span all_lines, Span k, float* strips) {
+      const Type type = matrix_.type;
+      const Count pitch = stride * size_of(type);
+      unsigned findings = 0;
+      for_each_piece(all_lines, gathered_lines, [&](Span some) {
+        char* from = type == Type::float32 ? reinterpret_cast<char*>(strips)
+                                           : gathered_.reserve(gathered_lines / lines * pitch);
+        with_word(size_of(type), [&](auto word) { gather<decltype(word)>(some, k, from, pitch); });
+        return for_each_piece(some, lines, [&](Span strip) {
+          if (type == Type::code) {
+            findings |= dequantize(from, strip, k, strips);
+          } else if (type != Type::float32) {
+            kernels_.spread(from, {type, false, {}, 1}, 0, 1, k.size * lines, strips);
+          }
+          from += pitch;
+          strips += stride;
+          return true;
+        });
+      });
+      return findings;
+    }
 
    private:
+    // Lines that are gathered together, so that whole cache lines are read in either layout.
+    static constexpr Count gathered_lines = 64;
+
+    // Puts the stored elements in the order of strips, which lie `pitch` bytes apart.
     template <class Word>
-    void gather(Span lines, Span k, char* to, Count pitch) const;
-    const char* unpacked(const char* bytes, Count count);
-    unsigned dequantize(const char* codes, Span lines, Span k, float* strip);
+    void gather(Span some, Span k, char* to, Count pitch) const {
+      constexpr Count size = sizeof(Word), step = lines * size;
+      const auto [across, along] = matrix_.strides;
+      const char* const from = matrix_.data + some.start * across + k.start * along;
+      const Count whole = along == size || across == size ? some.size / lines : 0;
+      if (along == size) {
+        for (Count strip = 0; strip < whole; ++strip)
+          kernels_.interleave_lines(from + strip * lines * across, size, across, k.size,
+                                    to + strip * pitch);
+      } else {
+        for (Count at = 0; whole && at < k.size; ++at) {
+          __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(from) + (at + 16) * along));
+          copy_words<char[step]>(from + at * along, step, whole, to + at * step, pitch);
+        }
+      }
+      // The last line also fills the rest of its strip.
+      for (Count line = whole * lines; line < round_up(some.size, lines); ++line)
+        copy_words<Word>(from + std::min(line, some.size - 1) * across, along, k.size,
+                         to + line / lines * pitch + line % lines * size, step);
+    }
+
+    unsigned dequantize(const char* codes, Span some, Span k, float* strip) {
+      const float* const scales = scales_.of(some, k);
+      const Count block = matrix_.block[1], phase = k.start % block;
+      if (kernels_.widen_strip({matrix_.format, codes, scales, k.size, block, phase}, strip))
+        return 0;
+      float* const factors = factors_.reserve(stride);
+      for (Count at = 0, step = 0, end = block - phase; at < k.size; ++step, end += block)
+        for (; at < std::min(end, k.size); ++at)
+          std::memcpy(factors + at * lines, scales + step * lines, lines * 4);
+      char* const target = reinterpret_cast<char*>(strip);
+      return kernels_.decode(matrix_.format,
+                             {codes, factors, target, Type::float32, k.size * lines});
+    }
 
     const Kernels& kernels_;
-    const Type type_;
-    const Format& format_;
-    const bool packed_;
-    const char* const data_;
-    const Count *const strides_, block_;  // across lines and along K; along K
-    StripScales<strip_lines> scales_;
-    Scratch<char> gathered_, unpacked_;
+    const Matrix matrix_;
+    StripScales<lines> scales_;
+    Scratch<char> gathered_;
     Scratch<float> factors_;
   };
 

@@ -31,7 +31,7 @@ int exponent_of(std::uint32_t bits) { return int(bits >> 23) - 127; }
 }  // namespace
 
 PairStrips::PairStrips(const Product& product, const Kernels& kernels)
-    : product_(product), kernels_(kernels), is_suitable_(!product.settings.packed) {
+    : product_(product), kernels_(kernels) {
   for (int at = 0; at < 2; ++at) {
     const Type type = product.settings.types[at];
     const Count* const strides = product.factors[at].strides + product.batch_rank;
@@ -67,30 +67,29 @@ bool PairStrips::can_serve() {
          exponent_of(sides_[0].values.least) + exponent_of(sides_[1].values.least) >= -110;
 }
 
-PairStrips::Widener::Widener(PairStrips& shared, int side, Count matrix)
+PairStrips::Widener::Widener(PairStrips& shared, int side, Count number)
     : shared_(shared),
       side_(side),
-      data_(shared.product_.origin(side, matrix).data),
-      strides_(shared.product_.factors[side].strides + shared.product_.batch_rank),
-      block_(shared.product_.factors[side].block[shared.product_.batch_rank + 1]),
-      scales_(shared.product_, side, matrix, shared.kernels_) {}
+      matrix_(shared.product_.matrix(side, number)),
+      scales_(matrix_, shared.kernels_) {}
 
 unsigned PairStrips::Widener::widen(Span all_lines, Span k, float* strip) {
   Side& side = shared_.sides_[side_];
   const Kernels& kernels = shared_.kernels_;
-  const Count period = shared_.period_;
-  kernels.make_pairs({data_ + all_lines.start * strides_[0] + k.start * strides_[1], strides_[0],
-                      strides_[1], all_lines.size, k.size, side.is_coded ? &side.tables : nullptr},
+  const Count period = shared_.period_, block = matrix_.block[1];
+  const auto [across, along] = matrix_.strides;
+  kernels.make_pairs({matrix_.data + all_lines.start * across + k.start * along, across, along,
+                      all_lines.size, k.size, side.is_coded ? &side.tables : nullptr},
                      strip);
   Extent values, of_scales;
   for_each_piece(all_lines, lines, [&](Span some) {
     const float* const scales = side.is_coded ? scales_.of(some, k) : nullptr;
-    values |= side.is_folded ? kernels.finish_pairs(strip, k.size, scales, block_, k.start % block_)
+    values |= side.is_folded ? kernels.finish_pairs(strip, k.size, scales, block, k.start % block)
                              : kernels.finish_pairs(strip, k.size, nullptr, length, 0);
     float* to = strip + pair_scales;
     for (Count at = k.start; at < k.end(); at += period - at % period, to += lines) {
       if (scales && !side.is_folded)
-        std::copy_n(scales + (at / block_ - k.start / block_) * lines, lines, to);
+        std::copy_n(scales + (at / block - k.start / block) * lines, lines, to);
       else
         std::fill_n(to, lines, 1.0f);
     }

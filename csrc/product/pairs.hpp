@@ -26,14 +26,13 @@ class PairStrips {
 
   class Widener {
    public:
-    Widener(PairStrips& shared, int side, Count matrix);
+    Widener(PairStrips& shared, int side, Count number);
     unsigned widen(Span lines, Span k, float* strips);
 
    private:
     PairStrips& shared_;
     const int side_;
-    const char* const data_;
-    const Count *const strides_, block_;
+    const Matrix matrix_;
     StripScales<pair_lines> scales_;
   };
 

@@ -1,10 +1,13 @@
-// A matrix product that the core is asked for. `_backends/native/settings.py` packs its settings.
+// A matrix product that the core is asked for. `_backends/native/methods.py` chooses its method,
+// and `settings.py` packs its settings.
 #pragma once
 
 #include "../grid.hpp"
 #include "../kernels/table.hpp"
 
 namespace fp8kit::core {
+
+enum class Method : std::int32_t { tensor_core, integers, pairs, few_rows, strips };
 
 // See `_spec/accumulator.py`.
 struct TensorCore {
@@ -13,15 +16,13 @@ struct TensorCore {
 };
 
 struct ProductSettings {
+  Method method;
   Type types[2];
   Format formats[2];  // where the types are codes
   ScaleType scale_types[2];
-  TensorCore core;  // a group of 0 asks for float32 sums
+  bool packed[2];   // whether the codes lie two to a byte, along K
+  TensorCore core;  // this and the next are for `tensor_core` alone
   Count period;     // products between promotions: a multiple of the group
-  bool in_strips;   // for float32 sums: whether to take the way for large products, which
-                    // overwrites the result where the others add to it
-  bool along_k;     // for the other way: whether the codes are contiguous along K
-  bool packed;      // whether the second factor's codes lie two to a byte, along K
 };
 
 // Its axes are the batch's, then the result's rows or columns, then K. Strides are in bytes.
@@ -33,9 +34,22 @@ struct Factor {
   Count block[max_rank];
 };
 
-// Where one matrix of a factor starts.
-struct Origin {
+// One matrix of a factor. A line runs along K, and pairs of numbers are for across lines and along.
+struct Matrix {
+  Type type;
+  const Format& format;
+  const ScaleType& scale_type;
+  bool packed;
   const char *data, *scales;
+  Count shape[2], strides[2], scale_strides[2], block[2];
+
+  // The same elements, with lines that run across K. They must not be packed.
+  Matrix transposed() const {
+    Matrix other = *this;
+    for (Count* pair : {other.shape, other.strides, other.scale_strides, other.block})
+      std::swap(pair[0], pair[1]);
+    return other;
+  }
 };
 
 struct Product {
@@ -52,37 +66,33 @@ struct Product {
     return count;
   }
 
-  Origin origin(int side, Count matrix) const {
-    const Factor& factor = factors[side];
-    Origin found{factor.data, factor.scales};
-    for (int axis = batch_rank - 1; axis >= 0; matrix /= batch[axis--]) {
-      const Count index = matrix % batch[axis];
-      found.data += index * factor.strides[axis];
-      found.scales += index / factor.block[axis] * factor.scale_strides[axis];
-    }
-    return found;
-  }
+  Matrix matrix(int side, Count number) const;
+  float* result_of(Count number) const { return result + number * rows * columns; }
 };
 
-// Codes times codes, with the bits of a tensor core.
+// Codes times codes, with the bits of a tensor core. The sums start from the result's values.
 void emulate(const Product& product, const Kernels& kernels, int threads);
 
-// A few float32 rows, contiguous along K, times one matrix of codes. That matrix and its scales
-// are contiguous along K or else along the columns. Returns `Found` bits.
+// The other methods overwrite the result. If they return any `Found` bit, it is worthless, and the
+// next method must be tried. Their factors are codes or floats of up to 32 bits, in any layout.
+
+// The second factor is packed, and the blocks of both are whole groups.
+unsigned multiply_integers(const Product& product, const Kernels& kernels, int threads);
+
+// The second factor is codes or 16-bit floats, contiguous along one axis.
 unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int threads);
 
-// The same for packed codes, and quicker. If it returns false, it has changed nothing.
-bool multiply_nibble_rows(const Product& product, const Kernels& kernels, int threads);
-
-// Codes or floats of up to 32 bits, in any layout. The kernels must have strips or pairs. Pairs may
-// give `found_declined`, and the result is then worthless.
+// For `pairs` and `strips`. Neither factor is packed.
 unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads);
 
 inline unsigned multiply(const Product& product, const Kernels& kernels, int threads) {
-  if (product.settings.in_strips) return multiply_in_strips(product, kernels, threads);
-  if (product.settings.packed && multiply_nibble_rows(product, kernels, threads)) return 0;
-  if (!product.settings.core.group) return multiply_few_rows(product, kernels, threads);
-  emulate(product, kernels, threads);
+  switch (product.settings.method) {
+    case Method::integers: return multiply_integers(product, kernels, threads);
+    case Method::few_rows: return multiply_few_rows(product, kernels, threads);
+    case Method::pairs:
+    case Method::strips: return multiply_in_strips(product, kernels, threads);
+    case Method::tensor_core: emulate(product, kernels, threads);
+  }
   return 0;
 }
 

@@ -1,26 +1,20 @@
 // Reads a factor's scales in the order of a strip.
 #pragma once
 
-#include "../scratch.hpp"
-#include "product.hpp"
+#include "matrix.hpp"
 
 namespace fp8kit::core {
-
-template <class Word>
-void copy_words(const char* from, Count stride, Count count, char* to, Count to_stride) {
-  for (Count at = 0; at < count; ++at)
-    std::memcpy(to + at * to_stride, from + at * stride, sizeof(Word));
-}
 
 template <Count strip_width>
 class StripScales {
  public:
-  StripScales(const Product& product, int side, Count matrix, const Kernels& kernels)
+  // The matrix must outlive this.
+  StripScales(const Matrix& matrix, const Kernels& kernels)
       : kernels_(kernels),
-        type_(product.settings.scale_types[side]),
-        origin_(product.origin(side, matrix).scales),
-        strides_(product.factors[side].scale_strides + product.batch_rank),
-        block_(product.factors[side].block + product.batch_rank) {}
+        type_(matrix.scale_type),
+        origin_(matrix.scales),
+        strides_(matrix.scale_strides),
+        block_(matrix.block) {}
 
   // For each block that K touches, the scales of a strip's lines. The last line fills the rest.
   const float* of(Span lines, Span k) {

@@ -20,19 +20,7 @@ namespace {
 
 constexpr Count slab_words = 5 << 19;  // 10 MB
 constexpr Count slab_rows = 2048;
-constexpr Count least_rows = 128;      // of a task, to repay widening its columns
-constexpr Count least_task = 1 << 21;  // products
-
-// Cuts a span into a number of parts, as equal as whole units allow.
-struct Parts {
-  Span whole;
-  Count unit, count;
-
-  Span operator[](Count part) const {
-    const Count units = divide_up(whole.size, unit), start = part * units / count * unit;
-    return {whole.start + start, std::min((part + 1) * units / count * unit, whole.size) - start};
-  }
-};
+constexpr Count least_rows = 128;  // of a task, to repay widening its columns
 
 template <class Strips>
 class MatrixProduct {
@@ -97,7 +85,7 @@ class MatrixProduct {
     Scratch<float> memory;
     float* const right =
         memory.reserve_uncleared(divide_up(columns.size, Strips::lines) * Strips::stride);
-    float* const result = product_.result + matrix_ * product_.rows * product_.columns;
+    float* const result = product_.result_of(matrix_);
     for_each_piece(depth_, Strips::length, [&](Span k) {
       findings_ |= widener.widen(columns, k, right);
       if (!strips_.can_serve()) return false;
@@ -127,25 +115,19 @@ template <class Strips>
 unsigned multiply_batch(const Product& product, const Kernels& kernels, int threads) {
   Strips strips(product, kernels);
   if (!strips.can_serve()) return found_declined;
-  const Count matrices = product.matrices(), work = product.rows * product.columns * product.depth;
-  const int useful = int(std::clamp<Count>(work / least_task, 1, threads));
-  std::atomic<unsigned> findings{0};
-  // Threads take whole matrices where those are small and there are enough of them.
-  if (matrices > 1 && work < 64 * least_task && (matrices >= 4 * threads || useful == 1)) {
-    run_tasks(matrices, threads,
-              [&](Count matrix) { findings |= MatrixProduct(product, matrix, strips, 1).run(); });
-  } else {
-    for (Count matrix = 0; matrix < matrices; ++matrix)
-      findings |= MatrixProduct(product, matrix, strips, useful).run();
-  }
-  return strips.can_serve() ? findings.load() : found_declined;
+  const unsigned findings = for_each_matrix(product, threads, [&](Count number, int useful) {
+    return MatrixProduct(product, number, strips, useful).run();
+  });
+  return strips.can_serve() ? findings : unsigned(found_declined);
 }
 
 }  // namespace
 
 unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads) {
-  return kernels.multiply_pairs ? multiply_batch<PairStrips>(product, kernels, threads)
-                                : multiply_batch<FloatStrips>(product, kernels, threads);
+  if (product.settings.method == Method::pairs)
+    return multiply_batch<PairStrips>(product, kernels, threads);
+  return kernels.lanes == 8 ? multiply_batch<FloatStrips<8>>(product, kernels, threads)
+                            : multiply_batch<FloatStrips<16>>(product, kernels, threads);
 }
 
 }  // namespace fp8kit::core

@@ -1,6 +1,5 @@
 // AVX2 with F16C and FMA.
 #define FP8KIT_ISA avx2
-#define FP8KIT_NIBBLE_LOOKUP
 #define FP8KIT_STREAMS
 #define FP8KIT_STRIPS
 #define FP8KIT_TINY_ROW
@@ -86,12 +85,39 @@ FP8KIT_INLINE U16 multiply_int8(U8 bytes, U16 factors) {
   return U16(_mm256_maddubs_epi16(Whole(factors), Whole(bytes)));
 }
 
-// The words of a and b, taken in turn.
-template <class Word>
-FP8KIT_INLINE void interleave(Half a, Half b, Half* to) {
-  if (sizeof(Word) == 1) to[0] = _mm_unpacklo_epi8(a, b), to[1] = _mm_unpackhi_epi8(a, b);
-  if (sizeof(Word) == 2) to[0] = _mm_unpacklo_epi16(a, b), to[1] = _mm_unpackhi_epi16(a, b);
-  if (sizeof(Word) == 4) to[0] = _mm_unpacklo_epi32(a, b), to[1] = _mm_unpackhi_epi32(a, b);
+template <class Address>
+FP8KIT_INLINE U32 load_parts(Address address) {
+  return U32(_mm256_inserti128_si256(_mm256_castsi128_si256(load<Half>(address(0))),
+                                     load<Half>(address(1)), 1));
+}
+FP8KIT_INLINE U8 repeat_part(const void* from) {
+  return U8(_mm256_broadcastsi128_si256(load<Half>(from)));
+}
+FP8KIT_INLINE U8 look_up(U8 table, U8 index) {
+  return U8(_mm256_shuffle_epi8(Whole(table), Whole(index)));
+}
+FP8KIT_INLINE void zip_words(U32 a, U32 b, U32* both) {
+  both[0] = U32(_mm256_unpacklo_epi32(Whole(a), Whole(b)));
+  both[1] = U32(_mm256_unpackhi_epi32(Whole(a), Whole(b)));
+}
+FP8KIT_INLINE void unzip_words(U32 a, U32 b, U32* both) {
+  both[0] = U32(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));
+  both[1] = U32(_mm256_shuffle_ps(__m256(a), __m256(b), 0xdd));
+}
+inline Count group_of_lane(Count lane) { return (lane & 1) | (lane & 2) << 1 | (lane & 4) >> 1; }
+FP8KIT_INLINE U32 round_to_integers(F32 values) { return U32(_mm256_cvtps_epi32(values)); }
+
+// Each lane is two 16-bit sums, which stay below 8 * 31 * 128.
+using ByteSums = U16;
+constexpr int weight_bias = 16;
+FP8KIT_INLINE ByteSums add_byte_products(ByteSums sums, U8 weights, U32 digits) {
+  return in_register(U16(sums + U16(_mm256_maddubs_epi16(Whole(weights), Whole(digits)))));
+}
+template <int bits>
+FP8KIT_INLINE U32 shifted_sums(ByteSums sums) {
+  constexpr int by_factor = bits < 15 ? bits : 0;
+  return U32(_mm256_madd_epi16(Whole(sums), _mm256_set1_epi16(1 << by_factor)))
+         << (bits - by_factor);
 }
 
 FP8KIT_INLINE U32 load_uint8(const char* from) {

@@ -1,8 +1,8 @@
-// AVX-512 with BW, DQ, VL and VBMI: Ice Lake, Zen 4 and later.
+// AVX-512 with BW, DQ, VL, VBMI and VNNI: Ice Lake, Zen 4 and later.
 #define FP8KIT_ISA avx512
-#define FP8KIT_NIBBLE_LOOKUP
 #define FP8KIT_PAIRS
 #define FP8KIT_STREAMS
+#define FP8KIT_STRIPS
 #define FP8KIT_VECTOR_BYTES 64
 #define FP8KIT_BYTE_LOOKUP
 // GCC 12 takes the deliberately undefined operands in its own header for mistakes.
@@ -127,6 +127,41 @@ FP8KIT_INLINE void interleave_halves(U32 a, U32 b, U32* both) {
 // compiler uses that extension nowhere else: `dispatch.cpp` checks for it separately.
 FP8KIT_INLINE void add_products(F32& sums, U32 a, U32 b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+
+template <class Address>
+FP8KIT_INLINE U32 load_parts(Address address) {
+  Whole parts = _mm512_castsi128_si512(load<__m128i>(address(0)));
+  parts = _mm512_mask_broadcast_i32x4(parts, 0x00f0, load<__m128i>(address(1)));
+  parts = _mm512_mask_broadcast_i32x4(parts, 0x0f00, load<__m128i>(address(2)));
+  return U32(_mm512_mask_broadcast_i32x4(parts, 0xf000, load<__m128i>(address(3))));
+}
+FP8KIT_INLINE U8 repeat_part(const void* from) {
+  return U8(_mm512_broadcast_i32x4(load<__m128i>(from)));
+}
+FP8KIT_INLINE U8 look_up(U8 table, U8 index) {
+  return U8(_mm512_shuffle_epi8(Whole(table), Whole(index)));
+}
+FP8KIT_INLINE void zip_words(U32 a, U32 b, U32* both) {
+  both[0] = U32(_mm512_unpacklo_epi32(Whole(a), Whole(b)));
+  both[1] = U32(_mm512_unpackhi_epi32(Whole(a), Whole(b)));
+}
+FP8KIT_INLINE void unzip_words(U32 a, U32 b, U32* both) {
+  const U32 even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  both[0] = U32(_mm512_permutex2var_epi32(Whole(a), Whole(even), Whole(b)));
+  both[1] = U32(_mm512_permutex2var_epi32(Whole(a), Whole(even + 1), Whole(b)));
+}
+inline Count group_of_lane(Count lane) { return lane; }
+FP8KIT_INLINE U32 round_to_integers(F32 values) { return U32(_mm512_cvtps_epi32(values)); }
+
+using ByteSums = U32;
+constexpr int weight_bias = 16;
+FP8KIT_INLINE ByteSums add_byte_products(ByteSums sums, U8 weights, U32 digits) {
+  return U32(_mm512_dpbusd_epi32(Whole(sums), Whole(weights), Whole(digits)));
+}
+template <int bits>
+FP8KIT_INLINE U32 shifted_sums(ByteSums sums) {
+  return sums << bits;
 }
 
 FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

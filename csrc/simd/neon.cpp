@@ -35,6 +35,40 @@ FP8KIT_INLINE U16 subtract_or_zero(U16 a, U16 b) {
 }
 FP8KIT_INLINE U16 shift_left(U16 a, U16 counts) { return a << counts; }
 
+template <class Address>
+FP8KIT_INLINE U32 load_parts(Address address) {
+  return load<U32>(address(0));
+}
+FP8KIT_INLINE U8 repeat_part(const void* from) { return load<U8>(from); }
+FP8KIT_INLINE U8 look_up(U8 table, U8 index) {
+  return U8(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+}
+FP8KIT_INLINE void zip_words(U32 a, U32 b, U32* both) {
+  both[0] = U32(vzip1q_u32(uint32x4_t(a), uint32x4_t(b)));
+  both[1] = U32(vzip2q_u32(uint32x4_t(a), uint32x4_t(b)));
+}
+FP8KIT_INLINE void unzip_words(U32 a, U32 b, U32* both) {
+  both[0] = U32(vuzp1q_u32(uint32x4_t(a), uint32x4_t(b)));
+  both[1] = U32(vuzp2q_u32(uint32x4_t(a), uint32x4_t(b)));
+}
+inline Count group_of_lane(Count lane) { return lane; }
+FP8KIT_INLINE U32 round_to_integers(F32 values) { return U32(vcvtnq_s32_f32(float32x4_t(values))); }
+
+// The dot product is an extension. It is written in assembly so that the compiler uses it nowhere
+// else: `dispatch.cpp` checks for it separately.
+using ByteSums = U32;
+constexpr int weight_bias = 0;
+FP8KIT_INLINE ByteSums add_byte_products(ByteSums sums, U8 weights, U32 digits) {
+  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+      : "+w"(sums)
+      : "w"(weights), "w"(digits));
+  return sums;
+}
+template <int bits>
+FP8KIT_INLINE U32 shifted_sums(ByteSums sums) {
+  return sums << bits;
+}
+
 FP8KIT_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
   return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }

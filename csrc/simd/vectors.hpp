@@ -12,11 +12,25 @@
 //   load_int8(from)         bytes, extended with their signs to 16 bits
 //   widen_first_halves(a)   float32 from the float16 in the first half of the lanes
 //   widen_last_halves(a)    the same for the rest
+//
+// And these for integer products. A part is 16 bytes of a vector.
+//   load_parts(address)     part i from `address(i)`
+//   repeat_part(from)       the same bytes in every part
+//   look_up(table, index)   bytes of the same part of the table, or 0 where the index is 128
+//   zip_words(a, b, both)   within each part, the 32-bit words of a and b in turn
+//   unzip_words(a, b, both) the even words of a and then b, and the odd ones. Lane i has the pair
+//                           numbered `group_of_lane(i)`.
+//   round_to_integers(a)    to nearest
+//   add_byte_products(sums, weights, digits)   adds each lane's four products, up to four times.
+//                           Digits are signed bytes, and weights have `weight_bias` added.
+//   shifted_sums<bits>(sums)                   those sums in 32 bits, times 2^bits
 #pragma once
 
 #include "../kernels/memory.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
+
+constexpr int registers = FP8KIT_VECTOR_BYTES == 32 ? 16 : 32;  // for vectors
 
 using U8 = std::uint8_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U16 = std::uint16_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));

@@ -51,7 +51,7 @@ def claims(kind):
 
 def compile_claims(csrc):
     settings.pack("encode", CAST, "float32", True, "uint8", None)
-    settings.pack_product(("float32", FORMAT), (None, None), None, True)
+    settings.pack_product("strips", ("float32", FORMAT), (None, None))
     found = {name.lower(): bit for name, bit in vars(settings).items() if name.startswith("FOUND_")}
     program = [
         "#include <cstddef>\n#include <type_traits>\n#include <product/product.hpp>",

@@ -11,7 +11,7 @@ from fp8kit._backends.native import _core, panels, runtime
 
 from support import inputs
 from support.compare import assert_same_bytes
-from support.products import assert_within_bound, strip_type
+from support.products import assert_within_bound, features_of
 
 PRESETS = ["tensor", "channel", "tile", "block", "mxfp8"]
 
@@ -150,7 +150,7 @@ def products(draw):
 def test_any_shapes_layouts_and_schemes(product, panel, started, isa):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "isa", _core.instruction_sets().index(isa))
-        patch.setattr(_core, "strip_type", lambda _: strip_type(isa))
+        patch.setattr(_core, "product_features", lambda _: features_of(isa))
         patch.setattr(panels, "_PANEL", panel)
         patch.setattr(panels, "_LONGEST", 50)
         initial = None

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import fp8kit as fp8
-from fp8kit._backends.native import _core, panels, product, runtime
+from fp8kit._backends.native import _core, methods, panels, runtime
+from fp8kit._backends.native.settings import pack_product
 
 from support import inputs
 from support.compare import assert_same_bytes
-from support.products import assert_within_bound, has_pairs
+from support.products import assert_within_bound, has_pairs, only_by
 
 BFLOAT16 = ml_dtypes.bfloat16
 MX_ACROSS_K = fp8.Scheme("e4m3fn", (32, 1), scale_format="e8m0fnu")  # as gradients meet a weight
@@ -103,7 +104,7 @@ def test_batches_broadcast(batch):
 @pytest.mark.parametrize("scheme", [BFLOAT16, "tensor", "tile"], ids=str)
 def test_a_few_rows_in_a_batch_take_pairs_as_one_matrix_does(shape, scheme, monkeypatch):
     if has_pairs():
-        monkeypatch.delattr(product, "_stream")
+        only_by(monkeypatch, "pairs")
     a = (
         normal(*shape).astype(scheme)
         if scheme is BFLOAT16
@@ -175,10 +176,16 @@ def test_blocks_that_are_short_or_split_a_pair(block, scale_format):
     assert_within_bound(fp8.matmul(a, w.T), a, w.T)
 
 
+def calls_of(method, factor):
+    return (methods.Call(pack_product(method, (factor.element,) * 2, (None, None)), False),)
+
+
 def test_the_cpu_decides_whether_pairs_are_taken(monkeypatch):
     monkeypatch.undo()  # the fixture forces them on any CPU that has the instruction
     is_quick = has_pairs() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    assert (_core.strip_type(0) == "bfloat16") == is_quick
+    monkeypatch.setattr(runtime, "isa", 0)
+    factor = methods.Factor(fp8.Format.of("e4m3fn"), None, 256, 256, 256, True)
+    assert (methods.choose(factor, factor)[:1] == calls_of("pairs", factor)) == is_quick
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])

@@ -1,21 +1,23 @@
-"""Large products that the core computes itself. They need AVX2."""
+"""Large products that the core computes itself. They need AVX2 or AVX-512."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import fp8kit as fp8
-from fp8kit._backends.native import panels, runtime
+from fp8kit._backends.native import _core, runtime
 
 from support import inputs
 from support.compare import assert_same_bytes
-from support.products import assert_within_bound
+from support.products import assert_within_bound, only_by
 
 
 def pytest_generate_tests(metafunc):
-    builds = [pytest.param(("avx2", None), id="avx2")]
+    names = ["avx2", *(name for name in _core.instruction_sets() if name == "avx512")]
+    builds = [pytest.param((name, None), id=name) for name in names]
     builds += [
-        pytest.param(("avx2", kind), id=kind, marks=pytest.mark.slow)
+        pytest.param((name, kind), id=f"{name}-{kind}", marks=pytest.mark.slow)
+        for name in names
         for kind in ("clang", "sanitized")
     ]
     metafunc.parametrize("strips", builds, indirect=True)
@@ -24,7 +26,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def strips(request, use_isa, monkeypatch):
     use_isa(*request.param)
-    monkeypatch.delattr(panels, "multiply")  # so that no test can pass by way of BLAS
+    only_by(monkeypatch, "strips")
 
 
 def normal(*shape):
@@ -95,12 +97,3 @@ def test_batches_broadcast(batch):
     a = fp8.quantize(normal(*batch, 70, 40), "mxfp8")
     b = fp8.quantize(normal(5, 40, 67), fp8.Scheme("e5m2", (2, 16, 16)))
     assert_within_bound(fp8.matmul(a, b), a, b)
-
-
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
-def test_packed_weights_are_read_as_they_are(scheme, monkeypatch):
-    x, w = normal(90, 546), fp8.quantize(normal(203, 546), scheme).T
-    monkeypatch.delattr("fp8kit._backends.packing.unpack")
-    actual = fp8.matmul(x, w)
-    monkeypatch.undo()
-    assert_within_bound(actual, x, w)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import fp8kit as fp8
-from fp8kit._backends.native import _core
+from fp8kit._backends.native import _core, methods, panels
 
 GROUPS = {"hopper": 32, "ada": 16}
 
@@ -22,9 +22,17 @@ def has_pairs():
     )
 
 
-def strip_type(isa):
-    """What an instruction set's strips hold, even on a CPU that would prefer BLAS to them."""
-    return {"avx2": "float32", "avx512": "bfloat16" if has_pairs() else None}.get(isa)
+def features_of(isa):
+    """Those under which every method of an instruction set is taken, whoever made this CPU."""
+    methods = {"avx2": "integers strips", "avx512": "integers strips", "neon": "integers"}
+    return f"amd {methods.get(isa, '')} {'pairs' if isa == 'avx512' and has_pairs() else ''}"
+
+
+def only_by(monkeypatch, *names):
+    """Leave no other method, so that a product which these decline fails."""
+    monkeypatch.setattr(methods, "METHODS", {name: methods.METHODS[name] for name in names})
+    monkeypatch.setattr(methods, "_calls", methods._calls.__wrapped__)  # without its cache
+    monkeypatch.delattr(panels, "multiply", raising=False)
 
 
 def values(x):

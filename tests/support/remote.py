@@ -47,6 +47,7 @@ class RemoteCore:
     def __init__(self, *command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.instruction_sets = self.process.stdout.readline().decode().split()
+        self.product_features = self.process.stdout.readline().decode().split()  # of the first
 
     def close(self):
         self.process.communicate()
@@ -90,8 +91,8 @@ class RemoteCore:
     def multiply(self, isa, threads, settings, a, b, result):
         message = [_words(1, isa, threads, result.ndim), settings]
         message.append(_words(*result.shape, a[0].shape[-1]))
-        for data, scales, block in (a, b):
-            message += [_strided(data), _strided(scales), _words(*block)]
+        for data, scales, tensor_scale, block in (a, b):
+            message += [_strided(data), _strided(scales), _whole(tensor_scale), _words(*block)]
         return self._ask([*message, _sized(result.tobytes())], [result])
 
     def _ask(self, message, results):

@@ -116,6 +116,10 @@ class BothWays(NamedTuple):
     delay: Delay | None = None
 
 
+# Gives `a @ b + bias` for a fixed b, as `(a, bias, result)`. See `Backend.prepare`.
+Prepared: TypeAlias = Callable[[Parts, Operand | None, str], Array]
+
+
 class Library(Protocol):
     """One kind of array."""
 
@@ -242,3 +246,17 @@ class Backend(Protocol):
         result: str,
     ) -> Array:
         """A product of this shape. Where there are no tensor cores, native sums are float32."""
+
+    def prepare(self, b: Parts) -> Prepared:
+        """The "native" product by one matrix of torch, with all that b decides done beforehand.
+
+        It reads b's memory at each call. Its other arguments are tensors on the same device.
+        """
+
+
+def through_matmul(backend: Backend, b: Parts) -> Prepared:
+    """`Backend.prepare` for a back end that has nothing to do beforehand."""
+    columns = b.shape[1]
+    return lambda a, bias, result: backend.matmul(
+        a, b, (*a.shape[:-1], columns), "native", None, bias, result
+    )

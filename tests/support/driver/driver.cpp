@@ -97,8 +97,11 @@ void serve_product(const Call& call, const Kernels& kernels) {
     Factor& factor = product.factors[side];
     factor.data = receive_array(data[side], factor.strides, call.rank);
     factor.scales = receive_array(scales[side], factor.scale_strides, call.rank);
+    if (const auto tensor_scale = receive_buffer(); !tensor_scale.empty())
+      std::memcpy(&product.settings.scale_types[side].factor, tensor_scale.data(), 4);
     receive(factor.block, call.rank);
   }
+  if (product.settings.packed[0]) product.depth *= 2;
   auto result = receive_buffer();
   product.result = reinterpret_cast<float*>(result.data());
   std::fputc(multiply(product, kernels, call.threads), stdout);
@@ -107,7 +110,7 @@ void serve_product(const Call& call, const Kernels& kernels) {
 
 int main() {
   for (const Kernels* kernels : available_kernels()) std::printf("%s ", kernels->name);
-  std::printf("\n");
+  std::printf("\n%s\n", product_features(*available_kernels()[0]).c_str());
   std::fflush(stdout);
 
   const decltype(&serve_product) servers[] = {serve_conversion, serve_product, serve_both_ways};

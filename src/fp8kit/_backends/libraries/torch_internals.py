@@ -3,15 +3,16 @@
 Most names are aliases: a Python wrapper would slow each verb, and Dynamo would try to compile it.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 pytree = _pytree
 
@@ -28,6 +29,13 @@ is_functionalized = torch._is_functional_tensor
 def in_forward_mode() -> bool:
     """Whether forward-mode differentiation is on."""
     return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Within the block, ops make ordinary tensors, whatever is tracing or transforming."""
+    with _python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
 
 
 # The autograd engine
@@ -74,6 +82,7 @@ def in_compiled_autograd() -> bool:
 to_dlpack = torch._C._to_dlpack_versioned
 autocast_disabled = torch._C._DisableAutocast
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 tensor_without_storage = Tensor._make_wrapper_subclass
 
 

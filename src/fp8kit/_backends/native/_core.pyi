@@ -3,6 +3,8 @@ from typing import Any, TypeAlias
 from fp8kit._backends.protocol import Memory
 
 _Pair: TypeAlias = tuple[Memory | None, Memory | None]
+# The data, the scales, the tensor scale and the block.
+_Factor: TypeAlias = tuple[Memory, Memory, Memory | None, tuple[int, ...]]
 
 def run(
     isa: int,
@@ -34,8 +36,8 @@ def multiply(
     isa: int,
     threads: int,
     settings: bytes,
-    a: tuple[Memory, Memory, tuple[int, ...]],
-    b: tuple[Memory, Memory, tuple[int, ...]],
+    a: _Factor,
+    b: _Factor,
     result: Memory,
     /,
 ) -> int: ...
@@ -43,7 +45,7 @@ def round_with_feedback(
     isa: int, threads: int, format: bytes, rows: int, /, *arrays_and_choice: object
 ) -> int: ...
 def instruction_sets() -> tuple[str, ...]: ...
-def strip_type(isa: int, /) -> str | None: ...
+def product_features(isa: int, /) -> str: ...
 def prefer_huge_pages(memory: Memory, /) -> None: ...
 def watch_signals_in(thread: Any, /) -> None: ...
 def borrow_team(size: int, /) -> None: ...

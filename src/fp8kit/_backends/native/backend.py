@@ -19,7 +19,16 @@ from fp8kit._backends.native.calls import (
 )
 from fp8kit._backends.native.matrices import Matrices, host_floats
 from fp8kit._backends.native.search import search
-from fp8kit._backends.protocol import NO_RANDOM, Array, BothWays, Operand, Parts, Random
+from fp8kit._backends.protocol import (
+    NO_RANDOM,
+    Array,
+    BothWays,
+    Operand,
+    Parts,
+    Prepared,
+    Random,
+    through_matmul,
+)
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
@@ -161,48 +170,36 @@ class Native:
     ) -> Array:
         emulation = summation if isinstance(summation, Emulation) else None
         library, rank = a.data.library, max(2, len(a.shape), len(b.shape))
-        a, streamer = self.plain(a), None if emulation else _streamer_for(a, b)
-        b = b if streamer else self.plain(b)
+        a, b = (self.plain(x) if emulation or _is_packed_across_matrices(x) else x for x in (a, b))
         allocated, memory = allocate(library, shape, result)
         target = memory.view(NUMPY.dtype(result))
         sums = target if result == "float32" else np.empty(shape, np.float32)
-        if initial is not None:
-            sums[...] = host_floats(initial)
-        elif emulation or not a.shape[-1]:
-            sums.fill(0)
-        if streamer:
-            found = streamer(Matrices.of(a, len(a.shape)).widen(np.empty(a.shape, np.float32)))
-            sums[...] = found if initial is None else sums + found
-        elif sums.size and a.shape[-1]:
+        if emulation or not a.shape[-1]:
+            sums[...] = host_floats(initial) if initial else 0
+            initial = None
+        if sums.size and a.shape[-1]:
             left, right = Matrices.of(a, rank), Matrices.of(b, rank)
             if len(b.shape) > 1:
                 right = right.swapped()
-            batch = shape[: rank - 2]
-            stack = sums.reshape(*batch, left.data.shape[-2], right.data.shape[-2])
+            stack = sums.reshape(*shape[: rank - 2], left.shape[-2], right.shape[-2])
             if emulation:
                 product.emulate(left, right, stack, emulation)
             else:
-                product.in_float32(left, right, stack, initial is not None, library.multiply)
-        if bias is not None:
-            sums += host_floats(bias)
+                product.in_float32(left, right, stack, library.multiply)
+        for addend in filter(None, (initial, bias)):
+            sums += host_floats(addend)
         if sums is not target:
             np.copyto(target, sums, casting="unsafe")
         return library.publish(allocated, a.data.array)
 
+    def prepare(self, b: Parts) -> Prepared:
+        from fp8kit._backends.native.prepared import PreparedProduct  # which imports torch
 
-def _streamer_for(a: Parts, b: Parts) -> product.Streamer | None:
-    """What reads a packed matrix as it is, unless there are too many rows for that."""
-    if not (b.scheme and b.scheme.packed and len(b.shape) == 2) or 0 in b.shape:
-        return None
-    data, format, library = b.data
-    weight = Parts(
-        Operand(data.T, format, library),
-        b.scale.T,
-        geometry.permuted(b.scheme, (1, 0)),
-        b.tensor_scale,
-    )
-    streamer = product.Streamer.of(weight)
-    return streamer if streamer and streamer.takes(a.shape) else None
+        return PreparedProduct(b, through_matmul(self, b))
+
+
+def _is_packed_across_matrices(x: Parts) -> bool:
+    return bool(x.scheme and x.scheme.packed and geometry.packed_axis(x.scheme) < -2)
 
 
 def _tensor_scale(x: Operand, scheme: Scheme, cast: Cast) -> float:

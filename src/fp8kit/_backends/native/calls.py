@@ -13,7 +13,7 @@ from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape
 
-_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
+HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
 def convert(
@@ -88,7 +88,7 @@ def report(findings: int, element: Element, format: Format) -> None:
 def allocate(library: Library, shape: Shape, element: Element) -> tuple[Array, npt.NDArray[Any]]:
     """`library.allocate`, on huge pages if large. NumPy asks for those itself; torch does not."""
     allocated, memory = library.allocate(shape, element)
-    if memory.nbytes >= _HUGE_PAGES_FROM and library.name == "torch":
+    if memory.nbytes >= HUGE_PAGES_FROM and library.name == "torch":
         _core.prefer_huge_pages(memory)
     return allocated, memory
 

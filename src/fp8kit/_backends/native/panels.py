@@ -18,15 +18,15 @@ _LINE = 16  # elements of a cache line
 Blas = Callable[[Floats, Floats, Floats], None]
 
 
-def multiply(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: Blas) -> None:
-    """Add the product to `sums` if `accumulate`, or else overwrite them."""
-    if not accumulate and max(a.data.size, b.data.size) <= _PANEL:
+def multiply(a: Matrices, b: Matrices, sums: Floats, blas: Blas) -> None:
+    """Overwrite `sums` with the products of a's lines and b's."""
+    if max(math.prod(a.shape), math.prod(b.shape)) <= _PANEL:
         return blas(_Panel().holding(a), _Panel().holding(b).mT, sums)
     *batch, rows, columns = sums.shape
-    depth = a.data.shape[-1]
+    depth = a.shape[-1]
     length = min(depth, max(_LONGEST, _PANEL // max(rows, columns)))
     height, width = (min(size, _PANEL // length) for size in (rows, columns))
-    if accumulate or length < depth:  # the sums of a pair of panels need room too
+    if length < depth:  # the sums of a pair of panels need room too
         height, width = min(height, _LONGEST), min(width, _PANEL // min(height, _LONGEST))
     room = _PANEL // max(height * length, width * length, height * width)
     stacks: list[Iterator[slice]] = []
@@ -40,7 +40,7 @@ def multiply(a: Matrices, b: Matrices, sums: Floats, accumulate: bool, blas: Bla
         weights = right.holding(b.part((*stack, n, k))).mT
         for m in _spans(rows, height, a.block[-2]):
             inputs, target = left.holding(a.part((*stack, m, k))), sums[*stack, m, n]
-            if accumulate or k.start:
+            if k.start:
                 blas(inputs, weights, more := product.shaped(target.shape))
                 target += more
             else:
@@ -85,4 +85,4 @@ class _Panel:
         is_strided = step != 4 or row < 4 * data.shape[-1] or min(data.strides) < 0
         if data.dtype == np.float32 and data.flags.aligned and not is_strided:
             return data
-        return part.widen(self.shaped(data.shape), runtime.threads > 1 and data.size >= _SHARED)
+        return part.widen(self.shaped(part.shape), runtime.threads > 1 and data.size >= _SHARED)

@@ -43,6 +43,7 @@ _ROUNDINGS = _enum(
 )
 _OVERFLOWS = _enum("Overflow", "nonfinite saturate propagate")
 _SCALE_RULES = _enum("ScaleRule", "ceil floor nearest")
+_METHODS = _enum("Method", "tensor_core integers pairs few_rows strips")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,25 +83,22 @@ def pack(
 
 @functools.lru_cache(maxsize=256)
 def pack_product(
+    method: str,
     elements: tuple[Element, Element],
     schemes: tuple[Scheme | None, Scheme | None],
-    emulation: Emulation | None,
-    along_k: bool,
-    factor: float = 1.0,
-    in_strips: bool = False,
+    emulation: Emulation | None = None,
 ) -> bytes:
-    """The settings of one kind of product. `factor` is the second operand's tensor scale."""
+    """The settings of one kind of product. Tensor scales come with each call."""
     group, kept_bits = (emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)
     settings = _struct(
         "ProductSettings",
+        method=_METHODS[method],
         types=_array(*map(_type, elements)),
         formats=_array(*map(_format, elements)),
-        scale_types=_array(_scale_type(schemes[0]), _scale_type(schemes[1], factor=factor)),
+        scale_types=_array(*map(_scale_type, schemes)),
+        packed=_array(*(c_bool(bool(scheme and scheme.packed)) for scheme in schemes)),
         core=_struct("TensorCore", group=c_int32(group), kept_bits=c_int32(kept_bits)),
         period=c_int64(emulation.period if emulation else 0),
-        in_strips=c_bool(in_strips),
-        along_k=c_bool(along_k),
-        packed=c_bool(bool(schemes[1] and schemes[1].packed)),
     )
     return bytes(settings)
 

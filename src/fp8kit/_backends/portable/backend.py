@@ -9,7 +9,15 @@ from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.native.matrices import host_floats
 from fp8kit._backends.portable import codes, numbers, philox, scaling
 from fp8kit._backends.portable.numbers import FLOAT32, Layout, Number, as_type, select
-from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
+from fp8kit._backends.protocol import (
+    Array,
+    BothWays,
+    Operand,
+    Parts,
+    Prepared,
+    Random,
+    through_matmul,
+)
 from fp8kit._spec import geometry
 from fp8kit._spec.accumulator import Emulation, Summation
 from fp8kit._spec.cast import Cast
@@ -143,6 +151,9 @@ class Portable:
             if result == "float32"
             else _stored(_packed(_read(total), result), result, total, None)
         )
+
+    def prepare(self, b: Parts) -> Prepared:
+        return through_matmul(self, b)
 
     def _in_fp8(self, a: Parts, b: Parts) -> Array | None:
         """The sums by a product of FP8 types, if the operands allow one."""

@@ -11,7 +11,15 @@ from fp8kit._backends import packing
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, words_of
 from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.native.matrices import host_floats
-from fp8kit._backends.protocol import Array, BothWays, Operand, Parts, Random
+from fp8kit._backends.protocol import (
+    Array,
+    BothWays,
+    Operand,
+    Parts,
+    Prepared,
+    Random,
+    through_matmul,
+)
 from fp8kit._backends.triton import (
     cards,
     constants,
@@ -176,6 +184,9 @@ class Triton:
         for addend in addends:
             sums += self._floats(Parts(addend), a.data)
         return sums.to(dtype_for(result))
+
+    def prepare(self, b: Parts) -> Prepared:
+        return through_matmul(self, b)
 
     def _row(self, x: Operand, like: Operand) -> Operand:
         """A bias as contiguous floats on the device of `like`, which it usually is already."""

@@ -1,6 +1,5 @@
 """A linear layer whose weight stays in FP8."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +8,16 @@ from torch import Tensor, nn
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, describe
-from fp8kit._backends.libraries.torch import TORCH, words_of
+from fp8kit._backends.libraries.torch import words_of
 from fp8kit._backends.libraries.torch_internals import ConvertingModule, buffers_of, parameters_of
-from fp8kit._backends.native.product import Streamer
-from fp8kit._backends.protocol import Operand, Parts
+from fp8kit._backends.protocol import Parts, Prepared
 from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
-from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._planning import InputRule
 from fp8kit.torch._model.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
-
-_transposed = functools.lru_cache(maxsize=256)(lambda scheme: geometry.permuted(scheme, (1, 0)))
 
 
 class FrozenLinear(ConvertingModule, nn.Linear):
@@ -46,7 +41,7 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         self.out_features, self.in_features = scaled.shape
         self.scheme, self.activations = scaled.scheme, activations
         self._dtypes = scaled.data.dtype, scaled.scale.dtype
-        self._prepared: tuple[tuple[int, ...], Streamer | None] | None = None
+        self._prepared: tuple[list[int], Prepared] | None = None
         self.register_buffer("codes", words_of(scaled.data).contiguous())
         self.register_buffer("scales", words_of(scaled.scale).contiguous())
         if scaled.tensor_scale is not None:
@@ -97,51 +92,29 @@ class FrozenLinear(ConvertingModule, nn.Linear):
 
     @on_torch_threads
     def _eagerly(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Take the few-rows kernel directly where it fits, without `matmul`'s checks."""
-        if self.activations or type(x) is not Tensor:
+        """Skip `matmul`'s checks where they would pass: they take longer than a token's product."""
+        device = buffers_of(self)["codes"].device
+        fits = type(x) is Tensor and x.device == device and x.shape[-1:] == (self.in_features,)
+        if self.activations or not fits or (bias is not None and bias.device != device):
             return self._in_general(x, bias)
-        if not x.is_cpu:
-            return self._on_a_device(x, bias)
-        streamer = self._streamer()
-        if streamer is None or not streamer.takes(x.shape, x.dtype is torch.bfloat16):
+        inputs = adopt(x)
+        if inputs.element not in FLOATS:
             return self._in_general(x, bias)
-        wide = x.dtype is torch.float32
-        y = torch.from_numpy(streamer((x if wide else x.float()).detach().numpy()))
-        if bias is not None:
-            y += bias
-        return y if wide else y.to(x.dtype)
+        row = None if bias is None else describe(bias.detach())
+        y: Tensor = self._product()(Parts(inputs), row, str(inputs.element))
+        return y
 
     def _in_general(self, x: Tensor, bias: Tensor | None) -> Tensor:
         left = self.activations.quantize(x.detach()) if self.activations else x
         y: Tensor = matmul(left, self.scaled.T, bias=bias, dtype=x.dtype, accumulator="native")
         return y
 
-    def _on_a_device(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Skip `matmul`'s checks where they would pass: they take longer than a token's kernel."""
-        buffers = buffers_of(self)
-        codes, scales, inputs = buffers["codes"], buffers["scales"], adopt(x)
-        fits = x.device == codes.device and x.shape[-1:] == (self.in_features,)
-        if not (fits and inputs.element in FLOATS and (bias is None or bias.device == x.device)):
-            return self._in_general(x, bias)
-        data, scheme = Operand(codes.T, self.scheme.format, TORCH), _transposed(self.scheme)
-        whole = buffers["tensor_scale"].view(torch.float32) if scheme.tensor_scale else None
-        weight = Parts(data, scales.view(self._dtypes[1]).T, scheme, whole)
-        shape, row = (*x.shape[:-1], len(codes)), None if bias is None else describe(bias.detach())
-        multiply = backend_for(inputs).matmul
-        y: Tensor = multiply(Parts(inputs), weight, shape, "native", None, row, str(inputs.element))
-        return y
-
-    def _streamer(self) -> Streamer | None:
-        """The kernel, prepared over the buffers' memory, and again whenever that has moved."""
-        buffers = buffers_of(self)
-        codes, scales = buffers["codes"], buffers["scales"]
-        if codes is None or scales is None or not codes.is_cpu:
-            return None
-        addresses: tuple[int, ...] = codes.data_ptr(), scales.data_ptr()
-        if (whole := buffers.get("tensor_scale")) is not None:  # which is prepared by value
-            addresses += (int(whole),)
+    def _product(self) -> Prepared:
+        """It is prepared over the buffers' memory, and again whenever that has moved."""
+        addresses = [*map(Tensor.data_ptr, buffers_of(self).values())]
         if self._prepared is None or self._prepared[0] != addresses:
-            self._prepared = addresses, Streamer.of(parts_of(self.scaled))
+            weight = parts_of(self.scaled.T)
+            self._prepared = addresses, backend_for(weight.data).prepare(weight)
         return self._prepared[1]
 
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:

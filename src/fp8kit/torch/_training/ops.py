@@ -10,8 +10,6 @@ from torch.utils.flop_counter import register_flop_formula
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, torch_internals
-from fp8kit._backends.native import strips
-from fp8kit._backends.native.backend import NATIVE
 from fp8kit._backends.protocol import Parts
 from fp8kit._spec.recipe import Role
 from fp8kit.torch._threads import on_torch_threads
@@ -81,17 +79,10 @@ def multiply_operands(
     """One of the products in `_FACTORS`, from two quantized operands."""
     known, (first, second) = quantizers(recipe), _FACTORS[which]
     left = _parts(known[first.role], a, a_scale, first.by_columns, k_last=True)
-    backend, sums = backend_for(left.data), None
-    if backend is NATIVE:
-        right = _parts(known[second.role], b, b_scale, second.by_columns, k_last=True)
-        sums = strips.multiply_tensors(left, right)
-    if sums is not None:
-        product: Tensor = (sums if bias is None else sums.add_(bias.detach().float())).to(dtype)
-    else:
-        right = _parts(known[second.role], b, b_scale, second.by_columns, k_last=False)
-        matrix = left.data.array.shape[0], right.data.array.shape[1]
-        addend, result = None if bias is None else adopt(bias), str(dtype).removeprefix("torch.")
-        product = backend.matmul(left, right, matrix, "native", None, addend, result)
+    right = _parts(known[second.role], b, b_scale, second.by_columns, k_last=False)
+    addend = None if bias is None else adopt(bias.detach())
+    multiply = backend_for(left.data).prepare(right)
+    product: Tensor = multiply(left, addend, str(dtype).removeprefix("torch."))
     # Autograd would forbid changing a view in place.
     return product if len(shape) == 2 else product.resize_(*shape)
 

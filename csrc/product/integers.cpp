@@ -1,0 +1,255 @@
+// An integer product of any number of rows.
+//
+// A slab of rows is put in fixed point once, for all threads. Each task then unpacks a panel of
+// columns, one piece of K at a time, and has every band of the slab's rows pass by it.
+#include "integers.hpp"
+
+#include <atomic>
+#include <cmath>
+#include <fp8kit/detail/decode.hpp>
+#include <vector>
+
+#include "../environment.hpp"
+#include "../pool.hpp"
+
+namespace fp8kit::core {
+namespace {
+
+constexpr Count band_rows = tile_groups, piece_groups = integer_piece / group_length;
+constexpr Count slab_rows = 256, slab_elements = 1 << 21;
+
+// Returns false unless every code is a small multiple of the least.
+bool fill(NibbleTable& table, const Format& format) {
+  const int exponent = format.min_exponent() - format.mantissa_bits;
+  if (format.last_code() != 15 || std::abs(exponent) > 20) return false;
+  table.quantum = std::ldexp(1.0f, exponent);
+  for (int code = 0; code < 16; ++code) {
+    const std::uint32_t bits = decode_float32(code, format);
+    float value;
+    std::memcpy(&value, &bits, 4);
+    if (!(std::fabs(value / table.quantum) <= NibbleTable::largest)) return false;
+    table.multiples[code] = std::int8_t(value / table.quantum);
+  }
+  return true;
+}
+
+// One piece of K of a band of rows, in fixed point.
+struct SplitPiece {
+  char* tiles;
+  int digits;
+  std::vector<Leftover> leftovers;
+};
+
+class PanelProduct {
+ public:
+  explicit PanelProduct(const IntegerProduct& product) : product_(product) {}
+
+  // With `mends`, panels whose sums are all finite already are left as they are.
+  bool run(bool mends) {
+    const Count depth = product_.depth(), panels = divide_up(product_.columns(), width_);
+    const Count height =
+        std::clamp(slab_elements / depth / band_rows * band_rows, 4 * band_rows, slab_rows);
+    const Parts slabs{{0, product_.rows()}, band_rows, divide_up(product_.rows(), height)};
+    for (Count slab = 0; slab < slabs.count && !declined_; ++slab) {
+      rows_ = slabs[slab];
+      leftover_counts_.assign(rows_.size, 0);
+      const Count length = slab_elements / round_up(rows_.size, band_rows);
+      for_each_piece({0, depth}, round_up(length, integer_piece), [&](Span k) {
+        k_ = k;
+        split_slab();
+        // A task prefetches its next panel, so it should have several.
+        const Parts parts{
+            {0, product_.columns()}, width_, std::min<Count>(panels, 8 * product_.threads)};
+        run_tasks(parts.count, product_.threads,
+                  [&](Count task) { multiply_columns(parts[task], mends); });
+        return !declined_;
+      });
+    }
+    return !declined_;
+  }
+
+ private:
+  Count bands() const { return divide_up(rows_.size, band_rows); }
+
+  Span band_at(Count band) const {
+    return {rows_.start + band * band_rows, std::min(band_rows, rows_.size - band * band_rows)};
+  }
+
+  void split_slab() {
+    const Count pieces = divide_up(k_.size, integer_piece);
+    const Count size =
+        std::min(piece_groups, divide_up(k_.size, group_length)) * tile_size(most_digits);
+    pieces_.resize(pieces * bands());
+    char* const memory = tiles_.reserve_uncleared(pieces_.size() * size);
+    run_tasks(pieces_.size(), product_.threads, [&](Count at) {
+      const DefaultFloatingPoint environment;
+      const Count start = k_.start + at / bands() * integer_piece;
+      pieces_[at].tiles = memory + at * size;
+      if (!split(band_at(at % bands()), {start, std::min(integer_piece, k_.end() - start)},
+                 pieces_[at]))
+        declined_ = true;
+    });
+    for (Count at = 0; at < Count(pieces_.size()); ++at)
+      for (const Leftover& each : pieces_[at].leftovers)
+        if (++leftover_counts_[at % bands() * band_rows + each.at / piece_stride] >
+            product_.depth() / 2)
+          declined_ = true;
+  }
+
+  bool split(Span rows, Span k, SplitPiece& piece) const {
+    // Lanes without a row read the zeros after the last one.
+    Scratch<float> value_memory, scale_memory;
+    float* const values = value_memory.reserve_uncleared((rows.size + 1) * piece_stride);
+    std::fill_n(values + rows.size * piece_stride, integer_piece, 0.0f);
+    LineReader reader(product_.x, product_.kernels);
+    for (Count row = 0; row < rows.size; ++row) {
+      if (reader.read_elements(rows.start + row, k, values + row * piece_stride)) return false;
+      std::fill_n(values + row * piece_stride + k.size, group_length, 0.0f);
+    }
+    float* scales = nullptr;
+    if (product_.x.type == Type::code) {
+      scales = scale_memory.reserve((rows.size + 1) * piece_stride / group_length);
+      reader.read_scales(rows, k, group_length, scales, piece_stride / group_length);
+    }
+    Count starts[band_rows];
+    for (Count row = 0; row < band_rows; ++row)
+      starts[row] = std::min(row, rows.size) * piece_stride;
+
+    // Where one element in 16 is left over, another digit costs less than they do.
+    for (piece.digits = product_.usual_digits();; ++piece.digits) {
+      piece.leftovers.clear();
+      char* tile = piece.tiles;
+      for (Count first = 0; first < k.size;
+           first += group_length, tile += tile_size(piece.digits)) {
+        Leftover found[band_rows * group_length + 1];
+        const Count count = integers_.split({values, scales, first, starts, rows.size, piece.digits,
+                                             product_.tolerance(), false,
+                                             reinterpret_cast<DigitTile*>(tile), found});
+        if (count < 0) return false;
+        piece.leftovers.insert(piece.leftovers.end(), found, found + count);
+      }
+      if (piece.digits == most_digits || Count(piece.leftovers.size()) <= rows.size * k.size / 16)
+        return true;
+    }
+  }
+
+  void multiply_columns(Span all_columns, bool mends) {
+    const DefaultFloatingPoint environment;
+    const Matrix& w = product_.w;
+    Unpacker unpacker(product_);
+    Scratch<float> memory;
+    for_each_piece(all_columns, width_, [&](Span columns) {
+      if (declined_ || (mends && is_finite(columns))) return true;
+      float* const sums = memory.zeroed(rows_.size * width_);
+      const SplitPiece* piece = pieces_.data();
+      // The next panel's lines usually follow these, so they are prefetched in the order of memory.
+      const auto after = [&](const char* start, Count stride, Count done) {
+        return reinterpret_cast<const char*>(std::uintptr_t(start) + columns.end() * stride +
+                                             done * width_);
+      };
+      for_each_piece(k_, integer_piece, [&](Span k) {
+        const float* const panel = unpacker.unpack(columns, k);
+        if (!panel) return !(declined_ = true);
+        for (Count band = 0; band < bands(); ++band, ++piece)
+          integers_.multiply_panel(
+              {piece->tiles, piece->digits, band_at(band).size, divide_up(k.size, group_length),
+               panel, piece->leftovers.data(), Count(piece->leftovers.size()),
+               sums + band * band_rows * width_,
+               band || w.strides[1] != 1 ? nullptr : after(w.data, w.strides[0], k.start / 2),
+               after(w.scales, w.scale_strides[0], k.start / w.block[1])});
+        return true;
+      });
+      for (Count row = 0; row < rows_.size; ++row) {
+        float* const to = result_at(row, columns);
+        for (Count at = 0; at < columns.size; ++at)
+          to[at] = k_.start ? to[at] + sums[row * width_ + at] : sums[row * width_ + at];
+      }
+      Watch::poll();
+      return true;
+    });
+  }
+
+  float* result_at(Count row, Span columns) const {
+    return product_.result + (rows_.start + row) * product_.columns() + columns.start;
+  }
+
+  bool is_finite(Span columns) const {
+    for (Count row = 0; row < rows_.size; ++row)
+      if (!are_finite(result_at(row, columns), columns.size)) return false;
+    return true;
+  }
+
+  // Makes panels. Lines are first copied together, which pads them and spreads them over the cache.
+  class Unpacker {
+   public:
+    explicit Unpacker(const IntegerProduct& product)
+        : product_(product), reader_(product.w, product.kernels) {}
+
+    // Returns null if a scale is too extreme.
+    const float* unpack(Span columns, Span k) {
+      const Matrix& w = product_.w;
+      const IntegerKernels& integers = *product_.kernels.integers;
+      const Count lanes = product_.kernels.lanes, width = integers.panel_columns;
+      // Spare lanes and the end of a last group hold earlier weights, whose sums are not used.
+      char* const bytes = bytes_.reserve(lanes * PanelSource::bytes_stride);
+      float* const scales = scales_.reserve(lanes * PanelSource::scales_stride);
+      float* const panel = panel_.reserve_uncleared(piece_groups * integers.panel_words * width);
+      for (Count first = 0; first < width; first += lanes) {
+        const Span lines{columns.start + first, std::min(lanes, columns.size - first)};
+        for (Count line = 0; line < lines.size; ++line) {
+          const char* const from =
+              w.data + (lines.start + line) * w.strides[0] + k.start / 2 * w.strides[1];
+          char* const to = bytes + line * PanelSource::bytes_stride;
+          if (w.strides[1] == 1)
+            std::memcpy(to, from, k.size / 2);
+          else
+            copy_words<char>(from, w.strides[1], k.size / 2, to, 1);
+        }
+        if (lines.size > 0)
+          reader_.read_scales(lines, k, group_length, scales, PanelSource::scales_stride);
+        if (!integers.unpack_panel({product_.table, bytes, scales, divide_up(k.size, group_length),
+                                    w.scale_type.powers_of_two},
+                                   panel + first))
+          return nullptr;
+      }
+      return panel;
+    }
+
+   private:
+    const IntegerProduct& product_;
+    LineReader reader_;
+    Scratch<char> bytes_;
+    Scratch<float> scales_, panel_;
+  };
+
+  const IntegerProduct& product_;
+  const IntegerKernels& integers_ = *product_.kernels.integers;
+  const Count width_ = integers_.panel_columns;
+  std::atomic<bool> declined_{false};
+  // The slab: its rows, its part of K, and for each piece of that, each band's tiles.
+  Span rows_{}, k_{};
+  std::vector<SplitPiece> pieces_;
+  Scratch<char> tiles_;
+  std::vector<Count> leftover_counts_;  // for each row, over all of K so far
+};
+
+}  // namespace
+
+unsigned multiply_integers(const Product& product, const Kernels& kernels, int threads) {
+  NibbleTable table;
+  if (!fill(table, product.settings.formats[1])) return found_declined;
+  return for_each_matrix(product, threads, [&](Count number, int useful) -> unsigned {
+    const IntegerProduct one{product.matrix(0, number),
+                             product.matrix(1, number),
+                             table,
+                             product.result_of(number),
+                             kernels,
+                             useful};
+    const bool by_rows = suits_packed_rows(one);
+    if (by_rows) multiply_packed_rows(one);
+    if (by_rows && are_finite(one.result, product.rows * product.columns)) return 0;
+    return PanelProduct(one).run(by_rows) ? 0 : unsigned(found_declined);
+  });
+}
+
+}  // namespace fp8kit::core

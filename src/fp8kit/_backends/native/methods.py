@@ -1,0 +1,135 @@
+"""The methods of a float32 product on the CPU: what each takes, and the order of trying them.
+
+Every method keeps the same error bound. The core may still decline a product for its values, such
+as NaN, and the next method then gets it. After them all comes BLAS, in `panels.py`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fp8kit._backends.native import _core, runtime, settings
+from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
+from fp8kit._spec.scheme import Scheme
+
+# The wide types that the core reads.
+READABLE = ("float16", "bfloat16", "float32")
+# Few rows are widened whole, so they may hold no more elements than this.
+MOST_WIDENED = 1 << 21
+
+_GROUP = 16  # elements along K whose products `integers` adds exactly
+_LEAST_LINES = 16  # with fewer than this, strips would be mostly padding
+_FEW_ROWS = 64
+_MANY_ROWS = 512  # from which on BLAS makes up for having its panels widened beforehand
+
+
+class Factor(NamedTuple):
+    """What the choice depends on, of one factor. It is a matrix of lines that run along K.
+
+    Attributes:
+        element: None if the core cannot read it, for its type or for being packed across K.
+        block: The length along K of a block.
+        is_contiguous: Whether it is so along either axis.
+    """
+
+    element: Element | None
+    scheme: Scheme | None
+    lines: int
+    depth: int
+    block: int
+    is_contiguous: bool
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.scheme and self.scheme.packed)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it takes less memory than float32, so that BLAS cannot read it as it is."""
+        return self.element not in (None, "float32")
+
+    @property
+    def has_whole_groups(self) -> bool:
+        return self.block % _GROUP == 0 or self.block >= self.depth
+
+
+class Call(NamedTuple):
+    """A method for the core to try. If `swaps`, it takes the factors in the other order."""
+
+    settings: bytes
+    swaps: bool
+
+
+Cpu = frozenset[str]  # the words of `product_features` in `csrc/dispatch.cpp`
+
+
+def _integers(x: Factor, w: Factor, cpu: Cpu) -> bool:
+    """Packed weights are small integers, and the other factor is put in fixed point."""
+    return (
+        "integers" in cpu
+        and w.is_packed
+        and x.has_whole_groups
+        and w.has_whole_groups
+        and w.lines >= min(x.lines, _FEW_ROWS)
+    )
+
+
+def _pairs(x: Factor, w: Factor, cpu: Cpu) -> bool:
+    """The bfloat16 dot product. Its gain has been measured on AMD's cores alone."""
+    return (
+        {"pairs", "amd"} <= cpu
+        and all(isinstance(f.element, Format) or f.element == "bfloat16" for f in (x, w))
+        and not (x.is_packed or w.is_packed)
+        and min(x.lines, w.lines) >= _LEAST_LINES
+    )
+
+
+def _few_rows(x: Factor, w: Factor, cpu: Cpu) -> bool:
+    """The large factor is widened in registers or in the first-level cache."""
+    return (
+        x.lines <= min(w.lines, _FEW_ROWS, MOST_WIDENED // x.depth)
+        and w.is_narrow
+        and w.is_contiguous
+        and not w.is_packed
+    )
+
+
+def _strips(x: Factor, w: Factor, cpu: Cpu) -> bool:
+    """Our own float32 kernel. On Intel's CPUs with AVX-512, we leave large products to BLAS."""
+    lines = min(x.lines, w.lines)
+    return (
+        "strips" in cpu
+        and (x.is_narrow or w.is_narrow)
+        and not (x.is_packed or w.is_packed)
+        and lines >= _LEAST_LINES
+        and (lines < _MANY_ROWS or "amd" in cpu or "avx512" not in cpu)
+    )
+
+
+# By their names in the core's `Method`.
+METHODS: dict[str, Callable[[Factor, Factor, Cpu], bool]] = {
+    "integers": _integers,
+    "pairs": _pairs,
+    "few_rows": _few_rows,
+    "strips": _strips,
+}
+
+
+def choose(a: Factor, b: Factor) -> tuple[Call, ...]:
+    """The calls of the core that may multiply a's lines by b's, with the quickest first."""
+    return _calls(a, b, _core.product_features(runtime.isa))
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls(a: Factor, b: Factor, features: str) -> tuple[Call, ...]:
+    if a.element is None or b.element is None:
+        return ()
+    cpu, calls = frozenset(features.split()), []
+    for name, takes in METHODS.items():
+        for x, w, swaps in (a, b, False), (b, a, True):
+            if takes(x, w, cpu):
+                kinds = (x.element, w.element), (x.scheme, w.scheme)
+                calls.append(Call(settings.pack_product(name, *kinds), swaps))
+                break
+    return tuple(calls)
