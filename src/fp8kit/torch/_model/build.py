@@ -20,6 +20,7 @@ from fp8kit.torch._model.experts import Experts, stored_apart, take_apart
 from fp8kit.torch._model.file_linear import FileLinear, leave_on_disk
 from fp8kit.torch._model.linear import FrozenLinear
 from fp8kit.torch._model.places import Places, find_places, is_linear
+from fp8kit.torch._model.vocabulary import keep_in_16_bits
 
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
 
@@ -85,6 +86,10 @@ def build(
     strays = (name for name in report["unexpected_keys"] if not is_spare(source, name))
     _refuse(source, f"has tensors with no place in a {kind.__name__}:", strays)
     _refuse(source, _MISSHAPEN, (name for name, *_ in report["mismatched_keys"]))
+
+    del state
+    if not on_disk and (device is None or device.type == "cpu"):
+        keep_in_16_bits(model)
 
     def layer(name: str, bias: nn.Parameter | None = None) -> nn.Module:
         made: nn.Module
