@@ -1,6 +1,6 @@
-"""NVFP4 and MXFP4 on one thread, beside their peers: `python benchmarks/fp4.py`.
+"""Quantizing to NVFP4 and MXFP4 on one thread, beside their peers: `python benchmarks/fp4.py`.
 
-Every call allocates its result. Figures are billions of elements, or of multiply-adds, a second.
+Every call allocates its result. Figures are billions of elements a second.
 """
 
 import dataclasses
@@ -38,21 +38,9 @@ def quantizing(x: np.ndarray) -> Iterator[Row]:
     yield Row("nvfp4 with a search", x.size, contenders, [("no search",)])
 
 
-def one_row(w: np.ndarray, scheme: str) -> Row:
-    x, codes = w[:1].copy(), fp8.quantize(w, scheme).T
-    x_tensor, w_tensor = torch.from_numpy(x), torch.from_numpy(w)
-    contenders = {
-        "fp8kit": lambda: fp8.matmul(x, codes),
-        "NumPy": lambda: x @ w.T,
-        "torch": lambda: x_tensor @ w_tensor.T,
-    }
-    return Row(f"1 x 8192², {scheme}", w.size, contenders, [("NumPy", "torch")])
-
-
 if __name__ == "__main__":
     fp8.show_config()
     print("\n| Work | fp8kit | Peers | Ratio |\n|---|---|---|---|")
-    weight = np.random.default_rng(0).standard_normal((8192, 8192), np.float32)
-    for row in (*quantizing(weight[:4096]), one_row(weight, "nvfp4"), one_row(weight, "mxfp4")):
+    for row in quantizing(np.random.default_rng(0).standard_normal((4096, 8192), np.float32)):
         row.measure()
         print(row.markdown(), flush=True)

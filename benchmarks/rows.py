@@ -26,20 +26,20 @@ class Row:
     contenders: dict[str, Callable[[], object]]
     groups: list[tuple[str, ...]]
     threads: int = 1
-    pause: float = 0  # seconds for the last contender's threads to stop spinning
     rates: dict[str, float] = field(default_factory=dict)
 
     def measure(self) -> None:
         fp8.set_num_threads(self.threads)
         torch.set_num_threads(self.threads)
         threadpool_limits(self.threads, "blas")
+        pause = 0.2 * (self.threads > 1)  # for the last contender's threads to stop spinning
         calls = max(1, (1 << 23) // self.size)
         seconds: dict[str, list[float]] = {name: [] for name in self.contenders}
         for _ in range(ROUNDS):
             for name, call in self.contenders.items():
-                if sum(seconds[name][1:]) + self.pause * len(seconds[name]) < 3:
-                    if self.pause:
-                        time.sleep(self.pause)
+                if sum(seconds[name][1:]) + pause * len(seconds[name]) < 3:
+                    if pause:
+                        time.sleep(pause)
                     seconds[name].append(timeit.timeit(call, number=calls))
         for name, (_warm_up, *times) in seconds.items():
             self.rates[name] = self.size * calls / statistics.median(times) / 1e9
