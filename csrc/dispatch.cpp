@@ -38,13 +38,13 @@ bool can_run(Method method, const Kernels& kernels) {
 }
 
 std::string product_features(const Kernels& kernels) {
-  std::string found;
+  std::string found = std::string(kernels.name) + " ";
   if (can_run(Method::integers, kernels)) found += "integers ";
   if (can_run(Method::pairs, kernels)) found += "pairs ";
   if (can_run(Method::strips, kernels)) found += "strips ";
 #if defined(FP8KIT_X86_64)
   if (__builtin_cpu_is("amd")) found += "amd ";
-  if (__builtin_cpu_supports("avx512f")) found += "avx512 ";
+  if (__builtin_cpu_supports("avx512f")) found += "avx512f ";
 #endif
   return found;
 }

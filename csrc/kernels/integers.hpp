@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "digits.hpp"
+#include "nibbles.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
 
@@ -13,21 +14,6 @@ namespace fp8kit::core::FP8KIT_ISA {
 constexpr int panel_vectors = registers / 8;  // their weights for a group take half the registers
 constexpr Count panel_columns = panel_vectors * lanes;
 constexpr Count panel_step = IntegerKernels::panel_words * panel_columns;  // for each group
-
-// Turns a word of 8 codes into the weights of its even elements, and of its odd ones.
-class Unpacker {
- public:
-  FP8KIT_INLINE explicit Unpacker(const NibbleTable& table)
-      : table_(repeat_part(table.multiples) + weight_bias), low_(opaque(bytes(15))) {}
-
-  FP8KIT_INLINE void operator()(U32 codes, U8* weights) const {
-    weights[0] = look_up(table_, U8(codes) & low_);
-    weights[1] = look_up(table_, U8(codes >> 4) & low_);
-  }
-
- private:
-  U8 table_, low_;
-};
 
 // For each of `count` vectors of groups, the exact sums of their weights times one group's
 // integers. `read(words)` gives a vector of the tile's words, or of its offsets.
@@ -60,32 +46,39 @@ FP8KIT_INLINE void sum_groups(const U8 (&weights)[count][4], const DigitTile& ti
 // In a panel, a lane is a column.
 inline bool unpack_panel(const PanelSource& whole, float* columns) {
   const PanelSource source = whole;  // a local copy, which stores cannot alias
-  const Unpacker unpack(source.table);
+  const Unpacker unpack(source.table, weight_bias);
   const F32 quantum = every(source.table.quantum);
-  U32 largest = {}, below_least = all(-1);
-  for (Count group = 0; group < source.groups; group += 4, columns += 4 * panel_step) {
-    U32 scales[4], codes[8];
-    load_transposed(
-        [&](int lane) FP8KIT_LAMBDA { return source.scales + lane * source.scales_stride + group; },
-        scales);
-    FP8KIT_UNROLLED(int half = 0; half < 2; ++half)
+  U32 scales[integer_piece / group_length + 4], largest = {}, below_least = all(-1);
+  for (Count block = 0; block < source.blocks; block += 4)
+    load_transposed([&](int lane)
+                        FP8KIT_LAMBDA { return source.scales + lane * source.blocks + block; },
+                    scales + block);
+  for (Count block = 0; block < source.blocks; ++block) {
+    const U32 magnitude = magnitude_of(as<F32>(scales[block]));
+    largest = greater(largest, magnitude);
+    below_least = lesser(below_least, U32(magnitude - 1));  // zero wraps around
+  }
+
+  constexpr int step = panel_read / group_bytes;
+  const U32* scale = scales;
+  for (Count group = 0, phase = source.phase; group < source.groups; group += step) {
+    U32 codes[2 * step];
+    FP8KIT_UNROLLED(int at = 0; at < step; at += 2)
     load_transposed(
         [&](int lane) FP8KIT_LAMBDA {
-          return source.bytes + lane * source.bytes_stride + (group + 2 * half) * group_bytes;
+          return source.bytes + lane * source.stride + (group + at) * group_bytes;
         },
-        codes + 4 * half);
-    FP8KIT_UNROLLED(int next = 0; next < 4; ++next) {
-      if (group + next == source.groups) break;
-      float* const to = columns + next * panel_step;
+        codes + 2 * at);
+    FP8KIT_UNROLLED(int at = 0; at < step; ++at) {
+      if (group + at == source.groups) break;
+      float* const to = columns + (group + at) * panel_step;
       U8 weights[4];
-      unpack(codes[2 * next], weights);
-      unpack(codes[2 * next + 1], weights + 2);
+      unpack(codes[2 * at], weights);
+      unpack(codes[2 * at + 1], weights + 2);
       FP8KIT_UNROLLED(int word = 0; word < 4; ++word)
       store(to + word * panel_columns, weights[word]);
-      store(to + 4 * panel_columns, as<F32>(scales[next]) * quantum);
-      const U32 magnitude = magnitude_of(as<F32>(scales[next]));
-      largest = greater(largest, magnitude);
-      below_least = lesser(below_least, U32(magnitude - 1));  // zero wraps around
+      store(to + 4 * panel_columns, as<F32>(*scale) * quantum);
+      if (++phase == source.block) ++scale, phase = 0;
     }
   }
   // Beyond these limits, dequantizing would clamp a weight, or round it as a subnormal.
@@ -147,7 +140,7 @@ template <int digits, int count>
 [[gnu::noinline]] void multiply_packed_lines(const PackedRowRun& whole, Count first, Count apart,
                                              const U8 (&scale_picks)[2]) {
   const PackedRowRun run = whole;  // a local copy, which stores cannot alias
-  const Unpacker unpack(run.table);
+  const Unpacker unpack(run.table, weight_bias);
   const U32 scale_shift = all(run.scale_shift);
   for (const Count end = first + apart; first < end; ++first) {
     const char* const bytes = run.bytes + first * run.stride;
@@ -155,11 +148,10 @@ template <int digits, int count>
     F32 sums[count] = {};
     U32 largest[count] = {};
     for (Count group = 0; group < run.groups; group += lanes) {
-      const char* const start = run.tiles + std::size_t(group) / tile_groups * tile_size(digits);
-      const auto& tile = *reinterpret_cast<const DigitTile*>(start);
-      const auto read = [&](const auto* words) FP8KIT_LAMBDA {
-        return load<U32>(words + (group & (tile_groups - 1)));
-      };
+      // The tile is moved along, so that this step's groups are its first.
+      const char* start = run.tiles + std::size_t(group) / tile_groups * tile_size(digits) +
+                          std::size_t(group) % tile_groups * 4;
+      const auto read = [](const auto* words) FP8KIT_LAMBDA { return load<U32>(words); };
       const U8& picks = scale_picks[group + lanes >= run.groups];
       FP8KIT_UNROLLED(int line = 0; line < count; ++line) {
         const char* const from = bytes + line * apart * run.stride + group * group_bytes;
@@ -167,6 +159,9 @@ template <int digits, int count>
             codes + line * apart * run.scale_stride + (group >> run.block_shift);
         prefetch<2 * sizeof(U32)>(from, 1024);
         prefetch<1>(stored, 256);
+        // With few registers, each line must load the row anew, or GCC would spill it.
+        if (registers == 16) asm volatile("" : "+r"(start));
+        const auto& tile = *reinterpret_cast<const DigitTile*>(start);
         U32 words[2], totals[1];
         U8 weights[1][4];
         unzip_words(load<U32>(from), load<U32>(from + sizeof(U32)), words);
@@ -177,7 +172,6 @@ template <int digits, int count>
         largest[line] = greater(largest[line], scales);
         sums[line] = multiply_add(to_float(totals[0]) * as<F32>(read(tile.units)), as<F32>(scales),
                                   sums[line]);
-        if (registers == 16) asm volatile("" ::: "memory");  // none is free to keep the row in
       }
     }
     FP8KIT_UNROLLED(int line = 0; line < count; ++line) {

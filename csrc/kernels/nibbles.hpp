@@ -20,4 +20,21 @@ inline void unpack(const char* __restrict bytes, Count count, char* __restrict c
   }
 }
 
+#ifdef FP8KIT_VECTOR_BYTES
+// Turns words of 8 codes into small integers: those of the even codes, and those of the odd ones.
+class Unpacker {
+ public:
+  FP8KIT_INLINE Unpacker(const NibbleTable& table, int bias)
+      : table_(repeat_part(table.multiples) + bytes(bias)), low_(opaque(bytes(15))) {}
+
+  FP8KIT_INLINE void operator()(U32 codes, U8* weights) const {
+    weights[0] = look_up(table_, U8(codes) & low_);
+    weights[1] = look_up(table_, U8(codes >> 4) & low_);
+  }
+
+ private:
+  U8 table_, low_;
+};
+#endif
+
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -79,17 +79,18 @@ struct NibbleTable {
   float quantum;
 };
 
-// A vector's worth of packed lines, in scratch, to be unpacked into its columns of a panel.
+// A vector's worth of packed lines, to be unpacked into its columns of a panel. They are read
+// `panel_read` bytes at a time.
 struct PanelSource {
   const NibbleTable& table;
-  const char* bytes;    // lines are `bytes_stride` apart
-  const float* scales;  // one for each group, and lines are `scales_stride` apart
-  Count groups;
+  const char* bytes;
+  Count stride, groups;
+  const float* scales;  // in scratch, with `blocks` for each line
+  Count blocks;
+  Count block, phase;  // in groups: the lines start `phase` into a block
   bool powers_of_two;
-
-  static constexpr Count bytes_stride = integer_piece / 2 + 64;
-  static constexpr Count scales_stride = integer_piece / group_length + 16;
 };
+constexpr Count panel_read = 32;
 
 // Up to `tile_groups` rows times a panel. There is a tile for each of the panel's groups.
 struct PanelRun {
@@ -149,6 +150,8 @@ struct CodeStrip {
   const char* codes;
   const float* scales;
   Count length, block, phase;  // along K, which starts `phase` steps into a block
+  // If this is given, the codes are packed, and a word of 8 takes the place of each code.
+  const NibbleTable* table;
 };
 
 // One strip of rows times several strips of columns.

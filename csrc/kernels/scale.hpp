@@ -162,14 +162,35 @@ FP8KIT_INLINE F32 load_scales(const char* from, const ScaleType& type, Count cou
   return type.powers_of_two ? decode_powers_of_two(codes) : decode_scales(codes, type);
 }
 
+// `decode_scales` for whole vectors. Returns `count`, or 0 if a code is not positive and normal.
+FP8KIT_INLINE Count decode_normal_scales(const char* from, const ScaleType& type, Count count,
+                                         float* to) {
+  const Format& format = type.format;
+  const U32 least = all(1u << format.mantissa_bits), shift = all(23 - format.mantissa_bits);
+  const U32 smallest_normal = all(std::uint32_t(128 - format.bias) << 23);
+  const F32 factor = every(type.factor);
+  U32 highest = {}, largest = {};
+  for (Count at = 0; at < count; at += lanes) {
+    const U32 above = load_uint8(from + at) - least;
+    const F32 product = as<F32>(U32((above << shift) + smallest_normal)) * factor;
+    highest = greater(highest, above), largest = greater(largest, as<U32>(product));
+    store(to + at, product);
+  }
+  const bool is_unusual = any_above(lesser(highest, all(256)), U32(format.max_code() - least)) ||
+                          any_above(U32(largest >> 1), all(float32_max >> 1));
+  return is_unusual ? 0 : count;
+}
+
 inline void spread(const char* scales, ScaleType type, Count phase, Count block, Count count,
                    float* each) {
   const Count blocks = (phase + count - 1) / block + 1;
   Count first = 0, start = 0, end = block - phase;
-  // A product with one row spends a good part of its time on MX scales, so they get a bare loop.
+  // A product of a few rows spends a good part of its time on coded scales, so they get bare loops.
   if (block == 1 && type.powers_of_two)
     for (; first + lanes <= blocks; first += lanes)
       store(each + first, decode_powers_of_two(load_uint8(scales + first)));
+  if (block == 1 && type.element == Type::code && !type.powers_of_two)
+    first = decode_normal_scales(scales, type, blocks / lanes * lanes, each);
   for (; first < blocks; first += lanes) {
     const F32 vector = load_scales(scales + first * type.size(), type, blocks - first);
     if (block == 1) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lines.hpp"
+#include "nibbles.hpp"
 
 namespace fp8kit::core::FP8KIT_ISA {
 
@@ -49,7 +50,29 @@ inline void interleave_lines(const char* from, Count size, Count stride, Count l
   interleave_elements<std::uint32_t>(from, stride, length, to);
 }
 
+inline bool widen_packed_strip(const CodeStrip& whole, float* strip) {
+  const CodeStrip run = whole;  // a local copy, which stores cannot alias
+  const Unpacker unpack(*run.table, 0);
+  const F32 quantum = every(run.table->quantum);
+  U32 largest = {};
+  for (Count k = 0, block = 0; k < run.length; ++block) {
+    const F32 scales = load<F32>(run.scales + block * lanes);
+    largest = greater(largest, magnitude_of(scales));
+    for (const Count end = lesser((block + 1) * run.block - run.phase, run.length); k < end;
+         k += 8) {
+      U8 multiples[2];
+      unpack(load<U32>(run.codes + k / 2 * lanes), multiples);
+      FP8KIT_UNROLLED(int at = 0; at < 8; ++at) {
+        const I32 multiple = I32(U32(multiples[at % 2]) << (24 - at / 2 * 8)) >> 24;
+        store(strip + (k + at) * lanes, to_float(U32(multiple)) * quantum * scales);
+      }
+    }
+  }
+  return !any_above(largest, as<U32>(every(0x1p100f)));  // or dequantizing might clamp a value
+}
+
 inline bool widen_strip(const CodeStrip& whole, float* strip) {
+  if (whole.table) return widen_packed_strip(whole, strip);
   const CodeStrip run = whole;  // a local copy, which stores cannot alias
   constexpr Count step = HalvesReader::step / lanes;
   const Count blocks = (run.phase + run.length - 1) / run.block + 1;

@@ -13,9 +13,11 @@ class FloatStrips {
   static constexpr Count column_unit = tile_strips * lines, most_columns = 8 * column_unit;
 
   FloatStrips(const Product& product, const Kernels& kernels)
-      : product_(product), kernels_(kernels) {}
+      : product_(product),
+        kernels_(kernels),
+        can_serve_(!product.settings.packed[1] || fill(table_, product.settings.formats[1])) {}
 
-  bool can_serve() const { return true; }
+  bool can_serve() const { return can_serve_; }
   void multiply(const StripRun& run, Count) const { kernels_.multiply_strips(run); }
 
   class Widener {
@@ -23,6 +25,7 @@ class FloatStrips {
     Widener(const FloatStrips& shared, int side, Count number)
         : kernels_(shared.kernels_),
           matrix_(shared.product_.matrix(side, number)),
+          table_(matrix_.packed ? &shared.table_ : nullptr),
           scales_(matrix_, kernels_) {}
 
     unsigned widen(Span all_lines, Span k, float* strips) {
@@ -32,7 +35,12 @@ class FloatStrips {
       for_each_piece(all_lines, gathered_lines, [&](Span some) {
         char* from = type == Type::float32 ? reinterpret_cast<char*>(strips)
                                            : gathered_.reserve(gathered_lines / lines * pitch);
-        with_word(size_of(type), [&](auto word) { gather<decltype(word)>(some, k, from, pitch); });
+        if (matrix_.packed)
+          gather<std::uint32_t>(some, {k.start / 8, k.size / 8}, 4, from, pitch);
+        else
+          with_word(size_of(type), [&](auto word) {
+            gather<decltype(word)>(some, k, matrix_.strides[1], from, pitch);
+          });
         return for_each_piece(some, lines, [&](Span strip) {
           if (type == Type::code) {
             findings |= dequantize(from, strip, k, strips);
@@ -53,9 +61,9 @@ class FloatStrips {
 
     // Puts the stored elements in the order of strips, which lie `pitch` bytes apart.
     template <class Word>
-    void gather(Span some, Span k, char* to, Count pitch) const {
+    void gather(Span some, Span k, Count along, char* to, Count pitch) const {
       constexpr Count size = sizeof(Word), step = lines * size;
-      const auto [across, along] = matrix_.strides;
+      const Count across = matrix_.strides[0];
       const char* const from = matrix_.data + some.start * across + k.start * along;
       const Count whole = along == size || across == size ? some.size / lines : 0;
       if (along == size) {
@@ -77,8 +85,10 @@ class FloatStrips {
     unsigned dequantize(const char* codes, Span some, Span k, float* strip) {
       const float* const scales = scales_.of(some, k);
       const Count block = matrix_.block[1], phase = k.start % block;
-      if (kernels_.widen_strip({matrix_.format, codes, scales, k.size, block, phase}, strip))
+      if (kernels_.widen_strip({matrix_.format, codes, scales, k.size, block, phase, table_},
+                               strip))
         return 0;
+      if (table_) return found_declined;
       float* const factors = factors_.reserve(stride);
       for (Count at = 0, step = 0, end = block - phase; at < k.size; ++step, end += block)
         for (; at < std::min(end, k.size); ++at)
@@ -90,6 +100,7 @@ class FloatStrips {
 
     const Kernels& kernels_;
     const Matrix matrix_;
+    const NibbleTable* const table_;
     StripScales<lines> scales_;
     Scratch<char> gathered_;
     Scratch<float> factors_;
@@ -98,6 +109,8 @@ class FloatStrips {
  private:
   const Product& product_;
   const Kernels& kernels_;
+  NibbleTable table_;  // of the second factor, if it is packed
+  const bool can_serve_;
 };
 
 }  // namespace fp8kit::core

@@ -6,7 +6,6 @@
 
 #include <atomic>
 #include <cmath>
-#include <fp8kit/detail/decode.hpp>
 #include <vector>
 
 #include "../environment.hpp"
@@ -18,20 +17,63 @@ namespace {
 constexpr Count band_rows = tile_groups, piece_groups = integer_piece / group_length;
 constexpr Count slab_rows = 256, slab_elements = 1 << 21;
 
-// Returns false unless every code is a small multiple of the least.
-bool fill(NibbleTable& table, const Format& format) {
-  const int exponent = format.min_exponent() - format.mantissa_bits;
-  if (format.last_code() != 15 || std::abs(exponent) > 20) return false;
-  table.quantum = std::ldexp(1.0f, exponent);
-  for (int code = 0; code < 16; ++code) {
-    const std::uint32_t bits = decode_float32(code, format);
-    float value;
-    std::memcpy(&value, &bits, 4);
-    if (!(std::fabs(value / table.quantum) <= NibbleTable::largest)) return false;
-    table.multiples[code] = std::int8_t(value / table.quantum);
+class PanelMaker {
+ public:
+  explicit PanelMaker(const IntegerProduct& product) : product_(product) {}
+
+  // Returns null if a scale is too extreme. Spare columns hold any weights.
+  const float* unpack(Span columns, Span k) {
+    const IntegerKernels& integers = *product_.kernels.integers;
+    const Count lanes = product_.kernels.lanes, width = integers.panel_columns, block = w_.block[1];
+    const Span blocks{k.start / block, (k.end() - 1) / block - k.start / block + 1};
+    float* const scales = scales_.reserve(width * (piece_groups + 1));
+    float* const panel = panel_.reserve_uncleared(piece_groups * integers.panel_words * width);
+    reader_.read_stored_scales(columns, blocks, scales);
+    PanelSource source{product_.table,
+                       nullptr,
+                       0,
+                       divide_up(k.size, group_length),
+                       scales,
+                       blocks.size,
+                       divide_up(block, group_length),
+                       k.start % block / group_length,
+                       w_.scale_type.powers_of_two};
+    for (Count first = 0; first < width; first += lanes, source.scales += lanes * blocks.size) {
+      find_bytes({columns.start + first, std::min(lanes, columns.size - first)}, k, source);
+      if (!integers.unpack_panel(source, panel + first)) return nullptr;
+    }
+    return panel;
   }
-  return true;
-}
+
+ private:
+  // The kernel reads whole vectors of contiguous lines in whole steps. Other lines are copied.
+  void find_bytes(Span lines, Span k, PanelSource& source) {
+    const Count across = w_.strides[0], along = w_.strides[1];
+    const Count lanes = product_.kernels.lanes, size = k.size / 2, stride = integer_piece / 2 + 64;
+    const auto start_of = [&](Count line) {
+      return w_.data + (lines.start + line) * across + k.start / 2 * along;
+    };
+    if (lines.size == lanes && along == 1 && size % panel_read == 0) {
+      source.bytes = start_of(0), source.stride = across;
+      return;
+    }
+    char* const copy = bytes_.reserve(lanes * stride);
+    source.bytes = copy, source.stride = stride;
+    if (along == 1) {
+      for (Count line = 0; line < lines.size; ++line)
+        std::memcpy(copy + line * stride, start_of(line), size);
+    } else if (lines.size > 0) {
+      for (Count at = 0; at < size; ++at)
+        copy_words<char>(start_of(0) + at * along, across, lines.size, copy + at, stride);
+    }
+  }
+
+  const IntegerProduct& product_;
+  const Matrix& w_ = product_.w;
+  LineReader reader_{w_, product_.kernels};
+  Scratch<char> bytes_;
+  Scratch<float> scales_, panel_;
+};
 
 // One piece of K of a band of rows, in fixed point.
 struct SplitPiece {
@@ -136,7 +178,7 @@ class PanelProduct {
   void multiply_columns(Span all_columns, bool mends) {
     const DefaultFloatingPoint environment;
     const Matrix& w = product_.w;
-    Unpacker unpacker(product_);
+    PanelMaker maker(product_);
     Scratch<float> memory;
     for_each_piece(all_columns, width_, [&](Span columns) {
       if (declined_ || (mends && is_finite(columns))) return true;
@@ -148,7 +190,7 @@ class PanelProduct {
                                              done * width_);
       };
       for_each_piece(k_, integer_piece, [&](Span k) {
-        const float* const panel = unpacker.unpack(columns, k);
+        const float* const panel = maker.unpack(columns, k);
         if (!panel) return !(declined_ = true);
         for (Count band = 0; band < bands(); ++band, ++piece)
           integers_.multiply_panel(
@@ -178,49 +220,6 @@ class PanelProduct {
       if (!are_finite(result_at(row, columns), columns.size)) return false;
     return true;
   }
-
-  // Makes panels. Lines are first copied together, which pads them and spreads them over the cache.
-  class Unpacker {
-   public:
-    explicit Unpacker(const IntegerProduct& product)
-        : product_(product), reader_(product.w, product.kernels) {}
-
-    // Returns null if a scale is too extreme.
-    const float* unpack(Span columns, Span k) {
-      const Matrix& w = product_.w;
-      const IntegerKernels& integers = *product_.kernels.integers;
-      const Count lanes = product_.kernels.lanes, width = integers.panel_columns;
-      // Spare lanes and the end of a last group hold earlier weights, whose sums are not used.
-      char* const bytes = bytes_.reserve(lanes * PanelSource::bytes_stride);
-      float* const scales = scales_.reserve(lanes * PanelSource::scales_stride);
-      float* const panel = panel_.reserve_uncleared(piece_groups * integers.panel_words * width);
-      for (Count first = 0; first < width; first += lanes) {
-        const Span lines{columns.start + first, std::min(lanes, columns.size - first)};
-        for (Count line = 0; line < lines.size; ++line) {
-          const char* const from =
-              w.data + (lines.start + line) * w.strides[0] + k.start / 2 * w.strides[1];
-          char* const to = bytes + line * PanelSource::bytes_stride;
-          if (w.strides[1] == 1)
-            std::memcpy(to, from, k.size / 2);
-          else
-            copy_words<char>(from, w.strides[1], k.size / 2, to, 1);
-        }
-        if (lines.size > 0)
-          reader_.read_scales(lines, k, group_length, scales, PanelSource::scales_stride);
-        if (!integers.unpack_panel({product_.table, bytes, scales, divide_up(k.size, group_length),
-                                    w.scale_type.powers_of_two},
-                                   panel + first))
-          return nullptr;
-      }
-      return panel;
-    }
-
-   private:
-    const IntegerProduct& product_;
-    LineReader reader_;
-    Scratch<char> bytes_;
-    Scratch<float> scales_, panel_;
-  };
 
   const IntegerProduct& product_;
   const IntegerKernels& integers_ = *product_.kernels.integers;

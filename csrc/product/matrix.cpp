@@ -1,6 +1,7 @@
 #include "matrix.hpp"
 
 #include <atomic>
+#include <fp8kit/detail/decode.hpp>
 
 #include "../pool.hpp"
 
@@ -43,6 +44,20 @@ unsigned for_each_matrix(const Product& product, int threads,
       findings |= multiply(number, useful);
   }
   return findings;
+}
+
+bool fill(NibbleTable& table, const Format& format) {
+  const int exponent = format.min_exponent() - format.mantissa_bits;
+  if (format.last_code() != 15 || std::abs(exponent) > 20) return false;
+  table.quantum = std::ldexp(1.0f, exponent);
+  for (int code = 0; code < 16; ++code) {
+    const std::uint32_t bits = decode_float32(code, format);
+    float value;
+    std::memcpy(&value, &bits, 4);
+    if (!(std::fabs(value / table.quantum) <= NibbleTable::largest)) return false;
+    table.multiples[code] = std::int8_t(value / table.quantum);
+  }
+  return true;
 }
 
 const char* LineReader::contiguous(const char* from, Count stride, Count count, Count size) {

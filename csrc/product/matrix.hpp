@@ -25,6 +25,9 @@ inline bool are_finite(const float* values, Count count) {
 unsigned for_each_matrix(const Product& product, int threads,
                          const std::function<unsigned(Count, int)>& multiply);
 
+// Returns false unless every code is a small multiple of the least.
+bool fill(NibbleTable& table, const Format& format);
+
 // Widens stretches of lines to float32, in scratch. A packed stretch starts at an even element.
 class LineReader {
  public:

@@ -82,7 +82,8 @@ unsigned multiply_integers(const Product& product, const Kernels& kernels, int t
 // The second factor is codes or 16-bit floats, contiguous along one axis.
 unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int threads);
 
-// For `pairs` and `strips`. Neither factor is packed.
+// For `pairs` and `strips`. Only the second factor of `strips` may be packed: in contiguous
+// lines, whose length and blocks are multiples of 8.
 unsigned multiply_in_strips(const Product& product, const Kernels& kernels, int threads);
 
 inline unsigned multiply(const Product& product, const Kernels& kernels, int threads) {

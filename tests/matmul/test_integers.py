@@ -263,7 +263,9 @@ def test_packing_along_any_axis_of_either_factor(product, panel, isa):
     assert_within_bound(actual, *product)
 
 
-@pytest.mark.parametrize(("cpu", "expected"), [("cortex-a53", []), ("cortex-a76", ["integers"])])
+@pytest.mark.parametrize(
+    ("cpu", "expected"), [("cortex-a53", ["neon"]), ("cortex-a76", ["neon", "integers"])]
+)
 def test_only_arm_cpus_with_a_dot_product_are_offered_it(cpu, expected):
     core = remote.RemoteCore(tool("qemu-aarch64"), "-cpu", cpu, remote.build("arm64"))
     core.close()

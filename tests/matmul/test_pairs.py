@@ -184,7 +184,7 @@ def test_the_cpu_decides_whether_pairs_are_taken(monkeypatch):
     monkeypatch.undo()  # the fixture forces them on any CPU that has the instruction
     is_quick = has_pairs() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     monkeypatch.setattr(runtime, "isa", 0)
-    factor = methods.Factor(fp8.Format.of("e4m3fn"), None, 256, 256, 256, True)
+    factor = methods.Factor(fp8.Format.of("e4m3fn"), None, 256, 256, 256, "K")
     assert (methods.choose(factor, factor)[:1] == calls_of("pairs", factor)) == is_quick
 
 

@@ -97,3 +97,14 @@ def test_batches_broadcast(batch):
     a = fp8.quantize(normal(*batch, 70, 40), "mxfp8")
     b = fp8.quantize(normal(5, 40, 67), fp8.Scheme("e5m2", (2, 16, 16)))
     assert_within_bound(fp8.matmul(a, b), a, b)
+
+
+@pytest.mark.parametrize(
+    "scheme", ["nvfp4", "mxfp4", fp8.Scheme("e2m1fn", (1, 24), packed=True)], ids=str
+)
+@pytest.mark.parametrize("power", [0, -130, 70])
+def test_packed_weights_are_widened_as_dequantize_does(scheme, power):
+    w = fp8.quantize(normal(203, 552) * np.float32(2.0**power), scheme).T
+    identity = np.eye(552, dtype=np.float32)
+    assert np.array_equal(fp8.matmul(identity, w), fp8.dequantize(w))
+    assert np.array_equal(fp8.matmul(w.T, identity), fp8.dequantize(w).T)

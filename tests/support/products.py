@@ -25,7 +25,7 @@ def has_pairs():
 def features_of(isa):
     """Those under which every method of an instruction set is taken, whoever made this CPU."""
     methods = {"avx2": "integers strips", "avx512": "integers strips", "neon": "integers"}
-    return f"amd {methods.get(isa, '')} {'pairs' if isa == 'avx512' and has_pairs() else ''}"
+    return f"{isa} amd {methods.get(isa, '')} {'pairs' if isa == 'avx512' and has_pairs() else ''}"
 
 
 def only_by(monkeypatch, *names):

@@ -5,8 +5,8 @@ as NaN, and the next method then gets it. After them all comes BLAS, in `panels.
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 from fp8kit._backends.native import _core, runtime, settings
 from fp8kit._spec.elements import Element
@@ -21,6 +21,7 @@ MOST_WIDENED = 1 << 21
 _GROUP = 16  # elements along K whose products `integers` adds exactly
 _LEAST_LINES = 16  # with fewer than this, strips would be mostly padding
 _FEW_ROWS = 64
+_FEW_FLOAT_ROWS = 32
 _MANY_ROWS = 512  # from which on BLAS makes up for having its panels widened beforehand
 
 
@@ -30,7 +31,7 @@ class Factor(NamedTuple):
     Attributes:
         element: None if the core cannot read it, for its type or for being packed across K.
         block: The length along K of a block.
-        is_contiguous: Whether it is so along either axis.
+        contiguous_along: The axis, "K" or "lines", along which neighbours touch; or None.
     """
 
     element: Element | None
@@ -38,7 +39,7 @@ class Factor(NamedTuple):
     lines: int
     depth: int
     block: int
-    is_contiguous: bool
+    contiguous_along: Literal["K", "lines"] | None
 
     @property
     def is_packed(self) -> bool:
@@ -66,8 +67,11 @@ Cpu = frozenset[str]  # the words of `product_features` in `csrc/dispatch.cpp`
 
 def _integers(x: Factor, w: Factor, cpu: Cpu) -> bool:
     """Packed weights are small integers, and the other factor is put in fixed point."""
+    # With AVX2, the three digits of a float take longer than one multiplication of floats does.
+    is_slow = "avx2" in cpu and x.element in ("float16", "float32") and x.lines > _FEW_FLOAT_ROWS
     return (
         "integers" in cpu
+        and not (is_slow and _strips(x, w, cpu))
         and w.is_packed
         and x.has_whole_groups
         and w.has_whole_groups
@@ -90,7 +94,7 @@ def _few_rows(x: Factor, w: Factor, cpu: Cpu) -> bool:
     return (
         x.lines <= min(w.lines, _FEW_ROWS, MOST_WIDENED // x.depth)
         and w.is_narrow
-        and w.is_contiguous
+        and w.contiguous_along is not None
         and not w.is_packed
     )
 
@@ -98,12 +102,14 @@ def _few_rows(x: Factor, w: Factor, cpu: Cpu) -> bool:
 def _strips(x: Factor, w: Factor, cpu: Cpu) -> bool:
     """Our own float32 kernel. On Intel's CPUs with AVX-512, we leave large products to BLAS."""
     lines = min(x.lines, w.lines)
+    has_whole_words = w.contiguous_along == "K" and w.depth % 8 == w.block % 8 == 0
     return (
         "strips" in cpu
         and (x.is_narrow or w.is_narrow)
-        and not (x.is_packed or w.is_packed)
+        and not x.is_packed
+        and (has_whole_words or not w.is_packed)
         and lines >= _LEAST_LINES
-        and (lines < _MANY_ROWS or "amd" in cpu or "avx512" not in cpu)
+        and (lines < _MANY_ROWS or "amd" in cpu or "avx512f" not in cpu)
     )
 
 
@@ -114,6 +120,11 @@ METHODS: dict[str, Callable[[Factor, Factor, Cpu], bool]] = {
     "few_rows": _few_rows,
     "strips": _strips,
 }
+
+
+def contiguous_along(strides: Sequence[int], size: int) -> Literal["K", "lines"] | None:
+    """The field of `Factor`, from the strides across lines and along them, and an item's size."""
+    return "K" if strides[-1] == size else "lines" if strides[-2] == size else None
 
 
 def choose(a: Factor, b: Factor) -> tuple[Call, ...]:

@@ -86,7 +86,12 @@ def _factor(
         is_readable = False
     lines, depth = shape
     return methods.Factor(
-        element if is_readable else None, scheme, lines, depth, block, 1 in strides
+        element if is_readable else None,
+        scheme,
+        lines,
+        depth,
+        block,
+        methods.contiguous_along(strides, 1),
     )
 
 
