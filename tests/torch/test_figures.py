@@ -15,9 +15,9 @@ from fp8kit.checkpoint._planning import InputRule, prepare, read_plan
 from fp8kit.cli import _app
 from fp8kit.torch import Recipe, calibrate, convert, evaluate, export, load
 
-from support import models
+from support import models, tiny
 from support.checkpoints import config_of, edit_config, tensors_in
-from support.language_models import save
+from support.language_models import save, save_tokenizer
 from support.needs import ROOT
 
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -52,7 +52,7 @@ def share_nearly_equal_inputs(ours, theirs, ids):
 
     for name in (name for name, _ in ours.named_modules() if name.endswith("_proj")):
         ours.get_submodule(name).register_forward_pre_hook(
-            lambda _, x, n=name: inputs.update({n: x[0]})
+            lambda _, x, n=name: inputs.update({n: x[0]}), prepend=True
         )
         theirs.get_submodule(name).register_forward_pre_hook(lambda _, x, n=name: shared(n, x[0]))
     ours(ids)
@@ -124,6 +124,19 @@ def test_what_calibrate_says_of_its_result(llama, tmp_path, options):
         plain = fp8.checkpoint.quantize(llama, tmp_path / "plain", **options).out
         assert config_of(plain) == config_of(out)
         assert against(llama, plain, text).kl == pytest.approx(found.plain_divergence, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["Molmo2ForConditionalGeneration", "FalconMambaForCausalLM"])
+def test_layers_that_are_split_or_are_called_only_if_quantized(llama, tmp_path, name):
+    tiny.build(name).save_pretrained(source := tmp_path / "source")
+    save_tokenizer(source)
+    text, out = llama / "held-out.txt", fp8.checkpoint.quantize(source, tmp_path / "out").out
+    planned = evaluate(source, text=text, schemes="channel").schemes["channel"]
+    assert against(source, out, text) == planned
+    assert_transformers_measures(planned.kl, source, out, text)
+    ours, theirs = load(out, activations=True), models.load(out, dtype=torch.float32)
+    share_nearly_equal_inputs(ours, theirs, models.TOKENS)
+    torch.testing.assert_close(models.logits(ours), models.logits(theirs), rtol=0, atol=1e-4)
 
 
 def test_experts(tmp_path, llama):

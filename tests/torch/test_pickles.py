@@ -18,7 +18,7 @@ import fp8kit as fp8
 from fp8kit.torch import Recipe, _stored_names, convert
 from fp8kit.torch._stored_names import STORED_PATHS
 
-from support import models
+from support import models, tiny
 from support.ranks import GATHERABLE
 from support.training import PRESETS, STOCHASTIC, assert_same, normal
 
@@ -163,6 +163,17 @@ def loaded(request, tmp_path_factory):
     fp8.torch.calibrate(folder / "wide", folder / "fp8", **options)
     model = fp8.torch.load(folder / "fp8", activations=True)
     return model, models.logits(model)
+
+
+def test_a_loaded_model_whose_weights_are_split_opens_and_passes_gradients(tmp_path):
+    tiny.build("HrmTextForCausalLM").save_pretrained(tmp_path / "wide")
+    fp8.checkpoint.quantize(tmp_path / "wide", tmp_path / "fp8")
+    model = fp8.torch.load(tmp_path / "fp8", activations=True)
+    twin = torch.load(pickled(model), weights_only=False)
+    assert_same(models.logits(twin), models.logits(model))
+    layer, x = twin.model.L_module.layers[0].mlp.up_proj, normal(2, tiny.WIDTH).requires_grad_()
+    layer(x).sum().backward()
+    assert_close(x.grad, layer.weight.sum(0).expand_as(x))
 
 
 def test_todays_loaded_models_open(loaded):

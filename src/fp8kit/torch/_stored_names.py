@@ -35,6 +35,7 @@ STORED_PATHS = {
     "_model.cache:_Round": "_model.cache:_Round",
     "_model.experts:Experts": "_model.experts:Experts",
     "_model.experts:_load_adapters": "_model.experts:_load_adapters",
+    "_model.inputs:_rounded": "_model.inputs:_rounded",
     "_model.linear:FrozenLinear": "_model.linear:FrozenLinear",
     "_training.experts:forward": "_training.experts:forward",
     "_training.gathering:Gathered": "_training.gathering:Gathered",

@@ -18,6 +18,7 @@ from fp8kit.checkpoint._planning.in_transformers import is_spare, model_class, m
 from fp8kit.torch._model import cache, tensors
 from fp8kit.torch._model.experts import Experts, stored_apart, take_apart
 from fp8kit.torch._model.file_linear import FileLinear, leave_on_disk
+from fp8kit.torch._model.inputs import round_input
 from fp8kit.torch._model.linear import FrozenLinear
 from fp8kit.torch._model.places import Places, find_places, is_linear
 
@@ -104,6 +105,7 @@ def build(
             leave_on_disk(module, stored[name], torch.empty(0, dtype=dtype, device=device))
         else:
             model.set_submodule(path, layer(name, module.bias))
+    _round_other_inputs(plan, model, places)
     layers = {stored[n].module: model.get_submodule(path) for path, n in places.linears.items()}
     for path in dict.fromkeys(name.rpartition(".")[0] for name in places.stacks):
         stacked = model.get_submodule(path)
@@ -125,6 +127,19 @@ def build(
         model.resize_token_embeddings = functools.partial(_resize_if_named, model)
     order = {path: at for at, path in enumerate(model.modules())}
     return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+
+
+def _round_other_inputs(plan: Plan, model: PreTrainedModel, places: Places) -> None:
+    """Apply the input rules that replacing a layer does not put into effect."""
+    rules = {name: layer.inputs for name, layer in plan.layers.items() if layer.inputs}
+    for path, name in (places.linears | places.converted).items():
+        layer = model.get_submodule(path)
+        if name in rules and not isinstance(layer, FileLinear | FrozenLinear):
+            round_input(layer, rules[name])
+    for module in model.modules() if rules else ():
+        if isinstance(module, PreTrainedModel):
+            # Without transformers' own mark, Jamba reads a layer's weight instead of calling it.
+            vars(module.config)["_is_quantized"] = True
 
 
 def _replaced_modules(

@@ -18,25 +18,29 @@ class Places(NamedTuple):
 
     Attributes:
         linears: The weight of each Linear.
+        converted: For each Linear whose weight is split, joined or permuted on loading, a source.
         embeddings: The weight of each Embedding.
         vectors: Each tensor with one axis, such as a norm's gain.
         stacks: For each stack of experts, each expert's matrices in the order of their rows.
     """
 
     linears: dict[str, str]
+    converted: dict[str, str]
     embeddings: dict[str, str]
     vectors: dict[str, str]
     stacks: dict[str, dict[int, list[str]]]
 
 
 def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
-    """A tensor that transformers would split, transpose or permute has no place here."""
+    """A tensor that transformers would split, transpose or permute is at most in `converted`."""
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     stacking = [p for each in converters if only_stacks(each) for p in each.source_patterns]
     state, modules = model.state_dict(), dict(model.named_modules())
+    targets = {p: each.target_patterns for each in converters for p in each.source_patterns}
     linears, embeddings, vectors, members = {}, {}, {}, []
+    converted: dict[str, str] = {}
     for name in names:
         prefix = model.base_model_prefix
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
@@ -47,6 +51,10 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
             continue
         if pattern is None and leaf == "weight" and is_linear(modules[path]):
             linears[path] = name
+        elif pattern is not None and leaf == "weight" and is_linear(modules[path]):
+            # `target` is the first of the weights that are made from this tensor.
+            parts = (target.replace(targets[pattern][0], each) for each in targets[pattern])
+            converted |= {part.removesuffix(".weight"): name for part in parts if part in state}
         elif pattern is None and leaf == "weight" and isinstance(modules[path], nn.Embedding):
             embeddings[path] = name
         elif pattern is None and state[target].ndim == 1:
@@ -57,7 +65,7 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
     for _, target, name in sorted(members):
         number = [part for part in name.split(".") if part.isdecimal()][-1]
         stacks[target].setdefault(int(number), []).append(name)
-    return Places(linears, embeddings, vectors, dict(stacks))
+    return Places(linears, converted, embeddings, vectors, dict(stacks))
 
 
 def is_linear(module: nn.Module) -> bool:
