@@ -16,6 +16,7 @@ from fp8kit.cli import _app
 from fp8kit.torch import Recipe, calibrate, convert, evaluate, export, load
 
 from support import models, tiny
+from support.calibration import kl as kl_from
 from support.checkpoints import config_of, edit_config, tensors_in
 from support.language_models import save, save_tokenizer
 from support.needs import ROOT
@@ -50,7 +51,8 @@ def share_nearly_equal_inputs(ours, theirs, ids):
         )
         return torch.where(is_near, inputs[name], x)
 
-    for name in (name for name, _ in ours.named_modules() if name.endswith("_proj")):
+    in_both = dict(ours.named_modules()).keys() & dict(theirs.named_modules()).keys()
+    for name in (name for name in in_both if name.endswith("_proj")):
         ours.get_submodule(name).register_forward_pre_hook(
             lambda _, x, n=name: inputs.update({n: x[0]}), prepend=True
         )
@@ -149,6 +151,40 @@ def test_experts(tmp_path, llama):
     assert against(source, tmp_path / "plain", text) == planned.schemes["channel"]
     found = calibrate(source, tmp_path / "out", text=llama / "all.txt", static=True, kv_cache=True)
     assert against(source, found.out, text).kl == pytest.approx(found.divergence, rel=1e-6)
+    assert "stacks the experts" in planned.advice
+    assert "--weights-only" not in planned.advice
+    assert "server-figures" in {finding.code for finding in found.warnings}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_stacked"), [("PhimoeForCausalLM", True), ("Llama4ForCausalLM", False)]
+)
+def test_experts_inputs_are_said_to_stay_wide_where_they_do(llama, tmp_path, name, is_stacked):
+    tiny.build(name).save_pretrained(source := tmp_path / "source")
+    save_tokenizer(source)
+    text, out = llama / "held-out.txt", fp8.checkpoint.quantize(source, tmp_path / "out").out
+    for options in {"schemes": "channel"}, {"against": out}:
+        assert ("server's figures" in evaluate(source, text=text, **options).advice) == is_stacked
+    ours, theirs = load(out, activations=True), models.load(out, dtype=torch.float32)
+    for path, layer in ours.named_modules():
+        if is_stacked and ".experts." in path:
+            layer.activations = None
+    share_nearly_equal_inputs(ours, theirs, models.TOKENS)
+    torch.testing.assert_close(models.logits(ours), models.logits(theirs), rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_figure_of_transformers_on_a_cpu_is_named_in_the_fp8_dialect(llama, tmp_path):
+    found = calibrate(llama, out := tmp_path / "out", text=llama / "all.txt", dialect="fp8")
+    (warning,) = (finding for finding in found.warnings if finding.code == "server-figures")
+    assert "--weights-only" in warning.remedy
+    options = {"text": llama / "held-out.txt", "against": out}
+    assert "--weights-only gives its own" in evaluate(llama, **options).advice
+    own = evaluate(llama, **options, weights_only=True)
+    assert "server's figures" not in own.advice
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(llama)(WINDOWS[4]).input_ids])
+    theirs = kl_from(llama, models.load(out, dtype=torch.float32), ids)
+    assert own.schemes["checkpoint"].kl == pytest.approx(theirs, rel=0.01)
 
 
 @pytest.mark.parametrize(

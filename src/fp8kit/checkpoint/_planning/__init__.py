@@ -8,7 +8,8 @@ from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, Source, expanded
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
 from fp8kit.checkpoint._planning.budget import Budget
-from fp8kit.checkpoint._planning.choosing import Draft, draft_of, loader_note
+from fp8kit.checkpoint._planning.choosing import Draft, draft_of
+from fp8kit.checkpoint._planning.departure import Departure, departure_from
 from fp8kit.checkpoint._planning.fitting import fitted
 from fp8kit.checkpoint._planning.from_checkpoint import read_plan
 from fp8kit.checkpoint._planning.from_training import (
@@ -35,6 +36,7 @@ from fp8kit.checkpoint._writing.evidence import Figure
 __all__ = [
     "Budget",
     "Damage",
+    "Departure",
     "Dialect",
     "Draft",
     "Factors",
@@ -57,6 +59,7 @@ __all__ = [
     "Source",
     "Store",
     "TrainedLayer",
+    "departure_from",
     "draft_of",
     "expanded",
     "fitted",
@@ -65,7 +68,6 @@ __all__ = [
     "is_nearest",
     "ladder_of",
     "load_original",
-    "loader_note",
     "prepare",
     "prepare_trained",
     "read_plan",

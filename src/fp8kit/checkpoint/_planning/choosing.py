@@ -1,11 +1,10 @@
 """Chooses a form that the options leave open, and finds options that avoid a refusal."""
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations
@@ -17,6 +16,7 @@ from fp8kit.checkpoint._model.layout import template
 from fp8kit.checkpoint._model.selection import Selection, unit_of
 from fp8kit.checkpoint._model.structure import role_of
 from fp8kit.checkpoint._plan import Plan
+from fp8kit.checkpoint._planning.departure import Departure, departure_from
 from fp8kit.checkpoint._planning.from_options import Form, Request, plan_from_options
 from fp8kit.checkpoint._planning.mixes import Mix
 from fp8kit.checkpoint._planning.nearest import NO_SEARCH, Scales
@@ -73,21 +73,12 @@ class Draft(NamedTuple):
         return next((fault.cause for fault in faults if fault.code != "unsupported-model"), None)
 
     @property
-    def loader_note(self) -> str | None:
-        return loader_note(self.plan, self.review.config)
+    def departure(self) -> Departure | None:
+        return departure_from(self.plan, self.review.config)
 
     def unit_of(self, module: str) -> str:
         """The same name for all modules that must be quantized together or not at all."""
         return unit_of(self.plan.source, module)
-
-
-def loader_note(plan: Plan, config: dict[str, Any] | None) -> str | None:
-    """How transformers departs from a plan, if the checkpoint's config tells it to."""
-    settings = dataclasses.replace(plan.source, config=config).quantization.items()
-    widens = any(w.widening and w.widening.items() <= settings for w in writers(one_file=False))
-    if widens and (plan.cache or any(layer.inputs for layer in plan.layers.values())):
-        return "transformers widens this checkpoint as it loads, and leaves its activations wide"
-    return None
 
 
 def draft_of(model: Source, scheme: str, weights_only: bool, skip: Sequence[str] = ()) -> Draft:

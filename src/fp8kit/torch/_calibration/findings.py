@@ -18,12 +18,11 @@ def of_options(prepared: Prepared, options: Options, dry_run: bool) -> Iterator[
         cause = "a dry run measures no layer, so it shows only one of the mixes that fit"
         remedy = "The real run gives more bits to the layers that need them"
         yield Finding("mix-not-chosen", place, cause, remedy, "warning")
-    is_told = any(finding.code == "config-mended" for finding in prepared.findings)
-    if (note := prepared.draft.loader_note) and not (dry_run or is_told):
-        remedy = (
-            "The figures here are a server's, and `fp8kit evaluate --weights-only` gives its own"
-        )
-        yield Finding("config-mended", place, note, remedy, "warning")
+    note = None if dry_run else prepared.draft.departure
+    if note and not any(finding.code == note.code for finding in prepared.findings):
+        own = ", and `fp8kit evaluate --weights-only` gives its own" if note.is_weights_only else ""
+        remedy = f"The figures here are a server's{own}"
+        yield Finding(note.code, place, note.cause, remedy, "warning")
 
 
 def of_text(options: Options, used: int, fallbacks: Mapping[str, str]) -> Iterator[Finding]:

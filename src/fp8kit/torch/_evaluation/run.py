@@ -84,8 +84,9 @@ def run(
             f" Rounding does not explain the weights of {and_more(far)}: "
             "the checkpoint is damaged, rescaled, or made from another model."
         )
-    if note := variant.loader_note:
-        advice += f" These are a server's figures: {note}, so --weights-only gives its own."
+    if note := variant.departure:
+        own = ", so --weights-only gives its own" if note.is_weights_only else ""
+        advice += f" These are a server's figures: {note.cause}{own}."
     ranked = layers.rank(original, variant.model.plan, text, progress)
 
     skip: list[str] = []

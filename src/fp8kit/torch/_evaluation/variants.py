@@ -9,7 +9,14 @@ from torch import Tensor
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scheme_of
-from fp8kit.checkpoint._planning import Draft, LayerPlan, PathLike, loader_note, read_plan
+from fp8kit.checkpoint._planning import (
+    Departure,
+    Draft,
+    LayerPlan,
+    PathLike,
+    departure_from,
+    read_plan,
+)
 from fp8kit.torch._model import tensors
 from fp8kit.torch._model.build import ModelCodeError
 from fp8kit.torch._model.simulated import SimulatedModel
@@ -26,10 +33,10 @@ class Variant(NamedTuple):
     obstacle: str | None = None
 
     @property
-    def loader_note(self) -> str | None:
+    def departure(self) -> Departure | None:
         """How transformers would depart from it, if it would."""
         plan = self.model.plan
-        return self.draft.loader_note if self.draft else loader_note(plan, plan.source.config)
+        return self.draft.departure if self.draft else departure_from(plan, plan.source.config)
 
 
 def planned(original: SimulatedModel, draft: Draft, format: Format) -> Variant:
