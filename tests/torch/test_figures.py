@@ -14,6 +14,7 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import InputRule, prepare, read_plan
 from fp8kit.cli import _app
 from fp8kit.torch import Recipe, calibrate, convert, evaluate, export, load
+from fp8kit.torch._model.simulated import SimulatedModel
 
 from support import models, tiny
 from support.calibration import kl as kl_from
@@ -139,6 +140,38 @@ def test_layers_that_are_split_or_are_called_only_if_quantized(llama, tmp_path, 
     ours, theirs = load(out, activations=True), models.load(out, dtype=torch.float32)
     share_nearly_equal_inputs(ours, theirs, models.TOKENS)
     torch.testing.assert_close(models.logits(ours), models.logits(theirs), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Molmo2ForConditionalGeneration", "HrmTextForCausalLM"])
+def test_weights_that_are_split_stay_on_disk_and_are_ranked_and_calibrated(llama, tmp_path, name):
+    tiny.build(name).save_pretrained(source := tmp_path / "source")
+    save_tokenizer(source)
+    simulated = SimulatedModel(prepare(source, tmp_path / "none").plan.original())
+    held = [path for path, x in simulated.module.named_parameters() if x.ndim > 1]
+    assert not [path for path in held if ".layers." in path]
+    theirs = models.load(source, dtype=torch.float32)
+    torch.testing.assert_close(models.logits(simulated.module), models.logits(theirs))
+    found = calibrate(source, tmp_path / "out", text=llama / "all.txt")
+    assert not found.fallbacks
+    assert found.divergence < 0.8 * found.plain_divergence
+    ranked = evaluate(source, text=llama / "held-out.txt", schemes="channel").layers
+    assert {f"{module}.weight" for module in ranked} == set(found.changed)
+
+
+def test_static_scales_that_transformers_would_lose_are_refused(llama, tmp_path):
+    (model := tiny.build("Molmo2ForConditionalGeneration")).save_pretrained(
+        source := tmp_path / "a"
+    )
+    save_tokenizer(source)
+    options = {"out": tmp_path / "out", "text": llama / "all.txt", "static": True}
+    with pytest.raises(
+        CheckpointError, match=r"loses the scale of its input.\s+Instead, drop `static`"
+    ):
+        calibrate(source, **options)
+    out = calibrate(source, **options, force=True).out
+    assert fp8.checkpoint.check(out).verdicts["transformers"] == "fails"
+    missing = type(model).from_pretrained(out, output_loading_info=True)[1]["missing_keys"]
+    assert any(name.endswith("up_proj.input_scale") for name in missing)
 
 
 def test_experts(tmp_path, llama):

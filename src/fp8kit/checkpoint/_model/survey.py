@@ -172,8 +172,7 @@ def _renames(transform: Any) -> Iterator[list[Any]]:
         members = [source.split(".")[-2].rstrip("\\") for source in transform.source_patterns]
         yield [scopes, pattern, targets, "stack", members]
     else:
-        cuts_rows = _steps(transform) in ([(loading.Chunk, 0)], [(loading.Split, 0)])
-        action = "split" if cuts_rows and _must_be_scaled(transform) else "convert"
+        action = "split" if only_cuts_rows(transform) and _must_be_scaled(transform) else "convert"
         yield [scopes, pattern, targets, action]
 
 
@@ -229,6 +228,11 @@ def only_stacks(converter: loading.WeightConverter) -> bool:
     """Whether it makes a stack of experts' matrices, and changes them in no other way."""
     stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
     return _steps(converter) in ([stack], [stack, join])
+
+
+def only_cuts_rows(converter: loading.WeightConverter) -> bool:
+    """Whether it shares out a tensor's rows in order, and changes them in no other way."""
+    return _steps(converter) in ([(loading.Chunk, 0)], [(loading.Split, 0)])
 
 
 def _is_irregular(transform: Any) -> bool:

@@ -195,6 +195,8 @@ def _changes(
     if len(patterns) <= 3:
         added = as_keywords({"skip": patterns[0] if len(patterns) == 1 else patterns})
         yield f"add {added}", form, selection._replace(skip=[*selection.skip, *patterns])
+    if activations == "static" and refused.review.faults and not request.is_trained:
+        yield "drop `static`", form._replace(activations="dynamic"), selection
     is_known = any(model_of(model, name).scales == "applied" for name in layers)
     if is_known and refused.review.faults and request.scales != "search":
         (other, *_) = allowed_forms(writers(one_file=True), None, activations)

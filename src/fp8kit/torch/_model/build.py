@@ -20,6 +20,7 @@ from fp8kit.torch._model.experts import Experts, stored_apart, take_apart
 from fp8kit.torch._model.file_linear import FileLinear, leave_on_disk
 from fp8kit.torch._model.inputs import round_input
 from fp8kit.torch._model.linear import FrozenLinear
+from fp8kit.torch._model.parts import Part, put_parts
 from fp8kit.torch._model.places import Places, find_places, is_linear
 
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
@@ -47,7 +48,7 @@ def build(
     with torch.device("meta"):
         skeleton = kind(copy.deepcopy(config))
     apart = stored_apart(skeleton, stored)
-    stacks = {
+    shapes = {  # of the parameters that get stand-ins under their names in the model
         n: p.shape for path in apart for n, p in skeleton.get_submodule(path).named_parameters(path)
     }
     take_apart(skeleton, apart)
@@ -58,7 +59,9 @@ def build(
     inside = tuple(f"{path}." for path in apart)
     loose = {path: name for path, name in places.linears.items() if path.startswith(inside)}
     _require_all_experts(source, skeleton, inside, loose)
-    stacks |= {name: skeleton.get_parameter(name).shape for name in places.stacks}
+    fused = _fitting_fused(source, skeleton, places) if on_disk else {}
+    parts = (f"{path}.weight" for paths in fused.values() for path in paths)
+    shapes |= {name: skeleton.get_parameter(name).shape for name in (*places.stacks, *parts)}
 
     def dense(name: str) -> Tensor:
         if shared is None or name in plan.layers:
@@ -70,8 +73,9 @@ def build(
     state = {
         name: _stand_in(stored[name].shape, dtype) for p, name in replaced.items() if p not in loose
     }
-    state |= {name: _stand_in(shape, dtype) for name, shape in stacks.items()}
-    state |= {n: dense(n) for n in stored.keys() - {*replaced.values(), *experts, *loose.values()}}
+    state |= {name: _stand_in(shape, dtype) for name, shape in shapes.items()}
+    withheld = {*replaced.values(), *experts, *loose.values(), *fused}
+    state |= {name: dense(name) for name in stored.keys() - withheld}
     loaded: Any = kind.from_pretrained(
         None,
         config=config,
@@ -105,8 +109,12 @@ def build(
             leave_on_disk(module, stored[name], torch.empty(0, dtype=dtype, device=device))
         else:
             model.set_submodule(path, layer(name, module.bias))
-    _round_other_inputs(plan, model, places)
     layers = {stored[n].module: model.get_submodule(path) for path, n in places.linears.items()}
+    for name, paths in fused.items():
+        whole = FileLinear(stored[name], plan.layers.get(name), None, dtype)
+        put_parts(model, paths, whole)
+        layers[stored[name].module] = whole
+    _round_other_inputs(plan, model, places)
     for path in dict.fromkeys(name.rpartition(".")[0] for name in places.stacks):
         stacked = model.get_submodule(path)
         first = places.stacks[f"{path}.{'gate_up_proj' if stacked.has_gate else 'up_proj'}"]
@@ -129,12 +137,23 @@ def build(
     return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
 
 
+def _fitting_fused(source: Source, skeleton: nn.Module, places: Places) -> dict[str, list[str]]:
+    """The fused weights that have their layers' shapes. transformers reports any others."""
+
+    def fits(name: str, paths: list[str]) -> bool:
+        shapes = [skeleton.get_parameter(f"{path}.weight").shape for path in paths]
+        rows = sum(height for height, _ in shapes)
+        return all(source.tensors[name].shape == (rows, width) for _, width in shapes)
+
+    return {name: paths for name, paths in places.fused.items() if fits(name, paths)}
+
+
 def _round_other_inputs(plan: Plan, model: PreTrainedModel, places: Places) -> None:
     """Apply the input rules that replacing a layer does not put into effect."""
     rules = {name: layer.inputs for name, layer in plan.layers.items() if layer.inputs}
     for path, name in (places.linears | places.converted).items():
         layer = model.get_submodule(path)
-        if name in rules and not isinstance(layer, FileLinear | FrozenLinear):
+        if name in rules and not isinstance(layer, FileLinear | FrozenLinear | Part):
             round_input(layer, rules[name])
     for module in model.modules() if rules else ():
         if isinstance(module, PreTrainedModel):

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fp8kit.checkpoint._planning.in_transformers import only_stacks
+from fp8kit.checkpoint._planning.in_transformers import only_cuts_rows, only_stacks
 from fp8kit.torch._model.experts import is_separable
 
 
@@ -19,6 +19,7 @@ class Places(NamedTuple):
     Attributes:
         linears: The weight of each Linear.
         converted: For each Linear whose weight is split, joined or permuted on loading, a source.
+        fused: For each stored weight whose rows are only shared out, its Linear layers in order.
         embeddings: The weight of each Embedding.
         vectors: Each tensor with one axis, such as a norm's gain.
         stacks: For each stack of experts, each expert's matrices in the order of their rows.
@@ -26,6 +27,7 @@ class Places(NamedTuple):
 
     linears: dict[str, str]
     converted: dict[str, str]
+    fused: dict[str, list[str]]
     embeddings: dict[str, str]
     vectors: dict[str, str]
     stacks: dict[str, dict[int, list[str]]]
@@ -38,9 +40,10 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     stacking = [p for each in converters if only_stacks(each) for p in each.source_patterns]
     state, modules = model.state_dict(), dict(model.named_modules())
-    targets = {p: each.target_patterns for each in converters for p in each.source_patterns}
+    by_pattern = {p: each for each in converters for p in each.source_patterns}
     linears, embeddings, vectors, members = {}, {}, {}, []
     converted: dict[str, str] = {}
+    fused: dict[str, list[str]] = {}
     for name in names:
         prefix = model.base_model_prefix
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
@@ -53,8 +56,11 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
             linears[path] = name
         elif pattern is not None and leaf == "weight" and is_linear(modules[path]):
             # `target` is the first of the weights that are made from this tensor.
-            parts = (target.replace(targets[pattern][0], each) for each in targets[pattern])
-            converted |= {part.removesuffix(".weight"): name for part in parts if part in state}
+            ends = by_pattern[pattern].target_patterns
+            paths = [target.replace(ends[0], end).removesuffix(".weight") for end in ends]
+            converted |= {each: name for each in paths if each in modules}
+            if only_cuts_rows(by_pattern[pattern]) and len(modules.keys() & paths) == len(ends) > 1:
+                fused[name] = paths
         elif pattern is None and leaf == "weight" and isinstance(modules[path], nn.Embedding):
             embeddings[path] = name
         elif pattern is None and state[target].ndim == 1:
@@ -65,7 +71,7 @@ def find_places(model: PreTrainedModel, names: Iterable[str]) -> Places:
     for _, target, name in sorted(members):
         number = [part for part in name.split(".") if part.isdecimal()][-1]
         stacks[target].setdefault(int(number), []).append(name)
-    return Places(linears, converted, embeddings, vectors, dict(stacks))
+    return Places(linears, converted, fused, embeddings, vectors, dict(stacks))
 
 
 def is_linear(module: nn.Module) -> bool:

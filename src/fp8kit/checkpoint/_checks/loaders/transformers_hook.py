@@ -45,6 +45,9 @@ def review(parsed: ParsedCheckpoint, loader: Loader) -> Iterator[Finding]:
         causes["dtype-clash"] = f"{known.own.dtype_clash}, so the first call raises"
     if known and (module := _initialized_fp4_layer(parsed, known.own)):
         causes["packed-weight"] = f"raises on initializing {module}, whose weight is still packed"
+    static = (name for name, layer in parsed.layers.items() if layer.activations == "static")
+    if known and (name := next((n for n in static if known.own.action_on(n) == "split"), None)):
+        causes["split-layer"] = f"splits {name} on loading, and loses the scale of its input"
     if known and (cause := next(transformers_cache.causes(parsed, known.own), "")):
         causes["quantized-cache"] = cause
     yield from (loader.fault("config.json", code, cause, remedy) for code, cause in causes.items())
