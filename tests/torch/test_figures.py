@@ -14,10 +14,12 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import InputRule, prepare, read_plan
 from fp8kit.cli import _app
 from fp8kit.torch import Recipe, calibrate, convert, evaluate, export, load
+from fp8kit.torch._model.simulated import SimulatedModel
 
-from support import models
+from support import models, tiny
+from support.calibration import kl as kl_from
 from support.checkpoints import config_of, edit_config, tensors_in
-from support.language_models import save
+from support.language_models import save, save_tokenizer
 from support.needs import ROOT
 
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -50,9 +52,10 @@ def share_nearly_equal_inputs(ours, theirs, ids):
         )
         return torch.where(is_near, inputs[name], x)
 
-    for name in (name for name, _ in ours.named_modules() if name.endswith("_proj")):
+    in_both = dict(ours.named_modules()).keys() & dict(theirs.named_modules()).keys()
+    for name in (name for name in in_both if name.endswith("_proj")):
         ours.get_submodule(name).register_forward_pre_hook(
-            lambda _, x, n=name: inputs.update({n: x[0]})
+            lambda _, x, n=name: inputs.update({n: x[0]}), prepend=True
         )
         theirs.get_submodule(name).register_forward_pre_hook(lambda _, x, n=name: shared(n, x[0]))
     ours(ids)
@@ -126,6 +129,51 @@ def test_what_calibrate_says_of_its_result(llama, tmp_path, options):
         assert against(llama, plain, text).kl == pytest.approx(found.plain_divergence, rel=1e-6)
 
 
+@pytest.mark.parametrize("name", ["Molmo2ForConditionalGeneration", "FalconMambaForCausalLM"])
+def test_layers_that_are_split_or_are_called_only_if_quantized(llama, tmp_path, name):
+    tiny.build(name).save_pretrained(source := tmp_path / "source")
+    save_tokenizer(source)
+    text, out = llama / "held-out.txt", fp8.checkpoint.quantize(source, tmp_path / "out").out
+    planned = evaluate(source, text=text, schemes="channel").schemes["channel"]
+    assert against(source, out, text) == planned
+    assert_transformers_measures(planned.kl, source, out, text)
+    ours, theirs = load(out, activations=True), models.load(out, dtype=torch.float32)
+    share_nearly_equal_inputs(ours, theirs, models.TOKENS)
+    torch.testing.assert_close(models.logits(ours), models.logits(theirs), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Molmo2ForConditionalGeneration", "HrmTextForCausalLM"])
+def test_weights_that_are_split_stay_on_disk_and_are_ranked_and_calibrated(llama, tmp_path, name):
+    tiny.build(name).save_pretrained(source := tmp_path / "source")
+    save_tokenizer(source)
+    simulated = SimulatedModel(prepare(source, tmp_path / "none").plan.original())
+    held = [path for path, x in simulated.module.named_parameters() if x.ndim > 1]
+    assert not [path for path in held if ".layers." in path]
+    theirs = models.load(source, dtype=torch.float32)
+    torch.testing.assert_close(models.logits(simulated.module), models.logits(theirs))
+    found = calibrate(source, tmp_path / "out", text=llama / "all.txt")
+    assert not found.fallbacks
+    assert found.divergence < 0.8 * found.plain_divergence
+    ranked = evaluate(source, text=llama / "held-out.txt", schemes="channel").layers
+    assert {f"{module}.weight" for module in ranked} == set(found.changed)
+
+
+def test_static_scales_that_transformers_would_lose_are_refused(llama, tmp_path):
+    (model := tiny.build("Molmo2ForConditionalGeneration")).save_pretrained(
+        source := tmp_path / "a"
+    )
+    save_tokenizer(source)
+    options = {"out": tmp_path / "out", "text": llama / "all.txt", "static": True}
+    with pytest.raises(
+        CheckpointError, match=r"loses the scale of its input.\s+Instead, drop `static`"
+    ):
+        calibrate(source, **options)
+    out = calibrate(source, **options, force=True).out
+    assert fp8.checkpoint.check(out).verdicts["transformers"] == "fails"
+    missing = type(model).from_pretrained(out, output_loading_info=True)[1]["missing_keys"]
+    assert any(name.endswith("up_proj.input_scale") for name in missing)
+
+
 def test_experts(tmp_path, llama):
     config = transformers.Qwen3MoeConfig(
         **SIZES, moe_intermediate_size=32, num_experts=4, num_experts_per_tok=2
@@ -136,6 +184,40 @@ def test_experts(tmp_path, llama):
     assert against(source, tmp_path / "plain", text) == planned.schemes["channel"]
     found = calibrate(source, tmp_path / "out", text=llama / "all.txt", static=True, kv_cache=True)
     assert against(source, found.out, text).kl == pytest.approx(found.divergence, rel=1e-6)
+    assert "stacks the experts" in planned.advice
+    assert "--weights-only" not in planned.advice
+    assert "server-figures" in {finding.code for finding in found.warnings}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_stacked"), [("PhimoeForCausalLM", True), ("Llama4ForCausalLM", False)]
+)
+def test_experts_inputs_are_said_to_stay_wide_where_they_do(llama, tmp_path, name, is_stacked):
+    tiny.build(name).save_pretrained(source := tmp_path / "source")
+    save_tokenizer(source)
+    text, out = llama / "held-out.txt", fp8.checkpoint.quantize(source, tmp_path / "out").out
+    for options in {"schemes": "channel"}, {"against": out}:
+        assert ("server's figures" in evaluate(source, text=text, **options).advice) == is_stacked
+    ours, theirs = load(out, activations=True), models.load(out, dtype=torch.float32)
+    for path, layer in ours.named_modules():
+        if is_stacked and ".experts." in path:
+            layer.activations = None
+    share_nearly_equal_inputs(ours, theirs, models.TOKENS)
+    torch.testing.assert_close(models.logits(ours), models.logits(theirs), rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_figure_of_transformers_on_a_cpu_is_named_in_the_fp8_dialect(llama, tmp_path):
+    found = calibrate(llama, out := tmp_path / "out", text=llama / "all.txt", dialect="fp8")
+    (warning,) = (finding for finding in found.warnings if finding.code == "server-figures")
+    assert "--weights-only" in warning.remedy
+    options = {"text": llama / "held-out.txt", "against": out}
+    assert "--weights-only gives its own" in evaluate(llama, **options).advice
+    own = evaluate(llama, **options, weights_only=True)
+    assert "server's figures" not in own.advice
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(llama)(WINDOWS[4]).input_ids])
+    theirs = kl_from(llama, models.load(out, dtype=torch.float32), ids)
+    assert own.schemes["checkpoint"].kl == pytest.approx(theirs, rel=0.01)
 
 
 @pytest.mark.parametrize(
