@@ -13,7 +13,7 @@ namespace fp8kit::core::FP8KIT_ISA {
 #ifdef FP8KIT_VECTOR_BYTES
 constexpr int panel_vectors = registers / 8;  // their weights for a group take half the registers
 constexpr Count panel_columns = panel_vectors * lanes;
-constexpr Count panel_step = IntegerKernels::panel_words * panel_columns;  // for each group
+constexpr Count panel_step = IntegerKernels::group_words * panel_columns;  // for each group
 
 // For each of `count` vectors of groups, the exact sums of their weights times one group's
 // integers. `read(words)` gives a vector of the tile's words, or of its offsets.

@@ -95,18 +95,22 @@ template <int rows, int count, class Reader>
                                           const FloatRows& all_rows, Count first_row) {
   const float* const x = all_rows.values + first_row * all_rows.stride;
   const Count stride = all_rows.stride;
-  F32 sums[rows][count] = {};
+  constexpr int chains = rows * count > 4 ? 1 : 2;  // enough sums to cover their latency
+  F32 sums[rows][count][chains] = {};
   const bool plain = read_lines<count, Reader>(
       run, lines, [&](int line, Count at, Count within, F32 values, F32 scale) FP8KIT_LAMBDA {
         if (Reader::size == 1) values *= scale;
-        FP8KIT_UNROLLED(int r = 0; r < rows; ++r)
-        sums[r][line] =
-            multiply_add(load<F32>(x + r * stride + at + within), values, sums[r][line]);
+        FP8KIT_UNROLLED(int r = 0; r < rows; ++r) {
+          F32& sum = sums[r][line][within / lanes % chains];
+          sum = multiply_add(load<F32>(x + r * stride + at + within), values, sum);
+        }
       });
   FP8KIT_UNROLLED(int r = 0; r < rows; ++r)
-  FP8KIT_UNROLLED(int line = 0; line < count; ++line)
-  all_rows.sums[(first_row + r) * all_rows.sums_stride + lines[line]] +=
-      sum_of_lanes(sums[r][line]);
+  FP8KIT_UNROLLED(int line = 0; line < count; ++line) {
+    const F32(&parts)[chains] = sums[r][line];
+    all_rows.sums[(first_row + r) * all_rows.sums_stride + lines[line]] +=
+        sum_of_lanes(chains == 1 ? parts[0] : parts[0] + parts[chains - 1]);
+  }
   return plain;
 }
 
@@ -161,15 +165,40 @@ FP8KIT_INLINE bool with_reader(const LineRun& run, Body body) {
   return HalvesReader::takes(run.format) && body(static_cast<HalvesReader*>(nullptr));
 }
 
+// Calls `body(number of rows, number of lines, lines, first row)`. More rows than the registers
+// hold take turns, while the lines are in the first-level cache.
+template <class Body>
+FP8KIT_INLINE bool for_rows_and_lines(const LineRun& run, Count all_rows, Body body) {
+  const Count turns = (all_rows + most_fused_rows - 1) / most_fused_rows;
+  return for_distant_lines<registers / 8>(run, [&](auto count, Lines lines) FP8KIT_LAMBDA {
+    bool plain = true;
+    for (Count turn = 0; turn < turns; ++turn) {
+      const Count first = turn * all_rows / turns, end = (turn + 1) * all_rows / turns;
+      plain &= with_count<most_fused_rows>(
+          end - first, [&](auto rows) FP8KIT_LAMBDA { return body(rows, count, lines, first); });
+    }
+    return plain;
+  });
+}
+
+#ifdef FP8KIT_TINY_ROW
+inline bool dot_tiny_lines(const LineRun& run, const FloatRows& x) {
+  const auto dot = [&](auto rows, auto count, Lines lines, Count first) FP8KIT_LAMBDA {
+    return run.block == line_step
+               ? dot_tiny_rows<rows.value, count.value, true>(run, lines, x, first)
+               : dot_tiny_rows<rows.value, count.value, false>(run, lines, x, first);
+  };
+  if (x.count > 2) return for_rows_and_lines(run, x.count, dot);
+  return for_distant_lines<dot_lines>(run, [&](auto count, Lines lines) FP8KIT_LAMBDA {
+    return x.count == 1 ? dot(Known<1>{}, count, lines, 0) : dot(Known<2>{}, count, lines, 0);
+  });
+}
+#endif
+
 template <class Reader>
 bool dot_lines_with(Reader*, const LineRun& run, const FloatRows& x) {
   if (x.count == 1 && can_scale_sums(run))
     return for_distant_lines<dot_lines>(run, [&](auto count, Lines lines) FP8KIT_LAMBDA {
-#ifdef FP8KIT_TINY_ROW
-      if (x.magnified)
-        return run.block == line_step ? dot_tiny_row<count.value, true>(run, lines, x)
-                                      : dot_tiny_row<count.value, false>(run, lines, x);
-#endif
 #ifdef FP8KIT_BYTE_LOOKUP
       if (Reader::size == 1 && TableReader::takes(run))
         return TableReader::has_half_blocks(run)
@@ -178,22 +207,16 @@ bool dot_lines_with(Reader*, const LineRun& run, const FloatRows& x) {
 #endif
       return dot_one_row<count.value, Reader>(run, lines, x);
     });
-  // More rows than the registers hold take turns, while the lines are in the first-level cache.
-  const Count turns = (x.count + most_fused_rows - 1) / most_fused_rows;
-  return for_distant_lines<registers / 8>(run, [&](auto count, Lines lines) FP8KIT_LAMBDA {
-    constexpr int known = count.value;
-    bool plain = true;
-    for (Count turn = 0; turn < turns; ++turn) {
-      const Count first = turn * x.count / turns, end = (turn + 1) * x.count / turns;
-      plain &= with_count<most_fused_rows>(end - first, [&](auto rows) FP8KIT_LAMBDA {
-        return dot_rows_and_lines<rows.value, known, Reader>(run, lines, x, first);
+  return for_rows_and_lines(
+      run, x.count, [&](auto rows, auto count, Lines lines, Count first) FP8KIT_LAMBDA {
+        return dot_rows_and_lines<rows.value, count.value, Reader>(run, lines, x, first);
       });
-    }
-    return plain;
-  });
 }
 
 inline bool multiply_lines(const LineRun& run, const FloatRows& x, bool along_k) {
+#ifdef FP8KIT_TINY_ROW
+  if (x.magnified && can_scale_sums(run)) return dot_tiny_lines(run, x);
+#endif
   if (along_k)
     return with_reader(run,
                        [&](auto* reader) FP8KIT_LAMBDA { return dot_lines_with(reader, run, x); });

@@ -15,7 +15,7 @@ struct FloatRows {
   Count stride, count;
   float* sums;
   Count sums_stride;
-  const float* magnified;  // the only row, from `magnify_row`; or null
+  const float* magnified;  // the same rows from `magnify_row`, or null
 };
 
 constexpr Count line_step = 32;
@@ -128,7 +128,7 @@ constexpr Count row_overread = 128;
 struct IntegerKernels {
   Count panel_columns;
   // For each column and group, a panel has a word for every four weights and one for their scale.
-  static constexpr Count panel_words = group_length / 4 + 1;
+  static constexpr Count group_words = group_length / 4 + 1;
   // Which of `lanes` groups of a line `multiply_row` has in a lane.
   Count (*group_of_lane)(Count lane);
   // Returns how many leftovers there are, or -1 if a value or a scale is too extreme.

@@ -14,7 +14,7 @@ constexpr Count mixed_lines = 64;     // steps of K that are widened or multipli
 constexpr Count most_scales = 16384;  // that are widened at a time
 constexpr Count longest_fused = 16384;
 constexpr Count most_columns = 4096;  // in a task
-constexpr Count most_fused = 2 * most_fused_rows;
+constexpr Count most_fused = 3 * most_fused_rows;
 
 bool is_contiguous(const Matrix& w, int axis) {
   return w.strides[axis] == size_of(w.type) || w.shape[axis] == 1;
@@ -41,9 +41,11 @@ struct Plan {
     for (Count row = 0; row < rows; ++row)
       findings |= reader.read_values(row, {0, depth}, x + row * x_stride);
     if (!is_contiguous(w, 1)) findings |= found_declined;
-    if (rows == 1 && along_k && has_whole_steps && w.type == Type::code) {
-      magnified = magnified_memory.reserve(depth);
-      if (!kernels.magnify_row(w.format, x, depth, magnified)) magnified = nullptr;
+    if (is_fused && along_k && has_whole_steps && w.type == Type::code) {
+      magnified = magnified_memory.reserve_uncleared(rows * x_stride);
+      for (Count row = 0; magnified && row < rows; ++row)
+        if (!kernels.magnify_row(w.format, x + row * x_stride, depth, magnified + row * x_stride))
+          magnified = nullptr;
     }
   }
 

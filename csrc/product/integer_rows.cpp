@@ -1,4 +1,4 @@
-// An integer product of one or two rows, which is limited by how fast the weights are read.
+// An integer product of very few rows, which is limited by how fast the weights are read.
 //
 // Adding leftovers would take a second pass over the weights. So each sum is checked instead: the
 // most that they can have changed it must be within their share of the error bound. It nearly
@@ -87,11 +87,12 @@ Count count_near_end(const Matrix& w) {
 bool suits_packed_rows(const IntegerProduct& product) {
   const Matrix& w = product.w;
   const ScaleType& scale = w.scale_type;
-  return product.rows() <= (digits_of(product) == 1 ? 3 : 2) && product.depth() <= longest_row &&
-         w.strides[0] > 0 && w.strides[1] == 1 && w.scale_strides[0] > 0 &&
-         w.scale_strides[1] == 1 && w.block[0] == 1 && w.block[1] >= group_length &&
-         !(w.block[1] & (w.block[1] - 1)) && scale.element == Type::code &&
-         scale.factor >= 0x1p-90f && scale.factor <= 0x1p40f;
+  const Count most_rows =
+      std::max<Count>(product.kernels.lanes / 8, 1) * (digits_of(product) == 1 ? 3 : 2);
+  return product.rows() <= most_rows && product.depth() <= longest_row && w.strides[0] > 0 &&
+         w.strides[1] == 1 && w.scale_strides[0] > 0 && w.scale_strides[1] == 1 &&
+         w.block[0] == 1 && w.block[1] >= group_length && !(w.block[1] & (w.block[1] - 1)) &&
+         scale.element == Type::code && scale.factor >= 0x1p-90f && scale.factor <= 0x1p40f;
 }
 
 void multiply_packed_rows(const IntegerProduct& product) {

@@ -15,19 +15,20 @@ namespace fp8kit::core {
 namespace {
 
 constexpr Count band_rows = tile_groups, piece_groups = integer_piece / group_length;
+constexpr Count panel_words = piece_groups * IntegerKernels::group_words;  // for each column
+constexpr Count most_columns = 192;  // that are unpacked at a time
 constexpr Count slab_rows = 256, slab_elements = 1 << 21;
 
 class PanelMaker {
  public:
   explicit PanelMaker(const IntegerProduct& product) : product_(product) {}
 
-  // Returns null if a scale is too extreme. Spare columns hold any weights.
-  const float* unpack(Span columns, Span k) {
+  // Returns false if a scale is too extreme. Spare columns hold any weights.
+  bool unpack(Span columns, Span k, float* panel) {
     const IntegerKernels& integers = *product_.kernels.integers;
     const Count lanes = product_.kernels.lanes, width = integers.panel_columns, block = w_.block[1];
     const Span blocks{k.start / block, (k.end() - 1) / block - k.start / block + 1};
     float* const scales = scales_.reserve(width * (piece_groups + 1));
-    float* const panel = panel_.reserve_uncleared(piece_groups * integers.panel_words * width);
     reader_.read_stored_scales(columns, blocks, scales);
     PanelSource source{product_.table,
                        nullptr,
@@ -40,9 +41,9 @@ class PanelMaker {
                        w_.scale_type.powers_of_two};
     for (Count first = 0; first < width; first += lanes, source.scales += lanes * blocks.size) {
       find_bytes({columns.start + first, std::min(lanes, columns.size - first)}, k, source);
-      if (!integers.unpack_panel(source, panel + first)) return nullptr;
+      if (!integers.unpack_panel(source, panel + first)) return false;
     }
-    return panel;
+    return true;
   }
 
  private:
@@ -72,7 +73,7 @@ class PanelMaker {
   const Matrix& w_ = product_.w;
   LineReader reader_{w_, product_.kernels};
   Scratch<char> bytes_;
-  Scratch<float> scales_, panel_;
+  Scratch<float> scales_;
 };
 
 // One piece of K of a band of rows, in fixed point.
@@ -88,7 +89,7 @@ class PanelProduct {
 
   // With `mends`, panels whose sums are all finite already are left as they are.
   bool run(bool mends) {
-    const Count depth = product_.depth(), panels = divide_up(product_.columns(), width_);
+    const Count depth = product_.depth();
     const Count height =
         std::clamp(slab_elements / depth / band_rows * band_rows, 4 * band_rows, slab_rows);
     const Parts slabs{{0, product_.rows()}, band_rows, divide_up(product_.rows(), height)};
@@ -99,9 +100,7 @@ class PanelProduct {
       for_each_piece({0, depth}, round_up(length, integer_piece), [&](Span k) {
         k_ = k;
         split_slab();
-        // A task prefetches its next panel, so it should have several.
-        const Parts parts{
-            {0, product_.columns()}, width_, std::min<Count>(panels, 8 * product_.threads)};
+        const Parts parts{{0, product_.columns()}, width_, count_tasks()};
         run_tasks(parts.count, product_.threads,
                   [&](Count task) { multiply_columns(parts[task], mends); });
         return !declined_;
@@ -112,6 +111,13 @@ class PanelProduct {
 
  private:
   Count bands() const { return divide_up(rows_.size, band_rows); }
+
+  // A task should have several sets of panels, since it prefetches each next one.
+  Count count_tasks() const {
+    const Count each =
+        std::clamp<Count>(product_.columns() / product_.threads / (2 * most_columns), 1, 8);
+    return std::min(each * product_.threads, divide_up(product_.columns(), width_));
+  }
 
   Span band_at(Count band) const {
     return {rows_.start + band * band_rows, std::min(band_rows, rows_.size - band * band_rows)};
@@ -177,36 +183,53 @@ class PanelProduct {
 
   void multiply_columns(Span all_columns, bool mends) {
     const DefaultFloatingPoint environment;
-    const Matrix& w = product_.w;
+    // Many rows do not stay in the second-level cache, so each band then serves several panels.
+    const Count together = rows_.size > 2 * band_rows ? most_columns : width_;
     PanelMaker maker(product_);
-    Scratch<float> memory;
-    for_each_piece(all_columns, width_, [&](Span columns) {
-      if (declined_ || (mends && is_finite(columns))) return true;
-      float* const sums = memory.zeroed(rows_.size * width_);
-      const SplitPiece* piece = pieces_.data();
-      // The next panel's lines usually follow these, so they are prefetched in the order of memory.
-      const auto after = [&](const char* start, Count stride, Count done) {
-        return reinterpret_cast<const char*>(std::uintptr_t(start) + columns.end() * stride +
-                                             done * width_);
-      };
-      for_each_piece(k_, integer_piece, [&](Span k) {
-        const float* const panel = maker.unpack(columns, k);
-        if (!panel) return !(declined_ = true);
-        for (Count band = 0; band < bands(); ++band, ++piece)
+    Scratch<float> sums, panels;
+    for_each_piece(all_columns, together, [&](Span columns) {
+      Watch::poll();
+      if (mends && is_finite(columns)) return true;
+      float* const totals = sums.zeroed(rows_.size * together);
+      if (!add_products(columns, maker, panels.reserve_uncleared(together * panel_words), totals))
+        declined_ = true;
+      for (Count first = 0; first < columns.size; first += width_) {
+        for (Count row = 0; row < rows_.size; ++row) {
+          const float* const from = totals + first * rows_.size + row * width_;
+          float* const to = result_at(row, columns) + first;
+          for (Count at = 0; at < std::min(width_, columns.size - first); ++at)
+            to[at] = k_.start ? to[at] + from[at] : from[at];
+        }
+      }
+      return !declined_;
+    });
+  }
+
+  // The sums of each panel lie together.
+  bool add_products(Span columns, PanelMaker& maker, float* panels, float* sums) const {
+    const Matrix& w = product_.w;
+    const SplitPiece* piece = pieces_.data();
+    return for_each_piece(k_, integer_piece, [&](Span k) {
+      for (Count first = 0; first < columns.size; first += width_)
+        if (!maker.unpack({columns.start + first, std::min(width_, columns.size - first)}, k,
+                          panels + first * panel_words))
+          return false;
+      for (Count band = 0; band < bands(); ++band, ++piece) {
+        for (Count first = 0; first < columns.size; first += width_) {
+          // The next columns' lines usually follow these, so they are prefetched in memory's order.
+          const auto later = [&](const char* start, Count stride, Count done) {
+            return reinterpret_cast<const char*>(std::uintptr_t(start) +
+                                                 (columns.end() + first) * stride + done * width_);
+          };
           integers_.multiply_panel(
               {piece->tiles, piece->digits, band_at(band).size, divide_up(k.size, group_length),
-               panel, piece->leftovers.data(), Count(piece->leftovers.size()),
-               sums + band * band_rows * width_,
-               band || w.strides[1] != 1 ? nullptr : after(w.data, w.strides[0], k.start / 2),
-               after(w.scales, w.scale_strides[0], k.start / w.block[1])});
-        return true;
-      });
-      for (Count row = 0; row < rows_.size; ++row) {
-        float* const to = result_at(row, columns);
-        for (Count at = 0; at < columns.size; ++at)
-          to[at] = k_.start ? to[at] + sums[row * width_ + at] : sums[row * width_ + at];
+               panels + first * panel_words, piece->leftovers.data(),
+               Count(piece->leftovers.size()),
+               sums + first * rows_.size + band * band_rows * width_,
+               band || w.strides[1] != 1 ? nullptr : later(w.data, w.strides[0], k.start / 2),
+               later(w.scales, w.scale_strides[0], k.start / w.block[1])});
+        }
       }
-      Watch::poll();
       return true;
     });
   }
