@@ -1,9 +1,11 @@
 """`load`, against transformers' own model with weights that the tests dequantize themselves."""
 
 import copy
+import gc
 import json
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import read_plan
 from fp8kit.torch import load
 from fp8kit.torch._model.build import build
+from fp8kit.torch._model.linear import FrozenLinear
 
 from support import models
 from support.checkpoints import config_of, dequantized, tensors_in, write_llama, write_model
@@ -196,6 +199,31 @@ def test_a_layer_compiles_to_one_graph(llama, dtype):
     layer = load(llama, dtype=dtype).get_submodule(UP)
     x = torch.randn(2, 16, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
     assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
+@pytest.mark.parametrize("scheme", ["channel", "nvfp4"])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_prepared_product_follows_its_buffers(scheme, compiles):
+    torch.manual_seed(0)
+    x, bias = torch.randn(1, 1, 256), torch.nn.Parameter(torch.randn(48), requires_grad=False)
+    weights = [fp8.quantize(torch.randn(48, 256) * size, scheme) for size in (1, 7, 0.1)]
+    layer, *others = (FrozenLinear(each, bias, None, torch.float32) for each in weights)
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiles else layer
+    changes = [
+        lambda: None,
+        lambda: layer.load_state_dict(others[0].state_dict()),
+        lambda: layer.load_state_dict(others[1].state_dict(), assign=True),
+        layer.share_memory,
+        lambda: layer.rescale(0.5),
+    ]
+    for change in changes:
+        change()
+        assert torch.equal(call(x), fp8.matmul(x, layer.scaled.T, bias=bias))
+    codes = weakref.ref(layer.codes)
+    layer = call = others = changes = change = None
+    torch.compiler.reset()
+    gc.collect()
+    assert codes() is None
 
 
 @pytest.mark.parametrize("name", ["tensor", "channel", "block"])

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8kit._backends.choose import backend_for
-from fp8kit._backends.libraries import adopt, describe
 from fp8kit._backends.libraries.torch import words_of
 from fp8kit._backends.libraries.torch_internals import ConvertingModule, buffers_of, parameters_of
-from fp8kit._backends.protocol import Parts, Prepared
 from fp8kit._bridges.verbs import dequantize, matmul
-from fp8kit._ops.scaled_array import ScaledArray, parts_of
-from fp8kit._spec.elements import FLOATS
+from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._planning import InputRule
+from fp8kit.torch._model.prepared import ProductCache, loaded_linear, multiply
 from fp8kit.torch._model.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class FrozenLinear(ConvertingModule, nn.Linear):
@@ -41,7 +40,7 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         self.out_features, self.in_features = scaled.shape
         self.scheme, self.activations = scaled.scheme, activations
         self._dtypes = scaled.data.dtype, scaled.scale.dtype
-        self._prepared: tuple[list[int], Prepared] | None = None
+        self._prepared = ProductCache()
         self.register_buffer("codes", words_of(scaled.data).contiguous())
         self.register_buffer("scales", words_of(scaled.scale).contiguous())
         if scaled.tensor_scale is not None:
@@ -71,11 +70,10 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         """Multiply the weight by way of its scales, which are widened to hold the product."""
         if (whole := self.scaled.tensor_scale) is not None:
             self.register_buffer("tensor_scale", words_of(whole * factor))
-            self._prepared = None
         elif factor != 1:
             self.scales = words_of(self.scaled.scale.float() * factor)
             self.scheme = Scheme(self.scheme.format, self.scheme.block, packed=self.scheme.packed)
-            self._dtypes, self._prepared = (self._dtypes[0], torch.float32), None
+            self._dtypes = self._dtypes[0], torch.float32
 
     def forward(self, input: Tensor) -> Tensor:
         bias = parameters_of(self)["bias"]
@@ -86,40 +84,29 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         return self._output(input, bias)
 
     def _output(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self._in_general(x, bias)
-        return self._eagerly(x, bias)
-
-    @on_torch_threads
-    def _eagerly(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Skip `matmul`'s checks where they would pass: they take longer than a token's product."""
-        device = buffers_of(self)["codes"].device
-        fits = type(x) is Tensor and x.device == device and x.shape[-1:] == (self.in_features,)
-        if self.activations or not fits or (bias is not None and bias.device != device):
-            return self._in_general(x, bias)
-        inputs = adopt(x)
-        if inputs.element not in FLOATS:
-            return self._in_general(x, bias)
-        row = None if bias is None else describe(bias.detach())
-        y: Tensor = self._product()(Parts(inputs), row, str(inputs.element))
-        return y
+        buffers = buffers_of(self)
+        codes, scales, whole = buffers["codes"], buffers["scales"], buffers.get("tensor_scale")
+        fits = x.dtype in _FLOATS and x.shape[-1:] == (self.in_features,)
+        is_together = x.device == codes.device and (bias is None or bias.device == x.device)
+        is_plain = fits and is_together and type(x) is Tensor and not self.activations
+        if not torch.compiler.is_compiling():
+            if not is_plain:
+                return on_torch_threads(self._in_general)(x, bias)
+            return multiply(self._prepared.get(codes, scales, whole, self.scheme), x, bias)
+        if is_plain and x.is_cpu and not torch.compiler.is_exporting():
+            y: Tensor = loaded_linear(x, codes, scales, whole, bias, self.scheme._key)
+            return y
+        return self._in_general(x, bias)
 
     def _in_general(self, x: Tensor, bias: Tensor | None) -> Tensor:
         left = self.activations.quantize(x.detach()) if self.activations else x
         y: Tensor = matmul(left, self.scaled.T, bias=bias, dtype=x.dtype, accumulator="native")
         return y
 
-    def _product(self) -> Prepared:
-        """It is prepared over the buffers' memory, and again whenever that has moved."""
-        addresses = [*map(Tensor.data_ptr, buffers_of(self).values())]
-        if self._prepared is None or self._prepared[0] != addresses:
-            weight = parts_of(self.scaled.T)
-            self._prepared = addresses, backend_for(weight.data).prepare(weight)
-        return self._prepared[1]
-
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         """Codes and scales may move but keep their type, although `.type` casts integers too."""
-        self._prepared = None
+        self._prepared = ProductCache()  # the old one would keep the old memory
         if tensor.is_floating_point():
             return convert(tensor)
         probe = convert(tensor.new_empty(0))
@@ -133,7 +120,8 @@ class FrozenLinear(ConvertingModule, nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rule = state["activations"] and InputRule(*state["activations"])
-        super().__setstate__(state | {"activations": rule})  # type: ignore[no-untyped-call]
+        state = state | {"activations": rule, "_prepared": ProductCache()}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, {self.scheme}"

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fp8kit._backends.choose import backend_for
-from fp8kit._backends.libraries import adopt, describe, torch_internals
+from fp8kit._backends.libraries import describe, torch_internals
 from fp8kit._backends.protocol import Parts, Prepared
-from fp8kit.torch._threads import on_torch_threads
+from fp8kit.torch._model.prepared import multiply
 
 _BAND = 1 << 20  # elements that are compared at a time
 _FEW_ROWS = 16  # from which on torch's own 16-bit product is as good as ours
@@ -98,13 +98,10 @@ class SixteenBitWeight(nn.Parameter):
         is_watched = torch_internals.dispatch_mode_count() or torch.is_autocast_enabled("cpu")
         return fits and x.dtype == self.dtype and not is_watched
 
-    @on_torch_threads
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype == self._stored.dtype and math.prod(x.shape[:-1]) >= _FEW_ROWS:
             return nn.functional.linear(x, self._stored, bias)
-        inputs, row = adopt(x), None if bias is None else describe(bias.detach())
-        y: Tensor = self._product(Parts(inputs), row, str(inputs.element))
-        return y
+        return multiply(self._product, x, bias)
 
     def _is_unchanged_by(self, func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         """Whether this is a step of moving a model to the device and dtype that it has already."""
