@@ -20,6 +20,18 @@ class Nearest {
     return as<F32>(inside) + large - large;
   }
 
+  FP8KIT_INLINE bool clips(F32 magnitude) const { return any_above(as<U32>(magnitude), max_); }
+
+  // `of_magnitude` in fewer steps, for a format far inside float32's range. Without `may_clip`, the
+  // magnitude must be within the format's.
+  template <bool may_clip>
+  FP8KIT_INLINE F32 of_moderate(F32 magnitude) const {
+    const U32 inside = may_clip ? lesser(as<U32>(magnitude), max_) : as<U32>(magnitude);
+    const F32 power = as<F32>(greater(U32(inside & Float32::infinity), least_));
+    const F32 lift = as<F32>(U32(lift_ + (127 << 23)));
+    return multiply_add(power, -lift, multiply_add(power, lift, as<F32>(inside)));
+  }
+
   FP8KIT_INLINE F32 operator()(F32 value) const {
     return as<F32>(as<U32>(of_magnitude(as<F32>(magnitude_of(value)))) | sign_of(value));
   }

@@ -20,7 +20,15 @@ FP8KIT_INLINE U32 fold(const char* source, Count count) {
   char buffer[sizeof(U32)];
   if (count < lanes) return magnitude_of(load_floats<type>(padded(buffer, source, count * size)));
   U32 max = magnitude_of(load_floats<type>(source + (count - lanes) * size));
-  for (Count at = 0; at < count - lanes; at += lanes)
+  Count at = 0;
+  for (; at + 8 * lanes <= count; at += 8 * lanes) {  // a long run is limited by memory
+    prefetch<8 * lanes * size>(source + at * size, 4096);
+    U32 most = {};
+    FP8KIT_UNROLLED(Count part = 0; part < 8 * lanes; part += lanes)
+    most = greater(most, magnitude_of(load_floats<type>(source + (at + part) * size)));
+    max = greater(max, most);
+  }
+  for (; at < count - lanes; at += lanes)
     max = greater(max, magnitude_of(load_floats<type>(source + at * size)));
   return max;
 }

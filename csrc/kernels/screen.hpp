@@ -22,6 +22,9 @@ void screen_blocks(const Format& format, const ScaleType& whole_kind, const Sear
     return kind.powers_of_two ? decode_powers_of_two(codes) : decode_scales(codes, kind);
   };
   for (Count first = 0; first + lanes <= blocks; first += lanes) {
+    // The blocks after this run come next, and memory is idle until then.
+    constexpr Count size = length * size_of(type);
+    prefetch<lanes * size>(run.source + first * size, blocks * size);
     float widened[lanes * length];
     for (Count at = 0; at < lanes * length; at += lanes)
       store(widened + at,
@@ -35,9 +38,11 @@ void screen_blocks(const Format& format, const ScaleType& whole_kind, const Sear
     const I32 plain = I32(load_uint8(run.scale + first));
     const F32 plain_scale = scales_of(U32(plain)), per_unit = 1.0f / plain_scale;
     F32 squares[2] = {};
+    U32 largest = {};
     FP8KIT_UNROLLED(Count at = 0; at < length; ++at) {
       const F32 value = as<F32>(magnitudes[at]) * per_unit;
       squares[at % 2] = multiply_add(value, value, squares[at % 2]);
+      largest = greater(largest, magnitudes[at]);
     }
     F32 best = every(__builtin_inff()), second = best;
     I32 best_code = plain;
@@ -49,14 +54,19 @@ void screen_blocks(const Format& format, const ScaleType& whole_kind, const Sear
         scales[i] = scales_of(U32(codes[i]));
         reciprocals[i] = 1.0f / scales[i];
       }
+      const auto add_errors = [&](auto may_clip) FP8KIT_LAMBDA {
 #pragma GCC unroll 2
-      for (Count at = 0; at < length; ++at) {
-        FP8KIT_UNROLLED(int i = 0; i < 3; ++i) {
-          const F32 quotient = as<F32>(magnitudes[at]) * reciprocals[i];
-          const F32 error = quotient - nearest.of_magnitude(quotient);
-          sums[i] = multiply_add(error, error, sums[i]);
+        for (Count at = 0; at < length; ++at) {
+          FP8KIT_UNROLLED(int i = 0; i < 3; ++i) {
+            const F32 quotient = as<F32>(magnitudes[at]) * reciprocals[i];
+            const F32 error = quotient - nearest.of_moderate<may_clip.value>(quotient);
+            sums[i] = multiply_add(error, error, sums[i]);
+          }
         }
-      }
+      };
+      const F32 steepest = greater(greater(reciprocals[0], reciprocals[1]), reciprocals[2]);
+      nearest.clips(as<F32>(largest) * steepest) ? add_errors(Known<true>{})
+                                                 : add_errors(Known<false>{});
       FP8KIT_UNROLLED(int i = 0; i < 3; ++i) {
         // A candidate that the range holds back repeats another.
         const F32 ratio = scales[i] * per_unit;

@@ -63,6 +63,21 @@ def test_search(scheme, weighted, isa):
     assert_as_the_reference(x, scheme, importance=importance)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("scheme", [NVFP4, MXFP4, Scheme.of("mxfp8", format="e5m2")], ids=str)
+def test_the_quick_search_gives_the_same_scales(scheme, dtype, isa):
+    """An importance of 1 changes no error, and is never screened. Short blocks make close races."""
+    rng, scheme = np.random.default_rng(0), replace(scheme, scale_rule="search")
+    x = rng.standard_normal((6, 64, 256)) * 2.0 ** rng.integers(-12, 4, (6, 64, 1))
+    x[1:4] *= rng.random((3, 64, 256)) < 0.1
+    x[4] = fp8.dequantize(fp8.quantize(x[4], scheme))
+    x[5] = rng.integers(-3, 4, (64, 256)) * 0.75
+    x[0, 0, :3], x[0, 1, 40] = np.inf, np.nan
+    x = x.astype(dtype)
+    expected = fp8.quantize(x, scheme, importance=np.ones(256, np.float32))
+    assert_same_bytes(fp8.quantize(x, scheme).scale, expected.scale)
+
+
 @pytest.mark.parametrize("scheme", fp4.SEARCHED, ids=str)
 def test_search_is_never_worse(scheme):
     rng = np.random.default_rng(0)
