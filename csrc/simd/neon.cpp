@@ -54,15 +54,19 @@ FP8KIT_INLINE void unzip_words(U32 a, U32 b, U32* both) {
 inline Count group_of_lane(Count lane) { return lane; }
 FP8KIT_INLINE U32 round_to_integers(F32 values) { return U32(vcvtnq_s32_f32(float32x4_t(values))); }
 
-// The dot product is an extension. It is written in assembly so that the compiler uses it nowhere
-// else: `dispatch.cpp` checks for it separately.
+// The dot product is an extension. Unless the build assumes it, it is written in assembly so that
+// the compiler uses it nowhere else: `dispatch.cpp` checks for it separately.
 using ByteSums = U32;
 constexpr int weight_bias = 0;
 FP8KIT_INLINE ByteSums add_byte_products(ByteSums sums, U8 weights, U32 digits) {
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+#ifdef __ARM_FEATURE_DOTPROD
+  return U32(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(digits)));
+#else
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
       : "+w"(sums)
       : "w"(weights), "w"(digits));
   return sums;
+#endif
 }
 template <int bits>
 FP8KIT_INLINE U32 shifted_sums(ByteSums sums) {

@@ -38,8 +38,8 @@ def _call(packed: bytes, a: Matrices, b: Matrices, sums: Floats) -> bool:
     """Return False if the core declines."""
     if batch := sums.shape[:-2]:
         a, b = a.broadcast(batch), b.broadcast(batch)
-    sides = ((x.data, x.scales, x.tensor_scale, x.block) for x in (a, b))
-    return not _core.multiply(runtime.isa, runtime.threads, packed, *sides, sums)
+    left, right = ((x.data, x.scales, x.tensor_scale, x.block) for x in (a, b))
+    return not _core.multiply(runtime.isa, runtime.threads, packed, left, right, sums)
 
 
 def _widened_if_small(x: Matrices) -> Matrices:

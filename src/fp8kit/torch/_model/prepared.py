@@ -42,7 +42,7 @@ class ProductCache:
         return self._held[1]
 
 
-_caches = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # by a weight's codes
+_caches = WeakIdKeyDictionary()  # by a weight's codes
 
 
 def _real(

@@ -33,7 +33,7 @@ _METADATA = frozenset(
 def keep_in_16_bits(model: PreTrainedModel) -> None:
     """Narrow each embedding and head on the CPU whose values a 16-bit type holds exactly."""
     embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
-    for module in *embeddings, model.get_output_embeddings():
+    for module in *embeddings, model.get_output_embeddings():  # type: ignore[no-untyped-call]
         weight = getattr(module, "weight", None)
         if type(weight) is nn.Parameter and weight.ndim == 2 and weight.numel():
             for dtype in (weight.dtype,) if weight.itemsize == 2 else (torch.bfloat16, torch.half):
@@ -122,10 +122,10 @@ class SixteenBitWeight(nn.Parameter):
         return self
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self._widen().__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        return self._widen().__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._widen().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._widen().__reduce_ex__(protocol)
 
 
 def _name_of(func: Any) -> str:
