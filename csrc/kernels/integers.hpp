@@ -203,8 +203,10 @@ inline void multiply_row(const PackedRowRun& run) {
   });
 }
 
-constexpr IntegerKernels integer_kernels = {panel_columns, group_of_lane,  split,
-                                            unpack_panel,  multiply_panel, multiply_row};
+constexpr IntegerKernels integer_kernels = {panel_columns, std::is_same_v<ByteSums, U32> ? 6 : 2.6f,
+                                            group_of_lane, split,
+                                            unpack_panel,  multiply_panel,
+                                            multiply_row};
 constexpr const IntegerKernels* integers = &integer_kernels;
 #else
 constexpr const IntegerKernels* integers = nullptr;

@@ -127,6 +127,7 @@ constexpr Count row_overread = 128;
 
 struct IntegerKernels {
   Count panel_columns;
+  float digits_per_float;  // how many digits take as long as multiplying in float32 does
   // For each column and group, a panel has a word for every four weights and one for their scale.
   static constexpr Count group_words = group_length / 4 + 1;
   // Which of `lanes` groups of a line `multiply_row` has in a lane.

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "../dispatch.hpp"
+#include "../environment.hpp"
 #include "../pool.hpp"
 #include "call.hpp"
 
@@ -56,6 +57,12 @@ PyObject* watch_signals_in(PyObject*, PyObject* thread) {
   Py_RETURN_NONE;
 }
 
+// For work that Python hands to BLAS, which would follow the thread's flush-to-zero mode.
+PyObject* call_in_default_mode(PyObject*, PyObject* function) {
+  const DefaultFloatingPoint environment;
+  return PyObject_CallNoArgs(function);
+}
+
 PyObject* compiler(PyObject*, PyObject*) { return PyUnicode_FromString(FP8KIT_COMPILER); }
 
 PyMethodDef methods[] = {
@@ -69,6 +76,7 @@ PyMethodDef methods[] = {
     {"kernels", kernels, METH_VARARGS, nullptr},
     {"product_features", features, METH_VARARGS, nullptr},
     {"watch_signals_in", watch_signals_in, METH_O, nullptr},
+    {"call_in_default_mode", call_in_default_mode, METH_O, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},
     {},
 };

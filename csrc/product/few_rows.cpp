@@ -31,7 +31,7 @@ struct Plan {
         rows(left.shape[0]),
         columns(right.shape[0]),
         depth(left.shape[1]),
-        along_k(!is_contiguous(right, 0) || (depth > 1 && is_contiguous(right, 1))),
+        along_k(right.packed || !is_contiguous(right, 0) || (depth > 1 && is_contiguous(right, 1))),
         w(along_k ? right : right.transposed()),
         result(result) {
     const DefaultFloatingPoint environment;
@@ -40,7 +40,7 @@ struct Plan {
     LineReader reader(left, kernels);
     for (Count row = 0; row < rows; ++row)
       findings |= reader.read_values(row, {0, depth}, x + row * x_stride);
-    if (!is_contiguous(w, 1)) findings |= found_declined;
+    if (!w.packed && !is_contiguous(w, 1)) findings |= found_declined;
     if (is_fused && along_k && has_whole_steps && w.type == Type::code) {
       magnified = magnified_memory.reserve_uncleared(rows * x_stride);
       for (Count row = 0; magnified && row < rows; ++row)
@@ -54,7 +54,8 @@ struct Plan {
   const bool along_k;
   const Matrix w;
   float* const result;
-  const bool has_whole_steps = w.block[1] % line_step == 0 || w.block[1] >= w.shape[1];
+  const bool has_whole_steps =
+      !w.packed && (w.block[1] % line_step == 0 || w.block[1] >= w.shape[1]);
   const bool is_fused = rows <= (along_k ? most_fused : most_fused_rows);
   const Count x_stride = round_up(depth, 32) + 16;
   Scratch<float> widened, magnified_memory;

@@ -100,6 +100,7 @@ class PanelProduct {
       for_each_piece({0, depth}, round_up(length, integer_piece), [&](Span k) {
         k_ = k;
         split_slab();
+        if (declined_ || !(mends || is_worthwhile())) return !(declined_ = true);
         const Parts parts{{0, product_.columns()}, width_, count_tasks()};
         run_tasks(parts.count, product_.threads,
                   [&](Count task) { multiply_columns(parts[task], mends); });
@@ -142,6 +143,19 @@ class PanelProduct {
         if (++leftover_counts_[at % bands() * band_rows + each.at / piece_stride] >
             product_.depth() / 2)
           declined_ = true;
+  }
+
+  // Whether integers beat floats on this slab. A leftover costs about what a group's digit does.
+  bool is_worthwhile() const {
+    double digits = 0;
+    for (Count at = 0; at < Count(pieces_.size()); ++at) {
+      const Count length = std::min(integer_piece, k_.size - at / bands() * integer_piece);
+      digits += pieces_[at].digits * band_at(at % bands()).size * divide_up(length, group_length) +
+                pieces_[at].leftovers.size();
+    }
+    // Floats need a slower widening of the weights, which takes about as long as 16 rows do.
+    const double rows = rows_.size + (rows_.size > 2 * band_rows ? 0 : 16);
+    return digits <= integers_.digits_per_float * rows * divide_up(k_.size, group_length);
   }
 
   bool split(Span rows, Span k, SplitPiece& piece) const {

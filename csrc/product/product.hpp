@@ -79,7 +79,7 @@ void emulate(const Product& product, const Kernels& kernels, int threads);
 // The second factor is packed, and the blocks of both are whole groups.
 unsigned multiply_integers(const Product& product, const Kernels& kernels, int threads);
 
-// The second factor is codes or 16-bit floats, contiguous along one axis.
+// The second factor is codes or 16-bit floats, packed or else contiguous along one axis.
 unsigned multiply_few_rows(const Product& product, const Kernels& kernels, int threads);
 
 // For `pairs` and `strips`. Only the second factor of `strips` may be packed: in contiguous

@@ -139,9 +139,9 @@ def test_sums_of_small_integers_are_exact(rows):
 def test_small_elements_count_where_the_large_meet_zeros(gap, left, scheme, rows):
     """Fixed point under each group's largest element would lose the whole of such a sum."""
     rng = np.random.default_rng(gap)
-    x, codes = rng.uniform(1, 2, (rows, 1088)) * 2.0**-gap, rng.integers(1, 8, (70, 1088))
-    x[:, 5::64], codes[::3, 5::64] = 1.7, 0
-    codes[::3].reshape(-1, 17, 64)[..., 16:] = 0
+    x, codes = rng.uniform(1, 2, (rows, 1280)) * 2.0**-gap, rng.integers(1, 8, (70, 1280))
+    x[:, 5::256], codes[::3, 5::256] = 1.7, 0
+    codes[::3, np.arange(1280) % 256 >= 16] = 0
     if isinstance(left, str):
         left = fp8.Scheme.of(left, format="e5m2")
     x, w = as_kind(x, left), packed(codes, 100, scheme)
@@ -156,6 +156,14 @@ def test_rows_of_every_magnitude_at_once(isa, left, rows):
         x = as_kind(rng.uniform(-2, 2, (rows, 320)) * 2.0 ** rng.integers(low, high, 320), left)
         w = packed(rng.integers(0, 16, (33, 320)) * (rng.random((33, 320)) < 0.05), 120, "mxfp4")
         assert_within_bound(fp8.matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 40])
+def test_rows_that_integers_decline_stay_in_the_core(isa, rows, monkeypatch):
+    only_by(monkeypatch, "integers", "few_rows", "strips")
+    x, w = np.exp(normal(rows, 512).clip(-4, 4) * 8), fp8.quantize(normal(70, 512), "nvfp4").T
+    for left in x, x.astype(BFLOAT16), np.where(np.arange(512) == 9, np.nan, x):
+        assert_within_bound(fp8.matmul(left, w), left, w)
 
 
 @pytest.mark.parametrize("rows", [1, 4])
@@ -203,7 +211,7 @@ def test_nan_and_inf_reach_just_their_outputs(isa, special, scheme, rows):
 def test_several_slabs_and_any_threads(shape, monkeypatch):
     only_by(monkeypatch, "integers")
     rows, depth, columns = shape
-    x, w = normal(rows, depth), normal(columns, depth)
+    x, w = as_kind(normal(rows, depth), "tile"), normal(columns, depth)
     w[7] = 0
     w, results = fp8.quantize(w, "nvfp4").T, []
     for threads in (1, 2, 7):

@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -12,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fp8kit import checkpoint
 from fp8kit.torch import load
-from fp8kit.torch._model.vocabulary import SixteenBitWeight
 
 IDS = torch.tensor([[1, 5, 90, 7]])
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -40,8 +41,9 @@ def with_plain_head(folder, dtype="float32"):
 
 
 def is_narrow(model):
-    weights = model.lm_head.weight, model.model.embed_tokens.weight
-    return all(type(weight) is SixteenBitWeight for weight in weights)
+    """Asking for the parameters in any public way would widen them."""
+    modules = model.lm_head, model.model.embed_tokens
+    return all(vars(module)["_parameters"]["weight"] is None for module in modules)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -52,19 +54,19 @@ def is_narrow(model):
 def test_generating_leaves_them_in_16_bits(tmp_path, stored, dtype, tied):
     folder = quantized(tmp_path, stored, tied)
     model, plain = load(folder, dtype=dtype).to("cpu").eval(), with_plain_head(folder, dtype)
-    assert (model.dtype, model.num_parameters()) == (plain.dtype, plain.num_parameters())
+    assert (model.dtype, model.device) == (plain.dtype, plain.device)
     with torch.no_grad():
         for ids in IDS[:, :1], IDS, IDS.repeat(3, 9):
             torch.testing.assert_close(model(ids).logits, plain(ids).logits)
     options = {"max_new_tokens": 4, "do_sample": False}
     assert torch.equal(model.generate(IDS, **options), plain.generate(IDS, **options))
     assert is_narrow(model)
-    assert model.lm_head.weight._stored.dtype == stored
+    assert model.num_parameters() == plain.num_parameters()
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
 
 
 def test_values_that_need_32_bits_keep_them(tmp_path):
-    assert type(load(quantized(tmp_path, torch.float32)).lm_head.weight) is nn.Parameter
+    assert not is_narrow(load(quantized(tmp_path, torch.float32)))
 
 
 def train(model):
@@ -90,7 +92,30 @@ def under_autocast(model):
         assert model(IDS).logits.dtype == torch.bfloat16
 
 
+def untie(model):
+    model.lm_head.weight = nn.Parameter(torch.tensor(model.lm_head.weight) * 2)
+
+
+def map_over_inputs(model):
+    with torch.no_grad():
+        model.model.norm.weight[:4] = torch.vmap(model.lm_head)(torch.eye(4, 64)).sum(-1)
+
+
+def from_four_threads(model):
+    with ThreadPoolExecutor(4) as pool:
+        assert all(each.logits.isfinite().all() for each in pool.map(model, [IDS] * 4))
+
+
 USES = {
+    "untie": untie,
+    "assign": lambda model: setattr(model.lm_head, "weight", nn.Parameter(torch.ones(96, 64))),
+    "vmap": map_over_inputs,
+    "threads": from_four_threads,
+    "script": lambda model: setattr(model, "lm_head", torch.jit.script(model.lm_head)),
+    "accelerate": lambda model: accelerate.utils.set_module_tensor_to_device(
+        model, "lm_head.weight", "cpu", torch.ones(96, 64)
+    ),
+    "share": lambda model: model.share_memory(),
     "train": train,
     "overwrite": overwrite,
     "adapter": add_adapter,
@@ -118,6 +143,26 @@ def test_any_other_use_finds_an_ordinary_parameter(folder, use):
     torch.testing.assert_close(state, expected_state, rtol=0, atol=0)
 
 
+@torch.inference_mode()
+def test_a_model_that_was_loaded_in_inference_mode(folder):
+    model = load(folder)
+    before = model(IDS).logits
+    model.state_dict()
+    torch.testing.assert_close(model(IDS).logits, before)
+
+
+@torch.no_grad()
+def test_an_embedding_that_scales_its_rows(tmp_path):
+    config = transformers.Gemma2Config(**SIZES | {"hidden_size": 48}, head_dim=16)
+    transformers.Gemma2ForCausalLM(config).bfloat16().save_pretrained(tmp_path / "wide")
+    checkpoint.quantize(tmp_path / "wide", tmp_path / "fp8")
+    model = load(tmp_path / "fp8")
+    plain = transformers.Gemma2ForCausalLM.from_pretrained(tmp_path / "wide", dtype="float32")
+    model.generate(IDS, max_new_tokens=2)
+    assert torch.equal(model.model.embed_tokens(IDS), plain.model.embed_tokens(IDS))
+    assert is_narrow(model)
+
+
 @torch.no_grad()
 def test_compiling_and_exporting(folder):
     expected = with_plain_head(folder)(IDS).logits
@@ -125,6 +170,10 @@ def test_compiling_and_exporting(folder):
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
         for _ in range(2):
             torch.testing.assert_close(compiled(IDS).logits, expected)
+    for name, x in ("lm_head", torch.eye(64)), ("model.embed_tokens", IDS), ("model", IDS):
+        for part in (load(folder).get_submodule(name) for _ in range(2)):
+            compiled = torch.compile(part.forward, backend="aot_eager", fullgraph=True)
+            torch.testing.assert_close(compiled(x)[0], model.get_submodule(name)(x)[0])
     for strict in False, True:
         model = load(folder)
         options = {"use_cache": False, "return_dict": False}

@@ -93,6 +93,12 @@ def _why_unreadable(tensor: torch.Tensor) -> str:
     return ""
 
 
+def is_ordinary(x: object) -> bool:
+    """Whether x is a tensor on the CPU that kernels can read, while no mode is watching ops."""
+    is_plain = type(x) is torch.Tensor and x.is_cpu and not _why_unreadable(x)
+    return is_plain and not torch_internals.dispatch_mode_count()
+
+
 def _keeps_float32(on_cuda: bool) -> bool:
     """Whether the user has left float32 products their precision. TF32 would round the operands."""
     backend: Any = torch.backends.cuda if on_cuda else torch.backends.mkldnn

@@ -82,7 +82,6 @@ def in_compiled_autograd() -> bool:
 to_dlpack = torch._C._to_dlpack_versioned
 autocast_disabled = torch._C._DisableAutocast
 no_torch_function: Any = torch._C._disabled_torch_function_impl
-no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 tensor_without_storage = Tensor._make_wrapper_subclass
 
 
@@ -168,3 +167,28 @@ class ConvertingModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(lambda tensor: self._converted(tensor, fn), recurse)  # type: ignore[no-untyped-call]
         return self
+
+
+class WatchedModule(nn.Module):
+    """A module that is told before anyone lists its parameters, or changes them all at once."""
+
+    def _before_listing(self) -> dict[str, Any] | None:
+        """What to list in place of the parameters, if anything."""
+        raise NotImplementedError
+
+    def _is_changed_by(self, convert: Callable[[Tensor], Tensor]) -> bool:
+        """Whether a call of `.to`, `.float` or the like has anything to do."""
+        raise NotImplementedError
+
+    @property
+    def _parameters(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._before_listing() or unwatched_parameters(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return nn.Module._apply(self, fn, recurse) if self._is_changed_by(fn) else self  # type: ignore[no-untyped-call]
+
+
+def unwatched_parameters(module: nn.Module) -> dict[str, Any]:
+    """`parameters_of`, without telling a `WatchedModule`."""
+    parameters: dict[str, Any] = vars(module)["_parameters"]
+    return parameters

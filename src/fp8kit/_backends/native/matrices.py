@@ -11,7 +11,7 @@ import numpy.typing as npt
 from fp8kit._backends import packing
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._backends.native.calls import convert, plain_cast, plain_words
-from fp8kit._backends.native.methods import READABLE, Factor, contiguous_along
+from fp8kit._backends.native.methods import Factor
 from fp8kit._backends.protocol import NO_RANDOM, Operand, Parts
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
@@ -72,11 +72,10 @@ class Matrices(NamedTuple):
     @property
     def factor(self) -> Factor:
         """What the choice of a method depends on."""
-        element, data, (lines, depth) = self.element, self.data, self.shape[-2:]
-        is_readable = isinstance(element, Format) or (element in READABLE and data.dtype.isnative)
-        known = element if is_readable and self.packed_axis != -2 else None
-        along = contiguous_along(data.strides, data.itemsize)
-        return Factor(known, self.scheme, lines, depth, self.block[-1], along)
+        data = self.data
+        element = self.element if data.dtype.isnative and self.packed_axis != -2 else None
+        steps = [stride / data.itemsize for stride in data.strides[-2:]]
+        return Factor.of(element, self.scheme, self.shape, steps, self.block[-1])
 
     @property
     def is_along_k(self) -> bool:

@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 from fp8kit._backends.native import _core, runtime, settings
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Scheme
+from fp8kit._spec.scheme import Scheme, Shape
 
 # The wide types that the core reads.
-READABLE = ("float16", "bfloat16", "float32")
+_READABLE = ("float16", "bfloat16", "float32")
 # Few rows are widened whole, so they may hold no more elements than this.
 MOST_WIDENED = 1 << 21
 
@@ -23,6 +23,8 @@ _LEAST_LINES = 16  # with fewer than this, strips would be mostly padding
 _FEW_ROWS = 64
 _FEW_FLOAT_ROWS = 32
 _MANY_ROWS = 512  # from which on BLAS makes up for having its panels widened beforehand
+
+_Axis = Literal["K", "lines"] | None
 
 
 class Factor(NamedTuple):
@@ -39,7 +41,20 @@ class Factor(NamedTuple):
     lines: int
     depth: int
     block: int
-    contiguous_along: Literal["K", "lines"] | None
+    contiguous_along: _Axis
+
+    @staticmethod
+    def of(
+        element: Element | None,
+        scheme: Scheme | None,
+        shape: Shape,
+        steps: Sequence[float],
+        block: int,
+    ) -> "Factor":
+        """`shape` counts elements, and `steps` are the strides in items. Both end with K."""
+        is_readable = isinstance(element, Format) or element in _READABLE
+        along: _Axis = "K" if steps[-1] == 1 else "lines" if steps[-2] == 1 else None
+        return Factor(element if is_readable else None, scheme, shape[-2], shape[-1], block, along)
 
     @property
     def is_packed(self) -> bool:
@@ -95,7 +110,7 @@ def _few_rows(x: Factor, w: Factor, cpu: Cpu) -> bool:
         x.lines <= min(w.lines, _FEW_ROWS, MOST_WIDENED // x.depth)
         and w.is_narrow
         and w.contiguous_along is not None
-        and not w.is_packed
+        and not (w.is_packed and _strips(x, w, cpu))
     )
 
 
@@ -120,11 +135,6 @@ METHODS: dict[str, Callable[[Factor, Factor, Cpu], bool]] = {
     "few_rows": _few_rows,
     "strips": _strips,
 }
-
-
-def contiguous_along(strides: Sequence[int], size: int) -> Literal["K", "lines"] | None:
-    """The field of `Factor`, from the strides across lines and along them, and an item's size."""
-    return "K" if strides[-1] == size else "lines" if strides[-2] == size else None
 
 
 def choose(a: Factor, b: Factor) -> tuple[Call, ...]:

@@ -9,9 +9,10 @@ import torch
 from fp8kit._backends.libraries.torch import TORCH, dtype_for
 from fp8kit._backends.native import _core, methods, runtime
 from fp8kit._backends.native.calls import HUGE_PAGES_FROM
+from fp8kit._backends.native.methods import Factor
 from fp8kit._backends.protocol import Array, Memory, Operand, Parts, Prepared
 from fp8kit._spec import geometry
-from fp8kit._spec.format import Format
+from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Shape
 
 _ONE = np.ones((1, 1), np.float32)
@@ -33,7 +34,7 @@ class PreparedProduct:
     def __init__(self, b: Parts, general: Prepared) -> None:
         self._b, self._general = b, general  # b owns the memory below
         data, scales = _transposed(b.data.array), _ONE if b.scale is None else _transposed(b.scale)
-        self._factor = _factor(b, b.shape[::-1], data[3], b.block[0], packed_along=-2)
+        self._factor = Factor.of(_element(b, -2), b.scheme, b.shape[::-1], data[3], b.block[0])
         self._side = data, scales, _memory(b.tensor_scale), b.block[::-1]
         self._latest: tuple[Any, _Plan | None] = None, None
 
@@ -68,7 +69,7 @@ class PreparedProduct:
         if not rows * depth * columns:
             return None
         block = a.block if a.scheme else stored
-        factor = _factor(a, (rows, depth), strides, block[1], packed_along=-1)
+        factor = Factor.of(_element(a, -1), a.scheme, (rows, depth), strides, block[1])
         calls = methods.choose(factor, self._factor)
         if not calls or calls[0].swaps:
             return None
@@ -76,23 +77,10 @@ class PreparedProduct:
         return _Plan(calls[0].settings, layout, block, (*leading, columns), result)
 
 
-def _factor(
-    x: Parts, shape: Shape, strides: Shape, block: int, packed_along: int
-) -> methods.Factor:
-    """`packed_along` is the axis of x that is K."""
-    element, scheme = x.data.element, x.scheme
-    is_readable = isinstance(element, Format) or element in methods.READABLE
-    if scheme and scheme.packed and geometry.packed_axis(scheme) != packed_along:
-        is_readable = False
-    lines, depth = shape
-    return methods.Factor(
-        element if is_readable else None,
-        scheme,
-        lines,
-        depth,
-        block,
-        methods.contiguous_along(strides, 1),
-    )
+def _element(x: Parts, k_axis: int) -> Element | None:
+    """None if x is packed across K."""
+    is_across = x.scheme and x.scheme.packed and geometry.packed_axis(x.scheme) != k_axis
+    return None if is_across else x.data.element
 
 
 def _transposed(matrix: Array) -> tuple[int, int, Shape, Shape]:

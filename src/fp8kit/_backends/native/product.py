@@ -25,7 +25,8 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, blas: panels.Blas) -> Non
                 return None
         elif _call(packed, b, a, transposed := np.empty(sums.mT.shape, np.float32)):
             return np.copyto(sums, transposed.mT)
-    return panels.multiply(a, b, sums, blas)  # which also words any error
+    # This also words any error.
+    return _core.call_in_default_mode(lambda: panels.multiply(a, b, sums, blas))
 
 
 def emulate(a: Matrices, b: Matrices, sums: Floats, emulation: Emulation) -> None:

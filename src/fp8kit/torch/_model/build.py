@@ -92,10 +92,6 @@ def build(
     _refuse(source, f"has tensors with no place in a {kind.__name__}:", strays)
     _refuse(source, _MISSHAPEN, (name for name, *_ in report["mismatched_keys"]))
 
-    del state
-    if not on_disk and (device is None or device.type == "cpu"):
-        keep_in_16_bits(model)
-
     def layer(name: str, bias: nn.Parameter | None = None) -> nn.Module:
         made: nn.Module
         if on_disk:
@@ -139,7 +135,10 @@ def build(
     if not source.public_name:
         model.resize_token_embeddings = functools.partial(_resize_if_named, model)
     order = {path: at for at, path in enumerate(model.modules())}
-    return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+    model.to(device).eval()
+    if not on_disk and model.device.type == "cpu":
+        keep_in_16_bits(model)
+    return model, dict(sorted(layers.items(), key=lambda item: order[item[1]]))
 
 
 def _fitting_fused(source: Source, skeleton: nn.Module, places: Places) -> dict[str, list[str]]:

@@ -1,11 +1,19 @@
-"""Keeps a loaded model's embeddings and output head in 16 bits, for as long as it only infers.
+"""Keeps a loaded model's token embedding and output head in 16 bits, for as long as it only infers.
 
 Each token reads the whole head, so in a small model its size sets much of the speed.
+
+While a weight is narrow, its modules have no parameter to give out. Whoever asks for one first
+turns it back into the ordinary parameter, for good. So nothing can come to hold a tensor that is
+not what it seems, and training, resizing and compiling work as they do in any model.
 """
 
+import inspect
+import itertools
 import math
+import threading
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,122 +21,162 @@ from transformers import PreTrainedModel
 
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import describe, torch_internals
+from fp8kit._backends.libraries.torch import is_ordinary
 from fp8kit._backends.protocol import Parts, Prepared
+from fp8kit.torch._model.places import is_linear
 from fp8kit.torch._model.prepared import multiply
+from fp8kit.torch._model.weight import LazyWeight
 
 _BAND = 1 << 20  # elements that are compared at a time
 _FEW_ROWS = 16  # from which on torch's own 16-bit product is as good as ours
+# `generate` calls these, and they ask for a model's first parameter only to learn its type.
+_TYPE_GETTERS = {getattr(PreTrainedModel, name).fget.__code__ for name in ("dtype", "device")}
 
-# The attributes and methods that neither read a tensor's values nor show where they lie.
-_METADATA = frozenset(
-    {
-        *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "element_size"),
-        *("dtype", "is_floating_point", "is_complex", "layout", "is_sparse", "is_nested"),
-        *("device", "is_cpu", "is_cuda", "is_meta", "_has_compatible_shallow_copy_type"),
-        *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf"),
+
+def keep_in_16_bits(model: Any) -> None:
+    """Narrow the embedding and the head of a model on the CPU, if 16 bits hold them exactly."""
+    try:
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):  # it has several towers, or reads no tokens
+        return
+    weights = {getattr(module, "weight", None) for module in filter(_is_plain, ends)}
+    users = {
+        weight: [m for m in model.modules() if any(p is weight for p in m.parameters(False))]
+        for weight in weights
+        if type(weight) is nn.Parameter and weight.numel()
     }
-)
+    for weight, modules in users.items():
+        if all(map(_is_plain, modules)) and (dtype := _narrow_type(weight)):
+            _NarrowWeight(weight, dtype, modules)
 
 
-def keep_in_16_bits(model: PreTrainedModel) -> None:
-    """Narrow each embedding and head on the CPU whose values a 16-bit type holds exactly."""
-    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
-    for module in *embeddings, model.get_output_embeddings():  # type: ignore[no-untyped-call]
-        weight = getattr(module, "weight", None)
-        if type(weight) is nn.Parameter and weight.ndim == 2 and weight.numel():
-            for dtype in (weight.dtype,) if weight.itemsize == 2 else (torch.bfloat16, torch.half):
-                bands = weight.detach().split(max(1, _BAND // weight.shape[1]))
-                if all(torch.equal(band.to(dtype).to(band.dtype), band) for band in bands):
-                    SixteenBitWeight.take_over(weight, dtype)
-                    break
+def _is_plain(module: Any) -> bool:
+    """Whether it only multiplies by its weight, or only looks rows up."""
+    if isinstance(module, nn.Embedding):
+        return module.max_norm is None
+    return isinstance(module, nn.Linear) and is_linear(module)
 
 
-class SixteenBitWeight(nn.Parameter):
-    """A parameter of the model's dtype, whose values are held in 16 bits.
-
-    Looking rows up and multiplying by it, without gradients, read those bits. Any other use first
-    turns it into an ordinary parameter for good, so training and resizing work as they always do.
-    """
-
-    _stored: Tensor
-    _product: Prepared
-
-    @staticmethod
-    def take_over(weight: Any, dtype: torch.dtype) -> None:
-        """The parameter stays the same object, so that whatever is tied to it stays tied."""
-        values = weight.detach().to(dtype)
-        if dtype != weight.dtype:  # NaN would give away any use that went around this class
-            weight.data = weight.new_full((), torch.nan).expand(weight.shape)
-        matrix = describe(values.T)
-        weight.__class__ = SixteenBitWeight
-        weight._stored, weight._product = values, backend_for(matrix).prepare(Parts(matrix))
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # Dynamo has widened the weight by inspecting it, and only remembers its former class.
-        if torch.compiler.is_dynamo_compiling() or _name_of(func) in _METADATA:
-            with torch_internals.no_subclass_functions():
-                return func(*args, **kwargs)
-        match args:
-            case x, SixteenBitWeight() as weight, *rest if weight._only_infers(x, *rest):
-                bias = rest[0] if rest else None
-                if func is nn.functional.linear and not kwargs and weight._can_multiply(x, bias):
-                    return weight._multiply(x, bias)
-                if func is nn.functional.embedding and kwargs.get("max_norm") is None:
-                    return func(x, weight._stored, *rest, **kwargs).to(weight.dtype)
-        if args and isinstance(args[0], cls) and args[0]._is_unchanged_by(func, args[1:], kwargs):
-            return None if _name_of(func) == "data" else args[0]
-        torch_internals.pytree.tree_map_only(cls, cls._widen, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def _only_infers(self, *others: object) -> bool:
-        tensors = [each for each in others if isinstance(each, Tensor)]
-        is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (self, *tensors))
-        return not is_tracked and all(
-            t.is_cpu and type(t) in (Tensor, nn.Parameter) for t in tensors
-        )
-
-    def _can_multiply(self, x: Tensor, bias: Tensor | None) -> bool:
-        """If not, torch's own product either does more or words the error."""
-        rows, columns = self._stored.shape
-        fits = x.shape[-1:] == (columns,) and (bias is None or bias.shape == (rows,))
-        is_watched = torch_internals.dispatch_mode_count() or torch.is_autocast_enabled("cpu")
-        return fits and x.dtype == self.dtype and not is_watched
-
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.dtype == self._stored.dtype and math.prod(x.shape[:-1]) >= _FEW_ROWS:
-            return nn.functional.linear(x, self._stored, bias)
-        return multiply(self._product, x, bias)
-
-    def _is_unchanged_by(self, func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-        """Whether this is a step of moving a model to the device and dtype that it has already."""
-        if _name_of(func) == "data":
-            return len(args) == 1 and args[0] is self
-        if func not in (Tensor.to, Tensor.cpu, Tensor.float, Tensor.bfloat16, Tensor.half):
-            return False
-        probe = torch.empty(0, 0, dtype=self.dtype, device="cpu")
-        return func(probe, *args, **kwargs) is probe
-
-    def _widen(self) -> nn.Parameter:
-        with torch.inference_mode(False), torch_internals.untraced():
-            values = self._stored.to(self.dtype)
-            with torch_internals.no_subclass_functions():
-                self.data = values
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
-        del self._stored, self._product
-        return self
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self._widen().__deepcopy__(memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._widen().__reduce_ex__(protocol)
+def _narrow_type(weight: Tensor) -> torch.dtype | None:
+    if weight.itemsize == 2:
+        return weight.dtype
+    bands = weight.detach().split(max(1, _BAND // weight.shape[1]))
+    for dtype in torch.bfloat16, torch.float16:
+        if all(torch.equal(band.to(dtype).to(band.dtype), band) for band in bands):
+            return dtype
+    return None
 
 
-def _name_of(func: Any) -> str:
-    """For the getter or the setter of an attribute, the attribute's name."""
-    name: str = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name
+class _Stored(NamedTuple):
+    values: Tensor  # in 16 bits
+    lazy: LazyWeight  # the same values in the model's dtype
+    product: Prepared
+
+
+class _NarrowWeight:
+    """Takes a parameter's memory and its place in these modules, until `widen` gives them back."""
+
+    def __init__(self, weight: nn.Parameter, dtype: torch.dtype, modules: list[nn.Module]) -> None:
+        values, wide = weight.detach().to(dtype), weight.dtype
+        meta, matrix = torch.empty_like(weight, device="meta"), describe(values.T)
+
+        def look_up(ids: Tensor) -> Tensor:
+            return nn.functional.embedding(ids, values).to(wide)
+
+        lazy = LazyWeight(meta, values.device, lambda: values.to(wide), look_up=look_up)
+        product = backend_for(matrix).prepare(Parts(matrix))
+        self.stored: _Stored | None = _Stored(values, lazy, product)
+        self._weight, self._lock = weight, threading.Lock()
+        self._classes = {module: type(module) for module in modules}
+        weight.data = weight.new_empty(0)
+        for module, kind in self._classes.items():
+            torch_internals.unwatched_parameters(module)["weight"] = None
+            module.__class__ = _narrowed(kind, self)
+
+    def widen(self) -> None:
+        with self._lock:
+            if self.stored is None:
+                return
+            with torch.inference_mode(self._weight.is_inference()), torch_internals.untraced():
+                self._weight.data = self.stored.values.to(self._weight.dtype)
+            for module, kind in self._classes.items():
+                torch_internals.unwatched_parameters(module)["weight"] = self._weight
+                object.__setattr__(module, "__class__", kind)
+            self.stored = None
+
+
+def _narrowed(kind: Any, weight: _NarrowWeight) -> type[nn.Module]:
+    """The class that a module has while its weight is narrow."""
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def widen() -> None:
+        """Dynamo runs this as it meets it, instead of tracing it."""
+        weight.widen()
+
+    class Narrowed(torch_internals.WatchedModule, kind):  # type: ignore[misc]
+        def _before_listing(self) -> dict[str, Any] | None:
+            if (stored := weight.stored) and _is_type_asked_for():
+                return {"weight": stored.lazy}
+            widen()
+            return None
+
+        def _is_changed_by(self, convert: Callable[[Tensor], Tensor]) -> bool:
+            if (stored := weight.stored) is None:
+                return True
+            probe = torch.zeros(1, 1, dtype=stored.lazy.dtype, device="cpu")
+            return convert(probe) is not probe or probe.is_shared()
+
+        @property
+        def weight(self) -> Any:
+            widen()
+            return self.weight
+
+        def forward(self, *arguments: Any, **options: Any) -> Any:
+            only_infers = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+            stored = weight.stored if only_infers else None
+            if stored and all(map(is_ordinary, arguments)):
+                if isinstance(self, nn.Embedding):
+                    return kind.forward(
+                        _with_weight(self, kind, stored.lazy), *arguments, **options
+                    )
+                if len(arguments) == 1 and _can_multiply(arguments[0], stored.lazy):
+                    return _product(arguments[0], stored, self.bias)
+            widen()
+            return kind.forward(self, *arguments, **options)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in ("weight", "bias"):
+                widen()
+            kind.__setattr__(self, name, value)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            widen()
+            return self.__reduce_ex__(protocol)
+
+    Narrowed.__name__ = kind.__name__
+    return Narrowed
+
+
+def _is_type_asked_for() -> bool:
+    """If transformers changes so that this fails to tell, weights only widen sooner."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
+    return any(frame.f_code in _TYPE_GETTERS for frame, _ in callers)
+
+
+def _with_weight(module: nn.Module, kind: Any, weight: Tensor) -> Any:
+    """A twin of an embedding, for a `forward` that does more than look rows up, as Gemma's."""
+    twin = object.__new__(kind)
+    vars(twin).update(vars(module), weight=weight)
+    return twin
+
+
+def _can_multiply(x: Tensor, weight: Tensor) -> bool:
+    """If not, torch's own product either does more or words the error."""
+    fits = x.dtype == weight.dtype and x.shape[-1:] == weight.shape[1:]
+    return fits and not torch.is_autocast_enabled("cpu")
+
+
+def _product(x: Tensor, stored: _Stored, bias: Tensor | None) -> Tensor:
+    if x.dtype == stored.values.dtype and math.prod(x.shape[:-1]) >= _FEW_ROWS:
+        return nn.functional.linear(x, stored.values, bias)
+    return multiply(stored.product, x, bias)
