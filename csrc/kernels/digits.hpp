@@ -15,13 +15,6 @@ FP8KIT_INLINE F32 unit_for(U32 largest) {
   return as<F32>(U32(greater(exponent, all((bits + 1) << 23)) - (bits << 23)));
 }
 
-// Whether a lane is neither zero nor between the two magnitudes, as NaN is not.
-FP8KIT_INLINE bool any_outside(F32 values, float least, float most) {
-  const U32 magnitude = magnitude_of(values), low = as<U32>(every(least));
-  return any_above(magnitude, as<U32>(every(most))) ||
-         any_above(low, magnitude == 0 ? low : magnitude);
-}
-
 template <int digits>
 Count split_into(const SplitRun& whole) {
   const SplitRun run = whole;  // a local copy, which stores cannot alias
@@ -47,10 +40,11 @@ Count split_into(const SplitRun& whole) {
         scale[lane] = run.scales[(run.first + starts[lane]) / group_length];
       if (any_above(magnitude_of(scale), all(float32_max))) return -1;
       scaled_unit *= scale;
-      const F32 checked = (largest == 0) | (scale == 0)
-                              ? F32{}
-                              : as<F32>(greater(magnitude_of(scaled_unit), all(1)));
-      if (any_outside(checked, 0x1p-120f, 0x1p90f)) return -1;
+      const auto is_zero = (largest == 0) | (scale == 0);
+      const U32 checked = is_zero ? as<U32>(every(1)) : magnitude_of(scaled_unit);
+      if (any_above(checked, as<U32>(every(0x1p90f))) ||
+          any_above(as<U32>(every(0x1p-120f)), checked))
+        return -1;
     }
 
     U32 total = {};

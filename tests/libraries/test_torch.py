@@ -158,3 +158,16 @@ def freed():
 def test_what_relies_on_the_dispatcher_is_refused(call, cause):
     with pytest.raises(TypeError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("rows", [1, 7, 70])
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8"])
+def test_a_thread_that_flushes_subnormals_gets_the_same_product(scheme, rows):
+    w = fp8.quantize(torch.full((80, 64), 6 * 2.0**110), scheme).T
+    x = torch.full((rows, 64), 2.0**-130)
+    torch.set_flush_denormal(True)
+    try:
+        product = fp8.matmul(x, w)
+    finally:
+        torch.set_flush_denormal(False)
+    assert (product == 64 * 6 * 2.0**-20).all()

@@ -213,16 +213,3 @@ def test_a_bias_that_was_never_loaded_is_not_skipped(tokens):
 def test_second_derivatives_are_refused():
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.functional.hessian(lambda x: mlp("current")(x).sum(), torch.ones(40))
-
-
-@pytest.mark.parametrize("rows", [1, 7, 70])
-@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8"])
-def test_a_thread_that_flushes_subnormals_gets_the_same_product(scheme, rows):
-    w = fp8.quantize(torch.full((80, 64), 6 * 2.0**110), scheme).T
-    x = torch.full((rows, 64), 2.0**-130)
-    torch.set_flush_denormal(True)
-    try:
-        product = fp8.matmul(x, w)
-    finally:
-        torch.set_flush_denormal(False)
-    assert (product == 64 * 6 * 2.0**-20).all()

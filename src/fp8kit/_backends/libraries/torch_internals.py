@@ -185,7 +185,7 @@ class WatchedModule(nn.Module):
         return self._before_listing() or unwatched_parameters(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return nn.Module._apply(self, fn, recurse) if self._is_changed_by(fn) else self  # type: ignore[no-untyped-call]
+        return nn.Module._apply(self, fn, recurse) if self._is_changed_by(fn) else self
 
 
 def unwatched_parameters(module: nn.Module) -> dict[str, Any]:

@@ -140,7 +140,8 @@ def _narrowed(kind: Any, weight: _NarrowWeight) -> type[nn.Module]:
                         _with_weight(self, kind, stored.lazy), *arguments, **options
                     )
                 if len(arguments) == 1 and _can_multiply(arguments[0], stored.lazy):
-                    return _product(arguments[0], stored, self.bias)
+                    bias: Any = self.bias
+                    return _product(arguments[0], stored, bias)
             widen()
             return kind.forward(self, *arguments, **options)
 
