@@ -10,6 +10,8 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8kit as fp8
@@ -199,6 +201,16 @@ def test_a_layer_compiles_to_one_graph(llama, dtype):
     layer = load(llama, dtype=dtype).get_submodule(UP)
     x = torch.randn(2, 16, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
     assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_no_tracer_takes_a_layers_output_for_a_constant(llama):
+    layer, (x, other) = load(llama).get_submodule(UP), torch.randn(2, 1, 256)
+    assert torch.equal(make_fx(layer)(x)(other), layer(other))
+    with pytest.raises(TypeError, match=r"torch\.jit is tracing"):
+        torch.jit.trace(layer, x)
+    with forward_ad.dual_level(), pytest.raises(TypeError, match="a dual tensor"):
+        layer(forward_ad.make_dual(x, other))
 
 
 @pytest.mark.parametrize("scheme", ["channel", "nvfp4"])

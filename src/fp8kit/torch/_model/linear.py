@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fp8kit._backends.libraries.torch import words_of
-from fp8kit._backends.libraries.torch_internals import ConvertingModule, buffers_of, parameters_of
+from fp8kit._backends.libraries.torch_internals import (
+    ConvertingModule,
+    buffers_of,
+    dispatch_mode_count,
+    parameters_of,
+)
 from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.scheme import Scheme
@@ -91,7 +96,7 @@ class FrozenLinear(ConvertingModule, nn.Linear):
         is_together = x.device == codes.device and (bias is None or bias.device == x.device)
         is_plain = fits and is_together and type(x) is Tensor and not self.activations
         if not torch.compiler.is_compiling():
-            if not is_plain:
+            if not is_plain or dispatch_mode_count():  # a tracer has to see the op
                 return on_torch_threads(self._in_general)(x, bias)
             return multiply(self._prepared.get(codes, scales, whole, self.scheme), x, bias)
         if is_plain and x.is_cpu and not torch.compiler.is_exporting():
