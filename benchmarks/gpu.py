@@ -23,9 +23,6 @@ import fp8kit as fp8  # noqa: E402
 from fp8kit.torch._model.linear import FrozenLinear  # noqa: E402
 from fp8kit.torch._training.quantizing import quantize_operand  # noqa: E402
 
-if REHEARSING:  # or a few tokens would take the CPU's own kernel
-    FrozenLinear._eagerly = FrozenLinear._on_a_device
-
 Call = Callable[[], object]
 
 SHRINK = 128 if REHEARSING else 1

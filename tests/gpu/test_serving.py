@@ -72,8 +72,6 @@ def check_both_ways(weight, tokens, dtype, device):
     layer, values = layer_of(weight, dtype, device), on_the_cpu(fp8.dequantize, weight)
     x = normal(1, tokens, layer.in_features, seed=1).to(device, dtype)
     bias, gradient = layer.bias.detach(), normal(1, tokens, len(values), seed=2).to(device, dtype)
-    # `forward` gives CPU tensors to the CPU's kernel, even where the interpreter stands in.
-    layer._output = layer._on_a_device
     y = layer(x.requires_grad_())
     y.backward(gradient)
     assert y.dtype == dtype
@@ -194,7 +192,7 @@ def test_a_token_reads_each_weight_once(scheme, way, device, routes, monkeypatch
 
     def run():
         if way == "forward":
-            return layer._on_a_device(x, layer.bias)
+            return layer(x)
         return fp8.matmul(x, weight, accumulator="native")
 
     with pretend.launches(monkeypatch) as found:
@@ -213,5 +211,5 @@ def test_many_tokens_take_three_launches(scheme, device, routes, monkeypatch):
     layer = layer_of(weight_of(scheme), torch.bfloat16, device)
     x = torch.zeros(MANY, layer.in_features, dtype=torch.bfloat16, device=device)
     with pretend.launches(monkeypatch) as found:
-        layer._on_a_device(x, layer.bias)
+        layer(x)
     assert found == ["widen_weights", "mm", "add_splits"]

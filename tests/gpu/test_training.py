@@ -171,7 +171,7 @@ def test_a_frozen_layer_gives_the_cpus_values(device, card, monkeypatch):
 
     weight, x = fp8.quantize(normal(70, 256).to(device), "tile"), normal(2, 3, 256)
     layer = FrozenLinear(weight, torch.nn.Parameter(normal(70).to(device)), None, torch.float32)
-    actual = layer._on_a_device(x.to(device), layer.bias).cpu()
+    actual = layer(x.to(device)).detach().cpu()
     monkeypatch.setattr(choose, "forced", None)
     with torch.no_grad():
         torch.testing.assert_close(actual, layer.cpu()(x), rtol=1e-4, atol=1e-4)

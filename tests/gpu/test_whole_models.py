@@ -5,7 +5,6 @@ import torch
 
 import fp8kit as fp8
 from fp8kit._backends import choose
-from fp8kit.torch._model.linear import FrozenLinear
 
 from support import pretend
 from support.needs import ROOT
@@ -33,7 +32,6 @@ def use_kernels(device, monkeypatch):
     if device == "cpu":
         pretend.card("hopper", device, monkeypatch)
         monkeypatch.setattr(choose, "forced", "triton")
-        monkeypatch.setattr(FrozenLinear, "_eagerly", FrozenLinear._on_a_device)
 
 
 def lora_results(model):

@@ -231,6 +231,8 @@ def test_a_prepared_product_follows_its_buffers(scheme, compiles):
     for change in changes:
         change()
         assert torch.equal(call(x), fp8.matmul(x, layer.scaled.T, bias=bias))
+    layer.codes, layer.scales, layer.bias = layer.codes[:8], layer.scales[:8], None
+    assert torch.equal(call(x), fp8.matmul(x, layer.scaled.T))
     codes = weakref.ref(layer.codes)
     layer = call = others = changes = change = None
     torch.compiler.reset()

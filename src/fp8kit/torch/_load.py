@@ -54,9 +54,13 @@ def load(
     place = usable_device(device)  # before any download
     require_transformers("load")
     from fp8kit.torch._model.build import build
+    from fp8kit.torch._model.vocabulary import keep_in_16_bits
 
     plan, _ = read_plan(Location(path, revision, subfolder, file), activations)
     try:
-        return build(plan, dtype_for(wide), place)[0]
+        model = build(plan, dtype_for(wide), place)[0]
     finally:
         plan.source.require_unchanged()
+    if model.device.type == "cpu":
+        keep_in_16_bits(model)
+    return model

@@ -22,7 +22,6 @@ from fp8kit.torch._model.inputs import round_input
 from fp8kit.torch._model.linear import FrozenLinear
 from fp8kit.torch._model.parts import Part, put_parts
 from fp8kit.torch._model.places import Places, find_places, is_linear
-from fp8kit.torch._model.vocabulary import keep_in_16_bits
 
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
 
@@ -135,10 +134,7 @@ def build(
     if not source.public_name:
         model.resize_token_embeddings = functools.partial(_resize_if_named, model)
     order = {path: at for at, path in enumerate(model.modules())}
-    model.to(device).eval()
-    if not on_disk and model.device.type == "cpu":
-        keep_in_16_bits(model)
-    return model, dict(sorted(layers.items(), key=lambda item: order[item[1]]))
+    return model.to(device).eval(), dict(sorted(layers.items(), key=lambda item: order[item[1]]))
 
 
 def _fitting_fused(source: Source, skeleton: nn.Module, places: Places) -> dict[str, list[str]]:

@@ -28,7 +28,8 @@ class ProductCache:
 
     def get(self, codes: Tensor, scales: Tensor, whole: Tensor | None, scheme: Scheme) -> Prepared:
         """The tensors hold integers. `whole` is the tensor scale, and the weight is (out, in)."""
-        key = codes.data_ptr(), scales.data_ptr(), whole is None or whole.data_ptr(), scheme
+        places = codes.data_ptr(), scales.data_ptr(), whole is None or whole.data_ptr()
+        key = places, codes.shape, scheme
         if self._held is None or self._held[0] != key:
             TORCH.require_memory(codes)
             # `.data` shares the memory without keeping the tensor itself alive.
