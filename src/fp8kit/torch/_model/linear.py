@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8kit._backends.libraries.torch import words_of
+from fp8kit._backends.libraries.torch import dtype_for, words_of
 from fp8kit._backends.libraries.torch_internals import (
     ConvertingModule,
     buffers_of,
@@ -15,13 +15,14 @@ from fp8kit._backends.libraries.torch_internals import (
 )
 from fp8kit._bridges.verbs import dequantize, matmul
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._planning import InputRule
 from fp8kit.torch._model.prepared import ProductCache, loaded_linear, multiply
 from fp8kit.torch._model.weight import LazyWeight
 from fp8kit.torch._threads import on_torch_threads
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FLOATS = tuple(map(dtype_for, FLOATS))
 
 
 class FrozenLinear(ConvertingModule, nn.Linear):

@@ -53,7 +53,7 @@ def _real(
     return multiply(cache.get(codes, scales, whole, scheme_from_key(scheme)), x, bias)
 
 
-# The op is for `torch.compile` alone, and has no gradient. `custom_op` would double its overhead.
+# The op is for `torch.compile` alone, and needs none of the autograd that `custom_op` adds.
 _NAME = "fp8kit::loaded_linear"
 torch.library.define(
     _NAME,
