@@ -53,4 +53,4 @@ class Row:
 
 
 def _figure(rate: float) -> str:
-    return f"{rate:.2f}" if rate < 10 else f"{rate:.1f}"
+    return f"{rate:.3f}" if rate < 0.1 else f"{rate:.2f}" if rate < 10 else f"{rate:.1f}"

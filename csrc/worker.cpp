@@ -45,9 +45,7 @@ void Worker::convert_run(const char* source, Count position, Count count) {
   if (settings_.verb == Verb::encode) {
     encode(source, nullptr, position, count, target);
   } else if (settings_.verb == Verb::round) {
-    char* const codes = codes_.reserve(count);
-    encode(source, nullptr, position, count, codes);
-    kernels_.decode(format, {codes, nullptr, target, settings_.target, count});
+    round(source, position, count, target);
   } else if (settings_.verb == Verb::decode) {
     findings_ |= kernels_.decode(
         format, {source, nullptr, target, settings_.target, count, settings_.streamed});
@@ -56,21 +54,40 @@ void Worker::convert_run(const char* source, Count position, Count count) {
   }
 }
 
+void Worker::round(const char* source, Count position, Count count, char* target) {
+  const Cast& cast = settings_.cast;
+  const Type type = reader_.type();
+  const char* random = random_bits(position, count);
+  // Codes of one byte have faster ways than this one.
+  if (cast.format.code_size() > 1 && type == settings_.target) {
+    const Count done =
+        kernels_.round_in_range(cast, {source, type, nullptr, random, target, count, prefetch_});
+    source += done * size_of(type), target += done * size_of(type), count -= done;
+    if (random) random += done * 2;
+  }
+  if (!count) return;
+  char* const codes = codes_.reserve(count * cast.format.code_size());
+  findings_ |= kernels_.encode(cast, {source, type, nullptr, random, codes, count, prefetch_});
+  kernels_.decode(cast.format, {codes, nullptr, target, settings_.target, count});
+}
+
 void Worker::encode(const char* source, const float* divisors, Count position, Count count,
                     char* codes) {
-  const char* random = nullptr;
-  if (request_.companion) {
-    random = request_.companion + position * 2;
-  } else if (settings_.cast.rounding == Rounding::stochastic) {
-    // Split this way, offset + position cannot wrap.
-    const Count start = request_.offset % 8 + position, skipped = start % 8;
-    const Count counters = divide_up(skipped + count, 8);
-    char* const generated = random_.reserve((counters + scratch_margin) * 16);
-    kernels_.generate(request_.seed, request_.offset / 8 + start / 8, counters, generated);
-    random = generated + skipped * 2;
-  }
+  const char* const random = random_bits(position, count);
   findings_ |= kernels_.encode(settings_.cast,
                                {source, reader_.type(), divisors, random, codes, count, prefetch_});
+}
+
+// Those of a run, or null if the rounding needs none.
+const char* Worker::random_bits(Count position, Count count) {
+  if (request_.companion) return request_.companion + position * 2;
+  if (settings_.cast.rounding != Rounding::stochastic) return nullptr;
+  // Split this way, offset + position cannot wrap.
+  const Count start = request_.offset % 8 + position, skipped = start % 8;
+  const Count counters = divide_up(skipped + count, 8);
+  char* const generated = random_.reserve((counters + scratch_margin) * 16);
+  kernels_.generate(request_.seed, request_.offset / 8 + start / 8, counters, generated);
+  return generated + skipped * 2;
 }
 
 // A given scale is rounded as the maximum of a block would be, in a format whose max is 1.

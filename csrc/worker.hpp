@@ -37,6 +37,8 @@ class Worker {
   template <class Visit>
   void for_each_scaled_run(const Box& box, Visit visit);
   void scale_rows(const Box& box);
+  void round(const char* source, Count position, Count count, char* target);
+  const char* random_bits(Count position, Count count);
   void encode(const char* source, const float* divisors, Count position, Count count, char* codes);
   void encode_scaled(const char* source, const float* scales, Count position, Count count);
   void decode_scaled(const char* source, const float* scales, Count position, Count count);

@@ -4,6 +4,7 @@
 // function, and it could keep the one that needs AVX2.
 #pragma once
 
+#include "accumulate.hpp"
 #include "decode.hpp"
 #include "encode.hpp"
 #include "feedback.hpp"
@@ -14,6 +15,7 @@
 #include "panels.hpp"
 #include "quantize.hpp"
 #include "random.hpp"
+#include "round.hpp"
 #include "scale.hpp"
 #include "screen.hpp"
 #include "search.hpp"
@@ -31,6 +33,7 @@ const Kernels kernels = {
     lanes,
     encode,
     decode,
+    round_in_range,
     generate,
     measure,
     choose_scales,
@@ -41,6 +44,7 @@ const Kernels kernels = {
     multiply_lines,
     widen_lines,
     add_group,
+    accumulate,
     search,
     screen_scales,
     round_with_feedback,

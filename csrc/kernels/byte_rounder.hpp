@@ -16,7 +16,7 @@ class ByteRounder {
     const Format& format = cast.format;
     const RoundingRule rule = rule_of(cast.rounding);
     return rule.kind == Threshold::constant && rule.positive != Direction::outward &&
-           format.is_signed &&
+           format.is_signed && format.subnormals && format.code_size() == 1 &&
            format.mantissa_bits <= 5 &&  // the sticky bit needs a rounding bit above it
            base_exponent(format) >= 0 && cast.max_code == format.max_code() &&
            cast.max_code >= 1 << format.mantissa_bits;

@@ -5,37 +5,51 @@
 
 namespace fp8kit::core::FP8KIT_ISA {
 
-// A shortcut decodes `step` finite codes, and calls `use(index, values)` with each vector of them.
-// This one moves a code's fields to their places in a float32, and adds the difference in bias.
+// The values of finite codes: their fields are moved to their places in a float of the layout
+// `Target`, and the difference in bias is added. V has that float's bits, and F its values.
+template <class Target, class V, class F>
 class Rebiased {
+  using Word = typename Target::Bits;
+
  public:
-  static constexpr Count step = lanes;
-
-  // The format must lie inside float32's normal range.
-  FP8KIT_INLINE static bool takes(const Format& format) {
-    return format.zero && format.bias > -127 && format.bias < 127;
-  }
-
   FP8KIT_INLINE explicit Rebiased(const Format& format)
-      : magnitude_mask_(all(0xff & ~format.sign_code())),
-        shift_(all(23 - format.mantissa_bits)),
-        sign_shift_(all(31 - format.exponent_bits - format.mantissa_bits)),
-        rebias_(all(std::uint32_t(127 - format.bias) << 23)),
-        smallest_normal_(as<F32>(rebias_ + Float32::implicit_bit)) {}
+      : magnitude_mask_(splat<V>(Word(format.magnitudes() - 1))),
+        shift_(splat<V>(Word(Target::fraction_bits - format.mantissa_bits))),
+        sign_shift_(
+            splat<V>(Word(Target::width - 1 - format.exponent_bits - format.mantissa_bits))),
+        rebias_(splat<V>(Word(Word(Target::bias - format.bias) << Target::fraction_bits))),
+        // With the target's own bias, subnormals need no correction.
+        smallest_normal_(format.bias == Target::bias ? F{}
+                                                     : as<F>(V(rebias_ + Target::implicit_bit))) {}
 
   // Reads every code as normal. A subnormal's true value is then 2 * normal - smallest_normal,
   // which is the smaller of the two for subnormals alone.
-  template <class Use>
-  FP8KIT_INLINE void operator()(const char* from, Use use) const {
-    const U32 codes = load_uint8(from), magnitude = codes & magnitude_mask_;
-    const F32 normal = as<F32>((magnitude << shift_) + rebias_);
-    const U32 bits = lesser(as<U32>(normal + normal - smallest_normal_), as<U32>(normal));
-    use(0, as<F32>(bits | (codes ^ magnitude) << sign_shift_));
+  FP8KIT_INLINE F operator()(V codes) const {
+    const V magnitude = codes & magnitude_mask_;
+    const F normal = as<F>(V((magnitude << shift_) + rebias_));
+    const V bits = lesser(as<V>(normal + normal - smallest_normal_), as<V>(normal));
+    return as<F>(V(bits | (codes ^ magnitude) << sign_shift_));
   }
 
  private:
-  U32 magnitude_mask_, shift_, sign_shift_, rebias_;
-  F32 smallest_normal_;
+  V magnitude_mask_, shift_, sign_shift_, rebias_;
+  F smallest_normal_;
+};
+
+// A shortcut decodes `step` finite codes, and calls `use(index, values)` with each vector of them.
+struct RebiasedBytes : Rebiased<Float32, U32, F32> {
+  using Rebiased::Rebiased;
+  static constexpr Count step = lanes;
+
+  // The format's normal values must be normal in float32 too.
+  FP8KIT_INLINE static bool takes(const Format& format) {
+    return format.zero && format.subnormals && format.bias > -127 && format.bias <= 127;
+  }
+
+  template <class Use>
+  FP8KIT_INLINE void operator()(const char* from, Use use) const {
+    use(0, Rebiased::operator()(load_uint8(from)));
+  }
 };
 
 #ifdef FP8KIT_VECTOR_BYTES
@@ -53,7 +67,7 @@ struct ThroughHalves : Halves {
 template <class Shortcut>
 class ArithmeticDecoder {
  public:
-  static constexpr Count step = sizeof(U8);
+  static constexpr Count step = sizeof(U8), size = 1;
 
   FP8KIT_INLINE explicit ArithmeticDecoder(const Format& format)
       : format_(format),
@@ -87,11 +101,44 @@ class ArithmeticDecoder {
   U8 byte_mask_, first_special_, nan_code_;
 };
 
+// For codes of two bytes or four.
+template <Count code_size>
+class WideDecoder {
+ public:
+  static constexpr Count step = lanes, size = code_size;
+
+  FP8KIT_INLINE explicit WideDecoder(const Format& format)
+      : format_(format),
+        shortcut_(format),
+        unsigned_mask_(all(~format.sign_code())),
+        first_special_(all(RebiasedBytes::takes(format) ? format.max_code() + 1 : 0)),
+        last_plain_(first_special_ - 1),
+        nan_code_(all(format.nan == Nan::none ? -1 : format.nan_code())) {}
+
+  template <class Use>
+  FP8KIT_INLINE unsigned operator()(const char* from, Use use) const {
+    const U32 codes = size == 2 ? load_uint16(from) : load<U32>(from);
+    const U32 checked = codes == nan_code_ ? first_special_ : U32(codes & unsigned_mask_);
+    if (__builtin_expect(!any_above(lesser(checked, first_special_), last_plain_), 1)) {
+      use(0, shortcut_(codes));
+      return 0;
+    }
+    use(0, as<F32>(decode_lanes(codes, format_)));
+    const U32 excess = codes & std::uint32_t(~format_.last_code());
+    return any_above(lesser(excess, all(1)), U32{}) ? unsigned(found_bad_code) : 0;
+  }
+
+ private:
+  Format format_;
+  Rebiased<Float32, U32, F32> shortcut_;
+  U32 unsigned_mask_, first_special_, last_plain_, nan_code_;
+};
+
 #ifdef FP8KIT_BYTE_LOOKUP
 // Looks up the top two bytes of each value, in tables that fit in registers.
 class TableDecoder {
  public:
-  static constexpr Count step = 4 * lanes;
+  static constexpr Count step = 4 * lanes, size = 1;
 
   // Every byte must be a code, and every value a bfloat16.
   FP8KIT_INLINE static bool takes(const Format& format) {
@@ -156,8 +203,9 @@ unsigned decode_groups(const Format& format, const DecodeRun& whole) {
   const auto multiply = opaque(Multiplier<type>());
   unsigned findings = 0;
   for (Count first = 0; first < run.count; first += Decoder::step) {
-    prefetch<Decoder::step>(run.codes + first, 2048);
-    findings |= decoder(run.codes + first, [&](Count within, F32 values) FP8KIT_LAMBDA {
+    const char* const codes = run.codes + first * Decoder::size;
+    prefetch<Decoder::step * Decoder::size>(codes, 2048);
+    findings |= decoder(codes, [&](Count within, F32 values) FP8KIT_LAMBDA {
       const Count at = first + within;
       if constexpr (multiplied) values = multiply(values, load<F32>(run.factors + at));
 #ifdef FP8KIT_STREAMS
@@ -172,7 +220,7 @@ unsigned decode_groups(const Format& format, const DecodeRun& whole) {
 template <class Decoder>
 unsigned decode_with(const Format& format, const DecodeRun& run) {
   const auto loop_for = [&](auto type) {
-    return run.factors ? decode_groups<Decoder, type.value, true>
+    return run.factors ? decode_groups<Decoder, type.value, Decoder::size == 1>
                        : decode_groups<Decoder, type.value, false>;
   };
   const auto loop = run.type == Type::float64 ? loop_for(Known<Type::float64>{})
@@ -181,15 +229,15 @@ unsigned decode_with(const Format& format, const DecodeRun& run) {
   unsigned findings = 0;
   const auto decode_part = [&](Count at, Count count) {
     const float* factors = run.factors ? run.factors + at : nullptr;
+    const char* const from = run.codes + at * Decoder::size;
     if (count % Decoder::step == 0) {
       char* const target = run.target + at * size;
       const bool streamed = run.streamed && std::uintptr_t(target) % 64 == 0;
-      if (count)
-        findings |= loop(format, {run.codes + at, factors, target, run.type, count, streamed});
+      if (count) findings |= loop(format, {from, factors, target, run.type, count, streamed});
       return;
     }
-    char codes[Decoder::step] = {}, target[Decoder::step * 8];
-    std::memcpy(codes, run.codes + at, count);
+    char codes[Decoder::step * Decoder::size] = {}, target[Decoder::step * 8];
+    std::memcpy(codes, from, count * Decoder::size);
     findings |= loop(format, {codes, factors, target, run.type, Decoder::step});
     std::memcpy(run.target + at * size, target, count * size);
   };
@@ -204,6 +252,8 @@ unsigned decode_with(const Format& format, const DecodeRun& run) {
 }
 
 inline unsigned decode(const Format& format, const DecodeRun& run) {
+  if (format.code_size() == 2) return decode_with<WideDecoder<2>>(format, run);
+  if (format.code_size() == 4) return decode_with<WideDecoder<4>>(format, run);
 #ifdef FP8KIT_BYTE_LOOKUP
   // Short runs would not repay building the tables.
   if (run.count >= 256 && TableDecoder::takes(format))
@@ -212,7 +262,7 @@ inline unsigned decode(const Format& format, const DecodeRun& run) {
 #ifdef FP8KIT_VECTOR_BYTES
   if (Halves::takes(format)) return decode_with<ArithmeticDecoder<ThroughHalves>>(format, run);
 #endif
-  return decode_with<ArithmeticDecoder<Rebiased>>(format, run);
+  return decode_with<ArithmeticDecoder<RebiasedBytes>>(format, run);
 }
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -59,7 +59,8 @@ struct Lanes64 {
   FP8KIT_INLINE static V random(const char* from) { return load_uint16_wide(from); }
 };
 
-template <class Lanes, Threshold kind>
+// The codes of a `wide` format take two bytes or four.
+template <class Lanes, Threshold kind, bool wide = false>
 unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
   using Source = typename Lanes::Source;
   using Word = typename Source::Bits;
@@ -70,8 +71,12 @@ unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
   const Lanes values{{run.source, run.divisors}};
   const auto encoder = opaque(Encoder<Source, kind, V>(cast));
   const V infinity = opaque(splat<V>(Source::infinity));
-  // In an unsigned format, no value can skip `finish`.
-  const V max_plain = cast.format.is_signed ? infinity - 1 : ~V{};
+  // In other formats than these, no value can take the short way.
+  const V max_plain = cast.format.is_signed && cast.format.subnormals ? infinity - 1 : ~V{};
+  const auto put = [&, size = cast.format.code_size()](Count at, V codes) FP8KIT_LAMBDA {
+    if constexpr (!wide) return store_uint8(run.codes + at, codes);
+    size == 2 ? store_uint16(run.codes + at * 2, codes) : store_uint32(run.codes + at * 4, codes);
+  };
   unsigned findings = 0;
 
   for (Count at = 0; at < run.count; at += step) {
@@ -80,11 +85,11 @@ unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
     if constexpr (kind == Threshold::random) random = Lanes::random(run.random + at * 2);
     V bits = values[at];
     if (__builtin_expect(!any_above(encoder.magnitude_of(bits), max_plain), 1)) {
-      store_uint8(run.codes + at, encoder.round(bits, random));
+      put(at, encoder.round(bits, random));
     } else {
       bits = values.careful(at);
       if (any_above(encoder.magnitude_of(bits), infinity)) findings = found_nan;
-      store_uint8(run.codes + at, encoder(bits, random));
+      put(at, encoder(bits, random));
     }
   }
   return findings;
@@ -92,12 +97,12 @@ unsigned encode_groups(const Cast& cast, const EncodeRun& whole) {
 
 using EncodeLoop = unsigned (*)(const Cast&, const EncodeRun&);
 
-template <class Lanes>
-EncodeLoop loop_for(Rounding rounding) {
-  const Threshold kind = rule_of(rounding).kind;
-  if (kind == Threshold::random) return encode_groups<Lanes, Threshold::random>;
-  if (kind == Threshold::by_sign) return encode_groups<Lanes, Threshold::by_sign>;
-  return encode_groups<Lanes, Threshold::constant>;
+template <class Lanes, bool may_be_wide = true>
+EncodeLoop general_loop(const Cast& cast) {
+  return with_threshold(cast.rounding, [&](auto kind) -> EncodeLoop {
+    return cast.format.code_size() > 1 ? encode_groups<Lanes, kind.value, may_be_wide>
+                                       : encode_groups<Lanes, kind.value>;
+  });
 }
 
 #ifdef FP8KIT_VECTOR_BYTES
@@ -129,7 +134,7 @@ unsigned encode_in_bytes(const Cast& cast, const EncodeRun& whole) {
 }
 #endif
 
-// For formats with normal values among float32's subnormals, such as e8m0fnu.
+// For casts that float32 does not span, such as those to e8m0fnu.
 template <Type type, bool divided>
 unsigned encode_through_float64(const Cast& cast, const EncodeRun& run) {
   constexpr Count piece = 512;
@@ -141,24 +146,25 @@ unsigned encode_through_float64(const Cast& cast, const EncodeRun& run) {
     for (Count at = 0; at < count; at += lanes)
       store_float64(wide + at * 8, as<F32>(floats.careful(start + at)));
     const char* random = run.random ? run.random + start * 2 : nullptr;
-    findings |= loop_for<Lanes64>(cast.rounding)(
-        cast, {wide, Type::float64, nullptr, random, run.codes + start, count, 0});
+    char* const codes = run.codes + start * cast.format.code_size();
+    findings |=
+        general_loop<Lanes64>(cast)(cast, {wide, Type::float64, nullptr, random, codes, count, 0});
   }
   return findings;
 }
 
 template <Type type, bool divided>
 EncodeLoop loop_for(const Cast& cast) {
-  if (!spans<Float32>(cast.format)) return encode_through_float64<type, divided>;
+  if (!spans<Float32>(cast)) return encode_through_float64<type, divided>;
 #ifdef FP8KIT_VECTOR_BYTES
   if (ByteRounder::takes(cast)) return encode_in_bytes<type, divided>;
 #endif
-  return loop_for<Lanes32<type, divided>>(cast.rounding);
+  return general_loop<Lanes32<type, divided>, !divided>(cast);
 }
 
 inline unsigned encode(const Cast& cast, const EncodeRun& run) {
   const EncodeLoop loop = run.type == Type::float64
-                              ? loop_for<Lanes64>(cast.rounding)
+                              ? general_loop<Lanes64>(cast)
                               : with_float_type(run.type, [&](auto type) {
                                   return run.divisors ? loop_for<type.value, true>(cast)
                                                       : loop_for<type.value, false>(cast);
@@ -168,12 +174,13 @@ inline unsigned encode(const Cast& cast, const EncodeRun& run) {
   part.count = done;
   unsigned findings = done ? loop(cast, part) : 0;
   if (rest) {
-    char source[group * 8] = {}, random[group * 2] = {}, codes[group];
+    char source[group * 8] = {}, random[group * 2] = {}, codes[group * 4];
     std::memcpy(source, run.source + done * size_of(run.type), rest * size_of(run.type));
     if (run.random) std::memcpy(random, run.random + done * 2, rest * 2);
     const float* divisors = run.divisors ? run.divisors + done : nullptr;
     findings |= loop(cast, {source, run.type, divisors, random, codes, group, 0});
-    std::memcpy(run.codes + done, codes, rest);
+    const Count size = cast.format.code_size();
+    std::memcpy(run.codes + done * size, codes, rest * size);
   }
   return findings;
 }

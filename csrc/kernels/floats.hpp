@@ -47,6 +47,16 @@ FP8KIT_INLINE auto with_count(Count count, Body body) {
   return body(Known<most>{});
 }
 
+// Calls `body` with a rounding's kind of threshold, as a compile-time constant.
+template <class Body>
+FP8KIT_INLINE auto with_threshold(Rounding rounding, Body body) {
+  const Threshold kind = rule_of(rounding).kind;
+  if (kind == Threshold::random) return body(Known<Threshold::random>{});
+  if (kind == Threshold::by_sign) return body(Known<Threshold::by_sign>{});
+  if (kind == Threshold::by_parity) return body(Known<Threshold::by_parity>{});
+  return body(Known<Threshold::constant>{});
+}
+
 // Calls `body` with a type that float32 holds, as a compile-time constant.
 template <class Body>
 FP8KIT_INLINE auto with_float_type(Type type, Body body) {

@@ -14,7 +14,7 @@ class Halves {
 
   // Finite codes must stay below float16's top exponent, and `gain` must not be below 1.
   FP8KIT_INLINE static bool takes(const Format& format) {
-    return format.sign_code() == 128 && format.exponent_bits <= 5 &&
+    return format.sign_code() == 128 && format.subnormals && format.exponent_bits <= 5 &&
            format.max_code() >> format.mantissa_bits < 31 && format.bias <= 15 &&
            format.bias > -100;
   }

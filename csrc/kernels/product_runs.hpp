@@ -206,8 +206,9 @@ struct GroupRun {
   const float* values[2];
   const std::int32_t* exponents[2];
   float* sums;
-  Count rows, columns;
-  std::int32_t group, kept_bits;
+  Count rows, columns, group;
+  std::int32_t kept_bits;  // of a tensor core
+  bool are_short;  // for a group of one: whether each value is 0, or has 12 bits and lies in 2^±40
 };
 
 }  // namespace fp8kit::core

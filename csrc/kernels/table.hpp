@@ -20,7 +20,7 @@ struct EncodeRun {
 
 struct DecodeRun {
   const char* codes;
-  const float* factors;  // scratch, or null
+  const float* factors;  // scratch, or null; only for codes of one byte
   char* target;
   Type type;  // a float type
   Count count;
@@ -92,6 +92,9 @@ struct Kernels {
   // These two return `Found` bits.
   unsigned (*encode)(const Cast&, const EncodeRun&);
   unsigned (*decode)(const Format&, const DecodeRun&);
+  // A faster way through both, which writes floats of the source's type in place of codes. Returns
+  // how many it took from the start of the run: it stops near the first that is beyond the max.
+  Count (*round_in_range)(const Cast&, const EncodeRun&);
   // Writes the 16 bytes of each of `count` counters to scratch.
   void (*generate)(std::uint64_t seed, std::uint64_t first_counter, Count count, char* random);
   // Raises scratch `amax[i]` to the float32 bits of the largest magnitude in block i of the run.
@@ -113,6 +116,7 @@ struct Kernels {
   bool (*multiply_lines)(const LineRun&, const FloatRows&, bool along_k);
   bool (*widen_lines)(const LineRun&, float* panel);
   void (*add_group)(const GroupRun&);
+  void (*accumulate)(const Cast&, const GroupRun&);
 
   void (*search)(const Format&, const ScaleType&, const SearchRun&);
   // A shortcut for `blocks` blocks in a row. It sets `settled[i]` if block i needs no `search`.

@@ -36,6 +36,11 @@ PyObject* run_request(PyObject*, PyObject* arguments) {
     return nullptr;
   if (source.itemsize != size_of(request.settings.source) || source.ndim > max_rank)
     return refuse("source");
+  const Count code_size = request.settings.cast.format.code_size();
+  if (verb == Verb::encode   ? code_size != size_of(request.settings.target)
+      : verb == Verb::decode ? code_size != source.itemsize
+                             : verb != Verb::round && code_size != 1)
+    return refuse("size of codes");
   if (scaled && PyTuple_Size(block) != source.ndim) return refuse("block");
 
   Count size = 1, blocks = 1;

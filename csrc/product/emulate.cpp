@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <fp8kit/detail/decode.hpp>
 #include <utility>
@@ -16,6 +17,14 @@ constexpr Count area = group_tile * group_tile;
 constexpr Count least_task = 1 << 20;  // products
 // So far below every true exponent that a product with zero never sets the alignment.
 constexpr std::int32_t exponent_of_zero = -1000;
+
+// See `GroupRun`. Products of such values are exact in float32, and too small to make it overflow.
+bool is_short(float value) {
+  std::uint32_t bits;
+  std::memcpy(&bits, &value, 4);
+  const float size = std::fabs(value);
+  return size == 0 || (bits % 4096 == 0 && size > 0x1p-40f && size < 0x1p40f);
+}
 
 // The value and the exponent of each code of a format.
 struct Codes {
@@ -36,7 +45,11 @@ struct Codes {
 class Side {
  public:
   Side(const Product& product, int which, const Codes& codes)
-      : product_(product), factor_(product.factors[which]), which_(which), codes_(codes) {}
+      : product_(product),
+        factor_(product.factors[which]),
+        which_(which),
+        codes_(codes),
+        values(values_.reserve(product.settings.group * group_tile)) {}
 
   void move_to(Count matrix, Count first, Count end) {
     const int outer = product_.batch_rank;
@@ -50,15 +63,30 @@ class Side {
   void read_group(Count start) {
     const Count* const strides = factor_.strides + product_.batch_rank;
     const Count across = strides[0], along = strides[1], lines = count;
-    const Count group = product_.settings.core.group;
-    for (Count k = 0; k < group; ++k) {
+    const ProductSettings& settings = product_.settings;
+    const bool is_float = settings.types[which_] == Type::float32;
+    const bool needs_exponents = settings.method == Method::tensor_core;
+    int short_ones = true, all_bits = 0;
+    for (Count k = 0; k < settings.group; ++k) {
       const bool is_padding = start + k >= product_.depth;
+      const char* const from = is_padding ? nullptr : data_ + (start + k) * along;
+      float* const line = values + k * group_tile;
       for (Count at = 0; at < lines; ++at) {
-        const std::uint8_t code = is_padding ? 0 : data_[at * across + (start + k) * along];
-        values[k * group_tile + at] = codes_.values[code];
-        exponents[k * group_tile + at] = codes_.exponents[code];
+        if (is_float) {
+          line[at] = 0;
+          if (from) std::memcpy(line + at, from + at * across, 4);
+        } else {
+          const std::uint8_t code = from ? from[at * across] : 0;
+          all_bits |= code;
+          line[at] = from ? codes_.values[code] : 0;  // not every format has a code for zero
+          if (needs_exponents) exponents[k * group_tile + at] = codes_.exponents[code];
+        }
       }
     }
+    if (settings.group == 1)
+      for (Count at = 0; at < lines; ++at) short_ones &= is_short(values[at]);
+    are_short = short_ones;
+    has_bad_code |= all_bits > settings.formats[which_].last_code();
   }
 
   void read_scales(Count k, const Kernels& kernels) {
@@ -73,11 +101,6 @@ class Side {
     kernels.spread(stored, type, 0, 1, count, scales);
   }
 
-  Count count = 0;
-  alignas(64) float values[area] = {};
-  alignas(64) std::int32_t exponents[area] = {};
-  float scales[group_tile + scratch_margin] = {};
-
  private:
   const Product& product_;
   const Factor& factor_;
@@ -85,6 +108,14 @@ class Side {
   const Codes& codes_;
   const char *data_ = nullptr, *scales_ = nullptr;
   Count first_ = 0;
+  Scratch<float> values_;
+
+ public:
+  Count count = 0;
+  float* const values;
+  alignas(64) std::int32_t exponents[area] = {};  // for a tensor core, whose groups are short
+  float scales[group_tile + scratch_margin] = {};
+  bool are_short = true, has_bad_code = false;
 };
 
 // Computes one tile of the result at a time, over all of K.
@@ -98,19 +129,20 @@ struct TileEmulator {
     float* const result = product.result + (matrix * product.rows + top) * product.columns + left;
     for_each(result, [](float& sum, float& total, float) { sum = std::exchange(total, 0.0f); });
 
-    const auto [group, kept_bits] = product.settings.core;
-    const Count period = product.settings.period;
+    const ProductSettings& settings = product.settings;
+    const Count group = settings.group, period = settings.period;
     for (Count start = 0; start < product.depth; start += period) {
       for (Count k = start; k < std::min(start + period, product.depth); k += group) {
         a.read_group(k);
         b.read_group(k);
-        kernels.add_group({{a.values, b.values},
-                           {a.exponents, b.exponents},
-                           sums,
-                           a.count,
-                           b.count,
-                           group,
-                           kept_bits});
+        const GroupRun run{
+            {a.values, b.values}, {a.exponents, b.exponents}, sums, a.count, b.count, group,
+            settings.kept_bits,   a.are_short && b.are_short};
+        if (settings.method == Method::tensor_core) {
+          kernels.add_group(run);
+        } else {
+          kernels.accumulate(settings.sum, run);
+        }
       }
       a.read_scales(start, kernels);
       b.read_scales(start, kernels);
@@ -137,7 +169,7 @@ struct TileEmulator {
 
 }  // namespace
 
-void emulate(const Product& product, const Kernels& kernels, int threads) {
+unsigned emulate(const Product& product, const Kernels& kernels, int threads) {
   const Codes codes[2] = {Codes(product.settings.formats[0]), Codes(product.settings.formats[1])};
   const Count down = divide_up(product.rows, group_tile);
   const Count across = divide_up(product.columns, group_tile);
@@ -145,12 +177,15 @@ void emulate(const Product& product, const Kernels& kernels, int threads) {
   const Count work = std::min(product.rows, group_tile) * group_tile * product.depth;
   const Count share = divide_up(least_task, work);
 
+  std::atomic<unsigned> findings{0};
   run_tasks(divide_up(tiles, share), threads, [&](Count task) {
     const DefaultFloatingPoint environment;
     const auto tile = std::make_unique<TileEmulator>(product, kernels, codes);
     for (Count at = task * share; at < std::min((task + 1) * share, tiles); ++at)
       tile->compute(at / across / down, at / across % down * group_tile, at % across * group_tile);
+    if (tile->a.has_bad_code || tile->b.has_bad_code) findings = found_bad_code;
   });
+  return findings;
 }
 
 }  // namespace fp8kit::core

@@ -7,22 +7,20 @@
 
 namespace fp8kit::core {
 
-enum class Method : std::int32_t { tensor_core, integers, pairs, few_rows, strips };
-
-// See `_spec/accumulator.py`.
-struct TensorCore {
-  std::int32_t group;
-  std::int32_t kept_bits;
-};
+enum class Method : std::int32_t { tensor_core, accumulator, integers, pairs, few_rows, strips };
 
 struct ProductSettings {
   Method method;
   Type types[2];
   Format formats[2];  // where the types are codes
   ScaleType scale_types[2];
-  bool packed[2];   // whether the codes lie two to a byte, along K
-  TensorCore core;  // this and the next are for `tensor_core` alone
-  Count period;     // products between promotions: a multiple of the group
+  bool packed[2];  // whether the codes lie two to a byte, along K
+
+  // The rest is for emulation: see `_spec/accumulator.py`.
+  std::int32_t kept_bits;  // of a tensor core
+  Cast sum;                // of an accumulator
+  Count group;             // products that are added at a time
+  Count period;            // products between promotions: a multiple of the group, or all of K
 };
 
 // Its axes are the batch's, then the result's rows or columns, then K. Strides are in bytes.
@@ -70,8 +68,9 @@ struct Product {
   float* result_of(Count number) const { return result + number * rows * columns; }
 };
 
-// Codes times codes, with the bits of a tensor core. The sums start from the result's values.
-void emulate(const Product& product, const Kernels& kernels, int threads);
+// For `tensor_core` and `accumulator`. The factors are unpacked codes or float32, in any layout.
+// The sums start from the result's values.
+unsigned emulate(const Product& product, const Kernels& kernels, int threads);
 
 // The other methods overwrite the result. If they return any `Found` bit, it is worthless, and the
 // next method must be tried. Their factors are codes or floats of up to 32 bits, in any layout.
@@ -92,7 +91,8 @@ inline unsigned multiply(const Product& product, const Kernels& kernels, int thr
     case Method::few_rows: return multiply_few_rows(product, kernels, threads);
     case Method::pairs:
     case Method::strips: return multiply_in_strips(product, kernels, threads);
-    case Method::tensor_core: emulate(product, kernels, threads);
+    case Method::tensor_core:
+    case Method::accumulator: return emulate(product, kernels, threads);
   }
   return 0;
 }

@@ -151,6 +151,7 @@ FP8KIT_INLINE void store_float64(char* to, F32 values) {
   store(to, _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
   store(to + 32, _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
 }
+FP8KIT_INLINE F64 load_widened(const float* from) { return _mm256_cvtps_pd(load<__m128>(from)); }
 FP8KIT_INLINE F32 load_float16(const char* from) { return _mm256_cvtph_ps(load<Half>(from)); }
 FP8KIT_INLINE void store_float16(char* to, F32 values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

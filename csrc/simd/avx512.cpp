@@ -207,6 +207,7 @@ FP8KIT_INLINE void store_float64(char* to, F32 values) {
   store(to, _mm512_cvtps_pd(_mm512_castps512_ps256(values)));
   store(to + 64, _mm512_cvtps_pd(_mm512_extractf32x8_ps(values, 1)));
 }
+FP8KIT_INLINE F64 load_widened(const float* from) { return _mm512_cvtps_pd(load<__m256>(from)); }
 FP8KIT_INLINE F32 load_float16(const char* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 FP8KIT_INLINE void store_float16(char* to, F32 values) {
   store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -110,6 +110,7 @@ FP8KIT_INLINE void store_float64(char* to, F32 values) {
   store(to, vcvt_f64_f32(vget_low_f32(float32x4_t(values))));
   store(to + 16, vcvt_high_f64_f32(float32x4_t(values)));
 }
+FP8KIT_INLINE F64 load_widened(const float* from) { return F64(vcvt_f64_f32(vld1_f32(from))); }
 FP8KIT_INLINE F32 load_float16(const char* from) {
   return F32(vcvt_f32_f16(load<float16x4_t>(from)));
 }

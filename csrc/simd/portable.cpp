@@ -11,6 +11,7 @@ using U32 = std::uint32_t;
 using U64 = std::uint64_t;
 using I32 = std::int32_t;
 using F32 = float;
+using F64 = double;
 
 FP8KIT_INLINE F32 to_float(U32 integer) { return F32(I32(integer)); }
 FP8KIT_INLINE U32 truncate(F32 value) {
@@ -38,7 +39,8 @@ FP8KIT_INLINE U32 load_uint8(const char* from) { return load<std::uint8_t>(from)
 FP8KIT_INLINE U32 load_uint16(const char* from) { return load<std::uint16_t>(from); }
 FP8KIT_INLINE U64 load_uint16_wide(const char* from) { return load<std::uint16_t>(from); }
 FP8KIT_INLINE void store_uint8(char* to, U64 lanes) { store(to, std::uint8_t(lanes)); }
-FP8KIT_INLINE void store_uint16(char* to, U32 lanes) { store(to, std::uint16_t(lanes)); }
+FP8KIT_INLINE void store_uint16(char* to, U64 lanes) { store(to, std::uint16_t(lanes)); }
+FP8KIT_INLINE void store_uint32(char* to, U64 lanes) { store(to, std::uint32_t(lanes)); }
 
 // Stores a[0], b[0], a[1], b[1] and so on.
 FP8KIT_INLINE void store_interleaved(char* to, U64 a, U64 b) {
@@ -47,6 +49,8 @@ FP8KIT_INLINE void store_interleaved(char* to, U64 a, U64 b) {
 }
 
 FP8KIT_INLINE void store_float64(char* to, F32 value) { store(to, double(value)); }
+FP8KIT_INLINE F64 load_widened(const float* from) { return *from; }
+FP8KIT_INLINE void store_narrowed(float* to, F64 value) { *to = float(value); }
 
 FP8KIT_INLINE F32 load_float16(const char* from) {
   const U32 half = load_uint16(from), magnitude = half & 0x7fff;

@@ -38,6 +38,7 @@ using U32 = std::uint32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using U64 = std::uint64_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using I32 = std::int32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using F32 = float __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
+using F64 = double __attribute__((vector_size(FP8KIT_VECTOR_BYTES)));
 using Comparison = decltype(U8{} < U8{1});
 
 template <class V>
@@ -47,5 +48,20 @@ struct Split {
 
 FP8KIT_INLINE F32 to_float(U32 integers) { return __builtin_convertvector(I32(integers), F32); }
 FP8KIT_INLINE U32 truncate(F32 values) { return U32(__builtin_convertvector(values, I32)); }
+
+using HalfF32 = float __attribute__((vector_size(FP8KIT_VECTOR_BYTES / 2)));
+using HalfU32 = std::uint32_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES / 2)));
+using QuarterU16 = std::uint16_t __attribute__((vector_size(FP8KIT_VECTOR_BYTES / 4)));
+
+FP8KIT_INLINE void store_narrowed(float* to, F64 values) {
+  store(to, __builtin_convertvector(values, HalfF32));
+}
+FP8KIT_INLINE void store_uint32(char* to, U32 lanes) { store(to, lanes); }
+FP8KIT_INLINE void store_uint32(char* to, U64 lanes) {
+  store(to, __builtin_convertvector(lanes, HalfU32));
+}
+FP8KIT_INLINE void store_uint16(char* to, U64 lanes) {
+  store(to, __builtin_convertvector(lanes, QuarterU16));
+}
 
 }  // namespace fp8kit::core::FP8KIT_ISA

@@ -8,12 +8,14 @@ from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
 from fp8kit._bridges.verbs import cast, decode, dequantize, encode, matmul, quantize, round
 from fp8kit._ops.config import get_include, show_config
 from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec.accumulator import Accumulator
 from fp8kit._spec.format import Format, formats
 from fp8kit._spec.recipe import Recipe
 from fp8kit._spec.scheme import Scheme
 from fp8kit._version import __version__
 
 __all__ = [
+    "Accumulator",
     "Format",
     "Recipe",
     "ScaledArray",

@@ -14,23 +14,11 @@ from fp8kit._spec import reference
 
 from support import inputs, oracle
 from support.compare import assert_same_bytes
+from support.inputs import random_for
+from support.oracle import options
 
 pytestmark = pytest.mark.usefixtures("isa")
 every_format = pytest.mark.parametrize("format", inputs.FORMATS, ids=str)
-
-
-def options(rounding, overflow, random):
-    bits = {"random_bits": random} if rounding == "stochastic" else {}
-    return {"rounding": rounding, "overflow": overflow, **bits}
-
-
-def random_for(x):
-    """Random bits with the extremes well represented."""
-    rng = np.random.default_rng(1)
-    extremes = rng.choice([0, 1, 32767, 32768, 65535], x.shape)
-    return np.where(rng.random(x.shape) < 0.5, extremes, rng.integers(65536, size=x.shape)).astype(
-        "u2"
-    )
 
 
 def cases_of(x, format):

@@ -10,7 +10,7 @@ import pytest
 import fp8kit as fp8
 from fp8kit import Format
 
-from support import inputs
+from support import inputs, wide
 from support.compare import assert_same_bytes
 from support.needs import shared
 
@@ -56,10 +56,21 @@ def test_the_name_is_only_for_display():
     assert fp8.cast([1], mine).dtype == mine.dtype
 
 
-@pytest.mark.parametrize("format", inputs.FORMATS, ids=str)
+def test_without_subnormals():
+    format = Format(2, 1, nan=None, subnormals=False)
+    assert format.values[:8].tolist() == [0, 0, 1, 1.5, 2, 3, 4, 6]
+    assert format.smallest_subnormal == format.smallest_normal == 1
+    assert fp8.round([0.5, 0.51, -0.9], format).tolist() == [0, 1, -1]
+    assert fp8.round([1e-9, 1.2], format, rounding="to_odd").tolist() == [1, 1.5]
+    assert Format.of(format.name) == format != Format.of("e2m1fn")
+    assert Format(3, 0, nan=None, subnormals=False) == Format(3, 0, nan=None)
+
+
+@pytest.mark.parametrize("format", [*inputs.FORMATS, *wide.FORMATS], ids=str)
 def test_repr_and_pickle_give_the_format_back(format):
     for copy in (eval(repr(format)), pickle.loads(pickle.dumps(format))):
         assert (copy, copy.name) == (format, format.name)
+    assert Format.of(format._key) == format
     assert b"fp8kit._" not in pickle.dumps(format)
 
 
@@ -78,7 +89,8 @@ def test_formats_cannot_change():
 @pytest.mark.parametrize(
     ("bits", "options", "cause"),
     [
-        ((5, 3), {}, "at most 8 bits"),
+        ((9, 23), {}, "at most 32 bits"),
+        ((1, 3), {"subnormals": False}, "no positive finite value"),
         ((0, 7), {}, "exponent_bits >= 1"),
         ((4, 3), {"infinity": False}, "needs infinity"),
         ((7, 0), {}, "mantissa bit"),
@@ -107,7 +119,8 @@ def test_impossible_formats_are_refused(bits, options, cause):
         ("E5M2", "did you mean 'e5m2'"),
         ("float8_e4m3fnz", "did you mean 'float8_e4m3fn"),
         ("f8_e4m3", r"'f8E4M3' \(float8_e4m3\)"),
-        ("float32", "no format of at most 8 bits"),
+        ("float64", "at most 32 bits"),
+        ("e5m3", "did you mean"),
         ("banana", "unknown format 'banana'"),
     ],
 )

@@ -12,14 +12,6 @@ from support import inputs, oracle
 from support.compare import assert_same_bytes
 from support.needs import shared
 
-GFLOAT_ROUNDINGS = {
-    "nearest_even": gfloat.RoundMode.TiesToEven,
-    "nearest_away": gfloat.RoundMode.TiesToAway,
-    "toward_zero": gfloat.RoundMode.TowardZero,
-    "toward_positive": gfloat.RoundMode.TowardPositive,
-    "toward_negative": gfloat.RoundMode.TowardNegative,
-    "stochastic": gfloat.RoundMode.StochasticFastest,
-}
 GFLOAT_FORMATS = {
     "e4m3fn": gfloat.formats.format_info_ocp_e4m3,
     "e5m2": gfloat.formats.format_info_ocp_e5m2,
@@ -56,6 +48,8 @@ def test_equal_to_ml_dtypes(format):
     x = inputs.accepted(np.concatenate([*halves, inputs.edges(format, np.float32)]), format)
     if not format.zero:  # ml_dtypes misrounds float32's subnormals, as 1.25 * 2^-127 shows
         x = x[~((x > 0) & (x < 2.0**-126))]
+    elif not format.signed:  # where a negative value rounds to zero, ml_dtypes gives NaN
+        x = x[~((x < 0) & (x >= -format.smallest_subnormal / 2))]
     with np.errstate(all="ignore"):
         assert_same_bytes(oracle.encode(x, format), x.astype(format.dtype), x)
 
@@ -67,7 +61,8 @@ def test_equal_to_gfloat(name):
     x = x[(np.abs(x) < 1e200) & ((np.abs(x) > 1e-200) | (x == 0))]  # gfloat works in float64
     x = x if format.signed else np.abs(x)
     random = rng.integers(65536, size=x.shape)
-    for rounding, mode in GFLOAT_ROUNDINGS.items():
+    for rounding, their_name in oracle.IN_GFLOAT.items():
+        mode = gfloat.RoundMode[their_name]
         for overflow in ("saturate", "nonfinite") if format.nan else ("saturate",):
             saturate = overflow == "saturate"
             expected = gfloat.round_ndarray(GFLOAT_FORMATS[name], x, mode, saturate, random, 16)

@@ -42,7 +42,7 @@ def test_the_back_ends(backend, error, monkeypatch):
 def test_the_header_traps_at_run_time(tmp_path):
     command = [tool("g++"), "-std=c++17", f"-I{fp8.get_include()}", "-xc++", "-"]
     subprocess.run(command, input=PROGRAM, text=True, check=True, cwd=tmp_path)
-    known, unknown = (subprocess.run(["./a.out", mode], cwd=tmp_path) for mode in ("0", "6"))
+    known, unknown = (subprocess.run(["./a.out", mode], cwd=tmp_path) for mode in ("0", "7"))
     assert known.returncode == 0x39
     assert unknown.returncode < 0  # a signal
 

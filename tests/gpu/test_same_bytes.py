@@ -10,8 +10,9 @@ import torch
 import fp8kit as fp8
 from fp8kit import Scheme
 from fp8kit._backends.triton import cards
+from fp8kit._spec.cast import OVERFLOWS
 
-from support import fp4, inputs, oracle, pretend, roundings
+from support import fp4, inputs, oracle, pretend, roundings, wide
 from support.compare import assert_same_bytes
 from support.tensors import to_torch, to_words
 
@@ -65,6 +66,24 @@ def test_every_format_and_rounding(format, device):
             same(fp8.round, hard(format, np.float64), device, format, **mode)
     codes = np.arange(2**format.bits, dtype=np.uint8)
     same(fp8.decode, codes, device, format, dtype=FLOATS[turn % 3])
+
+
+@pytest.mark.parametrize("format", wide.FORMATS, ids=str)
+def test_formats_of_more_than_8_bits(format, device):
+    turn = wide.FORMATS.index(format)
+    for position, rounding in enumerate(ROUNDINGS):
+        mode = {"rounding": rounding, "overflow": OVERFLOWS[(turn + position) % 4]}
+        x = wide.hard(format, FLOATS[2 + (turn + position) % 2])[::3]
+        same(fp8.round if position % 3 == turn % 3 else fp8.encode, x, device, format, **mode)
+    codes = wide.some_codes(format)
+    codes = np.append(codes, codes | format._sign_code).astype(format._code_type)
+    same(fp8.decode, codes, device, format, dtype=FLOATS[turn % 4])
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
+def test_casts_to_float_types(name, device):
+    for source in wide.hard(fp8.Format.of(name), np.float32), inputs.all_16_bit("float16")[::9]:
+        same(fp8.cast, source, device, name, rounding="stochastic")
 
 
 @pytest.mark.parametrize("overflow", ["nonfinite", "saturate", "propagate"])

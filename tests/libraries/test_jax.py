@@ -7,7 +7,7 @@ from jax.interpreters import mlir
 import fp8kit as fp8
 from fp8kit._backends.libraries import adopt
 
-from support import inputs
+from support import inputs, wide
 from support.compare import assert_same_bytes
 
 X = np.random.default_rng(0).standard_normal((70, 130)).astype(np.float32)
@@ -77,3 +77,18 @@ def test_no_seed_is_frozen_into_a_trace():
     constant = jnp.asarray(X)
     with pytest.raises(ValueError, match="pass seed"):
         jax.jit(lambda: fp8.round(constant, "e5m2", rounding="stochastic"))()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float32", "tf32", "binary12p7uf"])
+def test_formats_of_more_than_8_bits_in_a_trace(name):
+    x, options = wide.hard(fp8.Format.of(name), np.float32), {"rounding": "stochastic", "seed": 3}
+
+    def every_verb(x):
+        codes = fp8.encode(x, name, **options)
+        cast = fp8.cast(x, "bfloat16" if name == "bfloat16" else "float16", **options)
+        return codes, fp8.decode(codes, name), fp8.round(x, name, rounding="to_odd"), cast
+
+    for run in every_verb, jax.jit(every_verb):
+        for actual, expected in zip(run(jnp.asarray(x)), every_verb(x), strict=True):
+            assert (isinstance(actual, jax.Array), actual.dtype) == (True, expected.dtype)
+            assert_same_bytes(actual, expected, x)

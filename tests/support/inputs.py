@@ -22,6 +22,8 @@ UNUSUAL = (
     fp8.Format(3, 0, signed=False, nan="all_ones", infinity=True, zero=False),
     fp8.Format(2, 2, nan="all_ones", infinity=True),
     fp8.Format(1, 0, nan=None),
+    fp8.Format(4, 3, nan="all_ones", subnormals=False),
+    fp8.Format(3, 2, nan="negative_zero", subnormals=False),
 )
 FORMATS = fp8.formats() + UNUSUAL
 WITH_DTYPE = fp8.formats()[:12]
@@ -55,6 +57,14 @@ def edges(format, dtype):
     return accepted(np.concatenate([x, -x]), format)
 
 
+def random_for(x):
+    """Random bits with the extremes well represented."""
+    rng = np.random.default_rng(1)
+    extremes = rng.choice([0, 1, 32767, 32768, 65535], x.shape)
+    others = rng.integers(65536, size=x.shape)
+    return np.where(rng.random(x.shape) < 0.5, extremes, others).astype("u2")
+
+
 def spread_out(rng, shape, format=None):
     """Normal values over many binades, around the format's range."""
     low, high = np.log2([format.smallest_subnormal, format.max]) if format else (-12, 12)
@@ -71,6 +81,7 @@ def formats(draw):
         "bias": draw(st.none() | st.integers(-128, 150)),
         "infinity": nan == "ieee" or (nan is not None and draw(st.booleans())),
         "zero": signed or mantissa_bits > 0 or draw(st.booleans()),
+        "subnormals": draw(st.sampled_from([True, True, False])),
     }
     try:
         return fp8.Format(exponent_bits, mantissa_bits, signed=signed, nan=nan, **options)

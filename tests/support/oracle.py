@@ -14,7 +14,21 @@ from fp8kit._spec import reference
 from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS
 
 DETERMINISTIC = [rounding for rounding in ROUNDINGS if rounding != "stochastic"]
-MODES = list(itertools.product(ROUNDINGS, OVERFLOWS))
+# "infinity" differs from these only in an unsigned format without Inf, and is tested apart.
+MODES = list(itertools.product(ROUNDINGS, [mode for mode in OVERFLOWS if mode != "infinity"]))
+IN_GFLOAT = {
+    "nearest_even": "TiesToEven",
+    "nearest_away": "TiesToAway",
+    "toward_zero": "TowardZero",
+    "toward_positive": "TowardPositive",
+    "toward_negative": "TowardNegative",
+    "stochastic": "StochasticFastest",
+}
+
+
+def options(rounding, overflow, random):
+    bits = {"random_bits": random} if rounding == "stochastic" else {}
+    return {"rounding": rounding, "overflow": overflow, **bits}
 
 
 @functools.cache
@@ -67,7 +81,7 @@ def encoder(x, format):
             position = (magnitude - steps[step]) / np.diff(steps)[step]
             up = np.floor(position * 65536) + random >= 65536
         # The chosen neighbour is exact, so any rounding then gives its code.
-        keep = ~np.isfinite(x) | (magnitude == 0) | ((x < 0) & (not format.signed))
+        keep = ~np.isfinite(x) | (magnitude == 0) | ((x < 0) & (not format.zero))
         lowest = steps[0 if format.zero else 1]
         chosen = np.where(keep, x, np.copysign(np.maximum(steps[step + up], lowest), x))
         return encoder(chosen, format)("nearest_even", overflow, None, max_code)

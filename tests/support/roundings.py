@@ -2,7 +2,7 @@
 
 from fp8kit._spec import cast, reference
 
-NEW = "to_odd"
+NEW = "to_prime"
 
 
 def add_one(monkeypatch):

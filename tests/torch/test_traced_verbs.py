@@ -217,3 +217,27 @@ def samples():
 def test_opcheck(name, arguments):
     results = torch.library.opcheck(getattr(torch.ops.fp8kit, name), arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_wide_formats_and_accumulators_compile_and_export():
+    accumulator = fp8.Accumulator("e5m6", rounding="to_odd", group=2)
+
+    class Wide(torch.nn.Module):
+        def forward(self, x):
+            codes = fp8.encode(x, "tf32")
+            return (
+                codes,
+                fp8.decode(codes, "tf32"),
+                fp8.round(x, "e5m6", rounding="to_odd"),
+                fp8.encode(x, "Binary12p7se"),
+                fp8.cast(x, torch.bfloat16, rounding="stochastic", seed=1),
+                fp8.matmul(x, x.T, accumulator=accumulator),
+                fp8.matmul(x, x.T, accumulator=fp8.Accumulator("bfloat16")),
+            )
+
+    x, module = torch.randn(5, 9), Wide()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for traced in compiled, torch.export.export(module, (x,)).module():
+        for actual, expected in zip(traced(x), module(x), strict=True):
+            assert actual.dtype == expected.dtype
+            assert actual.tolist() == expected.tolist()

@@ -1,6 +1,7 @@
 """The verbs as `torch.library` ops. Exported programs hold these schemas, so they never change.
 
-Formats and schemes travel as their keys, and a seed or an offset as the int64 of the same bits.
+Formats, schemes and accumulators travel as their keys, and a seed or an offset as the int64 of the
+same bits.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from fp8kit._ops import casts, matmul, scaling
 from fp8kit._ops.arguments import data_storage
 from fp8kit._ops.scaled_array import ScaledArray, array_names
 from fp8kit._spec import geometry
+from fp8kit._spec.accumulator import accumulator_from_key
 from fp8kit._spec.elements import element_of
+from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, scale_type, scheme_from_key
 
 _RANDOM = "str rounding, Tensor? seed, SymInt offset"
@@ -54,7 +57,7 @@ def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], tor
         x: Tensor, to: str, rounding: str, seed: Any, offset: int, overflow: str, bits: Any
     ) -> Tensor:
         random = {"seed": seed, "offset": offset % 2**64, "random_bits": bits}
-        return verb(x, element_of(to), rounding=rounding, overflow=overflow, **random)
+        return verb(x, to, rounding=rounding, overflow=overflow, **random)
 
     def fake(x: Tensor, to: str, *_: Any) -> Tensor:
         return x.new_empty(x.shape, dtype=dtype(x, to))
@@ -63,7 +66,7 @@ def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], tor
 
 
 _define_cast(casts.cast, lambda x, to: dtype_for(element_of(to)))
-_define_cast(casts.encode, lambda x, to: torch.uint8)
+_define_cast(casts.encode, lambda x, to: dtype_for(Format.of(to)._code_type))
 _define_cast(casts.round, lambda x, to: x.dtype if x.is_floating_point() else torch.float32)
 
 _define(
@@ -162,6 +165,7 @@ _define(
 def _real_matmul(*arguments: Any) -> Any:
     names = "accumulator", "promote_every", "initial", "bias", "dtype"
     options = dict(zip(names, arguments[6:11], strict=True))
+    options["accumulator"] = accumulator_from_key(options["accumulator"])
     a, b = (*arguments[:3], *arguments[11:12]), (*arguments[3:6], *arguments[12:])
     return matmul.matmul(_operand(*a), _operand(*b), **options)
 

@@ -12,6 +12,7 @@ from fp8kit._backends.libraries.torch_internals import in_forward_mode
 from fp8kit._bridges import torch_ops  # noqa: F401
 from fp8kit._ops.arguments import require_result, require_word
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
+from fp8kit._spec.accumulator import Accumulator, AccumulatorLike, require_accumulator
 from fp8kit._spec.elements import FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.scheme import Scheme, SchemeLike, scheme_of
@@ -75,13 +76,15 @@ def matmul(
     a: Any,
     b: Any,
     *,
-    accumulator: str = "float32",
+    accumulator: AccumulatorLike = "float32",
     promote_every: int | None = None,
     initial: Any = None,
     bias: Any = None,
     dtype: FloatLike = "float32",
 ) -> Tensor:
-    options = accumulator, promote_every, _tensor(initial), _tensor(bias), _dtype(dtype)
+    require_accumulator(accumulator)
+    key = accumulator._key if isinstance(accumulator, Accumulator) else accumulator
+    options = key, promote_every, _tensor(initial), _tensor(bias), _dtype(dtype)
     (*left, a_whole), (*right, b_whole) = _parts(a), _parts(b)
     product: Tensor = (
         _OPS.matmul(*left, *right, *options)

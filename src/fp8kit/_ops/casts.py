@@ -10,8 +10,8 @@ from fp8kit._backends.protocol import Array, Operand, Random
 from fp8kit._ops import small_casts
 from fp8kit._ops.arguments import random_source, require_result
 from fp8kit._ops.array_types import ArrayLike, Kind
-from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
-from fp8kit._spec.elements import FLOATS, INTEGERS, FloatLike, element_of, float_of
+from fp8kit._spec.cast import Cast, Overflow, Rounding, is_widening, make_cast
+from fp8kit._spec.elements import FLOATS, INTEGERS, Element, FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 
 
@@ -26,20 +26,22 @@ def cast(
     random_bits: Array | None = None,
     out: Array | None = None,
 ) -> Kind:
-    """Round each value once to a format and return that dtype, or widen a format to a float type.
+    """Round each value once to a format or a float type, and return an array of that dtype.
 
     The sign is kept, on zero too where the format has -0. NaN gives NaN, and raises `ValueError`
-    in a format without one. Widening is exact where the type holds the value, rounds to nearest
-    even otherwise, and takes no option but `out`.
+    in a format without one. Widening is exact where the type holds the value.
 
     Args:
         x: A NumPy, torch or JAX array of any real type and layout, a list or a number. The result
             is a C-ordered array of the same library, on the same device.
-        to: A format, or `"float16"`, `"bfloat16"`, `"float32"` or `"float64"`, by name or dtype.
+        to: A format of at most 8 bits, `"float16"`, `"bfloat16"` or `"float32"`, by name or dtype.
+            An array of a byte format can also be widened to `"float64"`, with no option but `out`.
         rounding: A tie goes to the even code under `"nearest_even"`. `"stochastic"` takes the
             larger magnitude with a probability equal to the position between the two.
+            `"to_odd"` gives an inexact value the neighbour whose code is odd.
         overflow: `"nonfinite"` gives Inf, or NaN if the format has no Inf. `"saturate"` gives the
-            max, for Inf too. `"propagate"` gives the max for finite values alone.
+            max, for Inf too. `"propagate"` gives the max for finite values alone. `"infinity"`
+            gives Inf, or the max if the format has no Inf.
         seed: For stochastic rounding, in [0, 2**64), or an int64 tensor that holds those bits. JAX
             also takes a traced integer, a (low, high) pair of uint32 or a key. By default a fresh
             one, which torch tensors draw from torch's generator.
@@ -52,6 +54,8 @@ def cast(
     [0.3125, nan]
     >>> cast(cast([0.3, 465.0], "e4m3fn", overflow="saturate"), "float32").tolist()
     [0.3125, 448.0]
+    >>> cast([0.3], "bfloat16", rounding="toward_zero").tolist()
+    [0.298828125]
     """
     is_plain = out is None and seed is None and random_bits is None and offset == 0
     if is_plain and (quick := small_casts.try_cast(x, to, rounding, overflow)) is not None:
@@ -73,9 +77,14 @@ def _cast(
     out: Array | None,
 ) -> Array:
     source, result = adopt(x), element_of(to)
+    if source.element == "uint8" and isinstance(result, str):
+        raise TypeError(
+            "x holds uint8, which looks like codes: use decode() for those, or the array "
+            f"library's own conversion of numbers to {result}"
+        )
     backend = backend_for(source)
-    if isinstance(result, Format):
-        rule = make_cast(result, rounding, overflow)
+    if not is_widening(source.element, result, rounding, overflow):
+        rule = make_cast(_target_format(result), rounding, overflow)
         random = random_source(source, rounding, seed, offset, random_bits)
         require_result(source, result, out, random.bits)
         return source.library.differentiable(
@@ -85,8 +94,8 @@ def _cast(
     wide, format = float_of("a target that is no format", result), source.element
     if not isinstance(format, Format):
         raise TypeError(
-            f"cast widens arrays of a format, and this one holds {format}: use decode() for codes, "
-            "or the array library's own conversion"
+            f"cast widens arrays of a byte format to {wide}, and this one holds {format}: use "
+            "decode() for codes, or the array library's own conversion"
         )
     defaults = (rounding, overflow, seed, offset) == ("nearest_even", "nonfinite", None, 0)
     if not defaults or random_bits is not None:
@@ -95,6 +104,11 @@ def _cast(
     return source.library.differentiable(
         "cast", "identity", lambda: backend.decode(source, format, wide, out), x
     )
+
+
+def _target_format(result: Element) -> Format:
+    is_format = isinstance(result, Format)
+    return Format.of(result if is_format else float_of("a target that is no format", result))
 
 
 def encode(
@@ -108,8 +122,9 @@ def encode(
     random_bits: Array | None = None,
     out: Array | None = None,
 ) -> Kind:
-    """Round each value once to a format, and return the codes as uint8.
+    """Round each value once to a format, and return the codes.
 
+    They are uint8, or uint16 for a format of more than 8 bits, or uint32 for one of more than 16.
     It takes every format in every array library. Options and special values are as in `cast`.
 
     >>> encode([1.0, -0.0, float("nan")], "e4m3fn").tolist()
@@ -119,8 +134,8 @@ def encode(
     backend = backend_for(source)
     rule = make_cast(Format.of(format), rounding, overflow)
     random = random_source(source, rounding, seed, offset, random_bits)
-    require_result(source, "uint8", out, random.bits)
-    return backend.encode(source, rule, random, "uint8", out)
+    require_result(source, rule.format._code_type, out, random.bits)
+    return backend.encode(source, rule, random, rule.format._code_type, out)
 
 
 def round(
@@ -163,7 +178,8 @@ def _round_within(own: Format, x: Operand, rule: Cast, random: Random, out: Arra
     backend = backend_for(x)
     if own.nan is None:  # `own` has neither NaN nor Inf to mark an overflow
         rule = make_cast(rule.format, rule.rounding, "saturate", own)
-    if rule.format.nan is None:  # on a device, where NaN cannot raise, a code would lose it
+    # On a device, where NaN cannot raise, a code of a format without NaN would lose it.
+    if rule.format.nan is None or rule.format.bits > 8:
         rounded = Operand(backend.round(x, rule, random, "float32", None), "float32", x.library)
     else:
         rounded = Operand(backend.encode(x, rule, random, "uint8", None), rule.format, x.library)
@@ -177,7 +193,7 @@ def decode(
     dtype: FloatLike = "float32",
     out: Array | None = None,
 ) -> Kind:
-    """The values that uint8 codes stand for in a format.
+    """The values that codes, of the type that `encode` gives, stand for in a format.
 
     They are exact where `dtype` holds them, as float32 and float64 always do, and rounded to
     nearest even otherwise. A code with more bits than the format raises `ValueError`.
@@ -185,23 +201,27 @@ def decode(
     >>> decode([56, 128, 127], "e4m3fn").tolist()
     [1.0, -0.0, nan]
     """
-    source, known, result = _as_codes(adopt(codes)), Format.of(format), float_of("dtype", dtype)
+    known, result = Format.of(format), float_of("dtype", dtype)
+    source = _as_codes(adopt(codes), known._code_type)
     backend = backend_for(source)
-    if source.element not in ("uint8", known):
-        raise TypeError(f"the codes of {known} must be uint8; got an array of {source.element}")
+    if source.element not in (known._code_type, known, known._canonical_name):
+        raise TypeError(
+            f"the codes of {known} must be {known._code_type}; got an array of {source.element}"
+        )
     require_result(source, result, out)
     return source.library.differentiable(
         "decode", "undefined", lambda: backend.decode(source, known, result, out), codes
     )
 
 
-def _as_codes(source: Operand) -> Operand:
-    """Narrow NumPy integers to uint8, since lists and Python numbers arrive as int64."""
+def _as_codes(source: Operand, code_type: str) -> Operand:
+    """Narrow NumPy integers to the codes' type, since lists and Python numbers arrive as int64."""
     array = source.array
-    if source.element == "uint8" or not isinstance(array, np.ndarray):
+    if source.element == code_type or not isinstance(array, np.ndarray):
         return source
     if array.size and source.element not in INTEGERS:
         return source
-    if array.size and not 0 <= array.min() <= array.max() <= 255:
-        raise ValueError(f"codes lie in 0..255; got {array.min()}..{array.max()}")
-    return adopt(array.astype(np.uint8))
+    most = np.iinfo(code_type).max
+    if array.size and not 0 <= array.min() <= array.max() <= most:
+        raise ValueError(f"codes lie in 0..{most}; got {array.min()}..{array.max()}")
+    return adopt(array.astype(code_type))

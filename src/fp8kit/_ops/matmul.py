@@ -9,9 +9,15 @@ from fp8kit._backends.protocol import Operand, Parts
 from fp8kit._ops.arguments import broadcasts, require_result, require_same_device
 from fp8kit._ops.array_types import ArrayLike, Kind
 from fp8kit._ops.scaled_array import ScaledArray, parts_of
-from fp8kit._spec.accumulator import TENSOR_CORES, Accumulator, Emulation, Summation
+from fp8kit._spec.accumulator import (
+    TENSOR_CORES,
+    Accumulator,
+    AccumulatorLike,
+    Emulation,
+    Summation,
+    require_accumulator,
+)
 from fp8kit._spec.elements import FloatLike, float_of
-from fp8kit._spec.options import require_choice
 from fp8kit._spec.scheme import Shape
 
 
@@ -19,7 +25,7 @@ def matmul(
     a: ScaledArray[Kind] | ArrayLike[Kind],
     b: ScaledArray[Kind] | ArrayLike[Kind],
     *,
-    accumulator: Accumulator = "float32",
+    accumulator: AccumulatorLike = "float32",
     promote_every: int | None = None,
     initial: ArrayLike[Any] | None = None,
     bias: ArrayLike[Any] | None = None,
@@ -36,10 +42,11 @@ def matmul(
             `"native"` takes a GPU's tensor cores where they fit, and in a JAX trace it emits a
             product of FP8 types. Elsewhere it is `"float32"`.
             `"hopper"` and `"ada"` give the bits of those cards on a CPU, for e4m3fn and e5m2.
-        promote_every: How many products an emulated card sums before the sum is scaled and
-            added to a float32 total. Scales that change along K need it.
+            An `Accumulator` sums in any format on a CPU, for any operands.
+        promote_every: How many products an `Accumulator` or an emulated card sums before the sum
+            is scaled and added to a float32 total. Scales that change along K need it.
         initial: Where the running sums start, broadcast to the result and rounded to float32. An
-            emulated card's running sums are of elements, so there it is scaled along with them.
+            `Accumulator` or an emulated card sums elements, so there it is scaled along with them.
         bias: Added to the scaled float32 result under every accumulator, and broadcast likewise.
         dtype: What the float32 result is rounded to.
 
@@ -100,23 +107,27 @@ def _factor(option: str, x: Any) -> Parts:
     return Parts(data)
 
 
-def _summation(accumulator: str, promote_every: int | None, a: Parts, b: Parts) -> Summation:
-    require_choice("accumulator", accumulator, ("float32", "native", *TENSOR_CORES))
-    if (core := TENSOR_CORES.get(accumulator)) is None:
+def _summation(
+    accumulator: AccumulatorLike, promote_every: int | None, a: Parts, b: Parts
+) -> Summation:
+    require_accumulator(accumulator)
+    adder = accumulator if isinstance(accumulator, Accumulator) else TENSOR_CORES.get(accumulator)
+    if adder is None:
         if promote_every is not None:
             raise ValueError(
-                f"promote_every needs an emulated tensor core; accumulator is {accumulator!r}"
+                "promote_every needs an emulated tensor core or an Accumulator; accumulator is "
+                f"{accumulator!r}"
             )
         return "native" if accumulator == "native" else "float32"
     if (device := a.data.library.device(a.data.array)) != "cpu":
         raise ValueError(
             f"accumulator={accumulator!r} is emulated for eager arrays on the CPU, and a is a "
-            f"{device} array: use 'native' for a card's own tensor cores"
+            f"{device} array: move it there, or use 'native' for a card's own tensor cores"
         )
-    core.require_operand("a", a.data.element)
-    core.require_operand("b", b.data.element)
-    blocks = a.block[-1], b.block[-2:][0]
-    return Emulation(core, core.period(promote_every, a.shape[-1], blocks))
+    if not isinstance(adder, Accumulator):
+        adder.require_operand("a", a.data.element)
+        adder.require_operand("b", b.data.element)
+    return Emulation.of(adder, promote_every, a.shape[-1], (a.block[-1], b.block[-2:][0]))
 
 
 def _addend(option: str, x: Any, shape: Shape, a: Operand) -> Operand | None:

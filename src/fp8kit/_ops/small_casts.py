@@ -11,7 +11,7 @@ from fp8kit._backends.libraries import describe
 from fp8kit._backends.native import _core, runtime, settings
 from fp8kit._backends.native.calls import plain_cast, report
 from fp8kit._backends.protocol import Array
-from fp8kit._spec.cast import make_cast
+from fp8kit._spec.cast import is_widening, make_cast
 from fp8kit._spec.elements import element_of
 from fp8kit._spec.format import Format
 
@@ -42,11 +42,10 @@ def remember(x: Any, to: Any, rounding: Any, overflow: Any) -> None:
 
 def _caster(x: Any, to: Any, rounding: Any, overflow: Any) -> Caster | None:
     (_, element, library), result = describe(x), element_of(to)
-    if isinstance(result, Format):
-        verb, cast = "encode", make_cast(result, rounding, overflow)
+    if is_widening(element, result, rounding, overflow):
+        verb, cast = "decode", plain_cast(Format.of(element))
     else:
-        assert isinstance(element, Format)
-        verb, cast = "decode", plain_cast(element)
+        verb, cast = "encode", make_cast(Format.of(result), rounding, overflow)
     room = library.small_results(x, result)
     if room is None or rounding == "stochastic":
         return None

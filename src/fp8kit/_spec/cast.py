@@ -1,10 +1,11 @@
 """`Cast`: a format, with how values are brought into it."""
 
+import bisect
 import functools
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from fp8kit._spec.elements import FLOATS, Element
+from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_choice
 
@@ -15,8 +16,9 @@ Rounding = Literal[
     "toward_positive",
     "toward_negative",
     "stochastic",
+    "to_odd",
 ]
-Overflow = Literal["nonfinite", "saturate", "propagate"]
+Overflow = Literal["nonfinite", "saturate", "propagate", "infinity"]
 
 ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 OVERFLOWS: tuple[Overflow, ...] = get_args(Overflow)
@@ -45,15 +47,34 @@ def make_cast(
     return _cast(format, rounding, overflow, result)
 
 
+def is_widening(source: Element, target: Element, rounding: Rounding, overflow: Overflow) -> bool:
+    """Whether `cast` only has to decode a format into a float type."""
+    is_usual = (rounding, overflow) == ("nearest_even", "nonfinite")
+    return target == "float64" or (
+        isinstance(source, Format) and isinstance(target, str) and is_usual
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def _cast(format: Format, rounding: Rounding, overflow: Overflow, result: Element) -> Cast:
-    codes = range(format._max_code, -1, -1)
-    shared = next((code for code in codes if _holds(result, format._magnitude(code))), 0)
-    return Cast(format, rounding, overflow, shared)
+    # Back ends see "infinity" only where it differs from the other modes.
+    if overflow == "infinity" and (format.infinity or format.signed):
+        overflow = "nonfinite" if format.infinity else "saturate"
+    holder = Format.of("float32" if result == "float64" else result)
+    return Cast(format, rounding, overflow, _highest_shared_code(format, holder))
 
 
-def _holds(element: Element, value: float) -> bool:
-    if isinstance(element, Format):
-        return value in element.values
-    # A format's values have at most 8 significant bits, so only the range can be too small.
-    return value <= FLOATS[element].max and value % FLOATS[element].smallest_subnormal == 0
+def _highest_shared_code(format: Format, other: Format) -> int:
+    """The code of the largest value that both formats hold, or 0 if there is none."""
+    code = format._max_code
+    while code:
+        value = format._magnitude(code)
+        if (held := other._magnitude(_code_below(other, value))) == value:
+            break
+        code = min(_code_below(format, held), code - 1)
+    return code if code >= format._least_code else 0
+
+
+def _code_below(format: Format, value: float) -> int:
+    """The highest code whose value is at most this one, or else 0."""
+    return max(bisect.bisect(range(format._max_code + 1), value, key=format._magnitude) - 1, 0)

@@ -15,6 +15,7 @@ class Fields(NamedTuple):
     infinity: bool = False
     signed: bool = True
     zero: bool = True
+    subnormals: bool = True
 
 
 ML_DTYPES = {
@@ -32,18 +33,30 @@ ML_DTYPES = {
     "float4_e2m1fn": Fields(2, 1, 1, None),
 }
 
-# The IEEE P3109 draft: precision p; signed or unsigned; extended (with Inf) or finite.
+
+def p3109(bits: int, precision: int, signed: bool, infinity: bool) -> Fields:
+    """A format of the IEEE P3109 draft. Its precision counts the implicit bit."""
+    exponent_bits = bits - precision + (not signed)
+    nan: Nan = "negative_zero" if signed else "all_ones"
+    return Fields(exponent_bits, precision - 1, 2 ** (exponent_bits - 1), nan, infinity, signed)
+
+
+# Signed or unsigned, and extended (with Inf) or finite. `naming.py` knows the other widths.
 P3109 = {
-    f"binary8p{p}s{domain}": Fields(8 - p, p - 1, 2 ** (7 - p), "negative_zero", domain == "e")
-    for p in range(1, 8)
-    for domain in "ef"
-} | {
-    f"binary8p{p}u{domain}": Fields(9 - p, p - 1, 2 ** (8 - p), "all_ones", domain == "e", False)
-    for p in range(1, 9)
+    f"binary8p{precision}{sign}{domain}": p3109(8, precision, sign == "s", domain == "e")
+    for sign in "su"
+    for precision in range(1, 8 + (sign == "u"))
     for domain in "ef"
 }
 
-BUILT_IN = ML_DTYPES | P3109
+WIDE_FORMATS = {
+    "float16": Fields(5, 10, 15, "ieee", infinity=True),
+    "bfloat16": Fields(8, 7, 127, "ieee", infinity=True),
+    "tf32": Fields(8, 10, 127, "ieee", infinity=True),
+    "float32": Fields(8, 23, 127, "ieee", infinity=True),
+}
+
+BUILT_IN = ML_DTYPES | P3109 | WIDE_FORMATS
 
 # Two P3109 formats are in ml_dtypes too, and keep its names.
 CANONICAL_NAMES = {fields: name for name, fields in reversed(BUILT_IN.items())}

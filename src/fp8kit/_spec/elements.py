@@ -1,4 +1,4 @@
-"""The types that arrays hold: a `Format`, or the name of a wider type."""
+"""The types that arrays hold: a `Format` of at most 8 bits, or the name of a wider type."""
 
 from typing import Any, TypeAlias
 
@@ -44,18 +44,23 @@ def size_of(element: Element) -> int:
 def element_of(name_or_dtype: Any) -> Element:
     """The wide type or the format that a name or dtype stands for."""
     if isinstance(name_or_dtype, Format) or type(name_or_dtype).__hash__ is None:
-        return Format.of(name_or_dtype)
+        return _held_as(Format.of(name_or_dtype))
     return _element_named(name_or_dtype)
 
 
 @cached
 def _element_named(name_or_dtype: Any) -> Element:
     name = type_name(name_or_dtype)
-    return name if name is not None and name in WIDE else Format.of(name_or_dtype)
+    return name if name is not None and name in WIDE else _held_as(Format.of(name_or_dtype))
 
 
-def float_of(option: str, name_or_dtype: FloatLike) -> str:
+def _held_as(format: Format) -> Element:
+    return format if format.bits <= 8 else format._array_type
+
+
+def float_of(option: str, name_or_dtype: FloatLike | Format) -> str:
     """The name of a wide float type. Anything else raises `ValueError`."""
-    name = type_name(name_or_dtype) or repr(name_or_dtype)
+    name = name_or_dtype._key if isinstance(name_or_dtype, Format) else type_name(name_or_dtype)
+    name = name or repr(name_or_dtype)
     require_choice(option, name, FLOATS)
     return name

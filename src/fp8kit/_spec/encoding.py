@@ -17,6 +17,7 @@ class Encoding:
     mantissa_bits: int
     min_exponent: int
     zero: bool
+    subnormals: bool
     sign_code: int
     signs_zero: bool
     max_code: int
@@ -25,7 +26,7 @@ class Encoding:
     infinity_code: int
     nan_code: int
     nan_sign: int
-    below_code: int  # of a negative value in an unsigned format
+    below_code: int  # in an unsigned format, of a negative value that does not round to zero
     minus_infinity_code: int
 
 
@@ -46,6 +47,7 @@ def encoding(cast: Cast) -> Encoding:
         mantissa_bits=format.mantissa_bits,
         min_exponent=format._min_exponent,
         zero=format.zero,
+        subnormals=format.subnormals,
         sign_code=format._sign_code,
         signs_zero=format.nan != "negative_zero",
         max_code=cast.max_code,
@@ -54,6 +56,6 @@ def encoding(cast: Cast) -> Encoding:
         infinity_code=code(math.inf),
         nan_code=format._nan_code,
         nan_sign=format._sign_code if format.nan else 0,
-        below_code=code(-1.0),
+        below_code=code(-1e300),
         minus_infinity_code=code(-math.inf),
     )

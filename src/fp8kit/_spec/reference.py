@@ -4,12 +4,12 @@ It is slow on purpose, and shares no method with the back ends that are tested a
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import assert_never
 
+from fp8kit._spec.accumulator import Accumulator
 from fp8kit._spec.cast import Overflow, Rounding
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
@@ -45,45 +45,58 @@ def encode(
         if format.nan is None:
             raise ValueError(f"{format.name} has no NaN")
         return nan
+    if overflow == "infinity" and not format.infinity:
+        nonfinite = max_code | sign
     if not format.signed and (value < 0 or (value == 0 and not format.zero)):
-        stays_nan = overflow == "nonfinite" or (overflow == "propagate" and value == -math.inf)
-        return nan if stays_nan else 0
+        return nan if _is_nan_below(value, format, rounding, overflow, random) else 0
     if abs(value) == math.inf:
         return max_code | sign if overflow == "saturate" else nonfinite
 
-    code = _round_magnitude(abs(Fraction(value)), negative, format, rounding, random)
+    code = _round_magnitude(abs(value), negative, format, rounding, random)
     if code > max_code:
-        if overflow == "nonfinite" and not _is_inward(rounding, negative):
+        # To odd, a value beyond the max stays there if the max is odd.
+        stays = format._max_code % 2 if rounding == "to_odd" else _is_inward(rounding, negative)
+        if overflow in ("nonfinite", "infinity") and not stays:
             return nonfinite
         code = max_code
     return 0 if code == 0 and format.nan == "negative_zero" else code | sign
+
+
+def _is_nan_below(
+    value: Number, format: Format, rounding: Rounding, overflow: Overflow, random: int
+) -> bool:
+    """Whether a value below an unsigned format's range gives NaN, and not the lowest value."""
+    marks = overflow in ("nonfinite", "infinity")
+    if not format.zero:
+        return marks or (overflow == "propagate" and value == -math.inf)
+    if not marks or value == -math.inf:
+        return marks
+    vanishes = _round_magnitude(-value, True, format, rounding, random) == 0
+    return not (vanishes or _is_inward(rounding, True))
 
 
 def _is_inward(rounding: Rounding, negative: bool) -> bool:
     """Whether a value of this sign always goes toward zero."""
     if rounding in ("toward_positive", "toward_negative"):
         return negative == (rounding == "toward_positive")
-    if rounding in ("toward_zero", "nearest_even", "nearest_away", "stochastic"):
+    if rounding in ("toward_zero", "nearest_even", "nearest_away", "stochastic", "to_odd"):
         return rounding == "toward_zero"
     assert_never(rounding)
 
 
-@functools.cache
-def _ladder(format: Format) -> list[Fraction]:
-    """The finite magnitudes by code, and the next one as if the exponent went on."""
-    return [Fraction(format._magnitude(code)) for code in range(format._max_code + 2)]
-
-
 def _round_magnitude(
-    magnitude: Fraction, negative: bool, format: Format, rounding: Rounding, random: int
+    magnitude: Number, negative: bool, format: Format, rounding: Rounding, random: int
 ) -> int:
-    ladder = _ladder(format)
-    below = bisect.bisect_right(ladder, magnitude) - 1
+    """A code of at most one above the max's, as if the exponent went on."""
+    below = bisect.bisect_right(range(format._max_code + 2), magnitude, key=format._magnitude) - 1
     if below < 0:  # under the lowest value of a format without zero
         return 0
-    if below == len(ladder) - 1:
+    if below > format._max_code:
         return below
-    position = (magnitude - ladder[below]) / (ladder[below + 1] - ladder[below])
+    above, low = below + 1, format._magnitude(below)
+    if low == 0:  # which several codes stand for, without subnormals
+        below = 0
+    position = (Fraction(magnitude) - Fraction(low)) / Fraction(format._magnitude(above) - low)
     match rounding:
         case "nearest_even":
             up = 2 * position > 1 or (2 * position == 1 and (below % 2 == 1 or not format.zero))
@@ -93,9 +106,26 @@ def _round_magnitude(
             up = position > 0 and not _is_inward(rounding, negative)
         case "stochastic":
             up = math.floor(position * 65536) + random >= 65536
+        case "to_odd":
+            up = position > 0 and below % 2 == 0
         case _:
             assert_never(rounding)
-    return below + up
+    return above if up else below
+
+
+def accumulate(
+    a: Sequence[float], b: Sequence[float], accumulator: Accumulator, initial: float = 0.0
+) -> float:
+    """The running sum of the products of two equally long lines of float32 values."""
+    format, total = accumulator.format, initial
+    products = [x * y for x, y in zip(a, b, strict=True)]  # exact in float64
+    for start in range(0, len(products), accumulator.group):
+        terms = [total, *products[start : start + accumulator.group]]
+        exact = sum(map(Fraction, terms)) if all(map(math.isfinite, terms)) else sum(terms)
+        if exact != exact:
+            return math.nan
+        total = format._value(encode(exact, format, accumulator.rounding))
+    return total
 
 
 def random_bits(seed: int, index: int) -> int:

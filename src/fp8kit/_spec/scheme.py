@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias, cast, get_args
 
 from fp8kit._spec.cache import cached
-from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.format import Format, FormatLike, byte_format
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.scale_types import SCALE_TYPES, STORED_AS, ScaleFormat, ScaleRule, ScaleType
 from fp8kit._spec.spellings import ALIASES, type_name
@@ -93,7 +93,7 @@ class Scheme:
             raise ValueError(
                 f"tensor_scale=True is for e4m3fn scales: {stored.name} ones need none"
             )
-        known = Format.of(format)
+        known = byte_format(format, "a scheme")
         _require_suitable(known, block, scale_rule, tensor_scale, packed)
         values = known, block, stored.name, scale_rule, tensor_scale, packed
         for field, value in zip(
@@ -175,8 +175,10 @@ def _require_suitable(format: Format, block: Shape | None, rule: str, *flags: ob
     is_moderate = format.smallest_subnormal >= 2.0**-60 and format.max <= 2.0**60
     if (rule == "search" or flags[0]) and not is_moderate:
         raise ValueError(f"a search or a tensor scale needs a format within 2^±60; got {format}")
-    if rule == "search" and not format.signed:
-        raise ValueError(f"scale_rule='search' needs a format with a sign; got {format}")
+    if rule == "search" and not (format.signed and format.subnormals):
+        raise ValueError(
+            f"scale_rule='search' needs a format with a sign and subnormals; got {format}"
+        )
     if not flags[1]:
         return
     if format.bits > 4:

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, ML_DTYPES
+from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, ML_DTYPES, P3109
 
 System = Literal[
     "ml_dtypes",
@@ -64,6 +64,7 @@ DLPACK_CODES = {
 # Every spelling, with the canonical name that it stands for.
 ALIASES = (
     {name: CANONICAL_NAMES[fields] for name, fields in BUILT_IN.items()}
+    | {name.capitalize(): CANONICAL_NAMES[fields] for name, fields in P3109.items()}
     | {short: name for name, short in _SHORT.items() if short != "e4m3"}
     | {spelling: name for names in SPELLINGS.values() for name, spelling in names.items()}
 )
@@ -78,10 +79,13 @@ def canonical_name(spelling: str) -> str:
             f"{spelling!r} is ambiguous: use 'float8_e4m3fn' for NVIDIA's and OCP's format "
             "(max 448, no Inf), or 'float8_e4m3' for LLVM's (max 240, with Inf)"
         )
-    if re.fullmatch(r"b?float(16|32|64)|[<>]?f[248]", spelling):
+    if spelling == "float64":
+        raise ValueError("'float64' is no format: a format has at most 32 bits")
+    if re.fullmatch(r"[bB]inary\d+p\d+[a-z]*", spelling):
         raise ValueError(
-            f"{spelling!r} is no format of at most 8 bits; where a wide type is taken, it is "
-            "'float16', 'bfloat16', 'float32' or 'float64'"
+            f"{spelling!r} is no P3109 format. Those are named as 'binary8p4se' is: the width, "
+            "from 3; the precision, below the width if signed; 's' or 'u' for the sign; and 'e' "
+            "with Inf or 'f' without"
         )
     import difflib
 

@@ -9,7 +9,7 @@ import typer
 
 from fp8kit._spec.cast import Overflow, Rounding
 from fp8kit._spec.elements import Element, float_of
-from fp8kit._spec.format import Format
+from fp8kit._spec.format import byte_format
 from fp8kit.compilers import spirv
 from fp8kit.compilers._vectors import vectors
 
@@ -101,11 +101,12 @@ def bench_vectors(
 def _types(
     format: str, source: str | None, to: str | None, rounding: str, overflow: str
 ) -> tuple[Element, Element]:
+    known = byte_format(format, "emit")
     if to is None:
-        return float_of("--from", source or "float32"), Format.of(format)
+        return float_of("--from", source or "float32"), known
     if (source, rounding, overflow) != (None, "nearest_even", "nonfinite"):
         raise ValueError("--to widens, so it takes no --from, --rounding or --overflow")
-    return Format.of(format), float_of("--to", to)
+    return known, float_of("--to", to)
 
 
 def _write(content: bytes, output: Path | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 
+from fp8kit._spec.catalogue import WIDE_FORMATS
 from fp8kit._spec.format import Format, formats
 from fp8kit.cli.table import print_table
 
@@ -10,7 +11,8 @@ HEADINGS = ("name", "S.E.M", "bias", "max", "normal", "smallest", "Inf", "NaN")
 
 def list_formats() -> None:
     """List the built-in formats with their limits."""
-    print_table([HEADINGS, *map(describe, formats())])
+    print_table([HEADINGS, *map(describe, [*formats(), *map(Format.of, WIDE_FORMATS)])])
+    print("\nNames such as e5m6, and P3109's at other widths, such as binary12p7se, work too.")
 
 
 def describe(format: Format) -> tuple[str, ...]:

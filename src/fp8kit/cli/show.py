@@ -3,6 +3,7 @@
 import bisect
 import math
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated
@@ -18,7 +19,9 @@ from fp8kit.cli.table import print_table
 
 
 def show(
-    format: Annotated[str, typer.Argument(help="A name from `fp8kit formats`, or a spelling.")],
+    format: Annotated[
+        str, typer.Argument(help="A name that `fp8kit formats` gives, or a spelling.")
+    ],
     values: Annotated[
         list[str] | None,
         typer.Argument(
@@ -41,7 +44,9 @@ def _parse(text: str, format: Format) -> reference.Number:
     """Numbers are taken exactly, not through a float, so that they round once."""
     try:
         if re.fullmatch(r"0x[\da-f]+|0b[01]+", text.lower()):
-            return float(format.values[int(text, 0)])
+            if (code := int(text, 0)) >> format.bits:
+                raise ValueError
+            return format._value(code)
         if found := re.fullmatch(
             r"([+-]?)0x([\da-f]*)\.?([\da-f]*)(?:p([+-]?\d{1,4}))?", text.lower()
         ):
@@ -60,14 +65,14 @@ def _parse(text: str, format: Format) -> reference.Number:
             return -0.0 if text.startswith("-") else 0.0
         if float(number):
             return number
-    except (ArithmeticError, IndexError, ValueError):
+    except (ArithmeticError, ValueError):
         pass
     raise ValueError(f"{text!r} is neither a number in float64's range nor a code of {format.name}")
 
 
 def _show_format(format: Format) -> None:
-    landmarks = {"smallest": int(format.zero)}
-    if format.mantissa_bits and format.smallest_normal <= format.max:
+    landmarks = {"smallest": format._least_code}
+    if format.smallest_subnormal < format.smallest_normal <= format.max:
         landmarks["smallest normal"] = 1 << format.mantissa_bits
     landmarks["max"] = format._max_code
     if format.infinity:
@@ -84,12 +89,7 @@ def _show_format(format: Format) -> None:
 
 
 def _show_value(number: reference.Number, format: Format) -> None:
-    finite = [
-        (value, code) for code, value in enumerate(format.values.tolist()) if math.isfinite(value)
-    ]
-    below = max((pair for pair in finite if pair[0] < number), key=lambda p: p[0], default=None)
-    above = min((pair for pair in finite if pair[0] > number), default=None)
-    codes = [(name, pair[1]) for name, pair in (("below", below), ("above", above)) if pair]
+    codes = list(_neighbours(number, format))
     codes += [
         (mode, reference.encode(number, format, mode)) for mode in ROUNDINGS if mode != "stochastic"
     ]
@@ -101,6 +101,26 @@ def _show_value(number: reference.Number, format: Format) -> None:
         ]
     rows = [(name, *_cells(code, format), *_errors(code, number, format)) for name, code in codes]
     print_table([("", "code", "fields", "value", "error", "relative"), *rows])
+
+
+def _neighbours(number: reference.Number, format: Format) -> Iterator[tuple[str, int]]:
+    """The codes of the nearest finite values below and above a number, where there are any."""
+    if number != number:
+        return
+    # The finite values in rising order have the places from `-negatives` to the max's code.
+    negatives = format._max_code * format.signed
+
+    def code(place: int) -> int:
+        if abs(place) < format._least_code:
+            return 0
+        return place if place >= 0 else format._sign_code - place
+
+    places = range(-negatives, format._max_code + 1)
+    below = bisect.bisect_left(places, number, key=lambda place: format._value(code(place))) - 1
+    above = bisect.bisect_right(places, number, key=lambda place: format._value(code(place)))
+    for name, index in ("below", below), ("above", above):
+        if 0 <= index < len(places):
+            yield name, code(places[index])
 
 
 def _chances(number: reference.Number, format: Format) -> dict[int, float]:
@@ -117,11 +137,12 @@ def _cells(code: int, format: Format) -> tuple[str, str, str]:
     bits = f"{code:0{format.bits}b}"
     mantissa = format.bits - format.mantissa_bits
     fields = bits[: format.signed], bits[format.signed : mantissa], bits[mantissa:]
-    return f"0x{code:02x}", " ".join(filter(None, fields)), repr(float(format.values[code]))
+    digits = max(2, -(-format.bits // 4))
+    return f"0x{code:0{digits}x}", " ".join(filter(None, fields)), repr(format._value(code))
 
 
 def _errors(code: int, number: reference.Number, format: Format) -> tuple[str, str]:
-    if not (math.isfinite(format.values[code]) and math.isfinite(number)):
+    if not (math.isfinite(format._value(code)) and math.isfinite(number)):
         return "", ""
-    error = Fraction(format.values[code]) - Fraction(number)
+    error = Fraction(format._value(code)) - Fraction(number)
     return f"{float(error):+.4g}", f"{float(error) / abs(float(number)):+.3g}" if number else ""

@@ -8,7 +8,7 @@ from fp8kit._ops.arguments import require_word
 from fp8kit._spec import reference
 from fp8kit._spec.cast import Overflow, Rounding, make_cast
 from fp8kit._spec.elements import FloatLike, float_of
-from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.format import FormatLike, byte_format
 from fp8kit._spec.hard_inputs import hard_inputs
 
 
@@ -25,7 +25,7 @@ def vectors(
     are hexadecimal. `random` is the stream of `seed` (0 by default) in row order, so a bench can
     either feed it in or check its own generator as well.
     """
-    format, source = Format.of(format), float_of("source", source)
+    format, source = byte_format(format, "vectors"), float_of("source", source)
     make_cast(format, rounding, overflow)
     stochastic = rounding == "stochastic"
     if seed is not None and not stochastic:

@@ -27,6 +27,7 @@ FORMATS = [
     fp8.Format(4, 3, bias=147),
     fp8.Format(1, 7, bias=-126, signed=False, nan="all_ones"),
     fp8.Format(1, 3, bias=-30),
+    fp8.Format(3, 2, nan="negative_zero", subnormals=False),
 ]
 
 # In the order of queries.hpp.
@@ -41,9 +42,11 @@ QUERY = np.dtype(
 )
 
 
-def spell(exponent_bits, mantissa_bits, bias, nan, infinity=False, signed=True, zero=True):
+def spell(
+    exponent_bits, mantissa_bits, bias, nan, infinity=False, signed=True, zero=True, subnormals=True
+):
     """The C++ type of a format with these fields."""
-    flags = f"{infinity}, {signed}, {zero}".lower()
+    flags = f"{infinity}, {signed}, {zero}, {subnormals}".lower()
     fields = f"{exponent_bits}, {mantissa_bits}, nan_encoding::{nan or 'none'}, {bias}, {flags}"
     return f"basic_fp8<fp8_format<{fields}>>"
 

@@ -27,7 +27,7 @@ enum class Verb : std::uint8_t {
   construct,
   assign
 };
-constexpr int by_offset = 5, by_seed = 6;  // the modes after the five roundings
+constexpr int by_offset = 5, by_seed = 7;  // the modes that are no `rounding`
 
 // The answer replaces `words`, and `seed` if that advances.
 struct Query {
@@ -53,7 +53,7 @@ DEVICE uint64_t word_of(T value) {
 template <class T, class... Values>
 DEVICE T encode(Query& query, const Values&... values) {
   constexpr rounding roundings[] = {rounding::to_even, rounding::to_away, rounding::toward_zero,
-                                    rounding::upward, rounding::downward};
+                                    rounding::upward, rounding::downward, rounding{}, rounding::to_odd};
   constexpr saturation overflows[] = {saturation::none, saturation::finite, saturation::propagate};
   const saturation overflow = overflows[query.overflow];
   if (query.mode == by_offset)

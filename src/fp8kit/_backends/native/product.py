@@ -6,7 +6,8 @@ import numpy as np
 
 from fp8kit._backends.native import _core, methods, panels, runtime, settings
 from fp8kit._backends.native.matrices import Floats, Matrices
-from fp8kit._spec.accumulator import Emulation
+from fp8kit._spec.accumulator import Accumulator, Emulation
+from fp8kit._spec.format import Format
 
 
 def in_float32(a: Matrices, b: Matrices, sums: Floats, blas: panels.Blas) -> None:
@@ -30,9 +31,16 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, blas: panels.Blas) -> Non
 
 
 def emulate(a: Matrices, b: Matrices, sums: Floats, emulation: Emulation) -> None:
-    """Continue `sums` as a tensor core would."""
+    """Continue `sums` as an `Accumulator` or a tensor core would. No factor may be packed."""
+    a, b = (x if _is_emulated_in_place(x) else _widened(x) for x in (a, b))
+    method = "accumulator" if isinstance(emulation.adder, Accumulator) else "tensor_core"
     kinds = (a.element, b.element), (a.scheme, b.scheme)
-    _call(settings.pack_product("tensor_core", *kinds, emulation), a, b, sums)
+    if not _call(settings.pack_product(method, *kinds, emulation), a, b, sums):
+        _widened(a), _widened(b)  # which raises for the bad code that the core has met
+
+
+def _is_emulated_in_place(x: Matrices) -> bool:
+    return isinstance(x.element, Format) or x.data.dtype == np.float32
 
 
 def _call(packed: bytes, a: Matrices, b: Matrices, sums: Floats) -> bool:
@@ -46,4 +54,8 @@ def _call(packed: bytes, a: Matrices, b: Matrices, sums: Floats) -> bool:
 def _widened_if_small(x: Matrices) -> Matrices:
     if math.prod(x.shape) > methods.MOST_WIDENED or x.packed_axis == -2:
         return x
+    return _widened(x)
+
+
+def _widened(x: Matrices) -> Matrices:
     return Matrices.of_floats(x.widen(np.empty(x.shape, np.float32)))

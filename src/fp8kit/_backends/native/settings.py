@@ -8,8 +8,8 @@ import functools
 from ctypes import Structure, c_bool, c_float, c_int32, c_int64
 from typing import Any
 
-from fp8kit._spec.accumulator import Emulation
-from fp8kit._spec.cast import Cast
+from fp8kit._spec.accumulator import Accumulator, Emulation, TensorCore
+from fp8kit._spec.cast import Cast, make_cast
 from fp8kit._spec.elements import FLOATS, INTEGERS, Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scale_types import STORED_AS
@@ -39,11 +39,12 @@ _VERBS = _enum(
 _TYPES = _enum("Type", " ".join(["code", *FLOATS, "boolean", *INTEGERS]))
 _NANS = _enum("Nan", "none ieee all_ones negative_zero")
 _ROUNDINGS = _enum(
-    "Rounding", "nearest_even nearest_away toward_zero toward_positive toward_negative stochastic"
+    "Rounding",
+    "nearest_even nearest_away toward_zero toward_positive toward_negative stochastic to_odd",
 )
-_OVERFLOWS = _enum("Overflow", "nonfinite saturate propagate")
+_OVERFLOWS = _enum("Overflow", "nonfinite saturate propagate infinity")
 _SCALE_RULES = _enum("ScaleRule", "ceil floor nearest")
-_METHODS = _enum("Method", "tensor_core integers pairs few_rows strips")
+_METHODS = _enum("Method", "tensor_core accumulator integers pairs few_rows strips")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,11 +65,10 @@ def pack(
     rule = scheme.scale_rule if scheme else "ceil"
     if scheme and rule == "search":  # it starts from this one's scale
         rule = "nearest" if scale_type(scheme).is_narrow else "ceil"
-    modes = {"rounding": _ROUNDINGS[cast.rounding], "overflow": _OVERFLOWS[cast.overflow]}
     settings = _struct(
         "Settings",
         verb=_VERBS[verb],
-        cast=_struct("Cast", format=_format(cast.format), **modes, max_code=c_int32(cast.max_code)),
+        cast=_cast(cast),
         source=_type(source),
         source_format=_format(source),
         source_is_swapped=c_bool(not native),
@@ -89,7 +89,10 @@ def pack_product(
     emulation: Emulation | None = None,
 ) -> bytes:
     """The settings of one kind of product. Tensor scales come with each call."""
-    group, kept_bits = (emulation.core.group, emulation.core.kept_bits) if emulation else (0, 0)
+    adder, period = emulation or (None, 0)
+    sums = (
+        adder if isinstance(adder, Accumulator) else Accumulator("float32")
+    )  # else it is not read
     settings = _struct(
         "ProductSettings",
         method=_METHODS[method],
@@ -97,8 +100,10 @@ def pack_product(
         formats=_array(*map(_format, elements)),
         scale_types=_array(*map(_scale_type, schemes)),
         packed=_array(*(c_bool(bool(scheme and scheme.packed)) for scheme in schemes)),
-        core=_struct("TensorCore", group=c_int32(group), kept_bits=c_int32(kept_bits)),
-        period=c_int64(emulation.period if emulation else 0),
+        kept_bits=c_int32(adder.kept_bits if isinstance(adder, TensorCore) else 0),
+        sum=_cast(make_cast(sums.format, sums.rounding, "nonfinite")),
+        group=c_int64(min(adder.group, period) if adder else 0),
+        period=c_int64(period),
     )
     return bytes(settings)
 
@@ -118,11 +123,17 @@ def _type(element: Element) -> Any:
     return _TYPES[name]
 
 
+def _cast(cast: Cast) -> Any:
+    modes = {"rounding": _ROUNDINGS[cast.rounding], "overflow": _OVERFLOWS[cast.overflow]}
+    return _struct("Cast", format=_format(cast.format), **modes, max_code=c_int32(cast.max_code))
+
+
 def _format(element: Element) -> Any:
     """The core does not read this field for a wide type, so any format can stand in."""
     format = element if isinstance(element, Format) else Format.of("e5m2")
     layout = {f: c_int32(getattr(format, f)) for f in ("exponent_bits", "mantissa_bits", "bias")}
     facts = {"is_signed": format.signed, "infinity": format.infinity, "zero": format.zero}
+    facts["subnormals"] = format.subnormals
     flags = {field: c_bool(fact) for field, fact in facts.items()}
     return _struct("Format", **layout, nan=_NANS[format.nan or "none"], **flags)
 

@@ -1,6 +1,7 @@
 """A number's code under a cast."""
 
 from fp8kit._backends.portable.numbers import Layout, Number, round_magnitude, select
+from fp8kit._backends.portable.philox import signed
 from fp8kit._backends.protocol import Array
 from fp8kit._spec.cast import Cast
 from fp8kit._spec.encoding import encoding
@@ -16,11 +17,11 @@ def encode(x: Number, cast: Cast, random: Array | None) -> Array:
         code = select(over & x.negative, rule.negative_overflow_code, code)
     code = select(x.infinite, rule.infinity_code, code)
     if rule.sign_code:
-        signed = x.negative if rule.signs_zero else x.negative & (code != 0)
-        code = select(signed, code | rule.sign_code, code)
+        has_sign = x.negative if rule.signs_zero else x.negative & (code != 0)
+        code = select(has_sign, code | signed(rule.sign_code), code)
     else:
-        below = x.negative & ~x.is_zero if rule.zero else x.negative | x.is_zero
+        below = x.negative & (code != 0) if rule.zero else x.negative | x.is_zero
         code = select(below, rule.below_code, code)
         code = select(x.negative & x.infinite, rule.minus_infinity_code, code)
     code = select(x.nan, rule.nan_code, code)
-    return select(x.nan & x.negative, rule.nan_code | rule.nan_sign, code)
+    return select(x.nan & x.negative, signed(rule.nan_code | rule.nan_sign), code)

@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     infinity: bool = True
     zero: bool = True
     lone_nan: bool = False  # the only NaN has the code of -0
+    subnormals: bool = True
 
     @staticmethod
     def of(element: Element) -> "Layout":
@@ -35,7 +36,7 @@ class Layout(NamedTuple):
             return Layout(wide.bits, wide.mantissa_bits, wide.bias, wide.max_code)
         fields = element.bits, element.mantissa_bits, element.bias, element._max_code
         facts = element.signed, element.infinity, element.zero, element.nan == "negative_zero"
-        return Layout(*fields, *facts)
+        return Layout(*fields, *facts, element.subnormals)
 
 
 FLOAT32 = Layout.of("float32")
@@ -45,6 +46,7 @@ class Number(NamedTuple):
     """`significand * 2**(exponent - TOP)`, unless it is infinite or NaN.
 
     The significand is 0, or has its leading bit at `TOP`. Its last bit is set if any was lost.
+    `tail` has the true bit at that last place and the 15 below it, for stochastic rounding.
     """
 
     negative: Array
@@ -52,6 +54,7 @@ class Number(NamedTuple):
     significand: Array
     infinite: Array
     nan: Array
+    tail: Array | int = 0
 
     @property
     def is_zero(self) -> Array:
@@ -78,6 +81,11 @@ def _drop_low_bits(wide: Array, dropped: int) -> Array:
     return kept | as_type(wide & (1 << dropped) - 1 != 0)
 
 
+def _tail(wide: Array, dropped: int) -> Array:
+    """The `Number.tail` of a significand that loses this many bits."""
+    return as_type(wide >> dropped - 15 if dropped >= 15 else wide << 15 - dropped) & 0xFFFF
+
+
 def _left_aligned(word: Array, width: int, used: int) -> tuple[Array, Array]:
     """A word of at most `used` bits, shifted until bit `width - 1` is set, and that bit's place."""
     word, place = word << width - used, array_namespace(word).full_like(as_type(word), used - 1)
@@ -99,7 +107,10 @@ def unpack(code: Array, layout: Layout) -> Number:
     nan = magnitude > layout.max_code + layout.infinity
     if layout.lone_nan:
         nan = code == 1 << width
-    if layout.bits < 8:
+    if not layout.subnormals:
+        raised = raised * 0
+        negative = negative & (nan | ~subnormal) if layout.lone_nan else negative
+    if layout.bits not in (8, 16, 32):
         nan = nan | (code >> layout.bits != 0)
     return Number(
         negative,
@@ -115,7 +126,8 @@ def unpack_float64(word: Array) -> Number:
     field, magnitude = as_type(word >> 52) & 0x7FF, word & (1 << 63) - 1
     significand = select(magnitude == 0, 0, _drop_low_bits(word, 52 - TOP) | 1 << TOP)
     nan = magnitude > 0x7FF << 52
-    return Number(word < 0, field - 1023, significand, (field == 0x7FF) & ~nan, nan)
+    infinite = (field == 0x7FF) & ~nan
+    return Number(word < 0, field - 1023, significand, infinite, nan, _tail(word, 52 - TOP))
 
 
 def unpack_integer(word: Array, width: int, signed: bool) -> Number:
@@ -123,7 +135,9 @@ def unpack_integer(word: Array, width: int, signed: bool) -> Number:
     never = word != word
     negative = word < 0 if signed else never
     raised, place = _left_aligned(select(negative, -word, word), width, width)
-    return Number(negative, place, _drop_low_bits(raised, width - 1 - TOP), never, never)
+    dropped = width - 1 - TOP
+    significand = _drop_low_bits(raised, dropped)
+    return Number(negative, place, significand, never, never, _tail(raised, dropped))
 
 
 def round_magnitude(
@@ -135,18 +149,28 @@ def round_magnitude(
     exponent = clip(x.exponent, lowest, max(lowest, highest))
     cut = TOP - fraction_bits + exponent - x.exponent
     significand = x.significand
-    if rounding == "stochastic":
+    if not layout.subnormals:  # the one step below the normal range is that much longer
+        gap = as_type(x.exponent < lowest) * fraction_bits
+        cut = cut + gap
+    if rounding == "stochastic" and fraction_bits + 16 < TOP:
         steps = (significand >> clip(cut - 16, 0, 31)) + random >> 16
+    elif rounding == "stochastic":
+        with_tail = significand >> 1 << clip(17 - cut, 0, 16) | x.tail >> clip(cut - 1, 0, 16)
+        fraction = select(cut > 16, significand >> clip(cut - 16, 0, 31), with_tail) & 0xFFFF
+        steps = (significand >> clip(cut, 0, 31)) + (fraction + random >> 16)
     else:
         # Far below the lowest value, all that counts is whether anything is there.
         significand = select(cut > TOP + 1, as_type(significand != 0), significand)
         cut = clip(cut, 1, TOP + 1)
         steps, unit = significand >> cut, 1 << cut
         rest = significand & unit - 1
-        if rounding == "nearest_even" and layout.zero:
+        if rounding == "to_odd" or (rounding == "nearest_even" and layout.zero):
             # Without mantissa bits, the code's parity depends on the exponent too.
             odd = steps + (exponent - lowest << fraction_bits) & 1
-            steps = steps + as_type(rest + odd > unit >> 1)
+            if rounding == "to_odd":  # without zero, these codes are one too high
+                steps = steps + as_type((rest != 0) & (odd != int(layout.zero)))
+            else:
+                steps = steps + as_type(rest + odd > unit >> 1)
         elif rounding in ("nearest_even", "nearest_away"):
             steps = steps + as_type(rest >= unit >> 1)
         elif rounding in ("toward_positive", "toward_negative"):
@@ -154,6 +178,8 @@ def round_magnitude(
             steps = steps + as_type(outward & (rest != 0))
         elif rounding != "toward_zero":
             assert_never(rounding)
+    if not layout.subnormals:
+        steps = steps << gap
     code = steps + (exponent - lowest << fraction_bits)
     if not layout.zero:
         code = select(code > 0, code - 1, 0)

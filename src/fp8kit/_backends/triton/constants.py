@@ -44,6 +44,7 @@ class Stored:
     limit: int = 0
     powers_of_two: bool = False  # of a scale's type: see `ScaleType`
     has_nan: bool = True
+    subnormals: bool = True
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,7 +59,7 @@ def stored(element: Element) -> Stored:
     return Stored(
         "code",
         element.bits,
-        element.smallest_subnormal >= FLOATS["bfloat16"].smallest_subnormal,
+        element.mantissa_bits <= 7 and element.smallest_normal * element.eps >= 2.0**-133,
         element.mantissa_bits,
         element._sign_code,
         element._max_code,
@@ -69,6 +70,7 @@ def stored(element: Element) -> Stored:
         2.0 ** (127 - element.bias - first),
         powers_of_two=element.name in STORED_AS and STORED_AS[element.name].powers_of_two,
         has_nan=element.nan is not None,
+        subnormals=element.subnormals,
     )
 
 
@@ -78,6 +80,7 @@ class DeviceEncoding(Encoding):
 
     hardware: str  # Triton's name for the type, if the GPU's own conversion is used
     largest_inside: int  # the float32 bits of the largest magnitude that `encode_inside` takes
+    needs_float64: bool  # as where the header's `spans` is false for float32
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,8 +91,10 @@ def device_encoding(cast: Cast, has_fp8: bool) -> DeviceEncoding:
     hardware = hardware_name(format) if has_fp8 and ordinary else ""
     # The hardware always saturates.
     limited = hardware and cast.overflow == "nonfinite"
+    spare_bits = 16 if cast.rounding == "stochastic" else 1
     return DeviceEncoding(
         **vars(encoding(cast)),
+        needs_float64=format._min_exponent < -126 or format.mantissa_bits + spare_bits > 23,
         hardware=hardware,
         largest_inside=_float32_bits(format.max) if limited else FLOATS["float32"].max_code,
     )

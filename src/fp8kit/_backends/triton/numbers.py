@@ -43,17 +43,43 @@ def largest(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 @triton.jit
 def decode(code: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """The float32 value of a code, or NaN if it has more bits than its format."""
+    if TYPE.bits > 8:
+        return _decode_wide(code, TYPE)
     SHIFT: tl.constexpr = 23 - TYPE.mantissa_bits
-    fields = code << SHIFT & 255 - TYPE.sign_code << SHIFT
+    return _from_fields(code, code << SHIFT & 255 - TYPE.sign_code << SHIFT, TYPE)
+
+
+@triton.jit
+def _decode_wide(code: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """`code` is an int32, of which the high half is ignored for a format of up to 16 bits."""
+    if TYPE.bits <= 16:
+        code &= 0xFFFF
+    MAGNITUDES: tl.constexpr = TYPE.sign_code if TYPE.sign_code else 1 << TYPE.bits
+    value = _from_fields(code, (code & MAGNITUDES - 1) << 23 - TYPE.mantissa_bits, TYPE)
+    if TYPE.bits < 32:
+        value = float_of(tl.where(code >> TYPE.bits != 0, QUIET_NAN, bits_of(value)))
+    return value
+
+
+@triton.jit
+def _from_fields(code: tl.tensor, fields: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """The value of a code whose exponent and mantissa `fields` have been moved to float32's."""
+    SHIFT: tl.constexpr = 23 - TYPE.mantissa_bits
+    if not TYPE.subnormals:
+        fields = tl.where(fields < 1 << 23, 0, fields)
     # float32's subnormals stand in for the format's, and the product is exact.
     value = float_of(fields if TYPE.zero else tl.maximum(fields, 1 << 22)) * TYPE.rebias
     if TYPE.rebias_rest != 1.0:
         value *= TYPE.rebias_rest
+    if TYPE.max_code >> TYPE.mantissa_bits == 255:  # which float32 would take for Inf or NaN
+        value = tl.where(fields < INFINITY, value, float_of(fields - (1 << 23)) * (2 * TYPE.rebias))
     bits = tl.where(fields > TYPE.max_code << SHIFT, QUIET_NAN, bits_of(value))
     if TYPE.infinity:
         bits = tl.where(fields == TYPE.max_code + 1 << SHIFT, INFINITY, bits)
     if TYPE.lone_nan:
         bits = tl.where(code == TYPE.sign_code, QUIET_NAN, bits)
+        if not TYPE.subnormals:  # there is no -0
+            code = tl.where(bits == 0, 0, code)
     return with_sign(bits, code << 32 - TYPE.bits) if TYPE.sign_code else float_of(bits)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8kit._backends.triton.numbers import INFINITY, bits_of, float_of, magnitude_of
+from fp8kit._backends.triton.numbers import INFINITY, SIGN, bits_of, float_of, magnitude_of
 
 # The hardware's conversion of four values into one word. ptxas 12 may take wrong bytes when it
 # merges that instruction with later moves of single bytes, as in a transpose. The xor keeps them
@@ -36,9 +36,13 @@ def _round_bits(
     KEPT: tl.constexpr = CAST.mantissa_bits + 16 * (CAST.rounding == "stochastic")
     exponent = tl.minimum(tl.maximum(bits >> FRACTION, 1), NORMAL)
     aligned = bits - ((exponent - 1) << FRACTION)
-    cut = tl.minimum(FRACTION - KEPT + NORMAL - exponent, WIDTH - 2)
+    cut = FRACTION - KEPT + NORMAL - exponent
+    if not CAST.subnormals:  # the one step below the normal range is that much longer
+        gap = tl.where(bits >> FRACTION < NORMAL, CAST.mantissa_bits, 0)
+        cut += gap
+    cut = tl.minimum(cut, WIDTH - 2)
     if CAST.rounding == "stochastic":
-        code = ((aligned >> cut) + random >> 16).to(tl.int32)
+        code = (aligned >> cut) + random >> 16
     else:
         unit = tl.full(bits.shape, 1, bits.dtype) << cut
         if CAST.rounding == "nearest_even" and CAST.zero:
@@ -47,10 +51,16 @@ def _round_bits(
             aligned += unit >> 1
         elif CAST.rounding == "toward_positive" or CAST.rounding == "toward_negative":
             aligned += tl.where(negative == (CAST.rounding == "toward_negative"), unit - 1, 0)
+        elif CAST.rounding == "to_odd":  # without zero, these codes are one too high
+            aligned += tl.where((aligned >> cut & 1) == (0 if CAST.zero else 1), unit - 1, 0)
         else:
             tl.static_assert(CAST.rounding == "toward_zero", "unknown rounding")
-        code = (aligned >> cut).to(tl.int32)
-    return code
+        code = aligned >> cut
+    if not CAST.subnormals:
+        code <<= gap
+    if WIDTH == 64 and CAST.bits > 16:  # float64's exponents could take it beyond 32 bits
+        code = tl.minimum(code, CAST.max_code + 1)
+    return code.to(tl.int32)
 
 
 @triton.jit
@@ -73,13 +83,13 @@ def _in_integers(
     else:
         top_word = bits_of(value)
     negative = top_word < 0
-    # A format with normal values among float32's subnormals needs float64's range.
-    if value.dtype == tl.float64 or CAST.min_exponent < -126:
+    if value.dtype == tl.float64 or CAST.needs_float64:
         bits = value.to(tl.float64).to(tl.int64, bitcast=True) & 0x7FFFFFFFFFFFFFFF
         code = _round_bits(bits, negative, random, CAST, 52, 1023)
     else:
         bits = magnitude_of(value)
-        if CAST.rounding == "stochastic" and CAST.min_exponent > -100 and CAST.min_exponent < 100:
+        IS_MODERATE: tl.constexpr = CAST.min_exponent > -100 and CAST.min_exponent < 100
+        if CAST.rounding == "stochastic" and IS_MODERATE and CAST.subnormals:
             code = _round_stochastically(bits, random, CAST)
         else:
             code = _round_bits(bits, negative, random, CAST, 23, 127)
@@ -96,9 +106,9 @@ def _in_integers(
     if not FINITE:
         code = tl.where(bits == TOP, CAST.infinity_code, code)
 
-    sign = top_word >> 32 - CAST.bits & CAST.sign_code
+    sign = top_word >> 32 - CAST.bits & (SIGN if CAST.bits == 32 else CAST.sign_code)
     if CAST.sign_code == 0:
-        code = tl.where(negative & (bits != 0), CAST.below_code, code)
+        code = tl.where(negative & (code != 0) if CAST.zero else negative, CAST.below_code, code)
         code = tl.where(negative & (bits == TOP), CAST.minus_infinity_code, code)
         if not CAST.zero:
             code = tl.where(bits == 0, CAST.below_code, code)
@@ -107,8 +117,8 @@ def _in_integers(
     else:
         code = tl.where(code == 0, 0, code | sign)
     if not FINITE:
-        code = tl.where(bits > TOP, CAST.nan_code | sign & CAST.nan_sign, code)
-    return code.to(tl.uint8)
+        code = tl.where(bits > TOP, CAST.nan_code | (sign if CAST.nan_sign else 0), code)
+    return code.to(tl.uint8 if CAST.bits <= 8 else tl.int32)
 
 
 @triton.jit

@@ -104,7 +104,7 @@ def stored_side(x: Parts, transposed: bool) -> Side | None:
     """The operand with any blocks and packing, or None if tensor cores cannot hold its elements."""
     codes, format, _ = x.data
     # Every value must be exact in float16, which tensor cores without FP8 multiply.
-    if not isinstance(format, Format) or not format.zero:
+    if not isinstance(format, Format) or not (format.zero and format.subnormals):
         return None
     if format.max > 65504 or format.smallest_subnormal < 2.0**-24:
         return None

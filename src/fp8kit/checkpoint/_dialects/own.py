@@ -1,6 +1,5 @@
 """What `save` writes: any format and scheme, described in the file's metadata."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,9 @@ from fp8kit.checkpoint._files.folders import parse_object
 from fp8kit.checkpoint._results import CheckpointError
 
 METADATA_KEY = "fp8kit"
-_VERSION = 2  # which has FP4's packing and scales. A file that needs none of that stays at 1.
+# A file gets the lowest version that holds it. Version 2 adds FP4's packing and scales, and version
+# 3 formats without subnormals.
+_VERSIONS = 1, 2, 3
 
 
 def write(
@@ -22,16 +23,16 @@ def write(
     tensor_scales: Mapping[str, str],
 ) -> str:
     """The metadata for tensors that hold a format, some of them with a scheme and scales."""
-    version = 1
+    version = 1 if all(format.subnormals for format in formats.values()) else 3
     tensors: dict[str, dict[str, Any]] = {
-        name: {"format": dataclasses.asdict(format)} for name, format in formats.items()
+        name: {"format": format.__getstate__()} for name, format in formats.items()
     }
     for name, (scheme, scale) in schemes.items():
         options = {key: getattr(scheme, key) for key in ("block", "scale_format", "scale_rule")}
         tensors[name] |= {"scheme": options, "scale": scale}
         if not is_plain(scheme) or scheme.scale_rule == "search":
             options |= {"tensor_scale": scheme.tensor_scale, "packed": scheme.packed}
-            tensors[name]["tensor_scale"], version = tensor_scales.get(name), _VERSION
+            tensors[name]["tensor_scale"], version = tensor_scales.get(name), max(version, 2)
     return json.dumps({"version": version, "tensors": tensors})
 
 
@@ -43,10 +44,10 @@ def read(source: Source) -> Declaration | None:
     formats, schemes, tensor_scales = {}, {}, {}
     for path, text in described.items():
         stored = parse_object(text, f"the fp8kit metadata of {path}")
-        if stored.get("version") not in (1, _VERSION):
+        if stored.get("version") not in _VERSIONS:
             raise CheckpointError(
                 f"{path} has version {stored.get('version')!r} of fp8kit's metadata, and this "
-                f"fp8kit reads up to version {_VERSION}: upgrade fp8kit"
+                f"fp8kit reads up to version {_VERSIONS[-1]}: upgrade fp8kit"
             )
         try:
             for name, entry in stored["tensors"].items():

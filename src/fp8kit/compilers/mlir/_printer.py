@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from fp8kit._backends.libraries import adopt
-from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.format import Format, FormatLike, byte_format
 from fp8kit._spec.options import require_choice
 from fp8kit.compilers.mlir._literals import Codes
 
@@ -50,7 +50,7 @@ def to_attribute(array: Any, format: FormatLike | None = None, *, kind: Kind | N
 def _codes(x: Any, format: FormatLike | None) -> tuple[Codes, Format]:
     """An array's codes on the host, and a format for them that MLIR has."""
     array, element, library = adopt(x)
-    known = element if format is None else Format.of(format)
+    known = element if format is None else byte_format(format, "to_attribute")
     if not isinstance(known, Format):
         raise TypeError(
             f"to_attribute takes arrays of a format, and this one holds {element}: "

@@ -33,12 +33,14 @@ def macros(source: Element, target: Element, cast: Cast, *, native: bool) -> dic
         "source_mantissa_bits": read.mantissa_bits,
         "source_min_exponent": read.min_exponent,
         "source_zero": read.zero,
+        "source_subnormals": read.subnormals,
         "source_infinity": isinstance(source, str) or source.infinity,
         "source_lone_nan": not read.signs_zero,
         "target_width": 8 * size_of(target),
         "target_mantissa_bits": written.mantissa_bits,
         "target_min_exponent": written.min_exponent,
         "target_zero": written.zero,
+        "target_subnormals": written.subnormals,
         "target_signs_zero": written.signs_zero,
     }
     codes = {
@@ -65,6 +67,7 @@ def _float_encoding(name: str) -> Encoding:
         mantissa_bits=wide.mantissa_bits,
         min_exponent=1 - wide.bias,
         zero=True,
+        subnormals=True,
         sign_code=sign,
         signs_zero=True,
         max_code=wide.max_code,

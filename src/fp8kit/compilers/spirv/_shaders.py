@@ -4,9 +4,10 @@ from importlib import resources
 from typing import Literal, get_args
 
 from fp8kit._spec.cast import Cast, Overflow, Rounding, make_cast
-from fp8kit._spec.elements import Element, FloatLike, element_of
-from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.elements import WIDE, Element, FloatLike, element_of
+from fp8kit._spec.format import Format, FormatLike, byte_format
 from fp8kit._spec.options import require_choice
+from fp8kit._spec.spellings import type_name
 from fp8kit.compilers.spirv._glslang import compile_glsl
 from fp8kit.compilers.spirv._macros import NATIVE_FORMATS, SHADER_FLOATS, macros
 
@@ -40,7 +41,7 @@ def glsl(
     ['#version 450', "// fp8kit: 'bfloat16' to 'float8_e5m2', stochastic, nonfinite, portable"]
     """
     require_choice("form", form, get_args(Form))
-    source, target = element_of(source), element_of(target)
+    source, target = _element(source), _element(target)
     cast = make_cast(_format_of(source, target), rounding, overflow)
     if isinstance(source, Format) and (rounding, overflow) != ("nearest_even", "nonfinite"):
         raise ValueError(f"widening to {target} takes no rounding or overflow")
@@ -76,13 +77,18 @@ def binary(
     return compile_glsl(glsl(source, target, rounding=rounding, overflow=overflow, form=form))
 
 
+def _element(given: FormatLike | FloatLike) -> Element:
+    is_float = (given._key if isinstance(given, Format) else type_name(given)) in WIDE
+    return element_of(given) if is_float else byte_format(given, "a shader")
+
+
 def _format_of(source: Element, target: Element) -> Format:
     for format, other in ((source, target), (target, source)):
         if isinstance(format, Format) and other in SHADER_FLOATS:
             return format
     raise ValueError(
-        f"a shader converts between a format and one of {', '.join(SHADER_FLOATS)}; "
-        f"got {source} to {target}"
+        f"a shader converts between a format of at most 8 bits and one of "
+        f"{', '.join(SHADER_FLOATS)}; got {source} to {target}"
     )
 
 

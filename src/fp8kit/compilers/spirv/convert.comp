@@ -86,6 +86,8 @@ bool rounds_up(uint fraction, uint below, bool negative, uint random) {
   return false;
 #elif TARGET_ROUNDING == STOCHASTIC
   return (fraction >> 16) + random >= 0x10000u;
+#elif TARGET_ROUNDING == TO_ODD
+  return fraction != 0u && (below & 1u) == 0u;
 #elif TARGET_ROUNDING == TOWARD_POSITIVE || TARGET_ROUNDING == TOWARD_NEGATIVE
   return fraction != 0u && negative == (TARGET_ROUNDING == TOWARD_NEGATIVE);
 #else
@@ -138,6 +140,10 @@ uint round_magnitude(uint magnitude, bool negative, uint random) {
 
   int binade = exponent - TARGET_MIN_EXPONENT;
   if (TARGET_ZERO == 0 && binade < 0) return 0u;
+  if (TARGET_SUBNORMALS == 0 && binade < 0) {  // between zero and the smallest normal value
+    bool up = rounds_up(discarded(significand, 23 - binade), 0u, negative, random);
+    return uint(up) << TARGET_MANTISSA_BITS;
+  }
   int drop = 23 - TARGET_MANTISSA_BITS - min(binade, 0);
   uint below = (uint(max(binade, 0) + TARGET_ZERO - 1) << TARGET_MANTISSA_BITS) +
                (significand >> min(drop, 31));
@@ -148,16 +154,19 @@ uint convert_one(uint bits, uint random) {
   uint magnitude = bits & SOURCE_MAGNITUDE_MASK;
   bool negative = (bits & SOURCE_SIGN_CODE) != 0u;
   bool is_infinite = SOURCE_INFINITY != 0 && magnitude == SOURCE_MAX_CODE + 1u;
-  bool is_zero = SOURCE_ZERO != 0 && magnitude == 0u;
+  bool is_zero = SOURCE_ZERO != 0 &&
+                 magnitude >> (SOURCE_SUBNORMALS != 0 ? 0 : SOURCE_MANTISSA_BITS) == 0u;
   bool is_nan = (magnitude > SOURCE_MAX_CODE && !is_infinite) ||
                 (SOURCE_LONE_NAN != 0 && bits == SOURCE_SIGN_CODE) ||
                 bits > (SOURCE_SIGN_CODE | SOURCE_MAGNITUDE_MASK);
   if (is_nan) return TARGET_NAN_CODE | (negative ? TARGET_NAN_SIGN : 0u);
-  if (TARGET_SIGN_CODE == 0u && (is_zero ? TARGET_ZERO == 0 : negative)) {
-    return is_infinite ? TARGET_MINUS_INFINITY_CODE : TARGET_BELOW_CODE;
-  }
+  if (SOURCE_LONE_NAN != 0 && is_zero) negative = false;
 
   uint code = is_zero ? 0u : round_magnitude(magnitude, negative, random);
+  bool is_below = TARGET_ZERO != 0 ? negative && code != 0u : negative || is_zero;
+  if (TARGET_SIGN_CODE == 0u && (is_below || (negative && is_infinite))) {
+    return is_infinite ? TARGET_MINUS_INFINITY_CODE : TARGET_BELOW_CODE;
+  }
   uint overflow_code = negative ? TARGET_NEGATIVE_OVERFLOW_CODE : TARGET_OVERFLOW_CODE;
   if (code > TARGET_MAX_CODE) code = overflow_code;
   if (is_infinite) code = TARGET_INFINITY_CODE;

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._spec.elements import FloatLike, float_of
-from fp8kit._spec.format import Format, FormatLike
+from fp8kit._spec.format import FormatLike, byte_format
 from fp8kit.testing._cast.chance import repeat_casts
 from fp8kit.testing._cast.faults import Fault, bias_of, faults_of
 from fp8kit.testing._cast.model import IdealCast, best_overflow, best_rounding
@@ -49,7 +49,7 @@ def audit_cast(
         raise TypeError(f"function must be callable; got {type(function).__name__}")
     if not isinstance(sources, list | tuple) or not sources:
         raise ValueError(f"sources must be a list of float types, as ['float32']; got {sources!r}")
-    subject = AuditedCast(function, Format.of(format))
+    subject = AuditedCast(function, byte_format(format, "audit_cast"))
     names = dict.fromkeys(float_of("each source", source) for source in sources)
     with np.errstate(all="ignore"):  # NaN, Inf and overflow are all part of the job
         return _audit(subject, list(names))

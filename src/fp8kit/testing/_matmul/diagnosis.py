@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8kit.testing._matmul import short_sums
+from fp8kit.testing._matmul.emulation import options_for
 from fp8kit.testing._matmul.mistakes import Mistake, mistakes_in
 from fp8kit.testing._matmul.precision import BFLOAT16, FLOAT16, Precision
 from fp8kit.testing._matmul.product import OutputTile, Product
 from fp8kit.testing._matmul.survey import Survey
-from fp8kit.testing._matmul.tensor_cores import options_for
 
 _SHARPER = 16  # how many times smaller the errors must become for a mistake to be believed
 _LEAST_FACTOR = 1e-3  # a factor nearer to 1 can be the bias of a long sum

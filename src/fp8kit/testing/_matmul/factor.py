@@ -13,6 +13,7 @@ from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
+from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme
 from fp8kit.testing._host import HostArray, parts_to_host, to_host
 from fp8kit.testing._matmul.precision import Precision, Reals
@@ -73,8 +74,12 @@ class Factor:
         wide = values.astype(np.float64)
         return self.rounding.round(wide) if self.rounding else wide
 
+    def operand(self) -> Any:
+        """The factor as `matmul` takes it."""
+        return self.scaled_array() if isinstance(self.element, Format) else self.elements()
+
     def scaled_array(self) -> ScaledArray:
-        """The factor as an operand of `matmul`. Its elements must be of a format."""
+        """The elements, which must be of a format, with their scales."""
         block = self.block[0], self.block[1] if self.scale.shape[2] > 1 else -1
         return ScaledArray(self.words, self.scale, Scheme(self.element, block))
 

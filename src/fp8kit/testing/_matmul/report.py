@@ -11,15 +11,17 @@ class MatmulAudit:
     """What `audit_matmul` found. It is true if `ok` is, and `print` gives the whole report.
 
     Attributes:
-        ok: Whether every output is within the bound, and no mistake was found inside it.
+        ok: Whether every output is within the bound, and no mistake was found inside it. If
+            an accumulator was stated, whether every output is that accumulator's.
         is_float32: Whether the errors are also no larger than those of float32 sums usually are.
             For a long K this is far stricter than the bound.
         causes: The name of each explanation that fits every output; several are alternatives that
             this output cannot tell apart. Empty for a plain float32 product, and if nothing fits.
             An accumulator is named even where it is `ok`. Later releases may add names.
-        wrong: Which outputs miss the bound: a NumPy array of bool in the output's shape.
-        ratio: The largest error as a multiple of its bound, not counting the output's rounding.
-            It is Inf for a wrong NaN or Inf.
+        wrong: Which outputs miss the bound, or differ from the stated accumulator's: a NumPy array
+            of bool in the output's shape.
+        ratio: The largest error as a multiple of its float32 bound, not counting the output's
+            rounding. It is Inf for a wrong NaN or Inf.
 
     >>> import fp8kit.testing
     >>> fp8kit.testing.audit_matmul([1.0, 2.0], [3.0, 4.0], 11.0)

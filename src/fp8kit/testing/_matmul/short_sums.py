@@ -22,7 +22,7 @@ LEAST_EVIDENCE = 4  # the fewest outputs that count as evidence
 _OUTLIER = 8  # times the 90th percentile of the errors' deviations; 13 sigma if they were normal
 
 
-class Accumulator(NamedTuple):
+class ShortSum(NamedTuple):
     """A running sum's type, and whether it sums the elements before they are scaled."""
 
     precision: Precision
@@ -48,7 +48,7 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
     """
     product, sample = views[0], views[0].tile(spread)
     choices = (False, True) if sample.a.is_scaled or sample.b.is_scaled else (False,)
-    accumulators = itertools.starmap(Accumulator, itertools.product((FLOAT16, BFLOAT16), choices))
+    accumulators = itertools.starmap(ShortSum, itertools.product((FLOAT16, BFLOAT16), choices))
     replays = {each: list(_replay(sample, each)) for each in accumulators}
     for test, view in [*((_reproduced, each) for each in views), (_on_a_grid, product)]:
         tile = view.tile(spread)
@@ -56,7 +56,7 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
         if any(found):
             return list(filter(None, found))
     # A sum in the output's own type shows only by its errors' size, which proves nothing.
-    own = Accumulator(product.precision, unscaled=False)
+    own = ShortSum(product.precision, unscaled=False)
     if (
         own in replays
         and _errs_like_replays(sample, own, replays[own])
@@ -68,7 +68,7 @@ def explain(views: list[Product], spread: Region) -> list[tuple[str | None, str]
 
 
 def _reproduced(
-    product: Product, sample: OutputTile, accumulator: Accumulator, orders: list[Replay]
+    product: Product, sample: OutputTile, accumulator: ShortSum, orders: list[Replay]
 ) -> tuple[str, str] | None:
     """The cause, if one order of summation reproduces the bits of most of the sample."""
     wrong = (sample.error > sample.typical(sample.a.length)) & ~np.isnan(sample.actual)
@@ -86,7 +86,7 @@ def _reproduced(
 
 
 def _on_a_grid(
-    product: Product, sample: OutputTile, accumulator: Accumulator, orders: list[Replay]
+    product: Product, sample: OutputTile, accumulator: ShortSum, orders: list[Replay]
 ) -> tuple[str, str] | None:
     """The cause, if the accumulator's type holds every output and explains the errors' size."""
     precision, unscaled = accumulator
@@ -94,7 +94,7 @@ def _on_a_grid(
         product.precision.bits > precision.bits
         and _is_on_grid(sample, accumulator)
         # float16 holds bfloat16's values too.
-        and not (precision is FLOAT16 and _is_on_grid(sample, Accumulator(BFLOAT16, unscaled)))
+        and not (precision is FLOAT16 and _is_on_grid(sample, ShortSum(BFLOAT16, unscaled)))
         and _errs_like_replays(sample, accumulator, orders)
         and all(_is_on_grid(product.tile(part), accumulator) for part in product.regions())
         and _errors_are_alike(product, sample, accumulator, sample.actual)
@@ -107,7 +107,7 @@ def _on_a_grid(
     return accumulator.cause, detail
 
 
-def _errs_like_replays(sample: OutputTile, accumulator: Accumulator, orders: list[Replay]) -> bool:
+def _errs_like_replays(sample: OutputTile, accumulator: ShortSum, orders: list[Replay]) -> bool:
     """Whether the errors are more than one rounding's, and no more than the worst order's."""
     errors = _errors(sample, accumulator, sample.actual)
     errors = errors[np.isfinite(errors) & (sample.magnitude > 0)]
@@ -130,7 +130,7 @@ def _errs_like_replays(sample: OutputTile, accumulator: Accumulator, orders: lis
     )
 
 
-def _replay(tile: OutputTile, accumulator: Accumulator) -> Iterator[Replay]:
+def _replay(tile: OutputTile, accumulator: ShortSum) -> Iterator[Replay]:
     """Sum the tile in the accumulator's type, in each common order.
 
     Where scales change along K, an unscaled sum is promoted to float32 and starts anew.
@@ -181,7 +181,7 @@ def _agrees(tile: OutputTile, sums: Reals) -> npt.NDArray[np.bool_]:
     return tile.distance(sums) <= 16 * FLOAT32.roundoff * tile.sum_size
 
 
-def _is_on_grid(tile: OutputTile, accumulator: Accumulator) -> bool:
+def _is_on_grid(tile: OutputTile, accumulator: ShortSum) -> bool:
     if not accumulator.unscaled:
         return accumulator.precision.holds(tile.actual)
     if promotion_span(tile.a, tile.b):
@@ -192,7 +192,7 @@ def _is_on_grid(tile: OutputTile, accumulator: Accumulator) -> bool:
     return bool(((tile.distance(nearest) <= slack) | ~np.isfinite(tile.actual)).all())
 
 
-def _errors(tile: OutputTile, accumulator: Accumulator, sums: Reals) -> Reals:
+def _errors(tile: OutputTile, accumulator: ShortSum, sums: Reals) -> Reals:
     """The errors of `sums`, in roundings of a large partial sum. Positive is away from zero."""
     precision = accumulator.precision
     floor = FLOAT32.smallest_normal if accumulator.unscaled else precision.smallest_normal
@@ -201,7 +201,7 @@ def _errors(tile: OutputTile, accumulator: Accumulator, sums: Reals) -> Reals:
 
 
 def _errors_are_alike(
-    product: Product, sample: OutputTile, accumulator: Accumulator, sums: Reals
+    product: Product, sample: OutputTile, accumulator: ShortSum, sums: Reals
 ) -> bool:
     """Whether no output of the whole product is an outlier beside these sums of the sample."""
     errors = _errors(sample, accumulator, sums)
@@ -224,7 +224,7 @@ def _errors_are_alike(
     return True
 
 
-def _can_overflow(tile: OutputTile, accumulator: Accumulator) -> npt.NDArray[np.bool_]:
+def _can_overflow(tile: OutputTile, accumulator: ShortSum) -> npt.NDArray[np.bool_]:
     magnitude = tile.magnitude
     if accumulator.unscaled:
         a, b = (np.abs(each.elements(), dtype=np.float64) for each in (tile.a, tile.b))

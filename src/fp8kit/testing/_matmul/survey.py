@@ -55,10 +55,9 @@ def survey_of(product: Product) -> Survey:
         columns[rows] = np.where(higher, region.columns[ratios.argmax(2)], columns[rows])
         peaks[rows] = np.maximum(peaks[rows], ratios.max(2))
 
-    outputs = max(1, min(_SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS // max(1, product.a.length)))
     worst = _highest(peaks, columns, 1)
-    suspects = _highest(peaks, columns, min(_SUSPECTS, math.isqrt(outputs)))
-    spread = _spread(sizes, outputs)
+    suspects = _highest(peaks, columns, min(_SUSPECTS, math.isqrt(_sample_size(product))))
+    spread = spread_over(product)
     return Survey(wrong, unusual, float(peaks.max()), overflowed, worst, suspects, spread)
 
 
@@ -68,7 +67,13 @@ def _highest(peaks: Reals, columns: Indices, count: int) -> Region:
     return Region(np.array([matrix]), rows, np.unique(columns[matrix, rows]))
 
 
-def _spread(sizes: tuple[int, ...], outputs: int) -> Region:
+def _sample_size(product: Product) -> int:
+    return max(1, min(_SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS // max(1, product.a.length)))
+
+
+def spread_over(product: Product) -> Region:
+    """A sample of outputs from all over a product."""
+    sizes, outputs = product.actual.words.shape, _sample_size(product)
     rows = min(sizes[1], max(math.isqrt(outputs), outputs // sizes[2]))
     columns = min(sizes[2], outputs // rows)
     counts = min(sizes[0], outputs // (rows * columns)), rows, columns

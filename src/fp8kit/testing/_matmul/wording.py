@@ -43,7 +43,7 @@ def describe(
     if survey.ratio:
         yield _worst(product, survey)
     if unusual and not causes:
-        yield from _places(product, survey.wrong if count else survey.unusual)
+        yield from places(product, survey.wrong if count else survey.unusual)
 
 
 def _worst(product: Product, survey: Survey) -> str:
@@ -54,7 +54,8 @@ def _worst(product: Product, survey: Survey) -> str:
     return f"worst at {index}: actual {tile.actual.item():.8g}, exact {tile.exact.item():.8g}{size}"
 
 
-def _places(product: Product, wrong: npt.NDArray[np.bool_]) -> Iterator[str]:
+def places(product: Product, wrong: npt.NDArray[np.bool_]) -> Iterator[str]:
+    """Lines that say where the wrong outputs lie."""
     for name, others in (("matrices", (1, 2)), ("rows", (0, 2)), ("columns", (0, 1))):
         hit = np.asarray(wrong.any(others))
         if hit.size > 1:

@@ -14,10 +14,14 @@ FP8KIT_INLINE V decode_lanes(V code, const Format& format) {
 
   // The value is significand * 2^(scale - 149), where 2^-149 is float32's smallest.
   const V exponent = greater(V(magnitude >> mantissa_bits), splat<V>(Word(format.zero)));
-  const V significand = magnitude - ((exponent - 1) << mantissa_bits);
+  V significand = magnitude - ((exponent - 1) << mantissa_bits);
+  if (!format.subnormals) significand = significand >> mantissa_bits == 0 ? V{} : significand;
   const V scale = exponent + Word(149 - format.bias - format.mantissa_bits);
 
-  V top = significand >= 16 ? splat<V>(Word(4)) : V{};
+  V top{};  // the place of the leading bit
+  if (mantissa_bits >= 16) top = significand >= 1 << 16 ? top + 16 : top;
+  if (mantissa_bits >= 8) top = (significand >> top) >= 1 << 8 ? top + 8 : top;
+  top = (significand >> top) >= 16 ? top + 4 : top;
   top = (significand >> top) >= 4 ? top + 2 : top;
   top = (significand >> top) >= 2 ? top + 1 : top;
 
@@ -28,7 +32,10 @@ FP8KIT_INLINE V decode_lanes(V code, const Format& format) {
   const V nan = splat<V>(Float32::quiet_nan);
   bits = magnitude > max_code ? nan : bits;
   if (format.infinity) bits = magnitude == max_code + 1 ? splat<V>(Float32::infinity) : bits;
-  if (format.nan == Nan::negative_zero) bits = code == Word(format.sign_code()) ? nan : bits;
+  if (format.nan == Nan::negative_zero) {
+    bits = code == Word(format.sign_code()) ? nan : bits;
+    if (!format.subnormals) code = bits == 0 ? V{} : code;  // there is no -0
+  }
   return (code & Word(format.sign_code())) != 0 ? bits | 0x80000000u : bits;
 }
 

@@ -14,9 +14,11 @@ enum class Rounding : std::int32_t {
   toward_positive,
   toward_negative,
   stochastic,
+  to_odd,
 };
 
-enum class Overflow : std::int32_t { nonfinite, saturate, propagate };
+// The last is only for an unsigned format without Inf: elsewhere it equals one of the first two.
+enum class Overflow : std::int32_t { nonfinite, saturate, propagate, infinity };
 
 // The fields of the Python class `Format`, which is where they are validated.
 struct Format {
@@ -27,31 +29,39 @@ struct Format {
   bool is_signed;
   bool infinity;
   bool zero;
+  bool subnormals = true;
 
   FP8KIT_INLINE constexpr bool operator==(const Format& other) const {
     return exponent_bits == other.exponent_bits && mantissa_bits == other.mantissa_bits &&
            bias == other.bias && nan == other.nan && is_signed == other.is_signed &&
-           infinity == other.infinity && zero == other.zero;
+           infinity == other.infinity && zero == other.zero && subnormals == other.subnormals;
   }
 
-  FP8KIT_INLINE constexpr int magnitudes() const { return 1 << (exponent_bits + mantissa_bits); }
-  FP8KIT_INLINE constexpr int sign_code() const { return is_signed ? magnitudes() : 0; }
-  FP8KIT_INLINE constexpr int last_code() const { return sign_code() + magnitudes() - 1; }
+  FP8KIT_INLINE constexpr std::int64_t magnitudes() const {
+    return std::int64_t(1) << (exponent_bits + mantissa_bits);
+  }
+  FP8KIT_INLINE constexpr std::int64_t sign_code() const { return is_signed ? magnitudes() : 0; }
+  FP8KIT_INLINE constexpr std::int64_t last_code() const { return sign_code() + magnitudes() - 1; }
+
+  // The bytes that hold a code.
+  FP8KIT_INLINE constexpr int code_size() const {
+    return last_code() < 1 << 8 ? 1 : last_code() < 1 << 16 ? 2 : 4;
+  }
 
   // The exponent of the smallest normal value.
   FP8KIT_INLINE constexpr int min_exponent() const { return zero ? 1 - bias : -bias; }
 
   // The code of the largest finite value. Inf, where there is one, comes next.
   FP8KIT_INLINE constexpr int max_code() const {
-    if (nan == Nan::ieee) return magnitudes() - (1 << mantissa_bits) - 1;
-    return magnitudes() - 1 - (nan == Nan::all_ones) - infinity;
+    if (nan == Nan::ieee) return int(magnitudes() - (1 << mantissa_bits) - 1);
+    return int(magnitudes() - 1 - (nan == Nan::all_ones) - infinity);
   }
 
   // The code that a positive NaN is given: 0 where the format has no NaN.
   FP8KIT_INLINE constexpr int nan_code() const {
     if (nan == Nan::ieee) return max_code() + 1 + (1 << mantissa_bits) / 2;
-    if (nan == Nan::all_ones) return magnitudes() - 1;
-    return nan == Nan::negative_zero ? sign_code() : 0;
+    if (nan == Nan::all_ones) return int(magnitudes() - 1);
+    return nan == Nan::negative_zero ? int(sign_code()) : 0;
   }
 };
 

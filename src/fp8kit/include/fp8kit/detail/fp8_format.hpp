@@ -15,7 +15,8 @@ enum class nan_encoding {
 // The fields of the Python class `Format`, with the same defaults.
 template <int ExponentBits, int MantissaBits, nan_encoding Nan = nan_encoding::ieee,
           int Bias = (1 << ExponentBits) / 2 - 1 + (Nan == nan_encoding::negative_zero),
-          bool Infinity = Nan == nan_encoding::ieee, bool Signed = true, bool Zero = true>
+          bool Infinity = Nan == nan_encoding::ieee, bool Signed = true, bool Zero = true,
+          bool Subnormals = true>
 struct fp8_format {
   static constexpr int exponent_bits = ExponentBits;
   static constexpr int mantissa_bits = MantissaBits;
@@ -24,6 +25,7 @@ struct fp8_format {
   static constexpr bool infinity = Infinity;
   static constexpr bool is_signed = Signed;
   static constexpr bool zero = Zero;
+  static constexpr bool subnormals = Subnormals || MantissaBits == 0;
 };
 
 namespace detail {
@@ -32,10 +34,10 @@ namespace detail {
 template <class F>
 FP8KIT_INLINE constexpr Format fields_of() {
   return {F::exponent_bits, F::mantissa_bits, F::bias, Nan(F::nan),
-          F::is_signed,     F::infinity,      F::zero};
+          F::is_signed,     F::infinity,      F::zero, F::subnormals};
 }
 
-// Compiles for the formats that Python's `Format` accepts.
+// Compiles for the formats of at most 8 bits that Python's `Format` accepts.
 template <class F>
 constexpr bool require_consistent() {
   constexpr Format format = fields_of<F>();
@@ -50,7 +52,9 @@ constexpr bool require_consistent() {
                 "an unsigned format needs nan_encoding::all_ones or nan_encoding::ieee");
   static_assert(format.zero || (!format.is_signed && format.mantissa_bits == 0),
                 "Zero = false needs an unsigned format with no mantissa bits");
-  static_assert(format.max_code() >= int(format.zero), "this format has no positive finite value");
+  static_assert(
+      format.max_code() >= (format.subnormals ? int(format.zero) : 1 << format.mantissa_bits),
+      "this format has no positive finite value");
   static_assert(format.min_exponent() - format.mantissa_bits >= -149 &&
                     (format.max_code() >> format.mantissa_bits) - format.bias <= 127,
                 "every value must be exact in float32; change the bias");

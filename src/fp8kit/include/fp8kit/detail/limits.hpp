@@ -11,6 +11,7 @@ namespace fp8kit::detail {
 FP8KIT_INLINE constexpr int power_code(const Format& format, int exponent) {
   const int above_normal = exponent - format.min_exponent();
   const int bit = above_normal + format.mantissa_bits;
+  if (above_normal < 0 && !format.subnormals) return 1 << format.mantissa_bits;
   if (bit < 0) return format.zero;
   const int code =
       above_normal < 0 ? 1 << bit : (above_normal + format.zero) << format.mantissa_bits;
@@ -67,7 +68,7 @@ class Limits {
   static constexpr bool has_signaling_NaN = false;
   static constexpr bool has_denorm_loss = false;
   static constexpr std::float_denorm_style has_denorm =
-      Fields::mantissa_bits > 0 ? std::denorm_present : std::denorm_absent;
+      Fields::mantissa_bits > 0 && Fields::subnormals ? std::denorm_present : std::denorm_absent;
   static constexpr std::float_round_style round_style =
       to_nearest ? std::round_to_nearest : std::round_toward_infinity;
 

@@ -14,6 +14,7 @@ enum class rounding {
   toward_zero = int(detail::Rounding::toward_zero),
   upward = int(detail::Rounding::toward_positive),
   downward = int(detail::Rounding::toward_negative),
+  to_odd = int(detail::Rounding::to_odd),
 };
 
 enum class saturation {

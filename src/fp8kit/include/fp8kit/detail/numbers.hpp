@@ -56,8 +56,7 @@ FP8KIT_INLINE std::uint16_t narrow_bits(std::uint32_t bits) {
       15 - Target::fraction_bits, Target::fraction_bits, Target::bias, Nan::ieee, true, true, true};
   const Encoder<Float32, Threshold::constant> encoder(
       {format, Rounding::nearest_even, Overflow::nonfinite, format.max_code()});
-  // An Encoder places the sign of 8-bit codes only.
-  return std::uint16_t(encoder(bits & Float32::magnitude_mask) | bits >> 31 << 15);
+  return std::uint16_t(encoder(bits));
 }
 
 template <class Number>
