@@ -17,7 +17,8 @@ Floats = npt.NDArray[np.float64]
 _DIVIDED, _OVERFLOWED, _INVALID = 1 << 8, 2 << 8, 8 << 8  # as in `dtype.hpp`
 
 # float16 is the model: each of its loops gets a twin, except where sums or logic are better wide.
-_WIDE = np.logical_and, np.logical_or, np.logical_xor
+# `minimummaximum`, behind `np.minmax` and `np.histogram`, can reduce only with a loop of NumPy's.
+_WIDE = np.logical_and, np.logical_or, np.logical_xor, getattr(umath, "minimummaximum", None)
 _UFUNCS = {
     each for each in vars(umath).values() if isinstance(each, np.ufunc) and not each.signature
 }
