@@ -50,6 +50,10 @@ extern PyObject* callbacks;
 
 const Small* small_of(const PyArray_Descr* descr);
 
+inline PyArray_Descr* descr_of(void* array) {
+  return PyArray_DESCR(static_cast<PyArrayObject*>(array));
+}
+
 struct Release {
   void operator()(PyObject* object) const { Py_DECREF(object); }
 };
@@ -69,10 +73,14 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-// elements.cpp: null when there is no room for another dtype.
+// elements.cpp
+PyObject* get_item(PyArray_Descr* descr, char* data);
+int set_item(PyArray_Descr* descr, PyObject* item, char* data);
+// Null when there is no room for another dtype.
 PyArray_ArrFuncs* element_functions(const Small& small);
 // casts.cpp
 PyArray_VectorUnaryFunc* cast_function(const PyArray_Descr* from, const PyArray_Descr* to);
+PyObject* add_text_casts(PyObject*, PyObject* arguments);
 // loops.cpp: functions of the module.
 PyObject* add_loop(PyObject*, PyObject* arguments);
 PyObject* add_promoter(PyObject*, PyObject* arguments);

@@ -9,13 +9,11 @@
 namespace fp8kit::core {
 namespace {
 
-const Small& in(void* array) {
-  return *small_of(PyArray_DESCR(static_cast<PyArrayObject*>(array)));
-}
+const Small& in(void* array) { return *small_of(descr_of(array)); }
 Code* codes_at(const void* data) { return static_cast<Code*>(const_cast<void*>(data)); }
 
 PyObject* get(void* data, void* array) {
-  return PyFloat_FromDouble(in(array).values[*codes_at(data)]);
+  return get_item(descr_of(array), static_cast<char*>(data));
 }
 
 // Warns of overflow or an invalid value, for callers after which NumPy does not check the flags.
@@ -25,22 +23,7 @@ int warn_of(Entry entry) {
 }
 
 int set(PyObject* item, void* data, void* array) {
-  const Small& small = in(array);
-  if (Py_IS_TYPE(item, small.descr->typeobj)) {
-    *codes_at(data) = reinterpret_cast<Scalar*>(item)->code;
-    return 0;
-  }
-  // Before NumPy 2.4, Python must see floats too: see `_dtypes/_quantiles.py`.
-  constexpr int numpy_2_4 = 0x15;
-  const bool is_ready = PyFloat_Check(item) && PyArray_RUNTIME_VERSION >= numpy_2_4;
-  const Owned number(is_ready ? Py_NewRef(item)
-                              : PyObject_CallMethod(callbacks, "as_float", "(O)", item));
-  if (!number) return -1;
-  const Entry entry = small.narrow(PyFloat_AsDouble(number.get()));
-  if (entry & lost_nan) return small.report(entry) - 1;
-  if (warn_of(entry) < 0) return -1;
-  *codes_at(data) = Code(entry);
-  return 0;
+  return set_item(descr_of(array), item, static_cast<char*>(data));
 }
 
 // A null source asks for a swap in place, which one byte does not need.
@@ -139,6 +122,29 @@ constexpr std::array<PyArray_DotFunc*, most_dtypes> dots(std::index_sequence<slo
 }
 
 }  // namespace
+
+PyObject* get_item(PyArray_Descr* descr, char* data) {
+  return PyFloat_FromDouble(small_of(descr)->values[*codes_at(data)]);
+}
+
+int set_item(PyArray_Descr* descr, PyObject* item, char* data) {
+  const Small& small = *small_of(descr);
+  if (PyObject_TypeCheck(item, small.descr->typeobj)) {
+    *codes_at(data) = reinterpret_cast<Scalar*>(item)->code;
+    return 0;
+  }
+  // Before NumPy 2.4, Python must see floats too: see `_dtypes/_quantiles.py`.
+  constexpr int numpy_2_4 = 0x15;
+  const bool is_ready = PyFloat_Check(item) && PyArray_RUNTIME_VERSION >= numpy_2_4;
+  const Owned number(is_ready ? Py_NewRef(item)
+                              : PyObject_CallMethod(callbacks, "as_float", "(O)", item));
+  if (!number) return -1;
+  const Entry entry = small.narrow(PyFloat_AsDouble(number.get()));
+  if (entry & lost_nan) return small.report(entry) - 1;
+  if (warn_of(entry) < 0) return -1;
+  *codes_at(data) = Code(entry);
+  return 0;
+}
 
 PyArray_ArrFuncs* element_functions(const Small& small) {
   const std::size_t slot = std::find(owners, owners + most_dtypes, nullptr) - owners;

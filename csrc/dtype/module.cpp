@@ -2,6 +2,7 @@
 #define FP8KIT_IMPORTS_NUMPY
 #include <cmath>
 #include <cstring>
+#include <string>
 #include <vector>
 
 #include "dtype.hpp"
@@ -24,6 +25,55 @@ PyObject* connect(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+int copy_codes(PyArrayMethod_Context*, char* const* data, const npy_intp* counts,
+               const npy_intp* strides, NpyAuxData*) {
+  if (strides[0] == 1 && strides[1] == 1) {
+    std::memmove(data[1], data[0], *counts);
+  } else {
+    for (npy_intp at = 0; at < *counts; ++at) data[1][at * strides[1]] = data[0][at * strides[0]];
+  }
+  return 0;
+}
+
+// From NumPy 2.6 on, `np.isdtype` asks for the base class of a dtype's class. SciPy and xarray
+// look for NaN only where it answers "real floating", which `PyArray_RegisterDataType` cannot give.
+PyArray_Descr* register_as_floating(PyArray_DescrProto* prototype) {
+  const Owned size(
+      PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyArray_FloatDType), "__basicsize__"));
+  if (!size) return nullptr;
+  PyType_Slot methods[] = {{Py_tp_repr, PyType_GetSlot(&PyArrayDescr_Type, Py_tp_repr)},
+                           {Py_tp_str, PyType_GetSlot(&PyArrayDescr_Type, Py_tp_str)},
+                           {}};
+  const Owned scalar_name(PyType_GetName(prototype->typeobj));
+  const char* const letters =
+      scalar_name ? PyUnicode_AsUTF8AndSize(scalar_name.get(), nullptr) : nullptr;
+  if (!letters) return nullptr;
+  const std::string name = std::string("fp8kit._dtypes.dtype[") + letters + "]";
+  PyType_Spec type_spec{name.c_str(), int(PyLong_AsLong(size.get())), 0, Py_TPFLAGS_DEFAULT,
+                        methods};
+  PyObject* const type = PyType_FromSpecWithBases(
+      &type_spec, reinterpret_cast<PyObject*>(&PyArray_FloatAbstractDType));
+  if (!type) return nullptr;
+
+  void* const loop = reinterpret_cast<void*>(copy_codes);
+  PyType_Slot loops[] = {
+      {NPY_METH_strided_loop, loop}, {NPY_METH_unaligned_strided_loop, loop}, {}};
+  PyArray_DTypeMeta* itself[2] = {};
+  const auto flags =
+      NPY_ARRAYMETHOD_FLAGS(NPY_METH_SUPPORTS_UNALIGNED | NPY_METH_NO_FLOATINGPOINT_ERRORS);
+  PyArrayMethod_Spec copy{"fp8kit", 1, 1, NPY_NO_CASTING, flags, itself, loops};
+  PyArrayMethod_Spec* casts[] = {&copy, nullptr};
+  constexpr int from_prototype = 2047;  // `NPY_DT_legacy_descriptor_proto`, which old headers lack
+  PyType_Slot slots[] = {{from_prototype, prototype},
+                         {NPY_DT_getitem, reinterpret_cast<void*>(get_item)},
+                         {NPY_DT_setitem, reinterpret_cast<void*>(set_item)},
+                         {}};
+  PyArrayDTypeMeta_Spec spec{prototype->typeobj, 0, casts, slots, nullptr};
+  if (PyArrayInitDTypeMeta_FromSpec(reinterpret_cast<PyArray_DTypeMeta*>(type), &spec) < 0)
+    return nullptr;
+  return PyArray_DescrFromTypeObject(reinterpret_cast<PyObject*>(prototype->typeobj));
+}
+
 PyArray_Descr* new_dtype(PyObject* scalar_type, const Small& small) {
   auto* const prototype = new PyArray_DescrProto{};
   Py_SET_REFCNT(reinterpret_cast<PyObject*>(prototype), 1);
@@ -39,8 +89,26 @@ PyArray_Descr* new_dtype(PyObject* scalar_type, const Small& small) {
     PyErr_SetString(PyExc_OverflowError, "a process has room for 512 of fp8kit's own dtypes");
     return nullptr;
   }
+  constexpr int numpy_2_6 = 0x17;
+  if (PyArray_RUNTIME_VERSION >= numpy_2_6) return register_as_floating(prototype);
   const int number = PyArray_RegisterDataType(prototype);
   return number < 0 ? nullptr : PyArray_DescrFromType(number);
+}
+
+PyObject* allocate(PyTypeObject* type, Py_ssize_t) {
+  static PyObject* const name = PyUnicode_InternFromString("_instance_type");
+  const Owned actual(PyObject_GetAttr(reinterpret_cast<PyObject*>(type), name));
+  return actual ? PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(actual.get()), 0) : nullptr;
+}
+
+// A class whose instances NumPy makes as its `_instance_type`. `_scalar.py` says why.
+PyObject* scalar_type(PyObject*, PyObject* arguments) {
+  const char* name;
+  PyObject* base;
+  if (!PyArg_ParseTuple(arguments, "sO!", &name, &PyType_Type, &base)) return nullptr;
+  PyType_Slot slots[] = {{Py_tp_alloc, reinterpret_cast<void*>(allocate)}, {}};
+  PyType_Spec spec{name, 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  return PyType_FromSpecWithBases(&spec, base);
 }
 
 // Describes an existing dtype, or makes one for a scalar type. Returns the dtype.
@@ -98,8 +166,10 @@ PyObject* entries(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"connect", connect, METH_VARARGS, nullptr},
+    {"scalar_type", scalar_type, METH_VARARGS, nullptr},
     {"add_small", add_small, METH_VARARGS, nullptr},
     {"add_cast", add_cast, METH_VARARGS, nullptr},
+    {"add_text_casts", add_text_casts, METH_VARARGS, nullptr},
     {"add_loop", add_loop, METH_VARARGS, nullptr},
     {"add_promoter", add_promoter, METH_VARARGS, nullptr},
     {"entries", entries, METH_VARARGS, nullptr},
@@ -118,7 +188,7 @@ PyObject* create() {
   Owned module(PyModule_Create(&definition));
   if (!module) return nullptr;
   const Owned storage(
-      PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(&PyFloatingArrType_Type)));
+      PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(&PyInexactArrType_Type)));
   return PyModule_AddObjectRef(module.get(), "Storage", storage.get()) < 0 ? nullptr
                                                                            : module.release();
 }

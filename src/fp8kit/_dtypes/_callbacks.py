@@ -69,6 +69,11 @@ def cast(source: npt.NDArray[Any], target: npt.NDArray[Any]) -> None:
     target[...] = source.astype(np.float32) if ours else _rounded_to_odd(source)
 
 
+def to_text(source: npt.NDArray[Any], target: npt.NDArray[Any]) -> None:
+    """Exact values: whoever reads a shorter decimal as a wider type would get another number."""
+    target[...] = source.astype(np.float64)
+
+
 def compute(ufunc: np.ufunc, arrays: tuple[npt.NDArray[Any], ...]) -> None:
     """A ufunc that has no table."""
     inputs = (x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays[: ufunc.nin])

@@ -12,7 +12,7 @@ import numpy as np
 from fp8kit._backends.native import _core, runtime, settings
 from fp8kit._backends.native.calls import plain_cast
 from fp8kit._dtypes import _callbacks, _loops, _numpy
-from fp8kit._dtypes._scalar import Scalar
+from fp8kit._dtypes._scalar import scalar_type
 from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.format import Format
 
@@ -41,8 +41,7 @@ def dtype_of(format: Format) -> np.dtype[Any]:
 
 
 def _register(format: Format) -> np.dtype[Any]:
-    namespace = {"__slots__": (), "__module__": __package__, "_format": format}
-    dtype = _describe(type(format.name, (Scalar,), namespace), format)
+    dtype = _describe(scalar_type(format), format)
     dtype.type.dtype = dtype  # as in ml_dtypes, where the class has it too
     holds_bool = {0, 1} <= set(format.values)
     for other in (*_OTHERS, *_made.values()):
@@ -50,6 +49,7 @@ def _register(format: Format) -> np.dtype[Any]:
         _numpy.add_cast(other, dtype, dtype, other.kind == "b" and holds_bool)
     for text in "SU":
         _numpy.add_cast(np.dtype(text), dtype, dtype, False)
+    _numpy.add_text_casts(type(dtype), type("Unused", (), {}))
     _loops.register(dtype)
     _add_finfo(dtype, format)
     np.sctypeDict[format.name] = dtype.type

@@ -1,4 +1,9 @@
-"""What the scalar types have beyond `np.floating`."""
+"""The scalar types. Each format has two classes, because libraries ask two questions.
+
+`dtype.type` is an `np.inexact`, so NumPy looks for NaN in its arrays. It is not an `np.floating`,
+since pandas would then hand its arrays to code that is compiled for NumPy's own floats alone.
+The scalars belong to a subclass that is one, or `pandas.isna` would not see that they are NaN.
+"""
 
 import decimal
 import functools
@@ -19,7 +24,7 @@ class Scalar(_numpy.Storage):
     _format: ClassVar[Format]
 
     def __init_subclass__(cls) -> None:
-        if cls.__base__ is not Scalar:
+        if hasattr(cls, "_instance_type"):
             raise TypeError("the scalar type of a format cannot be subclassed")
 
     def __new__(cls, value: Any = 0) -> Any:
@@ -28,6 +33,12 @@ class Scalar(_numpy.Storage):
 
     def __float__(self) -> float:
         return self.item()
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if isinstance(other, str | bytes) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if isinstance(other, str | bytes) else super().__ne__(other)
 
     def __hash__(self) -> int:
         return object.__hash__(self) if math.isnan(value := self.item()) else hash(value)
@@ -59,6 +70,16 @@ class Scalar(_numpy.Storage):
 
     def is_integer(self) -> bool:
         return self.item().is_integer()
+
+
+def scalar_type(format: Format) -> type:
+    """A new class to be a format's `dtype.type`."""
+    public = _numpy.scalar_type(f"{__package__}.{format.name}", Scalar)
+    public._format = format
+    # The second name lets a pickle find the subclass.
+    names = {"__module__": __package__, "__qualname__": f"{format.name}._instance_type"}
+    public._instance_type = type(format.name, (public, np.floating), {"__slots__": (), **names})
+    return public  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(maxsize=4096)
