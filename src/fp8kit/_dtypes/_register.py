@@ -11,7 +11,7 @@ import numpy as np
 
 from fp8kit._backends.native import _core, runtime, settings
 from fp8kit._backends.native.calls import plain_cast
-from fp8kit._dtypes import _callbacks, _loops, _numpy
+from fp8kit._dtypes import _callbacks, _libraries, _loops, _numpy
 from fp8kit._dtypes._scalar import scalar_type
 from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.format import Format
@@ -51,6 +51,7 @@ def _register(format: Format) -> np.dtype[Any]:
         _numpy.add_cast(np.dtype(text), dtype, dtype, False)
     _numpy.add_text_casts(type(dtype), type("Unused", (), {}))
     _loops.register(dtype)
+    _libraries.introduce(dtype, format)
     _add_finfo(dtype, format)
     np.sctypeDict[format.name] = dtype.type
     return dtype
@@ -99,5 +100,6 @@ def _add_finfo(dtype: np.dtype[Any], format: Format) -> None:
 
 
 _numpy.connect(_core.kernels(runtime.isa), _callbacks)
+_libraries.prepare()
 for _format in (Format.of(name) for name in ML_DTYPES if hasattr(ml_dtypes, name)):
     _describe(_format.dtype, _format)
