@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import numbers
 import pickle
 import re
 import subprocess
@@ -142,9 +143,12 @@ def test_scalars():
         assert function(ours) == function(theirs)
     assert f"{ours:8.3f}|{ours}|{ours!r}" == "  -2.500|-2.5|-2.5"
     assert (ours.item(), ours.as_integer_ratio(), ours.is_integer()) == (-2.5, (-5, 2), False)
-    assert type(ours * ours) is type(-ours) is type(DTYPE.type()) is DTYPE.type
+    assert type(ours * ours) is type(-ours) is type(DTYPE.type()) is type(EVERY[0])
+    assert all(isinstance(ours, kind) for kind in (DTYPE.type, np.floating, numbers.Real))
+    assert np.dtype(type(ours)) == DTYPE
     assert {ours: 1}[-2.5] == 1
-    assert np.issubdtype(DTYPE, np.floating)
+    assert np.issubdtype(DTYPE, np.inexact)
+    assert DTYPE.kind == "f"
     assert str(np.array([2.5, 7.5], DTYPE)) == str(np.float16([2.5, 7.5]))
     for bad, error in (("one", ValueError), (1j, TypeError), (object(), TypeError)):
         with pytest.raises(error):
@@ -201,8 +205,9 @@ def test_corners():
     assert DTYPE.type("1e-99999999999999999999") == 0
     with pytest.warns(RuntimeWarning, match="overflow"):
         np.arange(0, 100, 10, dtype=DTYPE)
-    with pytest.raises(TypeError, match="subclassed"):
-        type("Mine", (DTYPE.type,), {})
+    for base in (DTYPE.type, type(EVERY[0])):
+        with pytest.raises(TypeError, match="subclassed"):
+            type("Mine", (base,), {})
     stray = np.arange(512).astype(np.uint8).view(fp8.Format(2, 2, nan=None).dtype)
     assert stray.tolist() == stray.astype(np.float32).tolist() == stray[:32].tolist() * 16
 
@@ -222,8 +227,11 @@ def test_files(tmp_path):
     assert loaded.dtype == DTYPE
     assert_same_bytes(loaded, EVERY)
     np.save(tmp_path / "x.npy", EVERY)
-    with pytest.raises(ValueError, match="not a valid dtype"):
-        np.load(tmp_path / "x.npy")
+    codes = np.load(tmp_path / "x.npy")
+    assert_same_bytes(codes.view(DTYPE), EVERY)
+    for misuse in (lambda: codes.astype(DTYPE), lambda: codes.astype(float), lambda: codes + 1):
+        with pytest.raises(TypeError):
+            misuse()
 
 
 def test_pickles_load_where_fp8kit_has_not_been_imported():
@@ -232,6 +240,31 @@ def test_pickles_load_where_fp8kit_has_not_been_imported():
     things = np.array([1.5, -2], DTYPE), odd.type(17), np.array(448, OTHER)
     printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(things))
     assert printed == b"[[1.5, -2.0], 17.0, 448.0]\n"
+
+
+def test_a_pickle_of_an_earlier_release_loads():
+    stored = bytes.fromhex(
+        "800228636e756d70792e5f636f72652e6d756c746961727261790a5f7265636f6e7374727563740a7100636e"
+        "756d70790a6e6461727261790a71014b00857102635f636f646563730a656e636f64650a7103580100000062"
+        "710458060000006c6174696e317105867106527107877108527109284b014b0285710a636e756d70790a6474"
+        "7970650a710b636670386b69742e5f6474797065730a666c6f6174385f65346d3362390a710c898887710d52"
+        "710e284b0358010000007c710f4e4e4e4b014b014b107471106289680358030000004cc39071116805867112"
+        "52711374711462636e756d70792e5f636f72652e6d756c746961727261790a7363616c61720a7115680e6803"
+        "5801000000547116680586711752711886711952711a680e680c74711b2e"
+    )
+    array, scalar, dtype, scalar_type = pickle.loads(stored)
+    assert (array.tolist(), scalar.item()) == ([1.5, -2], 3)
+    assert array.dtype == scalar.dtype == dtype == DTYPE
+    assert scalar_type is DTYPE.type
+    assert pickle.loads(pickle.dumps(type(scalar))) is type(scalar)
+
+
+@pytest.mark.parametrize("text", [str, bytes, ">U40", "U3"])
+def test_text_has_the_exact_value(text):
+    for x in (EVERY, EVERY[::-3], np.tile(EVERY, 40)):
+        actual, expected = x.astype(text), x.astype(np.float64).astype(text)
+        assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist())
+    assert np.can_cast(DTYPE, text) == np.can_cast(np.float16, text)
 
 
 def test_the_verbs_take_these_arrays():
@@ -263,8 +296,13 @@ def test_every_public_function_agrees_or_is_listed():
     by_nature = {"byteswap", "frombuffer", "ma.frombuffer", "spacing", "uint32", "uintc"}
     if IS_OLD_NUMPY:
         by_nature.add("sinc")  # it is float16 that is wrong there, with NaN at 0
+    # These take dates, records or type codes, so nobody gives them floats.
+    not_for_floats = {"busday_count", "busday_offset", "is_busday", "mintypecode"}
+    not_for_floats |= {"record", "void", "ma.mvoid"}
     for name, shape, outcome in outcomes:
         short = re.sub(r"^(ndarray|numpy(\.lib\.stride_tricks)?)\.", "", name)
         allowed = short in by_nature or (outcome.startswith("raises") and f"`{short}`" in listed)
+        allowed |= outcome.startswith("raises") and short in not_for_floats
+        allowed |= short == "ma.masked_values" and shape in ("vvv", "vbv")  # it ignores `rtol`
         allowed |= IS_OLD_NUMPY and "needs NumPy 2.4" in outcome
         assert outcome in ("same", "unchecked") or allowed, (name, shape, outcome)

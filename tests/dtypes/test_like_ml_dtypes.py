@@ -28,3 +28,25 @@ def test_a_change_of_sign_keeps_every_other_bit():
     assert ((-x).view(np.uint8) == codes ^ 0x80).all()
     assert (abs(x).view(np.uint8) == codes & 0x7F).all()
     assert (np.copysign(x[:, None], x).view(np.uint8) == codes[:, None] & 0x7F | codes & 0x80).all()
+
+
+@pytest.mark.parametrize("other", ["1", b"1", None, object(), 1, 1.0, [1, 2], np.float32(2)])
+def test_comparing_a_scalar_with_anything(other):
+    ours, theirs = DTYPE.type(1), np.float32(1)
+    assert np.array_equal(ours == other, theirs == other)
+    assert np.array_equal(other != ours, other != theirs)
+
+
+@pytest.mark.parametrize("code", np.typecodes["AllInteger"] + np.typecodes["Float"])
+def test_a_safe_cast_loses_nothing(code):
+    """ml_dtypes calls the cast from int8 safe, and rounds 101 to 104."""
+    assert not np.can_cast(code, DTYPE)
+    if np.can_cast(DTYPE, code):
+        x = np.arange(256, dtype=np.uint8).view(DTYPE)
+        np.testing.assert_array_equal(x.astype(code), fp8.Format.of(DTYPE).values)
+
+
+def test_float_power_is_float64_as_for_numpys_floats():
+    x = np.array([1.5, 3, 7], DTYPE)
+    actual, expected = np.float_power(x, x), np.float_power(*[x.astype(np.float32)] * 2)
+    assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist())
