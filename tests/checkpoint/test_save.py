@@ -101,8 +101,22 @@ def test_the_metadata_carries_a_version(tmp_path):
     with safe_open(path, "pt") as file:
         stored = json.loads(file.metadata()["fp8kit"])
     assert stored["version"] == 1
-    for change, cause in (({"version": 3}, "upgrade fp8kit"), ({"tensors": {"w": 1}}, "damaged")):
+    for change, cause in (({"version": 4}, "upgrade fp8kit"), ({"tensors": {"w": 1}}, "damaged")):
         other = tmp_path / "b.safetensors"
         save_file(load_file(path), other, {"fp8kit": json.dumps(stored | change)})
         with pytest.raises(checkpoint.CheckpointError, match=cause):
             checkpoint.open(other)
+
+
+def test_only_a_format_without_subnormals_needs_version_3(tmp_path):
+    for subnormals, version in (True, 1), (False, 3):
+        format = fp8kit.Format(4, 3, subnormals=subnormals)
+        scaled = fp8kit.quantize([[1.0, 4e-5]], fp8kit.Scheme(format))
+        checkpoint.save(path := tmp_path / f"{version}.safetensors", {"w": scaled})
+        with safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["fp8kit"])
+        assert stored["version"] == version
+        assert ("subnormals" in stored["tensors"]["w"]["format"]) == (version == 3)
+        loaded = checkpoint.open(path)["w"]
+        assert loaded.scheme == scaled.scheme
+        assert fp8kit.dequantize(loaded).tolist() == fp8kit.dequantize(scaled).tolist()

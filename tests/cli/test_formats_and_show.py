@@ -24,8 +24,16 @@ def rows(*arguments):
 
 def test_formats_lists_the_catalogue():
     table = rows("formats")
-    assert list(table)[1:] == [format.name for format in fp8.formats()]
+    wide = ["float16", "bfloat16", "tf32", "float32"]
+    assert list(table)[1:45] == [*(format.name for format in fp8.formats()), *wide]
     assert table["float8_e5m2"] == ["1.5.2", "15", "57344", "2^-14", "2^-16", "yes", "ieee"]
+
+
+def test_show_a_value_in_a_wide_format():
+    table = rows("show", "float32", "-0.1")
+    assert table["below"][:2] == ["0xbdcccccd", "1 01111011 10011001100110011001101"]
+    assert table["above"][0] == table["toward_zero"][0] == "0xbdcccccc"
+    assert table["to_odd"][0] == "0xbdcccccd"
 
 
 def test_show_a_format():

@@ -158,7 +158,7 @@ def test_formats_that_python_refuses_do_not_compile(compiler):
     for message, fields in REFUSED.items():
         assert message in found
         with pytest.raises(ValueError, match=r"format|nan|zero|float32"):
-            fp8.Format(**fields._asdict())
+            fp8.Scheme(fp8.Format(**fields._asdict()))
 
 
 @pytest.mark.slow

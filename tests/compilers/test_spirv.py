@@ -22,7 +22,12 @@ NATIVE = {"form": "native"}
 @pytest.mark.parametrize(
     ("source", "target", "options", "message"),
     [
-        ("float32", "float16", {}, "between a format and one of float16, bfloat16, float32"),
+        (
+            "float32",
+            "float16",
+            {},
+            "between a format of at most 8 bits and one of float16, bfloat16, float32",
+        ),
         ("e5m2", "e4m3fn", {}, "got float8_e5m2 to float8_e4m3fn"),
         ("float64", "e5m2", {}, "got float64 to float8_e5m2"),
         ("e5m2", "int32", {}, "got float8_e5m2 to int32"),

@@ -48,19 +48,23 @@ def check_decoding(format, target):
     assert_same_bytes(shader(format, target)(codes), expected, codes, target)
 
 
-# Each mode meets each source type once, and each of the formats appears twice.
+# Each mode meets each source type once, and each of the formats appears at least twice.
 @pytest.mark.parametrize(
     ("format", "source", "rounding", "overflow"),
     [
         (format, source, *mode)
         for format, (source, mode) in zip(
-            2 * VARIED, itertools.product(FLOATS, oracle.MODES), strict=True
+            itertools.cycle(VARIED), itertools.product(FLOATS, oracle.MODES)
         )
     ],
     ids=str,
 )
 def test_encoding(format, source, rounding, overflow):
     check_encoding(format, source, rounding, overflow)
+
+
+def test_overflow_to_infinity_in_a_format_without_it():
+    check_encoding(fp8.Format.of("binary8p4uf"), "float32", "nearest_even", "infinity")
 
 
 @pytest.mark.parametrize(("format", "target"), list(zip(VARIED, itertools.cycle(FLOATS))), ids=str)

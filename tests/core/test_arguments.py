@@ -130,11 +130,12 @@ def test_scaled_arrays_pickle(scheme):
 @pytest.mark.parametrize(
     ("call", "error", "cause"),
     [
-        (lambda: fp8.cast(X, "e9m9"), ValueError, "unknown format 'e9m9'"),
+        (lambda: fp8.cast(X, "e9x9"), ValueError, "unknown format 'e9x9'"),
         (lambda: fp8.cast(X, 8), TypeError, "expected a Format"),
         (lambda: fp8.cast(X, "int8"), ValueError, "'float16', 'bfloat16'"),
-        (lambda: fp8.cast(X, "float16"), TypeError, "holds float32"),
-        (lambda: fp8.cast(Q, "float16", overflow="saturate"), ValueError, "no option but out"),
+        (lambda: fp8.cast(X, "float64"), TypeError, "holds float32"),
+        (lambda: fp8.cast(Q.view("u1"), "float32"), TypeError, "looks like codes"),
+        (lambda: fp8.cast(Q, "float64", overflow="saturate"), ValueError, "no option but out"),
         (lambda: fp8.cast(X + 1j, "e5m2"), TypeError, "complex64"),
         (lambda: fp8.cast([None], "e5m2"), TypeError, "object"),
         (lambda: fp8.cast(["1"], "e5m2"), TypeError, "str"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from fp8kit._spec.cast import ROUNDINGS, Rounding
 from fp8kit._spec.elements import Element
@@ -70,7 +70,7 @@ AccumulatorLike: TypeAlias = Accumulator | AccumulatorName
 
 def require_accumulator(accumulator: object) -> None:
     """Raise unless this is an `Accumulator`, or the name of another way to sum."""
-    names = get_args(AccumulatorName)
+    names = "float32", "native", *TENSOR_CORES
     if not isinstance(accumulator, Accumulator) and not (
         isinstance(accumulator, str) and accumulator in names
     ):

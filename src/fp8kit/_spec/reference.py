@@ -52,7 +52,7 @@ def encode(
     if abs(value) == math.inf:
         return max_code | sign if overflow == "saturate" else nonfinite
 
-    code = _round_magnitude(abs(value), negative, format, rounding, random)
+    code = _round_magnitude(max(value, -value), negative, format, rounding, random)
     if code > max_code:
         # To odd, a value beyond the max stays there if the max is odd.
         stays = format._max_code % 2 if rounding == "to_odd" else _is_inward(rounding, negative)

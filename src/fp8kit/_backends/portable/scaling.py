@@ -50,7 +50,7 @@ def spread(scales: Number, scheme: Scheme, shape: Shape) -> Number:
                 field = field[(slice(None),) * axis + (slice(shape[axis]), ...)]
         return field
 
-    return Number(*map(repeated, scales))
+    return Number(*map(repeated, scales[:-1]))  # a scale has no tail
 
 
 def times(scales: Number, tensor_scale: Number | None) -> Number:

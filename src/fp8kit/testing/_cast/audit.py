@@ -10,7 +10,7 @@ from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.format import FormatLike, byte_format
 from fp8kit.testing._cast.chance import repeat_casts
 from fp8kit.testing._cast.faults import Fault, bias_of, faults_of
-from fp8kit.testing._cast.model import IdealCast, best_overflow, best_rounding
+from fp8kit.testing._cast.model import IdealCast, best_overflow, best_rounding, refuses_negatives
 from fp8kit.testing._cast.report import CastAudit
 from fp8kit.testing._cast.subject import AuditedCast, RefusedError
 from fp8kit.testing._cast.trials import trial_of
@@ -72,8 +72,11 @@ def _audit(subject: AuditedCast, sources: list[str]) -> CastAudit:
         raise ValueError(f"the function gave no {format} from any type. {reasons}") from cause
 
     rounding, rounding_fits = best_rounding(trials, draws, format)
+    refuses = refuses_negatives(trials, format)
+    if refuses and rounding == "toward_zero":  # the two differ only for negative values
+        rounding = "toward_negative"
     overflow, overflow_fits = best_overflow(trials, rounding, format)
-    model = IdealCast(format, rounding, overflow)
+    model = IdealCast(format, rounding, overflow, refuses)
     found = [fault for trial in trials for fault in faults_of(trial, model)]
     if rounding == "stochastic":
         found += [fault for drawn in draws for fault in bias_of(drawn)]
@@ -87,6 +90,7 @@ def _audit(subject: AuditedCast, sources: list[str]) -> CastAudit:
         f"{verdict}: {format}, rounding {rounding if rounding_fits else 'unknown'}, "
         f"overflow {overflow if overflow_fits else 'unknown'}",
         *(_describe(each) for each in faults.values()),
+        *["every negative value gives NaN, even the tiniest"] * refuses,
         f"tried: {', '.join(taken)}",
         *(f"refused: {source} ({error})" for source, error in refused.items()),
         *(f"refused from {', '.join(types)}: {what}" for what, types in partly.items()),

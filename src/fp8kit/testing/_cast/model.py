@@ -27,6 +27,8 @@ class IdealCast(NamedTuple):
     format: Format
     rounding: Rounding
     overflow: Overflow
+    # In an unsigned format, whether even a negative value that rounds to zero gives NaN.
+    refuses_negatives: bool = False
 
     def expected(self, trial: Trial, x: Floats | None = None) -> Floats:
         """The correct results for `x`, by default the trial's inputs.
@@ -50,9 +52,17 @@ class IdealCast(NamedTuple):
         zeros = np.zeros(x.size, np.uint16) if rounding == "stochastic" else None
         codes = encode(x, self.format, rounding=rounding, overflow=self.overflow, random_bits=zeros)
         values: Floats = self.format.values[codes]
+        if self.refuses_negatives:
+            values[x < 0] = np.nan
         if trial.result in FLOATS:
             return values.astype(NUMPY.dtype(trial.result)).astype(np.float64)
         return values
+
+
+def refuses_negatives(trials: Sequence[Trial], format: Format) -> bool:
+    """Whether a function gives NaN for every negative value, as ml_dtypes does in e5m3fnu."""
+    results = np.concatenate([trial.actual[trial.x < 0] for trial in trials])
+    return format.zero and not format.signed and bool(results.size and np.isnan(results).all())
 
 
 def judged(trial: Trial, format: Format) -> Mask:
