@@ -175,8 +175,8 @@ class Encoder {
     if (!is_signed_) {
       if (has_zero_) {  // a negative value that rounds to zero gives zero
         code = bits == magnitude ? code : code == 0 ? code : below_code_;
-      } else {
-        code = bits == magnitude ? (magnitude == 0 ? below_code_ : code) : below_code_;
+      } else {  // zero wraps around, and joins the negative values
+        code = bits - unit_ < magnitude_mask_ ? code : below_code_;
       }
       const Word minus_infinity = Word(~Source::magnitude_mask) | Source::infinity;
       code = bits == minus_infinity ? minus_infinity_code_ : code;
