@@ -135,3 +135,12 @@ def test_scaled_arrays_need_the_same_layout():
     assert "schemes differ" in failure(fp8.quantize(X, "tensor"), q)
     assert "shapes differ" in failure(q.T, q)
     assert "only expected is a ScaledArray" in failure(X, q)
+
+
+def test_without_subnormals_the_smallest_value_is_one_step_from_zero():
+    format = fp8.Format(4, 3, subnormals=False)
+    zeros, smallest = np.uint8([0, 5]).view(format.dtype), fp8.cast([2**-6] * 2, format)
+    assert_close(zeros, zeros[::-1])
+    assert_close(zeros, smallest, steps=1)
+    with pytest.raises(AssertionError, match="2 steps apart"):
+        assert_close(-smallest, smallest, steps=1)

@@ -133,6 +133,9 @@ def _distance(x: HostArray, y: HostArray) -> npt.NDArray[np.uint64]:
     else:
         magnitudes = 1 << FLOATS[element].bits - 1
     i, j = ((side.words & magnitudes - 1).astype(np.uint64) for side in (x, y))
+    if isinstance(element, Format) and not element.subnormals:  # the lowest codes are all zero
+        last_zero = element._least_code - 1
+        i, j = (np.maximum(each, last_zero) - last_zero for each in (i, j))
     same_sign = (x.words ^ y.words) <= magnitudes - 1
     distance: npt.NDArray[np.uint64] = i + j
     np.subtract(np.maximum(i, j), np.minimum(i, j), out=distance, where=same_sign)
