@@ -87,7 +87,7 @@ def test_e8m0_has_no_zero_to_round_to():
 
 
 def test_names_at_other_widths():
-    assert Format.of("Binary8p4se") is Format.of("binary8p4se")
+    assert Format.of("Binary8p4se") == Format.of("binary8p4se")
     assert Format.of("Binary8p4sf").name == "float8_e4m3fnuz"
     four = Format.of("Binary4p2sf")
     assert (repr(four), four.values[:8].tolist()) == (

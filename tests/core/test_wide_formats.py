@@ -1,5 +1,6 @@
 """Formats of more than 8 bits, against the reference and against peers."""
 
+import dataclasses
 import functools
 import itertools
 from fractions import Fraction
@@ -234,6 +235,13 @@ def test_rounding_to_odd_first_makes_a_second_rounding_harmless():
     assert (fp8.encode(fp8.cast(x, "float16"), "e4m3fn") != fp8.encode(x, "e4m3fn")).any()
 
 
+def test_a_name_never_stands_for_another_format():
+    assert repr(Format.of("e5m6")) == "Format.of('e5m6')"
+    assert Format(5, 10, name="e5m6").name == "float16"
+    flushed = dataclasses.replace(Format.of("float16"), subnormals=False)
+    assert flushed.name == "float16_e5m10b15_no_subnormals"
+
+
 @pytest.mark.parametrize("at", [0, 31, 99])
 def test_values_that_a_format_lacks_are_found_anywhere(at, isa):
     x = np.zeros(100, np.float32)
@@ -263,7 +271,9 @@ def test_values_that_a_format_lacks_are_found_anywhere(at, isa):
         (lambda: Format.of("binary16p3se"), "cannot take binary16p3se.*exact in float32"),
         (lambda: Format.of("binary4p4se"), "no P3109 format"),
         (lambda: Format(5, 24), "23 mantissa bits"),
-        (lambda: Format(5, 6, name="binary12p7se"), "belongs to another format"),
+        (lambda: fp8.quantize([1.0], "bfloat16"), "a scheme takes formats of at most 8 bits"),
+        (lambda: Format.of("bf16"), "did you mean 'bfloat16'"),
+        (lambda: Format.of("e4m4"), r"use Format\(4, 4\)"),
     ],
 )
 def test_refusals_name_their_cause(call, cause):

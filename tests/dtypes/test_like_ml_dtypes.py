@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 
 import fp8kit as fp8
@@ -50,3 +51,10 @@ def test_float_power_is_float64_as_for_numpys_floats():
     x = np.array([1.5, 3, 7], DTYPE)
     actual, expected = np.float_power(x, x), np.float_power(*[x.astype(np.float32)] * 2)
     assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist())
+
+
+def test_pandas_never_makes_an_integer_of_nan():
+    column = pd.Series(np.array([10, np.nan, 2.5], DTYPE))
+    with pytest.raises(ValueError, match="NaN or Inf"):
+        column.astype("int8")
+    assert column.dropna().astype("int8").tolist() == [10, 2]

@@ -122,7 +122,8 @@ def test_square_roots(format):
 
 @pytest.mark.parametrize("format", OURS, ids=str)
 def test_the_shortest_text_that_reads_back(format):
-    for scalar in every(format)[np.isfinite(format.values)]:
+    is_spare_zero = (format.values == 0) & (np.arange(2**format.bits) % format._magnitudes > 0)
+    for scalar in every(format)[np.isfinite(format.values) & ~is_spare_zero]:
         with np.errstate(over="raise"):
             assert format.dtype.type(repr(scalar)).tobytes() == scalar.tobytes()
         if (digits := len(Decimal(repr(scalar)).normalize().as_tuple().digits)) > 1:

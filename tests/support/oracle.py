@@ -10,10 +10,10 @@ import math
 
 import numpy as np
 
-from fp8kit._spec import reference
+from fp8kit._spec import cast, reference
 from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS
 
-DETERMINISTIC = [rounding for rounding in ROUNDINGS if rounding != "stochastic"]
+DETERMINISTIC = list(cast.DETERMINISTIC)
 # "infinity" differs from these only in an unsigned format without Inf, and is tested apart.
 MODES = list(itertools.product(ROUNDINGS, [mode for mode in OVERFLOWS if mode != "infinity"]))
 IN_GFLOAT = {

@@ -60,10 +60,27 @@ def test_scales_may_be_applied_in_another_order():
         * b.scale[:, k // 32]
         for k in (64, 0, 32)
     ]
-    assert audit_matmul(a, b.T, sum(parts), accumulator=HALF, promote_every=32)
+    audit = audit_matmul(a, b.T, sum(parts), accumulator=HALF, promote_every=32)
+    assert audit
+    assert "within float32 roundings" in str(audit)
     assert not audit_matmul(a, b.T, sum(parts), accumulator=HALF, promote_every=16)
     with pytest.raises(ValueError, match="pass a promote_every"):
         audit_matmul(a, b.T, sum(parts), accumulator=HALF)
+
+
+def test_truncation_does_not_hide_in_the_slack_of_promotion():
+    a, b = np.random.default_rng(0).standard_normal((2, 32, 256), np.float32)
+    cut = Accumulator("float32", rounding="toward_zero")
+    actual = fp8.matmul(a, b.T, accumulator=cut, promote_every=32)
+    audit = audit_matmul(a, b.T, actual, accumulator=Accumulator("float32"), promote_every=32)
+    assert not audit
+    assert f"It fits accumulator={cut}" in str(audit)
+
+
+def test_overflow_is_no_proof():
+    a, b = (fp8.quantize(x.astype("f4"), "tensor") for x in (A, B.T))
+    audit = audit_matmul(a, b, fp8.matmul(a, b, accumulator=HALF), accumulator=HALF)
+    assert "outputs are NaN or Inf, and prove little" in str(audit)
 
 
 def test_tensor_cores_can_be_stated():

@@ -65,8 +65,14 @@ def _rounded_to_odd(x: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
 
 def cast(source: npt.NDArray[Any], target: npt.NDArray[Any]) -> None:
     """To or from a type that the kernels do not take."""
-    ours = issubclass(source.dtype.type, Scalar)
-    target[...] = source.astype(np.float32) if ours else _rounded_to_odd(source)
+    if not issubclass(source.dtype.type, Scalar):
+        target[...] = _rounded_to_odd(source)
+        return
+    values = source.astype(np.float32)
+    # pandas makes this check only for NumPy's own floats.
+    if target.dtype.kind in "iu" and not np.isfinite(values).all():
+        raise ValueError(f"the array holds NaN or Inf, and {target.dtype} has neither")
+    target[...] = values
 
 
 def to_text(source: npt.NDArray[Any], target: npt.NDArray[Any]) -> None:

@@ -122,7 +122,8 @@ def _summation(
     if (device := a.data.library.device(a.data.array)) != "cpu":
         raise ValueError(
             f"accumulator={accumulator!r} is emulated for eager arrays on the CPU, and a is a "
-            f"{device} array: move it there, or use 'native' for a card's own tensor cores"
+            f"{device} array: multiply such arrays outside any trace, or use 'native' for a "
+            "card's own tensor cores"
         )
     if not isinstance(adder, Accumulator):
         adder.require_operand("a", a.data.element)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-from fp8kit._spec.cast import ROUNDINGS, Rounding
+from fp8kit._spec.cast import DETERMINISTIC, Rounding
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format, FormatLike
 from fp8kit._spec.options import require_choice, require_integer
@@ -46,7 +46,7 @@ class Accumulator:
     ) -> None:
         if not (known := Format.of(format)).signed:
             raise ValueError(f"an accumulator needs a format with a sign; got {known}")
-        require_choice("rounding", rounding, [each for each in ROUNDINGS if each != "stochastic"])
+        require_choice("rounding", rounding, DETERMINISTIC)
         if (group := require_integer("group", group)) < 1:
             raise ValueError(f"group must be at least 1; got {group}")
         object.__setattr__(self, "format", known)
@@ -55,8 +55,7 @@ class Accumulator:
         object.__setattr__(self, "_key", f"{known._key}; {rounding}; {group}")
 
     def __repr__(self) -> str:
-        is_known = self.format.name == self.format._key or repr(self.format).startswith("Format.of")
-        arguments = [repr(self.format.name if is_known else self.format)]
+        arguments = [repr(self.format.name if self.format._has_short_name else self.format)]
         if self.rounding != "nearest_even":
             arguments.append(f"rounding={self.rounding!r}")
         if self.group != 1:

@@ -21,6 +21,7 @@ Rounding = Literal[
 Overflow = Literal["nonfinite", "saturate", "propagate", "infinity"]
 
 ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
+DETERMINISTIC = tuple(rounding for rounding in ROUNDINGS if rounding != "stochastic")
 OVERFLOWS: tuple[Overflow, ...] = get_args(Overflow)
 
 

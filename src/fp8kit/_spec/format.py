@@ -233,7 +233,7 @@ class Format:
         return self.name
 
     def __repr__(self) -> str:
-        if self.name in BUILT_IN or (self.name != self._key and fields_named(self.name)):
+        if self._has_short_name:
             return f"Format.of({self.name!r})"
         names = "bias", "signed", "infinity", "nan", "zero", "subnormals", "name"
         state = self.__getstate__()
@@ -241,7 +241,7 @@ class Format:
         return f"Format({self.exponent_bits}, {self.mantissa_bits}, {options})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments that make it again. Files hold them too, and name no usual subnormals."""
+        """The arguments that make it again. Files hold them, with `subnormals` only if false."""
         state = self._fields._asdict() | {"name": self.name}
         if self.subnormals:
             del state["subnormals"]
@@ -253,6 +253,11 @@ class Format:
     @functools.cached_property
     def _hash(self) -> int:
         return hash(self._fields)
+
+    @property
+    def _has_short_name(self) -> bool:
+        """Whether its name is one that users write, and that `Format.of` knows."""
+        return self.name in BUILT_IN or (self.name != self._key and bool(fields_named(self.name)))
 
     @property
     def _code_type(self) -> str:
@@ -349,9 +354,8 @@ def byte_format(format: FormatLike, user: str) -> Format:
 def _spelled_out(name: str) -> Format | None:
     if (fields := fields_named(name)) is None:
         return None
-    is_p3109 = name.lower().startswith("binary")
     try:
-        return Format(**fields._asdict(), name=name.lower() if is_p3109 else None)
+        return Format(**fields._asdict(), name=name.lower())
     except ValueError as error:
         raise ValueError(f"fp8kit cannot take {name}: {error}") from None
 

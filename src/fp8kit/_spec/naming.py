@@ -3,7 +3,7 @@
 import re
 from typing import get_args
 
-from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, Fields, Nan, p3109
+from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, WIDE_FORMATS, Fields, Nan, p3109
 from fp8kit._spec.spellings import ALIASES
 
 _LAYOUT = r"float\d\d?_e(\d)m(\d\d?)b(-?\d{1,3})"
@@ -41,12 +41,12 @@ def choose_name(fields: Fields, name: str | None) -> str:
         return default_name(fields)
     if not isinstance(name, str):
         raise TypeError(f"name must be a string; got {name!r}")
-    if re.match(_LAYOUT, name) and name not in ALIASES:
-        return default_name(fields)  # `dataclasses.replace` passes on the old fields' name
-    owner = BUILT_IN[ALIASES[name]] if name in ALIASES else _p3109_named(name)
-    if owner not in (None, fields):
+    owner = BUILT_IN[ALIASES[name]] if name in ALIASES else fields_named(name)
+    if owner != fields and name in ALIASES and name not in WIDE_FORMATS:
         raise ValueError(f"the name {name!r} belongs to another format; choose another, or None")
-    return ALIASES.get(name, name)
+    if owner != fields and owner:
+        return default_name(fields)  # `dataclasses.replace` passes on the old fields' name
+    return default_name(fields) if re.match(_LAYOUT, name) else ALIASES.get(name, name)
 
 
 def _p3109_named(name: str) -> Fields | None:

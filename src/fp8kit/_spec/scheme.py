@@ -112,6 +112,8 @@ class Scheme:
         """
         spelling = None if isinstance(name, Format) else type_name(name)
         if isinstance(name, Format) or spelling in ALIASES or spelling == "e4m3":
+            if spelling != "e4m3":
+                byte_format(name, "a scheme")
             spelling = repr(spelling or name)
             raise ValueError(
                 f"{spelling} is a format, and a scheme also says which values share a scale: "

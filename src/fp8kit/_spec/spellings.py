@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, ML_DTYPES, P3109
+from fp8kit._spec.catalogue import BUILT_IN, CANONICAL_NAMES, ML_DTYPES
 
 System = Literal[
     "ml_dtypes",
@@ -64,7 +64,6 @@ DLPACK_CODES = {
 # Every spelling, with the canonical name that it stands for.
 ALIASES = (
     {name: CANONICAL_NAMES[fields] for name, fields in BUILT_IN.items()}
-    | {name.capitalize(): CANONICAL_NAMES[fields] for name, fields in P3109.items()}
     | {short: name for name, short in _SHORT.items() if short != "e4m3"}
     | {spelling: name for names in SPELLINGS.values() for name, spelling in names.items()}
 )
@@ -79,8 +78,11 @@ def canonical_name(spelling: str) -> str:
             f"{spelling!r} is ambiguous: use 'float8_e4m3fn' for NVIDIA's and OCP's format "
             "(max 448, no Inf), or 'float8_e4m3' for LLVM's (max 240, with Inf)"
         )
-    if spelling == "float64":
-        raise ValueError("'float64' is no format: a format has at most 32 bits")
+    if spelling in ("float64", "fp64", "binary64", "e11m52"):
+        raise ValueError(f"{spelling!r} is no format: a format has at most 32 bits")
+    if found := re.fullmatch(r"(?:(bf)|fp?|binary)(16|32)", spelling.lower()):
+        meant = f"{'b' * bool(found[1])}float{found[2]}"
+        raise ValueError(f"unknown format {spelling!r}: did you mean {meant!r}?")
     if re.fullmatch(r"[bB]inary\d+p\d+[a-z]*", spelling):
         raise ValueError(
             f"{spelling!r} is no P3109 format. Those are named as 'binary8p4se' is: the width, "
@@ -92,6 +94,8 @@ def canonical_name(spelling: str) -> str:
     by_lower_case = {alias.lower(): alias for alias in ALIASES}
     near = [by_lower_case[n] for n in difflib.get_close_matches(spelling.lower(), by_lower_case)]
     hint = f"did you mean {' or '.join(map(_explained, near))}? " if near else ""
+    if found := re.fullmatch(r"e(\d)m(\d)", spelling):
+        hint += f"Such names start at 10 bits: below, use Format({found[1]}, {found[2]}). "
     raise ValueError(f"unknown format {spelling!r}: {hint}`fp8kit formats` lists the built-in ones")
 
 

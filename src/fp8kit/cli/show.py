@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from fp8kit._spec import reference
-from fp8kit._spec.cast import OVERFLOWS, ROUNDINGS
+from fp8kit._spec.cast import DETERMINISTIC, OVERFLOWS
 from fp8kit._spec.format import Format
 from fp8kit._spec.spellings import SPELLINGS
 from fp8kit.cli.formats import HEADINGS, describe
@@ -90,9 +90,7 @@ def _show_format(format: Format) -> None:
 
 def _show_value(number: reference.Number, format: Format) -> None:
     codes = list(_neighbours(number, format))
-    codes += [
-        (mode, reference.encode(number, format, mode)) for mode in ROUNDINGS if mode != "stochastic"
-    ]
+    codes += [(mode, reference.encode(number, format, mode)) for mode in DETERMINISTIC]
     codes += [(f"stochastic, {p:.3%}", code) for code, p in _chances(number, format).items()]
     if not -format.max <= number <= format.max:
         codes += [

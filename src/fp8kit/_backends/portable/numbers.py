@@ -167,7 +167,7 @@ def round_magnitude(
         if rounding == "to_odd" or (rounding == "nearest_even" and layout.zero):
             # Without mantissa bits, the code's parity depends on the exponent too.
             odd = steps + (exponent - lowest << fraction_bits) & 1
-            if rounding == "to_odd":  # without zero, these codes are one too high
+            if rounding == "to_odd":  # a format without zero numbers its codes from step 1
                 steps = steps + as_type((rest != 0) & (odd != int(layout.zero)))
             else:
                 steps = steps + as_type(rest + odd > unit >> 1)

@@ -51,7 +51,7 @@ def _round_bits(
             aligned += unit >> 1
         elif CAST.rounding == "toward_positive" or CAST.rounding == "toward_negative":
             aligned += tl.where(negative == (CAST.rounding == "toward_negative"), unit - 1, 0)
-        elif CAST.rounding == "to_odd":  # without zero, these codes are one too high
+        elif CAST.rounding == "to_odd":  # a format without zero numbers its codes from step 1
             aligned += tl.where((aligned >> cut & 1) == (0 if CAST.zero else 1), unit - 1, 0)
         else:
             tl.static_assert(CAST.rounding == "toward_zero", "unknown rounding")
