@@ -7,6 +7,7 @@ from fp8kit import _dtypes  # noqa: F401  # it plugs itself into `Format.dtype`
 from fp8kit._backends.native.runtime import get_num_threads, set_num_threads
 from fp8kit._bridges.verbs import cast, decode, dequantize, encode, matmul, quantize, round
 from fp8kit._ops.config import get_include, show_config
+from fp8kit._ops.layouts import pack, swizzle, unpack, unswizzle
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.accumulator import Accumulator
 from fp8kit._spec.format import Format, formats
@@ -29,10 +30,14 @@ __all__ = [
     "get_include",
     "get_num_threads",
     "matmul",
+    "pack",
     "quantize",
     "round",
     "set_num_threads",
     "show_config",
+    "swizzle",
+    "unpack",
+    "unswizzle",
 ]
 
 if _typing.TYPE_CHECKING:

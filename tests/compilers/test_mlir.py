@@ -401,3 +401,40 @@ def test_fuzz_against_mlir(count):
             text = mutate(rng, text)
         outcomes[compare(text)] += 1
     assert min(outcomes["accepted"], outcomes["refused"]) > count / 10, outcomes
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
+def test_float_types_are_written_as_mlir_writes_them(name):
+    format, rng = fp8.Format.of(name), np.random.default_rng(0)
+    anywhere = rng.integers(2**format.bits, size=600).astype(format._code_type).view(format.dtype)
+    usual = rng.standard_normal(600) * 10.0 ** rng.integers(-6, 14, 600)
+    x = np.concatenate(
+        [anywhere, fp8.cast([*usual, 0, -0.0, np.inf, 0.1, 2**24 + 2, 1234567000], name)]
+    )
+    for part in (*np.array_split(x, 14), x, x[0]):
+        assert reprint(text := to_attribute(part)) == text
+    # A list and a blob of the same values are one attribute to MLIR.
+    for part in np.array_split(x, 14):
+        blob = f'dense<"0x{part.tobytes().hex()}"> :{to_attribute(part).rpartition(":")[2]}'
+        assert reprint(blob) == to_attribute(part)
+
+
+@pytest.mark.parametrize("adopt", [np.asarray, torch.from_numpy, jnp.asarray])
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "channel", "tensor"])
+def test_mlir_reads_the_parts_of_a_scaled_array_back(scheme, adopt):
+    x = np.random.default_rng(0).standard_normal((5, 64), np.float32)
+    ours = fp8.quantize(x, scheme).T
+    text = to_attribute(fp8.quantize(adopt(x), scheme).T)
+    assert reprint(text) == text
+    parts = ir.DictAttr(ir.Attribute.parse(text, CONTEXT))
+
+    def values(name):
+        is_float32 = str(parts[name].type).endswith("f32>")
+        return (
+            np.array(parts[name]) if is_float32 else from_attribute(str(parts[name])).astype("f4")
+        )
+
+    scale = values("scale") * (values("tensor_scale") if scheme == "nvfp4" else 1)
+    for axis, size in enumerate(parts["block"]):
+        scale = scale.repeat(size, axis)
+    np.testing.assert_array_equal(values("data") * scale, fp8.dequantize(ours))

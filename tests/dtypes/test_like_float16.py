@@ -122,7 +122,7 @@ def test_steps():
         lambda t, top: np.float32([np.inf, np.nan]).astype(t),
         lambda t, top: np.array([10**6]).astype(t),
         lambda t, top: np.array([1j]).astype(t),
-            lambda t, top: np.ldexp(top, np.int32(1)),
+        lambda t, top: np.ldexp(top, np.int32(1)),
         lambda t, top: np.divide(x := np.ones(4, t), np.zeros(4, np.longdouble), out=x),
         lambda t, top: np.nextafter(top, t("inf")),
     ],

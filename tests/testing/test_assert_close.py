@@ -144,3 +144,15 @@ def test_without_subnormals_the_smallest_value_is_one_step_from_zero():
     assert_close(zeros, smallest, steps=1)
     with pytest.raises(AssertionError, match="2 steps apart"):
         assert_close(-smallest, smallest, steps=1)
+
+
+def test_nvfp4_scales_are_compared_as_stored():
+    def nvfp4(scale, tensor_scale):
+        data, scales = np.full((1, 8), 0x35, np.uint8), fp8.cast([[scale]], "e4m3fn")
+        return fp8.ScaledArray(data, scales, "nvfp4", tensor_scale=tensor_scale)
+
+    assert_close(nvfp4(18, 0.5), nvfp4(16, 0.5), steps=1)
+    with pytest.raises(
+        AssertionError, match=r"float32 tensor scales differ(.|\n)*e4m3fn scales differ"
+    ):
+        assert_close(nvfp4(32, 0.25), nvfp4(16, 0.5))

@@ -299,7 +299,9 @@ MISTAKES = {
 def test_mistakes(mistake, case, dtype):
     cause, kernel = MISTAKES[mistake]
     a, b = operands(*CASES[case])
-    assert_fails(audit_matmul(a, b, kernel(a, b).astype(dtype)), cause)
+    # Halving an operand is also what one more in the bias of its scales does.
+    ties = ["wrong_exponent_bias"] if (cause, case) == ("fn_as_fnuz", "mxfp8") else []
+    assert_fails(audit_matmul(a, b, kernel(a, b).astype(dtype)), cause, *ties)
 
 
 def test_fnuz_mistakes_in_both_directions():
@@ -503,7 +505,7 @@ def test_unknown_faults_inside_the_bound_are_reported():
 def test_half_the_product_may_also_be_a_wrong_scale():
     a, b = operands(*CASES["mxfp8"])
     audit = audit_matmul(a, b, dense(a) @ dense(b) / 2)
-    assert_fails(audit, "fn_as_fnuz")
+    assert_fails(audit, "fn_as_fnuz", "wrong_exponent_bias")
     assert "0.5 times the exact ones, as a wrong scale" in str(audit)
 
 

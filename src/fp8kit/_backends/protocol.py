@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy.typing as npt
@@ -124,6 +125,7 @@ class Library(Protocol):
     """One kind of array."""
 
     name: str
+    functions: ModuleType  # such as `stack`, which the libraries spell alike
 
     def describe(self, array: Any) -> Operand:
         """Find what an array holds, or raise if no verb can take it."""

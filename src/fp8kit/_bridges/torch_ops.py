@@ -109,7 +109,7 @@ _define(
 def _real_quantize_with_tensor_scale(
     x: Tensor, scheme: str, rounding: str, seed: Any, offset: int, *given: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    options = dict(zip(("scale", "tensor_scale", "importance"), given, strict=True))
+    options = dict(zip(("scale", "tensor_scale", "importance", "random_bits"), given, strict=False))
     options |= {"rounding": rounding, "seed": seed, "offset": offset % 2**64}
     scaled = scaling.quantize(x, scheme_from_key(scheme), **options)
     whole = (
@@ -118,14 +118,15 @@ def _real_quantize_with_tensor_scale(
     return scaled.data, scaled.scale, whole
 
 
-# `quantize` with `tensor_scale` and `importance`. The last result is the tensor scale, or 1.
-_define(
-    "quantize_with_tensor_scale",
-    f"(Tensor x, str scheme, {_RANDOM}, Tensor? scale, Tensor? tensor_scale, Tensor? importance) "
-    "-> (Tensor, Tensor, Tensor)",
-    _real_quantize_with_tensor_scale,
-    lambda x, key, *_: (*empty_scaled(x, key), x.new_empty((), dtype=torch.float32)),
-)
+# `quantize` with more of its options. The last result is the tensor scale, or 1.
+_GIVEN = "Tensor? scale, Tensor? tensor_scale, Tensor? importance"
+for _name, _given in ("tensor_scale", _GIVEN), ("random_bits", f"{_GIVEN}, Tensor random_bits"):
+    _define(
+        f"quantize_with_{_name}",
+        f"(Tensor x, str scheme, {_RANDOM}, {_given}) -> (Tensor, Tensor, Tensor)",
+        _real_quantize_with_tensor_scale,
+        lambda x, key, *_: (*empty_scaled(x, key), x.new_empty((), dtype=torch.float32)),
+    )
 
 
 def _real_multiply_scales(scale: Tensor, tensor_scale: Tensor) -> Tensor:

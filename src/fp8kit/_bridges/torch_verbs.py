@@ -55,13 +55,19 @@ def quantize(
     offset: int = 0,
     tensor_scale: Any = None,
     importance: Any = None,
+    random_bits: Any = None,
 ) -> ScaledArray:
-    known, random = scheme_of(scheme), _random(x, rounding, seed, offset, None)
-    if not known.tensor_scale and tensor_scale is None and importance is None:
+    bits = _tensor(random_bits)
+    known, random = scheme_of(scheme), _random(x, rounding, seed, offset, bits)
+    if not known.tensor_scale and tensor_scale is None and importance is None and bits is None:
         data, scales = _OPS.quantize(x, known._key, *random, _tensor(scale))
         return ScaledArray._unchecked(data, scales, scheme=known)
     given = _tensor(scale), _tensor(tensor_scale), _tensor(importance)
-    data, scales, whole = _OPS.quantize_with_tensor_scale(x, known._key, *random, *given)
+    data, scales, whole = (
+        _OPS.quantize_with_tensor_scale(x, known._key, *random, *given)
+        if bits is None
+        else _OPS.quantize_with_random_bits(x, known._key, *random, *given, bits)
+    )
     return ScaledArray._unchecked(data, scales, known, whole if known.tensor_scale else None)
 
 

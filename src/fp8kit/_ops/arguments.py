@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import NO_RANDOM, TRACED, Array, Library, Operand, Random
 from fp8kit._spec.catalogue import ML_DTYPES
-from fp8kit._spec.elements import Element
+from fp8kit._spec.elements import INTEGERS, Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
 from fp8kit._spec.scheme import Scheme, Shape
@@ -40,6 +42,19 @@ def require_word(option: str, value: Any) -> int:
     if not 0 <= number < 2**64:
         raise ValueError(f"`{option}` must lie in [0, 2**64); got {number}")
     return number
+
+
+def as_codes(source: Operand, code_type: str) -> Operand:
+    """Narrow NumPy integers to the codes' type, since lists and Python numbers arrive as int64."""
+    array = source.array
+    if source.element == code_type or not isinstance(array, np.ndarray):
+        return source
+    if array.size and source.element not in INTEGERS:
+        return source
+    most = np.iinfo(code_type).max
+    if array.size and not 0 <= array.min() <= array.max() <= most:
+        raise ValueError(f"codes lie in 0..{most}; got {array.min()}..{array.max()}")
+    return adopt(array.astype(code_type))
 
 
 def broadcasts(shape: Shape, target: Shape) -> bool:

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Array, Operand, Random
 from fp8kit._ops import small_casts
-from fp8kit._ops.arguments import random_source, require_result
+from fp8kit._ops.arguments import as_codes, random_source, require_result
 from fp8kit._ops.array_types import ArrayLike, Kind
 from fp8kit._spec.cast import Cast, Overflow, Rounding, is_widening, make_cast
-from fp8kit._spec.elements import FLOATS, INTEGERS, Element, FloatLike, element_of, float_of
+from fp8kit._spec.elements import FLOATS, Element, FloatLike, element_of, float_of
 from fp8kit._spec.format import Format, FormatLike
 
 
@@ -202,7 +200,7 @@ def decode(
     [1.0, -0.0, nan]
     """
     known, result = Format.of(format), float_of("dtype", dtype)
-    source = _as_codes(adopt(codes), known._code_type)
+    source = as_codes(adopt(codes), known._code_type)
     backend = backend_for(source)
     if source.element not in (known._code_type, known, known._canonical_name):
         raise TypeError(
@@ -212,16 +210,3 @@ def decode(
     return source.library.differentiable(
         "decode", "undefined", lambda: backend.decode(source, known, result, out), codes
     )
-
-
-def _as_codes(source: Operand, code_type: str) -> Operand:
-    """Narrow NumPy integers to the codes' type, since lists and Python numbers arrive as int64."""
-    array = source.array
-    if source.element == code_type or not isinstance(array, np.ndarray):
-        return source
-    if array.size and source.element not in INTEGERS:
-        return source
-    most = np.iinfo(code_type).max
-    if array.size and not 0 <= array.min() <= array.max() <= most:
-        raise ValueError(f"codes lie in 0..{most}; got {array.min()}..{array.max()}")
-    return adopt(array.astype(code_type))

@@ -34,6 +34,7 @@ def quantize(
     offset: int = 0,
     tensor_scale: ArrayLike[Any] | None = None,
     importance: ArrayLike[Any] | None = None,
+    random_bits: Array | None = None,
 ) -> ScaledArray[Kind]:
     """Scale each block into the format's range: `scale = amax / max`, `element = x / scale`.
 
@@ -52,6 +53,7 @@ def quantize(
             loader fuses must share it.
         importance: For `scale_rule="search"`, the weight of each element's squared error. It is
             broadcast to x, so a layer can pass the mean square of each input.
+        random_bits: As for `cast`: one for each element of x, even if the result is packed.
 
     >>> q = quantize([[896.0, 1.0], [0.0, 0.0]], "channel")
     >>> q.data.tolist(), q.scale.tolist()
@@ -60,7 +62,7 @@ def quantize(
     source, known = adopt(x), scheme_of(scheme)
     backend = backend_for(source)
     rule = make_cast(known.format, rounding, "propagate")
-    random = random_source(source, rounding, seed, offset)
+    random = random_source(source, rounding, seed, offset, random_bits)
     storage = data_storage(known, source.library)
     geometry.stored_shape(known, source.array.shape)
     weights = _importance(importance, source, known, scale is None)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._backends import packing
 from fp8kit._bridges.verbs import quantize
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme, scale_type
-from fp8kit.checkpoint._files import FileTensor, Source, numbers, views
+from fp8kit.checkpoint._files import FileTensor, Source, numbers
 from fp8kit.checkpoint._model.experts import unstack
 
 # The static scale of a plan that waits for calibration. It can be checked, but not run or written.
@@ -119,7 +120,7 @@ class LayerPlan(NamedTuple):
         scheme = dataclasses.replace(self.scheme, packed=self.packed)
         if self.packed:
             axis = geometry.packed_axis(scheme)
-            codes = views.pack(codes.swapaxes(axis, -1)).swapaxes(axis, -1)
+            codes = packing.pack(codes, axis)
         return ScaledArray._unchecked(codes, scales, scheme, tensor_scale)
 
     def _joined(self) -> tuple[Any, Any, Any]:

@@ -92,7 +92,7 @@ def _parts(name: str, value: Any) -> list[Operand]:
         and (axis := packed_axis(value.scheme)) != -1
     ):
         # Files pack along the last axis alone.
-        parts[0] = adopt(unpack(parts[0].library.host(parts[0].array), axis, np.stack))
+        parts[0] = adopt(unpack(parts[0].library.host(parts[0].array), axis))
     return parts
 
 

@@ -5,5 +5,17 @@ from fp8kit.testing._cast.report import CastAudit, CastExample
 from fp8kit.testing._close import assert_close
 from fp8kit.testing._matmul.audit import audit_matmul
 from fp8kit.testing._matmul.report import MatmulAudit
+from fp8kit.testing._quantize.audit import audit_quantize
+from fp8kit.testing._quantize.report import QuantizeAudit, QuantizeExample
 
-__all__ = ["CastAudit", "CastExample", "MatmulAudit", "assert_close", "audit_cast", "audit_matmul"]
+__all__ = [
+    "CastAudit",
+    "CastExample",
+    "MatmulAudit",
+    "QuantizeAudit",
+    "QuantizeExample",
+    "assert_close",
+    "audit_cast",
+    "audit_matmul",
+    "audit_quantize",
+]

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._ops.host import HostArray, parts_to_host, to_host
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.format import Format
 from fp8kit._spec.options import require_integer
 from fp8kit._spec.scheme import scale_type
-from fp8kit.testing._host import HostArray, parts_to_host, to_host
 
 _CHUNK = 1 << 16  # elements compared at a time
 _NEVER = np.uint64(2**64 - 1)  # the distance to NaN or Inf: more than between any two numbers
@@ -26,8 +26,8 @@ def assert_close(actual: Any, expected: Any, *, steps: int = 0) -> None:
 
     Shapes and types must be equal, as nothing is broadcast or rounded. Libraries and devices may
     differ. `ScaledArray`s need the same format, blocks and scale type. Their elements are compared
-    as stored, and so are their scales, in steps of the scale's type; but e8m0fnu scales must be
-    equal, since one step doubles a whole block.
+    as stored, and so are their scales and tensor scales, each in steps of its own type; but
+    e8m0fnu scales must be equal, since one step doubles a whole block.
 
     Args:
         actual: An array of a format, float16, bfloat16, float32 or float64, or a `ScaledArray`.
@@ -73,18 +73,26 @@ def _compare_scaled(actual: Any, expected: Any, steps: int) -> str:
     if actual.shape != expected.shape:
         return f"shapes differ: actual {actual.shape}, expected {expected.shape}"
     layouts = {
-        (scheme.format, geometry.block_shape(scheme, actual.shape), scheme.scale_format)
+        (
+            scheme.format,
+            geometry.block_shape(scheme, actual.shape),
+            scheme.scale_format,
+            scheme.tensor_scale,
+        )
         for scheme in (actual.scheme, expected.scheme)
     }
     if len(layouts) > 1:
         return f"schemes differ: actual {actual.scheme}, expected {expected.scheme}"
     if 0 in actual.shape:
         return ""
-    (data, scale), (wanted_data, wanted_scale) = parts_to_host(actual), parts_to_host(expected)
+    (data, scale, whole), wanted = parts_to_host(actual), parts_to_host(expected)
     scale_steps = 0 if scale_type(actual.scheme).powers_of_two else steps
     failures = (
-        _compare(scale, wanted_scale, scale_steps, "scales"),
-        _compare(data, wanted_data, steps),
+        whole
+        and wanted.tensor_scale
+        and _compare(whole, wanted.tensor_scale, steps, "tensor scales"),
+        _compare(scale, wanted.scale, scale_steps, "scales"),
+        _compare(data, wanted.data, steps),
     )
     return "\n".join(filter(None, failures))
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -46,6 +47,7 @@ class Jax(NumPy):
     """The `Library` of JAX arrays."""
 
     name = "JAX"
+    functions: ModuleType = jnp
 
     def describe(self, array: Any) -> Operand:
         return Operand(array, element_named(array.dtype.name), self)

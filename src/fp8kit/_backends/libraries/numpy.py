@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class NumPy:
     """The `Library` of NumPy arrays."""
 
     name = "NumPy"
+    functions: ModuleType = np
 
     def dtype(self, element: Element) -> np.dtype[Any]:
         """How arrays of this library store a type."""

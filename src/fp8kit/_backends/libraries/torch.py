@@ -1,7 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -116,6 +116,7 @@ class Torch:
     """The `Library` of torch tensors."""
 
     name = "torch"
+    functions: ModuleType = torch
 
     def describe(self, array: Any) -> Operand:
         return Operand(array.resolve_neg(), _element_in(array.dtype), self)

@@ -125,7 +125,7 @@ class Native:
             return x
         (data, format, library), scale, kind = x.data, x.scale, scale_type(x.scheme)
         if x.scheme.packed:
-            codes = packing.unpack(library.host(data), geometry.packed_axis(x.scheme), np.stack)
+            codes = packing.unpack(library.host(data), geometry.packed_axis(x.scheme))
             data = _filled(x.data, codes.shape, "uint8", codes)
         if kind.is_narrow:
             factor = np.full(

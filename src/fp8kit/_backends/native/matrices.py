@@ -120,7 +120,7 @@ class Matrices(NamedTuple):
             return part
         assert self.scheme is not None
         inside = np.arange(stop - start) + start % 2
-        codes = packing.unpack(part.data.view(np.uint8), axis, np.stack).take(inside, axis)
+        codes = packing.unpack(part.data.view(np.uint8), axis).take(inside, axis)
         return part._replace(data=codes, scheme=unpacked_scheme(self.scheme), packed_axis=None)
 
     def stacked(self) -> Matrices | None:

@@ -104,7 +104,7 @@ class Portable:
             return x
         data, scale = x.data.array, x.scale
         if x.scheme.packed:
-            data = packing.unpack(data, geometry.packed_axis(x.scheme), array_namespace(data).stack)
+            data = packing.unpack(data, geometry.packed_axis(x.scheme), x.data.library.functions)
         if scale_type(x.scheme).is_narrow:
             words = numbers.pack(_multipliers(scale, x.scheme, x.tensor_scale, x.data), FLOAT32)
             scale = _stored(words, "float32", x.data, None, tuple(scale.shape))

@@ -120,7 +120,7 @@ class Triton:
             return x
         data, scale = x.data.array, x.scale
         if x.scheme.packed:
-            data = packing.unpack(data, geometry.packed_axis(x.scheme), torch.stack)
+            data = packing.unpack(data, geometry.packed_axis(x.scheme), torch)
         if scale_type(x.scheme).is_narrow:
             scale = tensor_scales.multiplied(self, scale, x.scheme, x.tensor_scale)
         return Parts(x.data._replace(array=data), scale, plain_scheme(x.scheme))

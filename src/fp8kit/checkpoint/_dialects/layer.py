@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fp8kit._backends import packing
 from fp8kit._spec import geometry
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, SchemeName, kind_of
-from fp8kit.checkpoint._files import FileTensor, RawArray, numbers, planned, views
+from fp8kit.checkpoint._files import FileTensor, RawArray, numbers, planned
 from fp8kit.checkpoint._plan import UNMEASURED, InputRule
 
 
@@ -84,4 +85,4 @@ class Layer(NamedTuple):
         """The data of its `ScaledArray`, if the scheme is packed."""
         codes = self.weight.read().reshape(self.weight.shape)
         axis = geometry.packed_axis(self.scheme)
-        return np.ascontiguousarray(views.pack(codes.swapaxes(axis, -1)).swapaxes(axis, -1))
+        return np.ascontiguousarray(packing.pack(codes, axis))

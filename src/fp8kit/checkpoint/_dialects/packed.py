@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from fp8kit._backends import packing
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme, scale_type, scheme_of
@@ -86,5 +87,5 @@ def _seen(
         return None
     if not form.swizzled:
         return scale if scale.shape == grid else None
-    fits = len(grid) == 2 and scale.shape == views.swizzled_shape(*grid)
+    fits = len(grid) == 2 and scale.shape == packing.swizzled_shape(grid)
     return views.unswizzled(scale, grid) if fits else None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fp8kit._backends import packing
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
@@ -15,7 +16,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     SchemeName,
     kind_of,
 )
-from fp8kit.checkpoint._files import FileTensor, RawArray, Source, planned, views
+from fp8kit.checkpoint._files import FileTensor, RawArray, Source, planned
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.selection import skip_list
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
@@ -103,7 +104,7 @@ class Writer:
         grid = geometry.scale_shape(scheme, weight.shape) if scheme.block else self.scalar_shape
         if kind_of(scheme) in FP4_KINDS:
             (rows, columns), form = weight.shape, self.packed
-            grid = views.swizzled_shape(*grid) if form.swizzled else grid
+            grid = packing.swizzled_shape(grid) if form.swizzled else grid
             whole = planned(weight.module + form.tensor_scale, "float32", self.scalar_shape)
             parts = LayerParts(
                 planned(weight.module + form.codes, "uint8", (rows, columns // 2)),

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fp8kit._backends import packing
 from fp8kit._spec import geometry
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
-from fp8kit.checkpoint._files import FileTensor, views
+from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._files.tiles import Window
 from fp8kit.checkpoint._plan import LayerPlan, Plan, Produced
 from fp8kit.checkpoint._writing.pieces import Pieces
@@ -92,7 +93,8 @@ class _LayerSink:
         self._pieces.require_fit(weight, (row, column))
         codes, per_byte = weight.data, 2 if form else 1
         if form:
-            codes = views.pack(codes.view(np.uint8), form.high_first)
+            codes = packing.pack(codes.view(np.uint8))
+            codes = packing.swap_nibbles(codes) if form.high_first else codes
         window = Window.at(row, column // per_byte, codes, shape[1] // per_byte)
         self.sink.write_window(parts.codes, window, codes)
 
@@ -107,7 +109,7 @@ class _LayerSink:
                 np.uint8
             )
         if self._pieces.add(weight, (row, column)) and self._scales is not None:
-            self.sink.write(parts.scale, views.swizzle(self._scales), 0)
+            self.sink.write(parts.scale, packing.swizzle(self._scales), 0)
 
         if parts.tensor_scale and not (row or column):
             value = weight.tensor_scale if tensor_scale is None else tensor_scale

@@ -1,19 +1,21 @@
 """`to_attribute`: the text that MLIR's own printer writes."""
 
-import functools
-import math
 from typing import Any, Literal, get_args
 
 import numpy as np
+import numpy.typing as npt
 
-from fp8kit._backends.libraries import adopt
+from fp8kit._ops.host import HostArray, parts_to_host, to_host
+from fp8kit._ops.scaled_array import ScaledArray
+from fp8kit._spec import geometry
 from fp8kit._spec.format import Format, FormatLike, byte_format
 from fp8kit._spec.options import require_choice
-from fp8kit.compilers.mlir._literals import Codes
+from fp8kit.compilers.mlir._decimals import literal
 
 Kind = Literal["scalar", "tensor", "vector"]
 
 _LONGEST_LIST = 100  # elements; MLIR writes more as a blob
+_FLOAT_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 
 
 def to_attribute(array: Any, format: FormatLike | None = None, *, kind: Kind | None = None) -> str:
@@ -23,7 +25,9 @@ def to_attribute(array: Any, format: FormatLike | None = None, *, kind: Kind | N
     are written as hex codes. Equal codes become a splat, and over 100 others a hex blob.
 
     Args:
-        array: A NumPy, torch or JAX array or NumPy scalar, on any device, with a format's dtype.
+        array: A NumPy, torch or JAX array or NumPy scalar, on any device, with a format's dtype,
+            float16, bfloat16 or float32. A `ScaledArray` gives a dictionary of its `block`, its
+            unpacked `data`, its `scale` and any `tensor_scale`.
         format: The format of uint8 codes, for a library that lacks its dtype. A format that MLIR
             lacks raises `ValueError`.
         kind: `"tensor"` or `"vector"` for a dense attribute of that type, or `"scalar"` for a
@@ -34,73 +38,66 @@ def to_attribute(array: Any, format: FormatLike | None = None, *, kind: Kind | N
     'dense<[2.000000e+00, 0x7F]> : tensor<2xf8E4M3FN>'
     """
     require_choice("kind", kind, (*get_args(Kind), None))
-    kind = kind or ("scalar" if isinstance(array, np.generic) else "tensor")
-    codes, known = _codes(array, format)
-    name = known.name_in("mlir")
+    if isinstance(array, ScaledArray):
+        if format is not None:
+            raise ValueError("a ScaledArray knows its format, so it takes no `format`")
+        return _dictionary(array, kind)
+    stored = to_host(array)
+    if format is not None:
+        known = byte_format(format, "`format`")
+        known.name_in("mlir")
+        if stored.element not in ("uint8", known):
+            raise TypeError(f"the codes of {known} must be uint8; got an array of {stored.element}")
+        stored = stored._replace(element=known)
+    return _attribute(stored, kind or ("scalar" if isinstance(array, np.generic) else "tensor"))
+
+
+def _dictionary(scaled: ScaledArray, kind: Kind | None) -> str:
+    if kind == "scalar":
+        raise ValueError("the parts of a ScaledArray are tensors or vectors, not scalars")
+    block = ", ".join(map(str, geometry.block_shape(scaled.scheme, scaled.shape)))
+    entries = [f"block = array<i64{': ' * bool(block)}{block}>"]
+    for name, part in parts_to_host(scaled)._asdict().items():
+        if part is not None:
+            entries.append(f"{name} = {_attribute(part, kind or 'tensor')}")
+    return f"{{{', '.join(entries)}}}"
+
+
+def _attribute(array: HostArray, kind: Kind) -> str:
+    codes, element = array
+    if not isinstance(element, Format) and element not in _FLOAT_TYPES:
+        raise TypeError(
+            f"to_attribute takes arrays of a format, {', '.join(_FLOAT_TYPES)}, and this one holds "
+            f"{element}: cast() it first, or pass uint8 codes with their format"
+        )
+    format = Format.of(element)
+    name = format.name_in("mlir") if isinstance(element, Format) else _FLOAT_TYPES[element]
+    if int(codes.max(initial=0)) >> format.bits:
+        raise ValueError(
+            f"the codes of {format} have {format.bits} bits, and the array holds higher ones"
+            + ": if it is packed, unpack() it" * (format.bits == 4)
+        )
     if kind == "scalar":
         if codes.ndim:
             raise ValueError(f"a scalar attribute needs shape (); got {codes.shape}")
-        return f"{_literals(known)[int(codes)]} : {name}"
+        return f"{literal(int(codes), format)} : {name}"
     if kind == "vector" and not codes.size:
         raise ValueError(f"MLIR has no empty vectors; got shape {codes.shape}")
     sizes = "".join(f"{size}x" for size in codes.shape)
-    return f"dense<{_elements(codes, _literals(known))}> : {kind}<{sizes}{name}>"
+    return f"dense<{_elements(codes, format)}> : {kind}<{sizes}{name}>"
 
 
-def _codes(x: Any, format: FormatLike | None) -> tuple[Codes, Format]:
-    """An array's codes on the host, and a format for them that MLIR has."""
-    array, element, library = adopt(x)
-    known = element if format is None else byte_format(format, "to_attribute")
-    if not isinstance(known, Format):
-        raise TypeError(
-            f"to_attribute takes arrays of a format, and this one holds {element}: "
-            "cast() it first, or pass uint8 codes with their format"
-        )
-    known.name_in("mlir")
-    if element not in ("uint8", known):
-        raise TypeError(f"the codes of {known} must be uint8; got an array of {element}")
-    codes = library.host(array.detach().cpu() if library.name == "torch" else array).view(np.uint8)
-    if int(codes.max(initial=0)) >> known.bits:
-        raise ValueError(
-            f"the codes of {known} have {known.bits} bits, and the array holds higher ones"
-        )
-    return codes, known
-
-
-def _elements(codes: Codes, literals: tuple[str, ...]) -> str:
+def _elements(codes: npt.NDArray[Any], format: Format) -> str:
     if not codes.size:
         return ""
     if (lowest := int(codes.min())) == codes.max():
-        return literals[lowest]
+        return literal(lowest, format)
     if codes.size > _LONGEST_LIST:
-        return f'"0x{codes.tobytes().hex().upper()}"'
+        return f'"0x{codes.astype(codes.dtype.newbyteorder("<")).tobytes().hex().upper()}"'
 
     def nested(item: int | list[Any]) -> str:
-        return literals[item] if isinstance(item, int) else f"[{', '.join(map(nested, item))}]"
+        return (
+            literal(item, format) if isinstance(item, int) else f"[{', '.join(map(nested, item))}]"
+        )
 
     return nested(codes.tolist())
-
-
-@functools.cache
-def _literals(format: Format) -> tuple[str, ...]:
-    """The text of each code."""
-    return tuple(
-        _decimal(value) if math.isfinite(value) else f"0x{code:X}"
-        for code, value in enumerate(format.values.tolist())
-    )
-
-
-def _decimal(value: float) -> str:
-    """Six digits and a zero, which are far more than it takes to tell two codes apart.
-
-    LLVM first cuts the exact digits to about 20 bits, and rounds half up only what is left over
-    six. So 2**-10 ends in 62 and 2**-9 in 13, and doing the same keeps the texts comparable.
-    """
-    numerator, denominator = abs(value).as_integer_ratio()
-    places = denominator.bit_length() - 1
-    exact = numerator * 5**places
-    cut = max(exact.bit_length() - 20, 0) * 59 // 196  # just under log10(2)
-    digits = exact // 10**cut
-    surplus = max(len(str(digits)) - 6, 0)
-    digits = (digits + 10**surplus // 2) // 10**surplus
-    return f"{math.copysign(digits * 10.0 ** (cut + surplus - places), value):.6e}"

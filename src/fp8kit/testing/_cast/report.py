@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fp8kit._spec.cast import Overflow, Rounding
+from fp8kit.testing._verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class CastExample:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class CastAudit:
+class CastAudit(Verdict):
     """What `audit_cast` found. It is true if `ok` is, and `print` gives the whole report.
 
     Attributes:
@@ -63,13 +64,3 @@ class CastAudit:
     def ok(self) -> bool:
         """Whether there is no fault."""
         return not self.examples
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return "\n  ".join(self._lines)
-
-    def __repr__(self) -> str:
-        # pytest shows this for a failed `assert`, and cuts what is long.
-        return f"<CastAudit {self._lines[0]}>"

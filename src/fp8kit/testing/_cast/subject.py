@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit._ops.host import to_host
 from fp8kit._spec.elements import FLOATS, INTEGERS, Element
 from fp8kit._spec.format import Format
-from fp8kit.testing._host import to_host
 
 Floats = npt.NDArray[np.float64]
 Mask = npt.NDArray[np.bool_]
@@ -19,6 +19,15 @@ _BLOCK = 256
 
 class RefusedError(Exception):
     """The function raised, or returned nothing that can be judged."""
+
+
+def call_guarded(function: Callable[[Any], Any], x: npt.NDArray[Any]) -> Any:
+    """The function's result. Whatever it raises becomes a `RefusedError` of one line."""
+    try:
+        return function(x)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise RefusedError(f"{type(error).__name__}: {reason}") from error
 
 
 class Results(NamedTuple):
@@ -37,11 +46,7 @@ class AuditedCast(NamedTuple):
 
     def call(self, x: npt.NDArray[Any]) -> Results:
         """The results for one flat array."""
-        try:
-            stored = to_host(self.function(x.copy()))
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise RefusedError(f"{type(error).__name__}: {reason}") from error
+        stored = call_guarded(lambda copy: to_host(self.function(copy)), x.copy())
         words, element = stored.words.ravel(), stored.element
         if words.size != x.size:
             raise RefusedError(f"it returned {words.size} results for {x.size} inputs")

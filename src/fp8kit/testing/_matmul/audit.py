@@ -29,10 +29,8 @@ def audit_matmul(
     A float32 sum does so in any order. NaN and Inf must appear just where the exact product has
     them, except that they also pass where `|A| @ |B|` overflows float32.
 
-    The causes are `"hopper"`, `"ada"`, `"hopper_promoted"`, `"ada_promoted"`,
-    `"float16_accumulator"`, `"bfloat16_accumulator"`, `"rounded_operands"` and `"rounded_output"`,
-    which lose precision, and the mistakes `"dropped_tail"`, `"fn_as_fnuz"`, `"fnuz_as_fn"`,
-    `"scales_inverted"`, `"scales_missing"` and `"scales_transposed"`.
+    A cause is a loss of precision, such as `"hopper"` or `"float16_accumulator"`, or a mistake,
+    such as `"dropped_tail"`, `"nibbles_swapped"` or `"swizzled_as_plain"`. The manual lists them.
 
     Args:
         a: As for `matmul`: a float array, an array of a format or a `ScaledArray`, on any device.

@@ -99,11 +99,14 @@ def _candidates(product: Product, survey: Survey, widened: bool) -> Iterator[Ite
 
     def in_float32(test: Callable[[OutputTile], bool]) -> Iterator[Diagnosis]:
         for mistake in mistakes:
-            if is_sharper(mistake.product) and fits(mistake.product, test):
+            if fits(mistake.product, test):
                 yield Diagnosis(mistake.cause, mistake.detail, is_mistake=True)
 
     def on_tensor_cores(mistake: Mistake) -> Iterator[Diagnosis]:
-        if _median_error(mistake.product.tile(survey.spread)) <= _median_error(samples[1]):
+        is_emulated = any(options_for(mistake.product))
+        if is_emulated and _median_error(mistake.product.tile(survey.spread)) <= _median_error(
+            samples[1]
+        ):
             for core in tensor_cores(mistake.product):
                 yield Diagnosis(mistake.cause, f"{mistake.detail}, and {core.detail}", True)
 
@@ -121,9 +124,9 @@ def _candidates(product: Product, survey: Survey, widened: bool) -> Iterator[Ite
         name = product.precision.name
         yield [Diagnosis("rounded_output", f"the right sums were rounded to {name} and widened")]
     samples = [product.tile(survey.suspects), product.tile(survey.spread)]
-    mistakes = list(mistakes_in(product, samples))
+    mistakes = [each for each in mistakes_in(product, samples) if is_sharper(each.product)]
     yield [*tensor_cores(product), *in_float32(_is_typical)]
-    yield (finding for mistake in mistakes for finding in on_tensor_cores(mistake))
+    yield (found for each in mistakes_in(product, samples) for found in on_tensor_cores(each))
     yield rounded_operands()
     if not all(map(_is_bounded, samples)):
         yield in_float32(_is_bounded)

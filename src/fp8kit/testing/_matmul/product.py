@@ -13,10 +13,10 @@ import numpy as np
 import numpy.typing as npt
 
 from fp8kit._backends.libraries import adopt
+from fp8kit._ops.host import HostArray, to_host
 from fp8kit._ops.matmul import product_shape
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._spec.scheme import Shape
-from fp8kit.testing._host import HostArray, to_host
 from fp8kit.testing._matmul.factor import Factor, Indices, factor_of
 from fp8kit.testing._matmul.precision import FLOAT32, PRECISIONS, Precision, Reals
 

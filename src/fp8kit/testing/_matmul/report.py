@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from fp8kit.testing._verdict import Verdict
+
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MatmulAudit:
+class MatmulAudit(Verdict):
     """What `audit_matmul` found. It is true if `ok` is, and `print` gives the whole report.
 
     Attributes:
@@ -36,13 +38,3 @@ class MatmulAudit:
     wrong: npt.NDArray[np.bool_]
     ratio: float
     _lines: tuple[str, ...]
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return "\n  ".join(self._lines)
-
-    def __repr__(self) -> str:
-        # pytest shows this for a failed `assert`, and cuts what is long.
-        return f"<MatmulAudit {self._lines[0]}>"

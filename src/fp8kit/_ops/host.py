@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from fp8kit._backends.choose import backend_for
+from fp8kit._backends import packing
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.libraries.numpy import NUMPY
 from fp8kit._ops.casts import decode
-from fp8kit._ops.scaled_array import ScaledArray, parts_of
+from fp8kit._ops.scaled_array import ScaledArray, require_scaled
+from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import scale_type
@@ -38,12 +39,22 @@ def to_host(x: Any) -> HostArray:
     return HostArray(memory.view(stored).astype(words, copy=False), element)
 
 
-def parts_to_host(x: ScaledArray) -> tuple[HostArray, HostArray]:
-    """The elements and the scales, in the types of the plain scheme, even if held as codes."""
-    parts = parts_of(x)
-    data, scale, scheme, _ = backend_for(parts.data).plain(parts)
-    assert scheme is not None
-    return (
-        HostArray(to_host(data.array).words, scheme.format),
-        HostArray(to_host(scale).words, scale_type(scheme).element),
+class HostParts(NamedTuple):
+    """A `ScaledArray` with a byte for each element, and its scales as they are stored."""
+
+    data: HostArray
+    scale: HostArray
+    tensor_scale: HostArray | None
+
+
+def parts_to_host(x: ScaledArray) -> HostParts:
+    """Each part has its own type, even if it is held as codes."""
+    require_scaled(x)
+    codes = to_host(x.data).words
+    if x.scheme.packed:
+        codes = packing.unpack(codes, geometry.packed_axis(x.scheme))
+    return HostParts(
+        HostArray(codes, x.scheme.format),
+        HostArray(to_host(x.scale).words, scale_type(x.scheme).element),
+        None if x.tensor_scale is None else to_host(x.tensor_scale),
     )
