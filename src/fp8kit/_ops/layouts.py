@@ -66,6 +66,7 @@ def swizzle(scale: ArrayLike[Kind]) -> Kind:
         scale: Of shape `(..., rows, blocks along K)`. For the weight `w` of `x @ w.T`, that is
             `w.scale`.
 
+    >>> import numpy as np
     >>> swizzle(np.arange(512).reshape(128, 4)).ravel()[:10].tolist()
     [0, 1, 2, 3, 128, 129, 130, 131, 256, 257]
     """
@@ -83,6 +84,7 @@ def unswizzle(swizzled: ArrayLike[Kind], shape: Sequence[int]) -> Kind:
         swizzled: In any shape, such as flat, that has as many elements as `swizzle` gives.
         shape: That of the result, without the padding.
 
+    >>> import numpy as np
     >>> unswizzle(swizzle(np.ones((3, 2), "uint8")).ravel(), (3, 2)).tolist()
     [[1, 1], [1, 1], [1, 1]]
     """
