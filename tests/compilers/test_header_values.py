@@ -1,4 +1,4 @@
-"""The C++ types' conversions: on the host, in a SYCL kernel, and as nvcc builds them."""
+"""The C++ types' conversions and blocks: on the host, in a SYCL kernel, and as nvcc builds them."""
 
 import math
 import subprocess
@@ -7,13 +7,27 @@ import numpy as np
 import pytest
 
 import fp8kit as fp8
+from fp8kit._spec.cast import ROUNDINGS
 
 from support import inputs, oracle
 from support.compare import assert_same_bytes
-from support.header import FLOATS, FORMATS, INTEGERS, SYCL_TYPES, Header, build
+from support.header import (
+    FLOATS,
+    FORMATS,
+    INTEGERS,
+    MX_BLOCKS,
+    NVFP4_BLOCK,
+    ROWS,
+    SYCL_TYPES,
+    Header,
+    blocks,
+    build,
+)
 from support.needs import shared
 
-SLOW = [pytest.param(compiler, marks=pytest.mark.slow) for compiler in ("clang++", "icpx", "nvcc")]
+BUILDS = ["clang++", "icpx", "nvcc", "nvcc with stand-ins"]
+BUILDS += [f"{compiler} with fast-math" for compiler in ("g++", "clang++", "icpx")]
+SLOW = [pytest.param(compiler, marks=pytest.mark.slow) for compiler in BUILDS]
 SLOW.append(pytest.param("nvcc on a GPU", marks=[pytest.mark.slow, pytest.mark.gpu]))
 SEED, OFFSET = 0xFEDCBA9876543210, 2**40 + 3
 
@@ -119,13 +133,15 @@ def test_equal_to_intels_header_wherever_the_extension_specifies_the_result(head
             assert_same_bytes(header.get(np.uint8, "construct", format, x), expected, x, key)
 
 
-def test_to_floats_exactly_or_to_nearest_even(header):
+def test_to_floats_exactly_or_to_nearest_even(header, request):
     codes = np.arange(256)
     for format in FORMATS:
         for type in FLOATS:
             with np.errstate(over="ignore"):
                 expected = format.values[codes % len(format.values)].astype(type)
             actual = header.get(type, "decode", format, codes, type)
+            if "fast-math" in request.node.name:  # it lets a compiler drop the sign of a zero
+                actual[actual == 0], expected[expected == 0] = 0, 0
             assert_same_bytes(actual, expected, codes, f"{format} {type}")
 
 
@@ -206,3 +222,105 @@ def test_numeric_limits_agree_with_format(header):
             math.ceil(math.log10(format.smallest_normal)),
             math.floor(math.log10(format.max)),
         ], format
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_any_number_of_elements_is_a_row_of_an_array(header, name):
+    format, size, packed = fp8.Format.of(ROWS[name][0]), *ROWS[name][1:]
+    stream = oracle.random_bits(SEED, OFFSET, (3000,))
+    for type in FLOATS[:3] if size == 2 else [np.float32]:
+        x = np.random.default_rng(3).permutation(hard_floats(format, type))
+        x = x[: len(x) // size * size]
+        expected, stream_of_x = oracle.encoder(x, format), stream[: len(x)]
+        place = {"seed": SEED, "offset": OFFSET + np.arange(0, len(x), size)}
+        for mode in oracle.MODES:
+            codes = expected(*mode, stream_of_x).reshape(-1, size)
+            codes = codes[:, ::2] | codes[:, 1::2] << 4 if packed else codes
+            actual = header.ask_rows("encode_row", name, x.reshape(-1, size), type, *mode, **place)
+            assert_same_bytes(actual[:, : codes.shape[1]], codes, note=f"{type} {mode}")
+
+        stored = np.random.default_rng(4).integers(0, 256, (2000, size >> packed), np.uint8)
+        codes = np.stack([stored, stored >> 4], -1).reshape(-1, size) if packed else stored
+        actual = header.ask_rows("decode_row", name, stored, type).view(type)[:, :size]
+        assert_same_bytes(actual, format.values[codes % np.intp(len(format.values))].astype(type))
+
+
+def test_nan_among_other_elements_gives_code_0_in_a_format_without_one(header):
+    x = np.float32([[np.nan, 1, -np.nan], [1, -np.nan, -1], [1, -1, np.nan]])
+    codes = header.ask_rows("encode_row", "fp6_e2m3_x<3>", x)[:, :3]
+    assert codes.tolist() == [[0, 8, 0], [8, 0, 40], [8, 40, 0]]
+    assert header.ask_rows("encode_row", "fp4_e2m1_x2", x[:, :2])[:, 0].tolist() == [32, 2, 162]
+
+
+def assert_quantizes_as_python(header, name, x, scheme, rounding="nearest_even", **given):
+    options = {"seed": SEED, "offset": OFFSET} if rounding == "stochastic" else {}
+    expected = blocks.stored(fp8.quantize(x, scheme, rounding=rounding, **options, **given))
+    fields = {"seed": SEED, "offset": OFFSET + np.arange(0, x.size, x.shape[1]), **given}
+    floor = scheme.scale_rule == "floor"
+    actual = header.ask_rows("quantize", name, x, None, rounding, form=floor, **fields)
+    assert_same_bytes(actual[:, : expected.shape[1]], expected, note=f"{rounding} {given}")
+
+
+@pytest.mark.parametrize("rule", ["ceil", "floor"])
+@pytest.mark.parametrize("name", MX_BLOCKS)
+def test_an_mx_block_has_pythons_bytes(header, name, rule):
+    scheme = blocks.mx_scheme(MX_BLOCKS[name], rule)
+    x = blocks.hard(scheme, 2.0 ** np.arange(-152, 129))
+    for rounding in ROUNDINGS if scheme.packed else ["nearest_even"]:
+        assert_quantizes_as_python(header, name, x, scheme, rounding)
+
+
+def test_an_nvfp4_block_has_pythons_bytes(header):
+    scheme = fp8.Scheme.of("nvfp4")
+    for whole in blocks.TENSOR_SCALES:
+        x = blocks.hard(scheme, oracle.breakpoints(fp8.Format.of("e4m3fn"))[:-1] * float(whole))
+        if whole < 2**-143:  # the next test has the zeros whose divisor is zero too
+            x[x == 0] = 2**-149
+        assert_quantizes_as_python(header, NVFP4_BLOCK, x, scheme, tensor_scale=whole)
+        for rounding in ROUNDINGS[1:]:
+            assert_quantizes_as_python(
+                header, NVFP4_BLOCK, x[::7], scheme, rounding, tensor_scale=whole
+            )
+        for type in FLOATS[:2]:
+            with np.errstate(all="ignore"):
+                narrow = x[::3].astype(type)
+            assert_quantizes_as_python(header, NVFP4_BLOCK, narrow, scheme, tensor_scale=whole)
+
+
+def test_zeros_stay_zeros_where_an_nvfp4_blocks_scale_vanishes(header):
+    x = np.float32([[2**-149, -(2**-149), 0, -0.0] * 4])
+    stored = header.ask_rows("quantize", NVFP4_BLOCK, x, tensor_scale=2**-149)[0, :9]
+    assert stored.tolist() == [0xF7, 0x80] * 4 + [int(fp8.encode(1 / 6, "e4m3fn"))]
+
+
+def test_a_tensor_scale_that_python_refuses_gives_a_nan_block(header):
+    wholes = np.float32([0, -0.0, -1, -1e-45, np.inf, -np.inf, np.nan])
+    for value in (0, 1):
+        x = np.full((len(wholes), 16), value, np.float32)
+        stored = header.ask_rows("quantize", NVFP4_BLOCK, x, tensor_scale=wholes)[:, :9]
+        assert stored.tolist() == [[0] * 8 + [0x7F]] * len(wholes)
+
+
+def test_the_tensor_scale_is_pythons(header):
+    random = np.random.default_rng(5).integers(0, 0x7F800000, 500, np.uint32).view(np.float32)
+    amax = np.concatenate([random, -random[:9], blocks.TENSOR_SCALES, np.float32([0])])
+    expected = [fp8.quantize(np.full(16, each), "nvfp4").tensor_scale for each in amax]
+    amax = np.append(amax, np.float32([np.inf, np.nan]))
+    actual = header.ask_rows("tensor_scale", NVFP4_BLOCK, amax[:, None], tensor_scale=amax)
+    assert_same_bytes(actual.view(np.float32)[:, 0], np.float32([*expected, np.nan, np.nan]), amax)
+
+
+@pytest.mark.parametrize("name", MX_BLOCKS)
+def test_an_mx_block_has_pythons_values(header, name):
+    scaled = blocks.every_product(blocks.mx_scheme(MX_BLOCKS[name], "ceil"))
+    actual = header.ask_rows("dequantize", name, blocks.stored(scaled), np.float32)
+    assert_same_bytes(actual.view(np.float32)[:, :32], fp8.dequantize(scaled))
+
+
+def test_an_nvfp4_block_has_pythons_values(header):
+    for whole in blocks.TENSOR_SCALES:
+        scaled = blocks.every_product(fp8.Scheme.of("nvfp4"), tensor_scale=np.array(whole))
+        for type in FLOATS[:3]:
+            question = ("dequantize", NVFP4_BLOCK, blocks.stored(scaled), type)
+            actual = header.ask_rows(*question, tensor_scale=whole).view(type)[:, :16]
+            assert_same_bytes(actual, fp8.dequantize(scaled, dtype=type), note=f"{type} {whole}")

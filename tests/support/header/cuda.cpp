@@ -14,10 +14,12 @@ using Array =
 
 #include "queries.hpp"
 
+#ifndef FP8KIT_STAND_INS
 __global__ void answer_all(Query* queries, std::size_t count) {
   const std::size_t at = blockIdx.x * blockDim.x + threadIdx.x;
   if (at < count) answer(queries[at]);
 }
+#endif
 
 int main() {
   serve([](std::vector<Query>& queries) {

@@ -25,7 +25,13 @@ enum class Verb : std::uint8_t {
   encode_pair,
   decode_pair,
   construct,
-  assign
+  assign,
+  encode_row,  // this and the rest are about a `Row`
+  decode_row,
+  quantize,
+  dequantize,
+  tensor_scale,
+  continued
 };
 constexpr int by_offset = 5, by_seed = 7;  // the modes that are no `rounding`
 
@@ -50,15 +56,20 @@ DEVICE uint64_t word_of(T value) {
   return word;
 }
 
+DEVICE rounding rounding_of(const Query& query) {
+  constexpr rounding roundings[] = {rounding::to_even, rounding::to_away,  rounding::toward_zero,
+                                    rounding::upward,  rounding::downward, rounding{},
+                                    rounding::to_odd};
+  return roundings[query.mode];
+}
+
 template <class T, class... Values>
 DEVICE T encode(Query& query, const Values&... values) {
-  constexpr rounding roundings[] = {rounding::to_even, rounding::to_away, rounding::toward_zero,
-                                    rounding::upward, rounding::downward, rounding{}, rounding::to_odd};
   constexpr saturation overflows[] = {saturation::none, saturation::finite, saturation::propagate};
   const saturation overflow = overflows[query.overflow];
   if (query.mode == by_offset)
     return T(values..., stochastic_at(query.seed, query.offset), overflow);
-  if (query.mode != by_seed) return T(values..., roundings[query.mode], overflow);
+  if (query.mode != by_seed) return T(values..., rounding_of(query), overflow);
   auto seed = std::uint32_t(query.seed);
   const T result(values..., stochastic_seed(&seed), overflow);
   query.seed = seed;
@@ -142,7 +153,111 @@ DEVICE void answer_among(Query& query) {
   ((query.format == index++ ? answer_in<Types>(query) : void()), ...);
 }
 
-DEVICE void answer(Query& query) { answer_among<FORMATS>(query); }
+// A longer question fills the `words` of nine queries, of which the last eight are `continued`.
+struct Row {
+  std::uint8_t bytes[128];
+  float tensor_scale;
+  std::uint32_t unused[3];
+
+  template <class T>
+  FP8KIT_DEVICE void get(T& value) const {
+    __builtin_memcpy(static_cast<void*>(&value), bytes, sizeof value);
+  }
+  template <class T>
+  FP8KIT_DEVICE void put(const T& value) {
+    __builtin_memcpy(bytes, &value, sizeof value);
+  }
+};
+
+template <class T, class Number>
+DEVICE void convert_row(Query& query, Row& row) {
+  static_assert(std::is_trivial_v<T> && std::is_standard_layout_v<T>);
+  if (query.verb == Verb::encode_row) {
+    Number numbers[T::size];
+    row.get(numbers);
+    row.put(encode<T>(query, numbers));
+  } else {
+    T values;
+    row.get(values);
+    row.put(static_cast<std::array<Number, T::size>>(values));
+  }
+}
+
+// `form` is the scale's rule.
+template <class T, class Number, class Mode>
+DEVICE void quantize(Query& query, Row& row, Mode mode) {
+  Number numbers[T::size];
+  row.get(numbers);
+  if constexpr (T::size == 16)
+    row.put(quantize_nvfp4(numbers, row.tensor_scale, mode));
+  else
+    row.put(quantize_mx<T>(numbers, query.form ? scale_rule::floor : scale_rule::ceil, mode));
+}
+
+template <class T, class Number>
+DEVICE void dequantize(Row& row) {
+  Number numbers[T::size];
+  std::conditional_t<T::size == 16, nvfp4_block, mx_block<T>> block;
+  row.get(block);
+  if constexpr (T::size == 16)
+    dequantize_nvfp4(block, row.tensor_scale, numbers);
+  else
+    dequantize_mx(block, numbers);
+  row.put(numbers);
+}
+
+template <class T, class Number>
+DEVICE void convert_block(Query& query, Row& row) {
+  if (query.verb == Verb::dequantize) return dequantize<T, Number>(row);
+  if constexpr (std::is_same_v<typename T::format_type, fp4_e2m1::format_type> &&
+                std::is_same_v<Number, float>) {
+    if (query.mode == by_offset)
+      return quantize<T, Number>(query, row, stochastic_at(query.seed, query.offset));
+    if (query.mode != 0) return quantize<T, Number>(query, row, rounding_of(query));
+  }
+  quantize<T, Number>(query, row, rounding::to_even);
+}
+
+// A type of 32 elements stands for an MX block, and one of 16 for NVFP4. To save compile time, only
+// FP4 blocks take every rounding, and only NVFP4 and types of two elements take 16-bit floats.
+template <class T>
+DEVICE void answer_row_in(Query& query, Row& row) {
+  if constexpr (T::size < 16) {
+    if (query.type == 2) convert_row<T, float>(query, row);
+  } else {
+    if (query.type == 2) convert_block<T, float>(query, row);
+  }
+  if constexpr (T::size == 2) {
+    if (query.type == 0) convert_row<T, Half>(query, row);
+    if (query.type == 1) convert_row<T, Bfloat>(query, row);
+  }
+  if constexpr (T::size == 16) {
+    if (query.type == 0) convert_block<T, Half>(query, row);
+    if (query.type == 1) convert_block<T, Bfloat>(query, row);
+  }
+}
+
+template <class... Types>
+DEVICE void answer_row_among(Query* queries) {
+  uint64_t words[sizeof(Row) / 8];
+  for (std::size_t at = 0; at < sizeof(Row) / 8; ++at) words[at] = queries[at / 2].words[at % 2];
+  Row row;
+  __builtin_memcpy(&row, words, sizeof row);
+  int index = 0;
+  if (queries->verb == Verb::tensor_scale)
+    row.put(nvfp4_tensor_scale(row.tensor_scale));
+  else
+    ((queries->format == index++ ? answer_row_in<Types>(*queries, row) : void()), ...);
+  __builtin_memcpy(words, &row, sizeof row);
+  for (std::size_t at = 0; at < sizeof(Row) / 8; ++at) queries[at / 2].words[at % 2] = words[at];
+}
+
+DEVICE void answer(Query& query) {
+  if (query.verb < Verb::encode_row)
+    answer_among<FORMATS>(query);
+  else if (query.verb != Verb::continued)
+    answer_row_among<ROWS>(&query);
+}
 
 // Each batch on standard input is a count and that many queries.
 template <class Run>

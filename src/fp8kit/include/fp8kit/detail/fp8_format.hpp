@@ -1,6 +1,8 @@
 // A format as a type.
 #pragma once
 
+#include <type_traits>
+
 #include "format.hpp"
 
 namespace fp8kit {
@@ -29,6 +31,18 @@ struct fp8_format {
 };
 
 namespace detail {
+
+// The formats that some device converts to.
+template <class F>
+constexpr bool is_e4m3fn = std::is_same_v<F, fp8_format<4, 3, nan_encoding::all_ones>>;
+template <class F>
+constexpr bool is_e5m2 = std::is_same_v<F, fp8_format<5, 2>>;
+template <class F>
+constexpr bool is_e2m3fn = std::is_same_v<F, fp8_format<2, 3, nan_encoding::none>>;
+template <class F>
+constexpr bool is_e3m2fn = std::is_same_v<F, fp8_format<3, 2, nan_encoding::none>>;
+template <class F>
+constexpr bool is_e2m1fn = std::is_same_v<F, fp8_format<2, 1, nan_encoding::none>>;
 
 // A function, because CUDA's device code cannot refer to a constant of class type.
 template <class F>

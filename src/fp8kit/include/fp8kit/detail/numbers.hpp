@@ -61,6 +61,9 @@ FP8KIT_INLINE std::uint16_t narrow_bits(std::uint32_t bits) {
 
 template <class Number>
 constexpr bool is_16_bits = is_float16<Number>::value || is_bfloat16<Number>::value;
+template <class Number>
+constexpr bool fits_float32 =
+    is_16_bits<Number> || std::is_same_v<Number, float> || std::is_same_v<Number, FloatBits>;
 
 // A float or a 16-bit float, as the bits of a float32.
 template <class Number>
@@ -77,7 +80,7 @@ FP8KIT_INLINE std::uint32_t float32_bits(const Number& value) {
 template <class Number>
 FP8KIT_INLINE std::uint8_t encode_number(const Number& value, const Cast& cast,
                                          std::uint16_t random) {
-  if constexpr (is_16_bits<Number> || std::is_same_v<Number, float>) {
+  if constexpr (fits_float32<Number>) {
     return encode_float32(float32_bits(value), cast, random);
   } else if constexpr (std::is_same_v<Number, double>) {
     return encode_float64(from_bytes<std::uint64_t>(value), cast, random);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #ifdef SYCL_LANGUAGE_VERSION
@@ -46,11 +47,16 @@ struct is_bfloat16<__nv_bfloat16> : std::true_type {};
 
 namespace detail {
 
+// A float32 that the compiler sees as an integer, so that fast-math cannot drop the sign of a zero.
+struct FloatBits {
+  std::uint32_t bits;
+};
+
 // Integers have at most 64 bits here, though GNU modes count __int128 among them.
 template <class T>
-constexpr bool is_number =
-    is_float16<T>::value || is_bfloat16<T>::value || std::is_same_v<T, float> ||
-    std::is_same_v<T, double> || (std::is_integral_v<T> && sizeof(T) <= 8);
+constexpr bool is_number = is_float16<T>::value || is_bfloat16<T>::value ||
+                           std::is_same_v<T, float> || std::is_same_v<T, FloatBits> ||
+                           std::is_same_v<T, double> || (std::is_integral_v<T> && sizeof(T) <= 8);
 
 template <class T, std::size_t N>
 struct PackOf {
@@ -72,6 +78,8 @@ struct Pack<::sycl::marray<T, N>> : PackOf<T, N> {};
 #ifdef __CUDACC__
 template <>
 struct Pack<float2> : PackOf<float, 2> {};
+template <>
+struct Pack<float4> : PackOf<float, 4> {};
 template <>
 struct Pack<__half2> : PackOf<__half, 2> {};
 template <>

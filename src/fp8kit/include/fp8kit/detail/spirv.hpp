@@ -1,4 +1,4 @@
-// A device's own conversions, for the inputs where they give the same bytes as the integer code.
+// SPIR-V's conversions, for the inputs where they give the same bytes as the integer code.
 #pragma once
 
 #include "fp8_format.hpp"
@@ -19,36 +19,7 @@ FP8KIT_DECLARE_BUILTINS(BF16, __bf16, E5M2)
 
 namespace fp8kit::detail {
 
-template <class F>
-constexpr bool is_e4m3fn = std::is_same_v<F, fp8_format<4, 3, nan_encoding::all_ones>>;
-template <class F>
-constexpr bool is_e5m2 = std::is_same_v<F, fp8_format<5, 2>>;
-
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
-
-// The instruction always saturates, and drops the sign of NaN.
-template <class F, class Number>
-FP8KIT_INLINE bool encode_in_hardware(const Number& value, const Cast& cast, std::uint8_t& code) {
-  if constexpr ((is_e4m3fn<F> || is_e5m2<F>) &&
-                (is_16_bits<Number> || std::is_same_v<Number, float>)) {
-    constexpr std::uint32_t max = is_e4m3fn<F> ? 0x43E00000 : 0x47600000;  // 448 and 57344
-    const std::uint32_t bits = float32_bits(value);
-    const std::uint32_t limit = cast.overflow == Overflow::saturate ? Float32::infinity : max;
-    if (cast.rounding == Rounding::nearest_even && (bits & Float32::magnitude_mask) <= limit) {
-      const float x = from_bytes<float>(bits);
-      std::uint16_t pair;
-      if constexpr (is_e4m3fn<F>)
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-      else
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-      code = std::uint8_t(pair);
-      return true;
-    }
-  }
-  return false;
-}
-
-#elif defined(FP8KIT_HAS_SPIRV_BUILTINS)
+#ifdef FP8KIT_HAS_SPIRV_BUILTINS
 
 #define FP8KIT_CALL_BUILTIN(Source, Type, Target)                                           \
   (cast.overflow == Overflow::saturate                                                      \
@@ -57,7 +28,7 @@ FP8KIT_INLINE bool encode_in_hardware(const Number& value, const Cast& cast, std
 
 // The builtins take 16-bit floats, round to nearest even, and leave the bits of NaN open.
 template <class F, class Number>
-FP8KIT_INLINE bool encode_in_hardware(const Number& value, const Cast& cast, std::uint8_t& code) {
+FP8KIT_INLINE bool encode_in_spirv(const Number& value, const Cast& cast, std::uint8_t& code) {
   if constexpr ((is_e4m3fn<F> || is_e5m2<F>) && is_16_bits<Number>) {
     const bool is_nan = (float32_bits(value) & Float32::magnitude_mask) > Float32::infinity;
     if (cast.rounding == Rounding::nearest_even && cast.overflow != Overflow::propagate &&
@@ -80,7 +51,7 @@ FP8KIT_INLINE bool encode_in_hardware(const Number& value, const Cast& cast, std
 
 // Sets `code` and returns true if the device can convert this value to the format F.
 template <class F, class Number>
-FP8KIT_INLINE bool encode_in_hardware(const Number&, const Cast&, std::uint8_t&) {
+FP8KIT_INLINE bool encode_in_spirv(const Number&, const Cast&, std::uint8_t&) {
   return false;
 }
 
