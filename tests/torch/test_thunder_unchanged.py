@@ -1,19 +1,30 @@
-"""Thunder's tests again, on a torch that Thunder supports without any stand-in."""
+"""Thunder's tests again, installed from the extra `thunder`, where it needs no stand-in."""
 
 import subprocess
+import sys
 
 import pytest
 
-from support.needs import ROOT, tool
+from support.needs import ROOT
+
+FIRST_USE = """
+import thunder, torch, fp8kit
+rounded = thunder.jit(
+    lambda x: fp8kit.round(x, "e4m3fn"), executors=[fp8kit.torch.thunder_executor()]
+)
+assert rounded(torch.tensor([0.3])).tolist() == [0.3125]
+"""
 
 
 @pytest.mark.slow
-def test_on_torch_2_12(tmp_path):
-    packages = "python=3.11", "pytorch-cpu=2.12", "pip"
-    create = [tool("micromamba"), "create", "-yq", "-p", tmp_path / "env", "-c", "conda-forge"]
-    subprocess.run([*create, *packages], check=True)
+def test_the_extra_is_enough(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     python = tmp_path / "env/bin/python"
-    needed = ROOT, "lightning-thunder==0.2.6", "gfloat", "hypothesis", "pytest"
-    subprocess.run([python, "-m", "pip", "install", "-q", *needed], check=True)
-    subprocess.run([python, "-c", "import thunder"], check=True)
-    subprocess.run([python, "-m", "pytest", "tests/torch/test_thunder.py"], cwd=ROOT, check=True)
+    install = [python, "-m", "pip", "install", "-q"]
+    subprocess.run([*install, f"{ROOT}[thunder]"], check=True)
+    # Before the test tools arrive, since they could supply something that the extra lacks.
+    subprocess.run([python, "-c", FIRST_USE], cwd=tmp_path, check=True)
+    tools = "gfloat", "hypothesis", "pytest", "transformers"  # conftest.py imports the last
+    subprocess.run([*install, *tools], check=True)
+    tests = "tests/torch/test_thunder.py", "tests/torch/test_thunder_verbs.py"
+    subprocess.run([python, "-m", "pytest", "-m", "", *tests], cwd=ROOT, check=True)

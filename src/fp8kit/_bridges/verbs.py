@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from fp8kit._ops import casts, scaling
 from fp8kit._ops.matmul import matmul as _matmul
@@ -18,6 +18,15 @@ def _torch_internals() -> ModuleType:
     from fp8kit._backends.libraries import torch_internals
 
     return torch_internals
+
+
+def refuse_thunder(name: str) -> NoReturn:
+    """Stop Thunder from interpreting a verb. It would keep the first result as a constant."""
+    if name in ("cast", "round", "encode", "decode"):
+        remedy = "without fp8kit's executor: pass `executors=[fp8kit.torch.thunder_executor()]`"
+    else:
+        remedy = "as only cast, round, encode and decode do: call it outside, or use torch.compile"
+    raise NotImplementedError(f"fp8kit.{name} does not work inside thunder.jit, {remedy}")
 
 
 def _traceable(verb: _Verb) -> _Verb:
@@ -39,6 +48,13 @@ def _traceable(verb: _Verb) -> _Verb:
         # Keep Dynamo out of the kernels, whether it is tracing this frame or waits for the next.
         if internals is None or internals.dynamo_frame_hook():
             return torch.compiler.disable(verb)(*arguments, **options)
+        # Thunder's interpreter answers True to `is_compiling`. Our executor replaces this call.
+        if (
+            "thunder.core.trace" in sys.modules
+            and torch.compiler.is_compiling()
+            and sys.modules["thunder.core.trace"].is_tracing()
+        ):
+            refuse_thunder(name)
         return verb(*arguments, **options)
 
     call.__module__ = "fp8kit"  # where pickle finds it
