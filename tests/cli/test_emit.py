@@ -41,6 +41,11 @@ def test_stablehlo_runs(name, type, runner):
     [
         ("nvfp4", "nvfp4", {}),
         ("mxfp4", "mxfp4", {"rounding": "stochastic", "seed": 5}),
+        (
+            "mxfp4 --format e2m3fn --scale-rule floor",
+            fp8.Scheme("e2m3fn", (1, 32), scale_format="e8m0fnu", scale_rule="floor"),
+            {},
+        ),
         ("channel --format binary8p4se", fp8.Scheme.of("channel", format="binary8p4se"), {}),
     ],
 )
@@ -137,7 +142,7 @@ def test_vectors_agree_with_ml_dtypes():
         ("stablehlo e5m2 --shape 8,128", "such as 8x128"),
         ("vectors e5m2 --from int8", "must be one of"),
         ("glsl nvfp4", "is a scheme"),
-        ("vectors nvfp4 --overflow saturate", "always saturate"),
+        ("vectors nvfp4 --overflow nonfinite", "always saturate"),
         ("vectors e5m2 -o absent/vectors.csv", "No such file"),
     ],
 )

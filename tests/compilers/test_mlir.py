@@ -438,3 +438,11 @@ def test_mlir_reads_the_parts_of_a_scaled_array_back(scheme, adopt):
     for axis, size in enumerate(parts["block"]):
         scale = scale.repeat(size, axis)
     np.testing.assert_array_equal(values("data") * scale, fp8.dequantize(ours))
+
+
+@pytest.mark.parametrize("rows", [2, 50])
+def test_mlir_reads_packed_bytes_back(rows):
+    data = fp8.quantize(np.random.default_rng(0).standard_normal((rows, 16)), "nvfp4").data
+    text = to_attribute(data, "uint8")
+    assert reprint(text) == text
+    np.testing.assert_array_equal(np.array(ir.Attribute.parse(text, CONTEXT)), data, strict=True)

@@ -136,3 +136,25 @@ def test_no_correct_kernel_is_accused(scheme, bug, device):
         for dtype in torch.float32, torch.bfloat16:
             found = audit(bug, scheme, shape, device, dtype)
             assert (found.ok, found.causes) == (True, ()), f"{shape}: {found}"
+
+
+@pytest.mark.parametrize("scales_first", [True, False])
+@pytest.mark.parametrize(
+    "cause", [None, "nibbles_swapped", "nibbles_in_halves", "subnormals_flushed"]
+)
+def test_a_kernel_that_works_in_bfloat16(cause, scales_first):
+    torch.manual_seed(0)
+    x, w = torch.randn(40, 256).bfloat16(), fp8.quantize(torch.randn(72, 256), "nvfp4")
+    low, high = (half.unflatten(1, (-1, 8)) for half in (w.data & 15, w.data >> 4))
+    codes = {
+        "nibbles_swapped": torch.stack([high, low], 3).flatten(2),
+        "nibbles_in_halves": torch.cat([low, high], 2),
+    }.get(cause, torch.stack([low, high], 3).flatten(2))
+    sizes = torch.tensor([0, 0.5 * (cause != "subnormals_flushed"), 1, 1.5, 2, 3, 4, 6])
+    weight = (torch.cat([sizes, -sizes])[codes.long()] * w.scale.float()[..., None]).flatten(1)
+    if scales_first:
+        actual = x @ (weight * w.tensor_scale).bfloat16().T
+    else:
+        actual = (x @ weight.bfloat16().T) * w.tensor_scale
+    rounding = "rounded_operands" if scales_first else "rounded_output"
+    assert audit_matmul(x, w.T, actual).causes == (cause or rounding,)

@@ -196,3 +196,48 @@ def test_torchao_and_compressed_tensors_as_their_sources_say():
 def test_what_cannot_be_judged_is_an_error(function, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         audit_quantize(function, "nvfp4")
+
+
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda x: x.max(),
+        lambda x: np.abs(x[:64]).max(),
+        lambda x: np.abs(x[-1]).max(),
+        lambda x: np.abs(x).max() / 1.9,
+        lambda x: np.abs(x).max() * 448,
+    ],
+    ids=["no abs", "first tile", "last row", "too small", "448 forgotten"],
+)
+def test_a_wrong_tensor_amax_is_a_fault(largest):
+    def kernel(x):
+        amax = largest(np.where(np.isfinite(x), x, 0).astype(float))
+        return fp8.quantize(x, "nvfp4", tensor_scale=max(amax / 2688, 2.0**-126))
+
+    assert "wrong tensor scale" in audit_quantize(kernel, "nvfp4", shape=(128, 64)).faults
+
+
+def test_a_fixed_tensor_scale_passes():
+    audit = audit_quantize(lambda x: fp8.quantize(x, "nvfp4", tensor_scale=1.0), "nvfp4")
+    assert (audit.faults, audit.scale_rule) == ((), "nearest"), str(audit)
+    assert "tensor scale: always 1" in str(audit)
+
+
+def with_mx_scale(scheme, scale_of):
+    def kernel(x):
+        amax = np.abs(np.where(np.isfinite(x), x, 0)).reshape(len(x), -1, 32).max(2).astype(float)
+        scale = np.clip(scale_of(amax) / Scheme.of(scheme).format.max, 2.0**-127, 2.0**127)
+        return fp8.quantize(np.asarray_chkfinite(x), scheme, scale=scale)
+
+    return audit_quantize(kernel, scheme, shape=(128, 64))
+
+
+def test_a_scale_that_is_twice_too_large_is_no_search():
+    assert with_mx_scale("mxfp8", lambda amax: amax)
+    assert "wrong scale" in with_mx_scale("mxfp8", lambda amax: 2 * amax).faults
+
+
+def test_a_large_epsilon_is_a_fault():
+    assert with_mx_scale("mxfp4", lambda amax: np.maximum(amax, 1e-12))
+    large = with_mx_scale("mxfp4", lambda amax: np.maximum(amax, 2e-2))
+    assert large.faults == ("wrong tiny block",)

@@ -88,6 +88,8 @@ def unswizzle(swizzled: ArrayLike[Kind], shape: Sequence[int]) -> Kind:
     >>> unswizzle(swizzle(np.ones((3, 2), "uint8")).ravel(), (3, 2)).tolist()
     [[1, 1], [1, 1], [1, 1]]
     """
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"shape must be a tuple such as (128, 4); got {shape!r}")
     source, plain = describe(swizzled), tuple(require_integer("a size", size) for size in shape)
     if len(plain) < 2 or min(plain) < 0:
         raise ValueError(f"shape must be that of matrices of scales; got {plain}")

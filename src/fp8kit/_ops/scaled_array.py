@@ -141,7 +141,9 @@ class ScaledArray(Generic[Held]):
         return f"ScaledArray(shape={self.shape}, scheme={self.scheme!r})"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("a ScaledArray is not converted implicitly: use fp8kit.dequantize()")
+        raise TypeError(
+            "a ScaledArray is not converted implicitly: use fp8kit.dequantize(), .data or .scale"
+        )
 
     def __matmul__(self, other: object) -> NoReturn:
         raise TypeError("a ScaledArray has no @ operator: use fp8kit.matmul()")

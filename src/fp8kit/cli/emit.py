@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, cast, get_args
 
@@ -10,6 +11,7 @@ import typer
 from fp8kit._spec.cast import Overflow, Rounding
 from fp8kit._spec.elements import Element, float_of
 from fp8kit._spec.format import byte_format
+from fp8kit._spec.scale_types import ScaleRule
 from fp8kit._spec.scheme import Preset, Scheme
 from fp8kit.compilers import spirv
 from fp8kit.compilers._scheme_vectors import scheme_vectors
@@ -26,6 +28,10 @@ NameOrScheme = Annotated[
 Elements = Annotated[
     str | None,
     typer.Option("--format", metavar="FORMAT", help="Of a scheme's elements, if not its own."),
+]
+Rule = Annotated[ScaleRule | None, typer.Option(help="Of a scheme, if not its own.")]
+FormatOverflow = Annotated[
+    Overflow | None, typer.Option(help="By default, nonfinite. A scheme always saturates.")
 ]
 From = Annotated[
     str | None,
@@ -49,12 +55,14 @@ def stablehlo(
     source: From = None,
     to: To = None,
     rounding: Rounding = "nearest_even",
-    overflow: Overflow = "nonfinite",
+    overflow: FormatOverflow = None,
+    scale_rule: Rule = None,
     shape: Annotated[str, typer.Option(help="The tensor's, such as 8x128.")] = "1024",
     output: Output = None,
 ) -> None:
     """A StableHLO module. Under stochastic rounding, its second argument is the seed."""
-    scheme = _scheme(name, elements, overflow)
+    scheme = _scheme(name, elements, scale_rule, overflow)
+    overflow = "nonfinite" if scheme or not overflow else overflow
     given, made = _types(scheme.format.name if scheme else name, source, to, rounding, overflow)
     if not re.fullmatch(r"[0-9]{1,10}(x[0-9]{1,10})*", shape):
         raise ValueError(f"--shape takes sizes such as 8x128; got {shape!r}")
@@ -116,12 +124,14 @@ def bench_vectors(
     ] = None,
     to: To = None,
     rounding: Rounding = "nearest_even",
-    overflow: Overflow = "nonfinite",
+    overflow: FormatOverflow = None,
+    scale_rule: Rule = None,
     seed: Annotated[int | None, typer.Option(help="Of the random column. By default, 0.")] = None,
     output: Output = None,
 ) -> None:
     """Hard inputs with their expected codes and scales, as CSV."""
-    if scheme := _scheme(name, elements, overflow):
+    scheme, overflow = _scheme(name, elements, scale_rule, overflow), overflow or "nonfinite"
+    if scheme:
         types = float_of("--from", source or "float32"), float_of("--to", to or "float32")
         text = scheme_vectors(scheme, *types, rounding, seed)
     elif to is None:
@@ -135,15 +145,27 @@ def bench_vectors(
     _write(text.encode(), output)
 
 
-def _scheme(name: str, elements: str | None, overflow: Overflow) -> Scheme | None:
+def _scheme(
+    name: str, elements: str | None, rule: ScaleRule | None, overflow: Overflow | None
+) -> Scheme | None:
     """The scheme that a command names, or None if it names a format."""
     if name not in get_args(Preset):
         if elements is not None:
             raise ValueError(f"--format is for the elements of a scheme, and {name!r} is none")
+        if rule is not None:
+            raise ValueError(f"--scale-rule is for a scheme, and {name!r} is none")
+        if name.startswith(("mx", "nv")):
+            raise ValueError(
+                f"the schemes are {', '.join(get_args(Preset))}, and not {name!r}. Name other "
+                "elements as in `mxfp8 --format e2m3fn`"
+            )
         return None
-    if overflow != "nonfinite":
+    if overflow not in (None, "saturate"):
         raise ValueError("a scheme's elements always saturate, so it takes no --overflow")
-    return Scheme.of(cast("Preset", name), format=elements)
+    preset = Scheme.of(cast("Preset", name))
+    format = byte_format(elements or preset.format, "a scheme")
+    packed = preset.packed and format.bits <= 4
+    return replace(preset, format=format, packed=packed, scale_rule=rule or preset.scale_rule)
 
 
 def _types(

@@ -101,8 +101,8 @@ def build(compiler, folder):
     else:
         options = [*STRICT, "-O1", "-fno-exceptions", HERE / "host.cpp"]
     if variant == "with fast-math":
-        options += ["-O3", "-ffast-math", "-ffp-contract=fast"]
-        options += ["-march=native"] * (compiler != "icpx")
+        options += ["-O3", "-ffast-math"]
+        options += ["-ffp-contract=fast", "-march=native"] * (compiler != "icpx")
     program = folder / "program"
     subprocess.run([path, *options, f"-I{folder}", "-o", program], check=True, env=environment)
     return program, environment

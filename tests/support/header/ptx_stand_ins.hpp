@@ -2,7 +2,10 @@
 // instruction. The conversions are the ones that NVIDIA's toolkit has for the host.
 #pragma once
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"  // NVIDIA's header has two
 #include <cuda_fp4.h>
+#pragma GCC diagnostic pop
 #include <cuda_fp6.h>
 #include <cuda_fp8.h>
 

@@ -1,5 +1,7 @@
 """`to_attribute`: the text that MLIR's own printer writes."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -29,7 +31,7 @@ def to_attribute(array: Any, format: FormatLike | None = None, *, kind: Kind | N
             float16, bfloat16 or float32. A `ScaledArray` gives a dictionary of its `block`, its
             unpacked `data`, its `scale` and any `tensor_scale`.
         format: The format of uint8 codes, for a library that lacks its dtype. A format that MLIR
-            lacks raises `ValueError`.
+            lacks raises `ValueError`. `"uint8"` writes the bytes themselves, such as packed FP4.
         kind: `"tensor"` or `"vector"` for a dense attribute of that type, or `"scalar"` for a
             float attribute. By default `"scalar"` for a NumPy scalar, and otherwise `"tensor"`.
 
@@ -43,6 +45,10 @@ def to_attribute(array: Any, format: FormatLike | None = None, *, kind: Kind | N
             raise ValueError("a ScaledArray knows its format, so it takes no `format`")
         return _dictionary(array, kind)
     stored = to_host(array)
+    if isinstance(format, str) and format == "uint8":
+        if stored.words.itemsize != 1 or kind not in (None, "tensor"):
+            raise TypeError('`format="uint8"` writes a tensor, from an array of single bytes')
+        return _dense(stored.words, str, "tensor", "ui8")
     if format is not None:
         known = byte_format(format, "`format`")
         known.name_in("mlir")
@@ -83,21 +89,23 @@ def _attribute(array: HostArray, kind: Kind) -> str:
         return f"{literal(int(codes), format)} : {name}"
     if kind == "vector" and not codes.size:
         raise ValueError(f"MLIR has no empty vectors; got shape {codes.shape}")
+    return _dense(codes, partial(literal, format=format), kind, name)
+
+
+def _dense(codes: npt.NDArray[Any], spell: Callable[[int], str], kind: Kind, name: str) -> str:
     sizes = "".join(f"{size}x" for size in codes.shape)
-    return f"dense<{_elements(codes, format)}> : {kind}<{sizes}{name}>"
+    return f"dense<{_elements(codes, spell)}> : {kind}<{sizes}{name}>"
 
 
-def _elements(codes: npt.NDArray[Any], format: Format) -> str:
+def _elements(codes: npt.NDArray[Any], spell: Callable[[int], str]) -> str:
     if not codes.size:
         return ""
     if (lowest := int(codes.min())) == codes.max():
-        return literal(lowest, format)
+        return spell(lowest)
     if codes.size > _LONGEST_LIST:
         return f'"0x{codes.astype(codes.dtype.newbyteorder("<")).tobytes().hex().upper()}"'
 
     def nested(item: int | list[Any]) -> str:
-        return (
-            literal(item, format) if isinstance(item, int) else f"[{', '.join(map(nested, item))}]"
-        )
+        return spell(item) if isinstance(item, int) else f"[{', '.join(map(nested, item))}]"
 
     return nested(codes.tolist())

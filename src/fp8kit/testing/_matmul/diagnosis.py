@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -97,10 +98,20 @@ def _candidates(product: Product, survey: Survey, widened: bool) -> Iterator[Ite
         ]
         return bool(4 * sum(map(np.sum, mended)) >= 3 * sum(map(len, mended)))
 
-    def in_float32(test: Callable[[OutputTile], bool]) -> Iterator[Diagnosis]:
+    def fitting(test: Callable[[OutputTile], bool], remark: str = "") -> Iterator[Diagnosis]:
         for mistake in mistakes:
             if fits(mistake.product, test):
-                yield Diagnosis(mistake.cause, mistake.detail, is_mistake=True)
+                yield Diagnosis(mistake.cause, mistake.detail + remark, is_mistake=True)
+
+    def rounded_before_tensor_scales() -> Iterator[Diagnosis]:
+        # A tensor scale that was itself rounded would make all outputs err alike.
+        spread = np.nanstd(samples[1].actual / samples[1].exact)
+        for precision in (FLOAT16, BFLOAT16):
+            is_rounded = partial(_is_rounded_to, precision)
+            if spread > precision.roundoff / 8 and fits(product, is_rounded):
+                detail = f"the right sums were rounded to {precision.name}, and then scaled"
+                yield Diagnosis("rounded_output", detail)
+                return
 
     def on_tensor_cores(mistake: Mistake) -> Iterator[Diagnosis]:
         is_emulated = any(options_for(mistake.product))
@@ -125,11 +136,16 @@ def _candidates(product: Product, survey: Survey, widened: bool) -> Iterator[Ite
         yield [Diagnosis("rounded_output", f"the right sums were rounded to {name} and widened")]
     samples = [product.tile(survey.suspects), product.tile(survey.spread)]
     mistakes = [each for each in mistakes_in(product, samples) if is_sharper(each.product)]
-    yield [*tensor_cores(product), *in_float32(_is_typical)]
+    yield [*tensor_cores(product), *fitting(_is_typical)]
     yield (found for each in mistakes_in(product, samples) for found in on_tensor_cores(each))
     yield rounded_operands()
     if not all(map(_is_bounded, samples)):
-        yield in_float32(_is_bounded)
+        yield fitting(_is_bounded)
+        if product.a.tensor_scale != 1 or product.b.tensor_scale != 1:
+            yield rounded_before_tensor_scales()
+        # Rounding shows in many outputs. It must not excuse a few that a mistake does not explain.
+        mistakes = [each for each in mistakes if _is_noisy(each.product.tile(survey.spread))]
+        yield fitting(_is_near, ", and the rest is as small as 16-bit rounding")
 
 
 def _is_typical(tile: OutputTile) -> bool:
@@ -138,6 +154,20 @@ def _is_typical(tile: OutputTile) -> bool:
 
 def _is_bounded(tile: OutputTile) -> bool:
     return bool((tile.error <= tile.bound()).all())
+
+
+def _is_rounded_to(precision: Precision, tile: OutputTile) -> bool:
+    allowed = precision.roundoff * np.abs(tile.exact) + 2 * tile.typical(tile.a.length)
+    return bool((tile.error <= allowed).all())
+
+
+def _is_near(tile: OutputTile) -> bool:
+    """Whether rounding the operands and the sums to bfloat16 could leave these errors."""
+    return bool((tile.error <= BFLOAT16.roundoff * tile.sum_size).all())
+
+
+def _is_noisy(tile: OutputTile) -> bool:
+    return bool((tile.error > tile.typical(tile.a.length)).mean() > 1 / 16)
 
 
 def _median_error(tile: OutputTile) -> float:

@@ -55,6 +55,26 @@ def _nibbles_swapped(x: Factor) -> Variants:
         yield text, lambda: replace(x, words=x.words.take(order, axis))
 
 
+def _nibbles_in_halves(x: Factor) -> Variants:
+    """The low halves of a run of bytes are unpacked first, and then the high halves."""
+
+    def read(span: int) -> Factor:
+        order = np.arange(x.length).reshape(-1, span // 2, 2).mT.ravel()
+        return replace(x, words=x.words.take(order, 2))
+
+    for span in dict.fromkeys((*_BLOCKS, x.length)):
+        if x.packed_axis == 2 and span > 2 and x.length % span == 0:
+            text = f"of every {span} elements of {{}}, the even ones are put before the odd ones"
+            yield text, partial(read, span)
+
+
+def _subnormals_flushed(x: Factor) -> Variants:
+    if isinstance(format := x.element, Format) and format.bits < 8 and format.subnormals:
+        is_kept = np.abs(format.values) >= format.smallest_normal
+        text = "the subnormal elements of {} are read as zeros"
+        yield text, lambda: replace(x, words=x.words * is_kept.take(x.words))
+
+
 def _scales_missing(x: Factor) -> Variants:
     def ones() -> Factor:
         return x.with_scales(np.ones(x.stored.words.shape, np.float32))
@@ -192,6 +212,8 @@ MISREADINGS = (
     Misreading("scales_missing", _scales_missing, mixes=True),
     Misreading("scales_transposed", _scales_transposed, mixes=True),
     Misreading("nibbles_swapped", _nibbles_swapped),
+    Misreading("nibbles_in_halves", _nibbles_in_halves),
+    Misreading("subnormals_flushed", _subnormals_flushed),
     Misreading("swizzled_as_plain", _swizzled_as_plain),
     Misreading("plain_as_swizzled", _plain_as_swizzled),
     Misreading(

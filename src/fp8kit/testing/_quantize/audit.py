@@ -12,7 +12,7 @@ from fp8kit._spec.elements import FloatLike, float_of
 from fp8kit._spec.options import require_integer
 from fp8kit._spec.scheme import SchemeLike, scheme_of
 from fp8kit.testing._cast.subject import RefusedError
-from fp8kit.testing._quantize import elements, scale_rules, special
+from fp8kit.testing._quantize import elements, scale_rules, special, tensor_scales
 from fp8kit.testing._quantize.matrices import Floats, Matrices, usual_shape
 from fp8kit.testing._quantize.reading import Convention, Quantized, best_convention, call
 from fp8kit.testing._quantize.report import QuantizeAudit, QuantizeExample, mere_remark
@@ -20,16 +20,18 @@ from fp8kit.testing._quantize.report import QuantizeAudit, QuantizeExample, mere
 Fault = tuple[str, QuantizeExample]
 
 # The fault that each convention other than the scheme's is, and what to say of it.
-_DEPARTURES = {
+_PACKINGS = {
     "high_first": ("swapped nibbles", "the even element is in the high half of its byte"),
     "halves": ("packed in halves", "each byte holds elements that are half a block apart"),
     "unpacked": ("not packed", "each element has a byte; if that is meant, `pack` them"),
+}
+_LAYOUTS = {
     "padded": ("padded scales", "there are more scales than blocks; if that is meant, slice them"),
     "transposed": ("transposed scales", "their axes are swapped"),
     "swizzled": ("swizzled scales", "they lie in tiles; if that is meant, `unswizzle` them"),
-    "inverts_scales": ("inverted scales", "an element must be divided by its scale"),
-    "inverts_tensor_scale": ("inverted tensor scale", "the scales must be divided by it"),
 }
+_INVERTED_SCALES = "inverted scales", "an element must be divided by its scale"
+_INVERTED_TENSOR_SCALE = "inverted tensor scale", "the scales must be divided by it"
 
 
 def audit_quantize(
@@ -95,9 +97,13 @@ def _audit(function: Callable[[Any], Any], matrices: Matrices) -> QuantizeAudit:
     rounded = elements.Elements.of(trials, matrices)
     rounding, rounding_fits = elements.best_rounding(rounded)
     treatments = list(special.treatments(run, matrices, rounding))
+    has_whole = matrices.scheme.tensor_scale
+    tensors = [*trials, *map(run, matrices.with_outliers())] if has_whole else []
+    misfit = next(tensor_scales.misfits(tensors, matrices), None)
     faults = dict(
         [
             *_layout_faults(convention, trials[0], matrices),
+            *([("wrong tensor scale", misfit)] if misfit else []),
             *_scale_faults(rule, trials, matrices),
             *elements.faults_of(rounded, rounding),
             *((each.fault, each.example) for each in treatments if each.fault),
@@ -106,11 +112,12 @@ def _audit(function: Callable[[Any], Any], matrices: Matrices) -> QuantizeAudit:
 
     found = rule if rule_fits else None, rounding if rounding_fits else None
     verdict = f"FAILED ({', '.join(faults)})" if faults else "ok"
+    packing = f"packing {convention.packing}, " if matrices.scheme.packed else ""
     lines = (
         f"{verdict}: scale rule {found[0] or 'unknown'}, rounding {found[1] or 'unknown'}, "
-        f"packing {convention.packing}, scales {convention.layout}",
+        f"{packing}scales {convention.layout}",
         *(f"{name}: {example.remark}" for name, example in faults.items()),
-        *_tensor_scale_rule(trials, matrices),
+        *([f"tensor scale: {tensor_scales.rule(tensors)}"] if has_whole and not misfit else []),
         *(f"{each.kind}: {each.example.remark}" for each in treatments if not each.fault),
     )
     blocks = {each.kind: each.example for each in treatments}
@@ -118,13 +125,14 @@ def _audit(function: Callable[[Any], Any], matrices: Matrices) -> QuantizeAudit:
 
 
 def _layout_faults(convention: Convention, trial: Quantized, matrices: Matrices) -> Iterator[Fault]:
-    names: list[str] = [convention.packing] if matrices.scheme.packed else []
-    names += [
-        convention.layout,
-        *(name for name, is_so in convention._asdict().items() if is_so is True),
-    ]
+    departures = (
+        matrices.scheme.packed and _PACKINGS.get(convention.packing),
+        _LAYOUTS.get(convention.layout),
+        convention.inverts_scales and _INVERTED_SCALES,
+        convention.inverts_tensor_scale and _INVERTED_TENSOR_SCALE,
+    )
     first = next(special.blocks_of([trial], matrices)).example
-    for fault, remark in filter(None, map(_DEPARTURES.get, names)):
+    for fault, remark in (each for each in departures if each):
         yield fault, replace(first, remark=remark)
 
 
@@ -146,13 +154,3 @@ def _scale_faults(
             ", which clips it" if scale == example.scale else f", where {name} gives {scale:.9g}"
         )
         yield "wrong scale", replace(example, remark=remark)
-
-
-def _tensor_scale_rule(trials: list[Quantized], matrices: Matrices) -> Iterator[str]:
-    if not matrices.scheme.tensor_scale:
-        return
-    divisors = [np.abs(trial.x).max() / np.float64(trial.tensor_scale) for trial in trials]
-    if np.allclose(divisors, divisors[0], rtol=1e-2, atol=0):
-        yield f"tensor scale: the tensor's amax / {divisors[0]:.4g}"
-    else:
-        yield "tensor scale: no fixed share of the tensor's amax"

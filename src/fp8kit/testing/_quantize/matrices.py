@@ -1,5 +1,6 @@
 """The matrices that the function under audit is given, and how they divide into blocks."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from fp8kit._spec.scheme import Scheme, Shape, scale_type
 
 Floats = npt.NDArray[np.float64]
 
-_TOP_SCALE = 448  # e4m3fn's max, which the largest block of a tensor gets as its scale
+TOP_SCALE = 448  # e4m3fn's max, which the largest block of a tensor gets as its scale
 _LEAST_ORDINARY = 48  # blocks, so that the scale rules can be told apart
 
 
@@ -62,7 +63,7 @@ class Matrices:
     @cached_property
     def usual_amax(self) -> float:
         """A tensor with this largest magnitude has a tensor scale that is a power of two, not 1."""
-        largest = self.scheme.format.max * _TOP_SCALE
+        largest = self.scheme.format.max * TOP_SCALE
         if scale_type(self.scheme).is_narrow and not self.scheme.tensor_scale:
             return largest
         half, exponent = math.frexp(largest)
@@ -116,15 +117,23 @@ class Matrices:
     def ordinary(self) -> Iterator[Floats]:
         """Matrices whose blocks span 12 binades, with every kind of significand for an amax."""
         random, count = np.random.default_rng(1), max(_LEAST_ORDINARY, self.count - 1)
-        scales = 2.0 ** random.uniform(-4, math.log2(_TOP_SCALE), count)
+        scales = 2.0 ** random.uniform(-4, math.log2(TOP_SCALE), count)
         # Ties are exact under a power of two, and the rules part ways just above one.
         scales[::3] = 2.0 ** np.floor(np.log2(scales[::3]))
         scales[1::12] = 2.0 ** np.floor(np.log2(scales[1::12])) * (1 + 2.0**-5)
-        matrices = list(self.holding(scales * self.usual_amax / _TOP_SCALE))
+        matrices = list(self.holding(scales * self.usual_amax / TOP_SCALE))
         yield from matrices
         if self.scheme.tensor_scale:  # and one whose tensor scale is no power of two
-            amaxes = np.resize(np.append(_TOP_SCALE, scales), self.count)
-            yield self.with_amaxes(0.77 * amaxes * self.usual_amax / _TOP_SCALE, 1)
+            amaxes = np.resize(np.append(TOP_SCALE, scales), self.count)
+            yield self.with_amaxes(0.77 * amaxes * self.usual_amax / TOP_SCALE, 1)
+
+    def with_outliers(self) -> Iterator[Floats]:
+        """Matrices with one large element of either sign, at their start, middle or end."""
+        size = math.prod(self.shape)
+        for place, sign in itertools.product((0, size * 5 // 8 + 3, size - 1), (1, -1)):
+            x = self.with_amaxes(np.full(self.count, self.usual_amax / 8))
+            x.flat[min(place, size - 1)] = sign * self.usual_amax
+            yield x
 
     def extremes(self, are_huge: bool, most: int) -> Floats:
         """At most so many amaxes, from the usual one to an end of the source type's range."""

@@ -20,6 +20,7 @@ Rule = Callable[[Floats], Floats]
 
 # Kernels divide by reciprocals and take logarithms, so a scale may be that of a nearby amax.
 _SLACK = 2.0**-17
+_LEAST_GAINS = 0.01  # the share of blocks that a search must improve
 
 
 def rules_of(scheme: Scheme) -> dict[FoundRule, Rule]:
@@ -59,6 +60,8 @@ def misfits(rule: Rule, trial: Quantized, matrices: Matrices) -> npt.NDArray[np.
     """The blocks whose scales the rule does not give."""
     amax = _amax(trial, matrices)
     low, high = (rule(amax * (1 + side * _SLACK)) for side in (-1, 1))
+    if scale_type(matrices.scheme).is_narrow:  # a scale may be kept normal, or be subnormal
+        high = np.maximum(high, Format.of(matrices.scheme.scale_format).smallest_normal)
     # Under too small a tensor scale, the rule saturates and the block is clipped.
     is_clipped = amax > 2 * trial.scales * matrices.scheme.format.max * (1 + _SLACK)
     return np.asarray(~((low <= trial.scales) & (trial.scales <= high)) | is_clipped)
@@ -77,8 +80,11 @@ def best_rule(trials: Sequence[Quantized], matrices: Matrices) -> tuple[FoundRul
     }
     best = min(shares, key=lambda name: shares[name])
     plain = rules[_plain_rule(matrices.scheme)]
-    if shares[best] and all(_is_no_worse(plain, trial, matrices) for trial in trials):
-        return "search", True
+    if shares[best]:
+        gains = np.concatenate([_gains(plain, trial, matrices) for trial in trials])
+        # A scale that is merely a power of two too large changes no error, and is no search.
+        if (gains >= 0).all() and (gains > 0).mean() > _LEAST_GAINS:
+            return "search", True
     return best, bool(shares[best] <= 0.5)
 
 
@@ -92,8 +98,8 @@ def _amax(trial: Quantized, matrices: Matrices) -> Floats:
     return np.asarray(matrices.per_block(np.maximum, np.abs(trial.x)) / trial.tensor_scale)
 
 
-def _is_no_worse(plain: Rule, trial: Quantized, matrices: Matrices) -> bool:
-    """Whether no block has a larger squared error, to nearest, than the plain rule gives."""
+def _gains(plain: Rule, trial: Quantized, matrices: Matrices) -> Floats:
+    """For each block: 1, 0 or -1 if its squared error is below, at or above the plain rule's."""
 
     def errors(scales: Floats) -> Floats:
         multipliers = (scales * trial.tensor_scale)[matrices.owner]
@@ -104,6 +110,5 @@ def _is_no_worse(plain: Rule, trial: Quantized, matrices: Matrices) -> bool:
 
     usual = expected_scales(plain, trial, matrices)
     ours, theirs = errors(usual), errors(trial.scales)
-    return bool(
-        (theirs <= ours * (1 + 1e-4) + 1e-10 * matrices.per_block(np.add, trial.x**2)).all()
-    )
+    slack = 1e-4 * ours + 1e-10 * matrices.per_block(np.add, trial.x**2)
+    return np.where(theirs <= ours + slack, theirs < ours - slack, -1.0)

@@ -10,6 +10,7 @@ import numpy as np
 from fp8kit._ops.scaling import dequantize, quantize
 from fp8kit._spec.cast import Rounding
 from fp8kit.testing._cast.subject import RefusedError
+from fp8kit.testing._quantize import tensor_scales
 from fp8kit.testing._quantize.matrices import Floats, Matrices
 from fp8kit.testing._quantize.reading import Quantized
 from fp8kit.testing._quantize.report import QuantizeExample, mere_remark
@@ -17,6 +18,7 @@ from fp8kit.testing._quantize.report import QuantizeExample, mere_remark
 Run = Callable[[Floats], Quantized]
 
 _MOST_ERROR = 0.55  # of an element, over its block's amax: more than any rounding or usual clipping
+_NEGLIGIBLE = 2.0**-20  # below this amax, a kernel's epsilon may turn blocks into zeros
 _FEW, _MANY = 12, 300  # amaxes that are tried if each takes a call, and if many share one
 
 
@@ -95,6 +97,15 @@ def blocks_of(trials: Iterable[Quantized], matrices: Matrices) -> Iterator[Block
             yield Block(QuantizeExample(amax, scale, x, value, ""), error, is_zero, least * scale)
 
 
+def _our_blocks(trials: list[Quantized], matrices: Matrices) -> Iterator[Block]:
+    """What `quantize` makes of the same inputs, under any fixed tensor scale of the function."""
+    is_fixed = matrices.scheme.tensor_scale and tensor_scales.is_fixed(trials)
+    whole = trials[0].tensor_scale if is_fixed else None
+    for trial in trials:
+        ours = dequantize(quantize(trial.x, matrices.scheme, tensor_scale=whole), dtype="float64")
+        yield from blocks_of([trial._replace(values=ours)], matrices)
+
+
 def _with_one(value: float, matrices: Matrices) -> Iterator[Floats]:
     """A matrix with this value in its first block, and the same without it."""
     clean = matrices.with_amaxes(np.full(matrices.count, matrices.usual_amax))
@@ -125,6 +136,9 @@ def _tiny(
         if block.error == np.inf or block.error > 1.01 * allowed:
             return _said(kind, block, _gives(block), f"wrong {kind}")
     first_zero = next((block for block in blocks if block.is_zero), None)
+    own = (block for block in _our_blocks(trials, matrices) if block.is_zero)
+    end = max((block.example.amax for block in own), default=0)
+    is_early = first_zero is not None and first_zero.example.amax > max(_NEGLIGIBLE, 16 * end)
     remark = (
         f"it gives zeros from an amax of {first_zero.example.amax:g} down"
         if first_zero
@@ -132,17 +146,13 @@ def _tiny(
     )
     if kind.endswith("block"):
         remark += f", and the least scale is {min(block.example.scale for block in blocks):g}"
-    return _said(kind, first_zero or blocks[-1], remark)
+    return _said(kind, first_zero or blocks[-1], remark, f"wrong {kind}" if is_early else None)
 
 
 def _huge(kind: str, trials: list[Quantized], matrices: Matrices) -> Treatment:
     """A huge block may be clipped only where the scheme's scales end."""
-    ours = [
-        trial._replace(values=dequantize(quantize(trial.x, matrices.scheme), dtype="float64"))
-        for trial in trials
-    ]
     pairs = sorted(
-        zip(blocks_of(trials, matrices), blocks_of(ours, matrices), strict=True),
+        zip(blocks_of(trials, matrices), _our_blocks(trials, matrices), strict=True),
         key=lambda pair: pair[0].example.amax,
     )
     far = [(block, own) for block, own in pairs if block.is_far]
