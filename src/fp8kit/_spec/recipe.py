@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from fp8kit._spec import geometry
@@ -13,18 +13,28 @@ from fp8kit._spec.cast import ROUNDINGS, Rounding
 from fp8kit._spec.options import require_choice, require_integer
 from fp8kit._spec.scheme import Scheme, SchemeLike, scale_type, scheme_from_key, scheme_of
 
-Preset = Literal["current", "delayed", "rowwise", "blockwise", "mxfp8"]
+Preset = Literal["current", "delayed", "rowwise", "blockwise", "mxfp8", "nvfp4"]
 Role = Literal["input", "weight", "gradient"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
 _E5M2 = Scheme.of("tensor", format="e5m2")
-_PRESETS: dict[str, tuple[SchemeLike, SchemeLike, SchemeLike, int]] = {
-    "current": ("tensor", "tensor", _E5M2, 0),
-    "delayed": ("tensor", "tensor", _E5M2, 1024),
-    "rowwise": ("channel", "channel", "channel", 0),
-    "blockwise": ("tile", "block", "tile", 0),
-    "mxfp8": ("mxfp8", "mxfp8", "mxfp8", 0),
+_NVFP4_SQUARES = replace(Scheme.of("nvfp4"), block=(16, 16), packed=False)
+# A scheme for each of `ROLES`, and the options.
+_PRESETS: dict[str, tuple[SchemeLike, SchemeLike, SchemeLike, dict[str, Any]]] = {
+    "current": ("tensor", "tensor", _E5M2, {}),
+    "delayed": ("tensor", "tensor", _E5M2, {"history": 1024}),
+    "rowwise": ("channel", "channel", "channel", {}),
+    "blockwise": ("tile", "block", "tile", {}),
+    "mxfp8": ("mxfp8", "mxfp8", "mxfp8", {}),
+    "nvfp4": (
+        "nvfp4",
+        _NVFP4_SQUARES,
+        "nvfp4",
+        {"gradient_rounding": "stochastic", "hadamard": 16},
+    ),
 }
+_HADAMARD_SIZES = 0, 16, 32, 64, 128
+_HADAMARD_SIGNS = "+++-+------+-+--"  # Transformer Engine's
 
 
 @dataclass(frozen=True, init=False)
@@ -44,6 +54,8 @@ class Recipe:
             seeded by the values.
         history: For delayed scaling, how many past amax values a scale is taken from. It needs
             schemes with one scale for the tensor. With 0, scales come from the tensor at hand.
+        hadamard: 16, 32, 64 or 128 mixes each run of so many tokens by a Hadamard transform, before
+            the input and the gradient are quantized for the weight's gradient. 0 does not.
 
     >>> Recipe("tile", "block", "tile") == Recipe.of("blockwise")
     True
@@ -58,6 +70,7 @@ class Recipe:
     weight_rounding: Rounding
     gradient_rounding: Rounding
     history: int
+    hadamard: int
 
     if TYPE_CHECKING:  # hidden at run time, so that the dataclass does not make them fields
         _schemes: tuple[Scheme | None, ...]
@@ -75,6 +88,7 @@ class Recipe:
         weight_rounding: Rounding = "nearest_even",
         gradient_rounding: Rounding = "nearest_even",
         history: int = 0,
+        hadamard: int = 0,
     ) -> None:
         schemes = tuple(None if x is None else scheme_of(x) for x in (input, weight, gradient))
         if not any(schemes):
@@ -82,13 +96,17 @@ class Recipe:
         roundings = input_rounding, weight_rounding, gradient_rounding
         if (history := require_integer("history", history)) < 0:
             raise ValueError(f"history must not be negative; got {history}")
+        if (hadamard := require_integer("hadamard", hadamard)) not in _HADAMARD_SIZES:
+            raise ValueError(f"hadamard must be 0, 16, 32, 64 or 128; got {hadamard}")
         for role, scheme, rounding in zip(ROLES, schemes, roundings, strict=True):
             require_choice(f"{role}_rounding", rounding, ROUNDINGS)
             if scheme:
                 _require_usable(role, scheme, history)
             vars(self).update({role: scheme, f"{role}_rounding": rounding})
-        key = json.dumps([[scheme and scheme._key for scheme in schemes], roundings, history])
-        vars(self).update(history=history, _schemes=schemes, _roundings=roundings, _key=key)
+        keys = [scheme and scheme._key for scheme in schemes]
+        key = json.dumps([keys, roundings, history, *[hadamard] * bool(hadamard)])
+        vars(self).update(history=history, hadamard=hadamard)
+        vars(self).update(_schemes=schemes, _roundings=roundings, _key=key)
         pairs = zip(ROLES, roundings, strict=True)
         vars(self)["_stochastic_roles"] = tuple(role for role, x in pairs if x == "stochastic")
 
@@ -100,15 +118,17 @@ class Recipe:
         Scheme('float8_e5m2', None)
         """
         require_choice("recipe", name, _PRESETS)
-        preset: dict[str, Any] = dict(zip((*ROLES, "history"), _PRESETS[name], strict=True))
-        return Recipe(**preset | changes)
+        *schemes, options = _PRESETS[name]
+        preset: dict[str, Any] = dict(zip(ROLES, schemes, strict=True))
+        return Recipe(**preset | options | changes)
 
     def _label(self) -> str:
         """The recipe for display: a preset's name, or else its fields."""
         return repr(next((name for name in get_args(Preset) if Recipe.of(name) == self), self))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in state.items() if value or name != "hadamard"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Recipe.__init__(self, **state)
@@ -125,9 +145,24 @@ def recipe_of(recipe: RecipeLike) -> Recipe:
 @functools.lru_cache(maxsize=256)
 def recipe_from_key(key: str) -> Recipe:
     """The inverse of `Recipe._key`."""
-    schemes, roundings, history = json.loads(key)
+    schemes, roundings, *numbers = json.loads(key)
     options = {f"{role}_rounding": each for role, each in zip(ROLES, roundings, strict=True)}
-    return Recipe(*(key and scheme_from_key(key) for key in schemes), **options, history=history)
+    options |= zip(("history", "hadamard"), numbers, strict=False)
+    return Recipe(*(key and scheme_from_key(key) for key in schemes), **options)
+
+
+def hadamard_size(recipe: Recipe) -> int:
+    """How many tokens the transform mixes, or 0. Between two wide operands it would only cancel."""
+    return recipe.hadamard if recipe.input or recipe.gradient else 0
+
+
+def hadamard_factors(size: int) -> list[float]:
+    """What the tokens of a run are multiplied by, before Sylvester's matrix of 1 and -1 is.
+
+    The transform works in float32, on runs that zeros fill up. It takes the sums and differences
+    of tokens that are 1 apart, then of those that are 2 apart, and so on.
+    """
+    return [float(f"{sign}1") * size**-0.5 for sign in _HADAMARD_SIGNS * (size // 16)]
 
 
 def _require_usable(role: str, scheme: Scheme, history: int) -> None:
