@@ -144,7 +144,7 @@ def conversions() -> None:
 
     def both_ways(recipe: str) -> Call:
         key = fp8.torch.Recipe.of(recipe)._key
-        return lambda: quantize_operand(x, key, "input", True, True, None, None, None, True, "", ())
+        return lambda: quantize_operand(x, key, "input", True, True, None, None, None, True, "")
 
     # The bytes that an element takes in and out, our call, and torch.compile's.
     rows: dict[str, tuple[int, Call, Call | None]] = {

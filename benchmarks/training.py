@@ -17,7 +17,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 import fp8kit as fp8
 import fp8kit.torch
 
-RECIPES = ("current", "delayed", "rowwise", "blockwise", "mxfp8")
+RECIPES = ("current", "delayed", "rowwise", "blockwise", "mxfp8", "nvfp4")
 TORCHAO = {"current": "tensorwise", "rowwise": "rowwise"}
 ROUNDS_AND_STEPS = {256: (31, 5), 1024: (6, 1)}  # by width
 

@@ -74,7 +74,7 @@ def fault(probed, device, monkeypatch):
 
 def both_ways(recipe, role="input"):
     def call(x):
-        state = None, None, None, True, "", ()
+        state = None, None, None, True, ""
         *found, _ = quantize_operand(x, Recipe.of(recipe)._key, role, True, True, *state)
         return found[0]
 

@@ -54,7 +54,7 @@ def test_bytes_are_the_cpus(preset, role, dtype, side, device, monkeypatch):
     monkeypatch.setattr(delayed, "Delay", lambda peak, _, amax: Delay(peak, True, amax))
 
     def quantized(x, by_rows, by_columns):
-        state = None, None if peaks is None else peaks.to(x.device), None, True, "", ()
+        state = None, None if peaks is None else peaks.to(x.device), None, True, ""
         return quantize_operand(x, recipe._key, role, by_rows, by_columns, *state)
 
     with monkeypatch.context() as patch:

@@ -43,7 +43,7 @@ def test_both_ways_have_the_cpus_bytes(scheme, rounding, device, monkeypatch):
     ):
         x = (normal(*shape) * normal(shape[0], 1, seed=1).mul(4).exp()).to(dtype)
         x[3], x[4, 130] = 0, poison
-        state = seeds.to(device) if options else None, None, None, True, "", ()
+        state = seeds.to(device) if options else None, None, None, True, ""
         *found, _ = quantize_operand(x.to(device), recipe._key, "input", True, True, *state)
         assert found[2].T.is_contiguous()
         with pytest.MonkeyPatch.context() as patch:

@@ -149,7 +149,7 @@ def freed():
         (lambda: rounded(TwoTensor(X, X)), "a TwoTensor"),
         (lambda: fp8.round(X, "e5m2", out=TwoTensor(X + 1, X + 1)), "a TwoTensor"),
         (lambda: torch.func.functionalize(rounded)(X), "torch.func"),
-        (lambda: torch.vmap(rounded)(X), "vmap"),
+        (lambda: torch.vmap(lambda x: fp8.encode(x, "e4m3fn"))(X), "vmap"),
         (lambda: torch.jit.trace(rounded, X), "use torch.export"),
         (with_a_tangent, "forward-mode"),
         (freed, "freed"),

@@ -15,9 +15,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8kit.torch import scaling_state, watch
+from fp8kit.torch import convert, scaling_state, watch
 
-from support.training import PRESETS, Square, batch, mlp, step
+from support.training import NEAREST_NVFP4, PRESETS, Gated, Square, batch, mlp, step
 
 STEPS = 3
 GATHERABLE = ("current", "delayed", "blockwise")
@@ -96,10 +96,19 @@ def resumed_from_rank_0(gather, rank):
     return model(batch(0)).detach()
 
 
+def made_wide(rank):
+    """Gradients under NVFP4 with each layer sharded alone, and then once the layers are wide."""
+    model = Gated(NEAREST_NVFP4)
+    for module in (*model.children(), model):
+        fully_shard(module)
+    narrow = train(model, rank)["gradients"]
+    return narrow, train(convert(model, None), rank)["gradients"]
+
+
 def main(rank, folder):
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
     distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    results = {}
+    results = {"made wide": made_wide(rank)}
     for recipe in PRESETS:
         results["ddp", recipe] = train(DistributedDataParallel(mlp(recipe)), rank)
         results["fsdp", recipe] = train(sharded(mlp(recipe)), rank)

@@ -7,6 +7,7 @@ from fp8kit.torch import Recipe, convert
 
 PRESETS = ["current", "delayed", "rowwise", "blockwise", "mxfp8"]
 STOCHASTIC = Recipe.of("delayed", gradient_rounding="stochastic", input_rounding="stochastic")
+NEAREST_NVFP4 = Recipe.of("nvfp4", gradient_rounding="nearest_even")
 
 
 class Square(torch.autograd.Function):
@@ -32,6 +33,22 @@ def mlp(recipe=None, **options):
     return convert(model, recipe, **options) if recipe else model
 
 
+class Gated(nn.Module):
+    """Two of its layers have names that servers join."""
+
+    def __init__(self, recipe=None, **options):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gate_proj, self.up_proj = nn.Linear(40, 48), nn.Linear(40, 48)
+        self.down_proj = nn.Linear(48, 40)
+        self.up_proj.weight.data[-1, -1] = 0.9  # in the last rank's shard
+        if recipe:
+            convert(self, recipe, **options)
+
+    def forward(self, x):
+        return self.down_proj(self.gate_proj(x).relu() * self.up_proj(x))
+
+
 def batch(seed):
     """Its range differs from one seed to the next, so that delayed scales matter."""
     return normal(3, 23, 40, seed=seed) * (1 + seed % 3)
@@ -41,7 +58,7 @@ def step(model, x, run=None):
     """The output and every gradient."""
     model.zero_grad()
     x = x.clone().requires_grad_()
-    y = (run or model)(x)
+    y = (model if run is None else run)(x)
     y.backward(y.detach().sin())
     return [y.detach(), x.grad, *(parameter.grad for parameter in model.parameters())]
 

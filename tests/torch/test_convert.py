@@ -8,7 +8,7 @@ from torch import nn
 from fp8kit import Scheme
 from fp8kit.torch import Linear, Recipe, convert, scaling_state
 
-from support.training import PRESETS, STOCHASTIC, assert_same, batch, mlp, normal, step
+from support.training import PRESETS, STOCHASTIC, Gated, assert_same, batch, mlp, normal, step
 
 
 def converted(model):
@@ -118,7 +118,7 @@ def test_inductor_compiles_once(recipe):
         (lambda: mlp("current", skip=[nn.Linear]), "names of modules"),
         (lambda: mlp("current", skip=["0", "2"]), "no nn.Linear left"),
         (lambda: mlp("delayed", group=3), "process group"),
-        (lambda: torch.vmap(mlp("current"))(batch(0)), "inside vmap"),
+        (lambda: torch.vmap(mlp("delayed"))(batch(0)), "inside vmap"),
         (lambda: convert(mlp().state_dict()), "got OrderedDict"),
         (lambda: Recipe.of("rowwise", history=16), "one scale for a tensor"),
         (lambda: Recipe.of("delayed", history=-1), "negative"),
@@ -135,3 +135,37 @@ def test_refusals(call, cause):
 def test_an_unsigned_format_is_remarked_on():
     with pytest.warns(UserWarning, match="every negative value of the gradient"):
         Recipe.of("current", gradient=Scheme("e5m3fnu"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"), [("delayed", {"persistent": True, "gather": "fp8"}), ("nvfp4", {})]
+)
+def test_none_makes_layers_wide_in_the_middle_of_a_run(recipe, options):
+    def train(model, optimizer, run=None):
+        results = step(model, batch(0), run)
+        optimizer.step()
+        return results, model.state_dict()
+
+    model, plain = Gated(recipe, **options), Gated()
+    optimizer, other = (torch.optim.AdamW(each.parameters()) for each in (model, plain))
+    compiled = torch.compile(model, backend="aot_eager")
+    train(model, optimizer, compiled)
+    convert(model, None, skip="gate_proj")
+    assert [type(layer) for layer in model.children()] == [Linear, nn.Linear, nn.Linear]
+    train(model, optimizer)
+    assert convert(model, None) is model
+    plain.load_state_dict(model.state_dict())
+    other.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert_same(train(model, optimizer, compiled), train(plain, other))
+    model.load_state_dict(plain.state_dict())
+    assert_same(
+        step(convert(model, "rowwise"), batch(1)), step(convert(plain, "rowwise"), batch(1))
+    )
+
+
+def test_none_changes_nothing_if_a_layer_cannot_be_made_wide():
+    model = mlp("current")
+    nn.utils.parametrize.register_parametrization(model[2], "weight", nn.Tanh())
+    with pytest.raises(ValueError, match="'2' is a ParametrizedLinear"):
+        convert(model, None)
+    assert isinstance(model[0], Linear)

@@ -13,7 +13,7 @@ from fp8kit.torch import load_scaling_state, scaling_state
 from support.needs import ROOT
 from support.ranks import GATHERABLE, STEPS
 from support.split_ranks import tokens, wide_mlp
-from support.training import PRESETS, assert_same, batch, mlp, step
+from support.training import NEAREST_NVFP4, PRESETS, Gated, assert_same, batch, mlp, step
 
 
 def expected(recipe):
@@ -57,6 +57,10 @@ def test_tensor_parallelism_alone_and_under_fsdp2(tmp_path):
 
 def test_ddp_and_fsdp2(tmp_path):
     ranks = run_ranks("support.ranks", 2, tmp_path)
+
+    for found, recipe in zip(ranks[0]["made wide"], (NEAREST_NVFP4, None), strict=True):
+        first, second = (step(Gated(recipe), batch(2 * STEPS - 2 + rank))[2:] for rank in (0, 1))
+        torch.testing.assert_close(found, [(a + b) / 2 for a, b in zip(first, second, strict=True)])
 
     for recipe in PRESETS:
         gradients, state = expected(recipe)

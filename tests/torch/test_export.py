@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -74,8 +75,9 @@ def test_what_loaders_would_change_is_said(tmp_path):
     assert [finding.code for finding in summary.warnings] == ["stored-wide"]
     summary = export(trained("current"), tmp_path / "b", dialect="fp8")
     assert "rounded-again" in {finding.code for finding in summary.warnings}
+    convert((apart := trained("nvfp4")).model.layers[0].mlp.up_proj, "nvfp4")
     with pytest.raises(CheckpointError, match="one tensor scale"):
-        export(trained(Recipe(None, "nvfp4", None)), tmp_path / "c")
+        export(apart, tmp_path / "c", weights_only=True)
     with pytest.raises(CheckpointError, match="loaders take the weights of"):
         export(trained(Recipe("tile", "tile", "tile")), tmp_path / "c")
 
@@ -126,3 +128,82 @@ def test_overwrite_keeps_the_tokenizer_and_the_config_has_no_path(tmp_path):
     assert found.items() > kept.items()
     assert "pytorch_model.bin" not in found
     assert b"/home/ada" not in found["config.json"]
+
+
+MIXTURE = transformers.Qwen3MoeConfig(
+    **SIZES, moe_intermediate_size=64, num_experts=4, num_experts_per_tok=2
+)
+WEIGHTS_ALONE = Recipe.of("nvfp4", input=None, gradient=None)
+
+
+def assert_loads(summary, folder, has_experts=False):
+    """transformers loses the tensor scales of any NVFP4 experts, which therefore need `force`."""
+    verdicts = fp8.checkpoint.check(folder).verdicts
+    assert verdicts["vllm"] != "fails"
+    assert verdicts["transformers"] == ("fails" if has_experts else "loads")
+    codes = {finding.code for finding in summary.warnings}
+    assert not codes & {"weights-only", "rounded-again", "activations-changed", "stored-wide"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config"),
+    [(WEIGHTS_ALONE, None), (WEIGHTS_ALONE, MIXTURE), (Recipe(None, "nvfp4", None), None)],
+    ids=["squares", "experts", "rows"],
+)
+def test_nvfp4_weights_give_the_trained_logits(recipe, config, tmp_path):
+    model = trained(recipe, config)
+    model.model.layers[0].self_attn.k_proj.weight.data *= 3.3  # after the last forward pass
+    assert_loads(export(model, tmp_path, force=bool(config)), tmp_path, config)
+    stored = fp8.checkpoint.open(tmp_path)
+    fused = [stored[f"model.layers.0.self_attn.{each}_proj.weight"] for each in "qkv"]
+    assert len({float(each.tensor_scale) for each in fused}) == 1
+    assert fused[0].scheme == fp8.Scheme.of("nvfp4")
+    torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(model))
+
+
+def input_scales(folder):
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    ending = ".input_global_scale"
+    return {n.removesuffix(ending): 1 / x.item() for n, x in stored.items() if n.endswith(ending)}
+
+
+@pytest.mark.parametrize("config", [None, MIXTURE], ids=["dense", "experts"])
+def test_trained_nvfp4_inputs_get_their_scales(config, tmp_path):
+    model, seen = trained("nvfp4", config), {}
+    for name, module in model.named_modules():
+        if name.endswith(("_proj", "experts")):
+            module.register_forward_pre_hook(lambda _, x, name=name: seen.update({name: x[0]}))
+    expected = models.logits(model)
+    assert_loads(summary := export(model, tmp_path, force=bool(config)), tmp_path, config)
+    scales = input_scales(tmp_path)
+    assert len(scales) == len(summary.changed)
+    for name, scale in scales.items():
+        if not (config and name.endswith("down_proj")):
+            amax = (
+                seen[name.partition(".experts")[0] + ".experts" * ("experts" in name)].abs().max()
+            )
+            assert 2 * amax <= scale * 2688 < 8 * amax
+    served, wide_inputs = (models.logits(load(tmp_path, activations=x)) for x in (True, False))
+    assert (served - expected).norm() < 2 * (wide_inputs - expected).norm()
+
+
+@pytest.mark.parametrize("config", [None, MIXTURE], ids=["dense", "experts"])
+def test_inputs_that_other_weights_had_give_no_scale(config, tmp_path):
+    model = trained("nvfp4", config, skip=["lm_head", *["self_attn"] * bool(config)])
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(CheckpointError, match="has had no input since"):
+        export(model, tmp_path / "a", force=bool(config))
+    export(model, tmp_path / "b", weights_only=True, force=bool(config))
+    assert not input_scales(tmp_path / "b")
+
+
+def test_a_mix_of_nvfp4_fp8_and_wide_layers(tmp_path):
+    model = trained("nvfp4")
+    convert(model.model.layers[0].self_attn, "rowwise")
+    convert(model.model.layers[0].mlp.down_proj, None)
+    summary = export(model, tmp_path)
+    assert_loads(summary, tmp_path)
+    assert {name.rpartition(".")[2] for name in input_scales(tmp_path)} == {"gate_proj", "up_proj"}
+    convert(model.model.layers[0].self_attn, Recipe.of("rowwise", input=None))
+    convert(model.model.layers[0].mlp, WEIGHTS_ALONE, skip="down_proj")
+    torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(model))

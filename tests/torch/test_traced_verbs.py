@@ -206,7 +206,7 @@ def samples():
     yield "matmul_with_tensor_scales", (*left, x.T, None, None, *options, fp4.tensor_scale, None)
     recipe = fp8.torch.Recipe(CUSTOM, CUSTOM, CUSTOM)._key
     yield "linear", (x[None], x, x[:, 0], recipe, None, None, None, torch.float32, True, False)
-    rest = None, None, None, True, "", []
+    rest = None, None, None, True, ""
     yield "quantize_operand", (x[None], recipe, "input", True, True, *rest)
     operand = torch.ops.fp8kit.quantize_operand(x, recipe, "input", True, False, *rest)[:2]
     shape = [1, len(x), len(x)]

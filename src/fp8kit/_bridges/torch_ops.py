@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fp8kit._backends.libraries.torch import TORCH, dtype_for, refuse_gradient
 from fp8kit._backends.libraries.torch_internals import pytree
+from fp8kit._bridges.torch_func import map_round
 from fp8kit._ops import casts, matmul, scaling
 from fp8kit._ops.arguments import data_storage
 from fp8kit._ops.scaled_array import ScaledArray, array_names
@@ -68,6 +69,7 @@ def _define_cast(verb: Callable[..., Tensor], dtype: Callable[[Tensor, str], tor
 _define_cast(casts.cast, lambda x, to: dtype_for(element_of(to)))
 _define_cast(casts.encode, lambda x, to: dtype_for(Format.of(to)._code_type))
 _define_cast(casts.round, lambda x, to: x.dtype if x.is_floating_point() else torch.float32)
+torch.library.register_vmap("fp8kit::round", map_round)
 
 _define(
     "decode",

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fp8kit._backends.libraries import describe
 from fp8kit._backends.libraries.torch import TORCH, dtype_for
-from fp8kit._backends.libraries.torch_internals import in_forward_mode
+from fp8kit._backends.libraries.torch_internals import in_forward_mode, in_func_transform
 from fp8kit._bridges import torch_ops  # noqa: F401
+from fp8kit._bridges.torch_func import Round
 from fp8kit._ops.arguments import require_result, require_word
 from fp8kit._ops.scaled_array import ScaledArray, require_scaled
 from fp8kit._spec.accumulator import Accumulator, AccumulatorLike, require_accumulator
@@ -36,7 +37,17 @@ def _to_format(op: Any, x: Tensor, format: FormatLike, **options: Any) -> Tensor
 
 
 encode = functools.partial(_to_format, _OPS.encode)
-round = functools.partial(_to_format, _OPS.round)
+
+
+@torch.compiler.allow_in_graph  # inside a transform, Dynamo would drop the function's backward pass
+def _round_in_transform(*arguments: Any) -> Any:
+    return Round.apply(*arguments)  # type: ignore[no-untyped-call]
+
+
+def round(x: Tensor, format: FormatLike, **options: Any) -> Tensor:
+    return _to_format(
+        _round_in_transform if in_func_transform() else _OPS.round, x, format, **options
+    )
 
 
 def decode(

@@ -39,7 +39,11 @@ def _traceable(verb: _Verb) -> _Verb:
             return verb(*arguments, **options)
         in_dynamo = torch.compiler.is_dynamo_compiling()
         internals = None if in_dynamo else _torch_internals()
-        if internals is None or internals.dispatch_mode_count():
+        if (
+            internals is None
+            or internals.dispatch_mode_count()
+            or (name == "round" and internals.in_grad_or_vmap())
+        ):
             from fp8kit._bridges import torch_verbs
 
             first = arguments[0] if arguments else next(iter(options.values()), None)

@@ -40,13 +40,12 @@ def export(
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a torch.nn.Module; got {type(model).__name__}")
     model = unwrapped(model)
-    trained = _trained(model)
     with tempfile.TemporaryDirectory() as folder:
         saved = memory_source(model, Path(folder))
         prepared = prepare_trained(
             saved,
             type(model).__name__,
-            trained,
+            _trained(model),
             out,
             dialect,
             weights_only,
@@ -69,7 +68,8 @@ def _trained(model: nn.Module) -> dict[str, TrainedLayer]:
                 "weights that round stochastically have no codes of their own to export"
             )
         assert weight.recipe.weight is not None
-        layers[name] = TrainedLayer(weight.recipe.weight, weight.recipe.input, weight.quantize)
+        schemes = weight.recipe.weight, weight.recipe.input
+        layers[name] = TrainedLayer(*schemes, weight.quantize, weight.covered, weight.input_amax)
     if not layers:
         raise ValueError(
             "the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files"

@@ -37,6 +37,7 @@ STORED_PATHS = {
     "_model.experts:_load_adapters": "_model.experts:_load_adapters",
     "_model.inputs:_rounded": "_model.inputs:_rounded",
     "_model.linear:FrozenLinear": "_model.linear:FrozenLinear",
+    "_training.experts:_before_loading": "_training.experts:_before_loading",
     "_training.experts:forward": "_training.experts:forward",
     "_training.gathering:Gathered": "_training.gathering:Gathered",
     "_training.gathering:_save_plain": "_training.gathering:_save_plain",
@@ -45,6 +46,7 @@ STORED_PATHS = {
     "_training.staleness:_before_loading": "_training.staleness:_before_loading",
     "_training.state:_load_history": "_training.state:_load_history",
     "_training.state:_save_history": "_training.state:_save_history",
+    "_training.tensor_scales:TensorScales": "_training.tensor_scales:TensorScales",
 }
 
 # The name of an op in an exported program, and its name today.

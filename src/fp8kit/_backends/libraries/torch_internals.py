@@ -26,6 +26,19 @@ is_func_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_functionalized = torch._is_functional_tensor
 
 
+def in_grad_or_vmap() -> bool:
+    """Whether `torch.func` is at work, with only such transforms as an op of ours has rules for."""
+    if not in_func_transform():
+        return False
+    levels = torch._C._functorch.get_interpreter_stack()
+    return all(level.key().name in ("Grad", "Vmap") for level in levels)
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether x may stand for many tensors: in `torch.func`, or as autograd's batched gradient."""
+    return bool(in_func_transform() or torch._C._functorch.is_legacy_batchedtensor(x))
+
+
 def in_forward_mode() -> bool:
     """Whether forward-mode differentiation is on."""
     return forward_ad._current_level >= 0

@@ -10,8 +10,9 @@ import numpy.typing as npt
 
 from fp8kit._backends import packing
 from fp8kit._backends.libraries.numpy import NUMPY
-from fp8kit._backends.native.calls import convert, plain_cast, plain_words
+from fp8kit._backends.native.calls import convert, plain_cast, plain_words, report
 from fp8kit._backends.native.methods import Factor
+from fp8kit._backends.native.settings import FOUND_BAD_CODE
 from fp8kit._backends.protocol import NO_RANDOM, Operand, Parts
 from fp8kit._spec import geometry
 from fp8kit._spec.elements import Element
@@ -140,6 +141,16 @@ class Matrices(NamedTuple):
             return None
         scales = self.scales.reshape(-1, self.scales.shape[-1])
         return self._replace(data=data, scales=scales, block=(height, self.block[-1]))
+
+    def packed(self, scheme: Scheme) -> Matrices:
+        """A copy of unpacked codes with two to a byte, and with scales for each line."""
+        codes, (*batch, height, width) = self.data.view(np.uint8), self.block
+        if codes.max() > 15:
+            report(FOUND_BAD_CODE, scheme.format, scheme.format)
+        data = packing.pack(codes) if self.is_along_k else packing.pack(codes.mT, -2).mT
+        scales = self.scales.take(np.arange(codes.shape[-2]) // height, -2)
+        parts = np.ascontiguousarray(data), self.element, np.ascontiguousarray(scales)
+        return Matrices(*parts, (*batch, 1, width), scheme, self.tensor_scale, -1)
 
     def widen(self, values: Floats, streamed: bool = False) -> Floats:
         """Write the scaled values into a C-ordered float32 array. Any packing must be along K."""

@@ -4,6 +4,7 @@ Every method keeps the same error bound. The core may still decline a product fo
 as NaN, and the next method then gets it. After them all comes BLAS, in `panels.py`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -71,10 +72,16 @@ class Factor(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A method for the core to try. If `swaps`, it takes the factors in the other order."""
+    """A method for the core to try.
+
+    Attributes:
+        swaps: Whether it takes the factors in the other order.
+        packs: If the factor that it takes second must be packed first, the scheme that it gets.
+    """
 
     settings: bytes
     swaps: bool
+    packs: Scheme | None = None
 
 
 Cpu = frozenset[str]  # the words of `product_features` in `csrc/dispatch.cpp`
@@ -92,6 +99,16 @@ def _integers(x: Factor, w: Factor, cpu: Cpu) -> bool:
         and w.has_whole_groups
         and w.lines >= min(x.lines, _FEW_ROWS)
     )
+
+
+def _packed_for(x: Factor, w: Factor) -> Factor | None:
+    """w with its 4-bit codes packed along K, if they are not, and x has the rows to repay that."""
+    if not w.scheme or w.is_packed or x.is_packed or w.scheme.format.bits != 4:
+        return None
+    if x.lines < _FEW_ROWS or w.depth % 2:
+        return None
+    scheme = dataclasses.replace(w.scheme, block=(1, _GROUP), packed=True)
+    return w._replace(scheme=scheme, contiguous_along="K")
 
 
 def _pairs(x: Factor, w: Factor, cpu: Cpu) -> bool:
@@ -147,6 +164,9 @@ def _calls(a: Factor, b: Factor, features: str) -> tuple[Call, ...]:
     if a.element is None or b.element is None:
         return ()
     cpu, calls = frozenset(features.split()), []
+    if (packed := _packed_for(a, b)) and _integers(a, packed, cpu):
+        kinds = (a.element, b.element), (a.scheme, packed.scheme)
+        calls.append(Call(settings.pack_product("integers", *kinds), False, packed.scheme))
     for name, takes in METHODS.items():
         for x, w, swaps in (a, b, False), (b, a, True):
             if takes(x, w, cpu):

@@ -71,7 +71,7 @@ class PreparedProduct:
         block = a.block if a.scheme else stored
         factor = Factor.of(_element(a, -1), a.scheme, (rows, depth), strides, block[1])
         calls = methods.choose(factor, self._factor)
-        if not calls or calls[0].swaps:
+        if not calls or calls[0].swaps or calls[0].packs:
             return None
         layout, result = (x.element_size(), stored, strides), (4, (rows, columns), (columns, 1))
         return _Plan(calls[0].settings, layout, block, (*leading, columns), result)

@@ -20,11 +20,11 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, blas: panels.Blas) -> Non
         left = (a := _widened_if_small(a)).factor
     if right.element is None and left.is_narrow:
         right = (b := _widened_if_small(b)).factor
-    for packed, swaps in methods.choose(left, right):
+    for call, swaps, packs in methods.choose(left, right):
         if not swaps:
-            if _call(packed, a, b, sums):
+            if _call(call, a, b.packed(packs) if packs else b, sums):
                 return None
-        elif _call(packed, b, a, transposed := np.empty(sums.mT.shape, np.float32)):
+        elif _call(call, b, a, transposed := np.empty(sums.mT.shape, np.float32)):
             return np.copyto(sums, transposed.mT)
     # This also words any error.
     return _core.call_in_default_mode(lambda: panels.multiply(a, b, sums, blas))

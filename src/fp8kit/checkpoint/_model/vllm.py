@@ -162,7 +162,12 @@ def form_of(dialect: str, kind: str, scale: str, inputs: str) -> str:
 
 def fused_group(source: Source, module: str) -> tuple[str, ...]:
     """The modules, this one included, that become one matrix. Some may not exist."""
-    dropped, endings = _module_facts(_surveyed_architecture(source), pattern_of(module)).fused
+    return fused_modules(source.class_name, source.model_type, module)
+
+
+def fused_modules(class_name: str | None, model_type: str | None, module: str) -> tuple[str, ...]:
+    """`fused_group` for a model that has no files."""
+    dropped, endings = _module_facts(_surveyed(class_name, model_type), pattern_of(module)).fused
     stem = module.removesuffix(dropped)
     return tuple(stem + ending for ending in endings)
 
@@ -189,11 +194,13 @@ class _ModuleFacts(NamedTuple):
 
 
 def _surveyed_architecture(source: Source) -> str | None:
+    return _surveyed(source.class_name, source.model_type)
+
+
+def _surveyed(class_name: str | None, model_type: str | None) -> str | None:
     """The model's architecture, or else another with its model type, which is the best guess."""
-    table, named = survey(), source.class_name
-    if named in table.lines:
-        return named
-    return table.model_types.get(source.model_type or "")
+    table = survey()
+    return class_name if class_name in table.lines else table.model_types.get(model_type or "")
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ Besides the public verbs, this package is all that `fp8kit.torch` sees of `fp8ki
 from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._dialects.registry import Dialect
 from fp8kit.checkpoint._files import FileTensor, Location, ModelDtype, PathLike, Source, expanded
+from fp8kit.checkpoint._model.vllm import fused_modules
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
 from fp8kit.checkpoint._planning.budget import Budget
 from fp8kit.checkpoint._planning.choosing import Draft, draft_of
@@ -22,6 +23,7 @@ from fp8kit.checkpoint._planning.ladder import Damage, Ladder, ladder_of
 from fp8kit.checkpoint._planning.merging import instead_of_nearest, is_nearest
 from fp8kit.checkpoint._planning.mixes import Schemes
 from fp8kit.checkpoint._planning.nearest import (
+    HEADROOM,
     RoundToNearest,
     Scales,
     require_scales,
@@ -34,6 +36,7 @@ from fp8kit.checkpoint._planning.store import Store
 from fp8kit.checkpoint._writing.evidence import Figure
 
 __all__ = [
+    "HEADROOM",
     "Budget",
     "Damage",
     "Departure",
@@ -63,6 +66,7 @@ __all__ = [
     "draft_of",
     "expanded",
     "fitted",
+    "fused_modules",
     "in_memory",
     "instead_of_nearest",
     "is_nearest",

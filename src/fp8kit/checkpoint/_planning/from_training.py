@@ -1,6 +1,7 @@
 """The plan of a model that was trained in FP8: its layers' own schemes, inputs and codes."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -10,6 +11,7 @@ import numpy.typing as npt
 
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
+from fp8kit._spec import geometry
 from fp8kit._spec.messages import and_more
 from fp8kit._spec.scheme import Scheme, unpacked_scheme
 from fp8kit.checkpoint._dialects.declaration import SchemeName
@@ -17,9 +19,9 @@ from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, folders, load
 from fp8kit.checkpoint._files.safetensors import lay_out
 from fp8kit.checkpoint._model.experts import unstack
-from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan, Produced
+from fp8kit.checkpoint._plan import UNMEASURED, InputRule, LayerPlan, Plan, Produced
 from fp8kit.checkpoint._planning.mixes import REST
-from fp8kit.checkpoint._planning.nearest import not_finite
+from fp8kit.checkpoint._planning.nearest import HEADROOM, not_finite, tensor_scale_for
 from fp8kit.checkpoint._planning.prepared import Prepared, prepare
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing.output import is_one_file
@@ -30,11 +32,21 @@ class TrainedLayer(NamedTuple):
 
     Attributes:
         quantize: Takes a matrix of its weight, and the largest magnitude that its scale covers.
+        covered: The largest magnitude under a layer's tensor scale, which other layers may share.
+            It is 0 without one, and for experts.
+        input_amax: That of its recent inputs, or 0 if none was recorded.
     """
 
     weights: Scheme
     inputs: Scheme | None
     quantize: Callable[[npt.NDArray[np.float32], float], ScaledArray]
+    covered: float
+    input_amax: float
+
+    @property
+    def has_static_inputs(self) -> bool:
+        """Whether loaders need a fixed tensor scale for its inputs."""
+        return self.weights.tensor_scale and bool(self.inputs and self.inputs.tensor_scale)
 
 
 class InMemory(NamedTuple):
@@ -92,6 +104,7 @@ def prepare_trained(
         if name in matrices and kinds[layer.weights] != rest
     }
     has_inputs = not weights_only and any(layer.inputs for layer in layers.values())
+    is_static = all(layer.has_static_inputs for layer in layers.values())
     prepared = prepare(
         source,
         out,
@@ -99,7 +112,7 @@ def prepare_trained(
         dialect=dialect,
         wide=dict.fromkeys(sorted(origins.keys() - layers.keys()), "not trained in FP8"),
         is_trained=True,
-        activations="dynamic" if has_inputs else "none",
+        activations=("static" if is_static else "dynamic") if has_inputs else "none",
         **options,
     )
     # A matrix that only `include` asks for is quantized as the others are.
@@ -107,13 +120,27 @@ def prepare_trained(
     values, writer = _OwnCodes(layers, origins), prepared.draft.form.writer
 
     def as_trained(layer: LayerPlan) -> LayerPlan:
-        scheme = layers[layer.weight.name].inputs if has_inputs else None
-        inputs = InputRule(unpacked_scheme(scheme)) if scheme else None
+        own = layers[layer.weight.name]
+        scheme, scale = own.inputs if has_inputs else None, None
+        if scheme and own.has_static_inputs:
+            amax = max(layers.get(peer.name, own).input_amax for peer in layer.peers)
+            scale = tensor_scale_for(scheme, HEADROOM * amax) if amax else UNMEASURED
+        inputs = InputRule(unpacked_scheme(scheme), scale) if scheme else None
         return layer._replace(inputs=writer.input_rule(layer.scheme, inputs), values=values)
 
     plan = prepared.plan.with_layers(as_trained)
+    scales = {name: layer.inputs.scale for name, layer in plan.layers.items() if layer.inputs}
+    if unseen := [name for name, scale in scales.items() if scale is UNMEASURED]:
+        raise CheckpointError(
+            f"4-bit inputs need a measured scale, and {and_more(unseen)} has had no input since it "
+            "was converted or loaded: run the model on some typical batches, or pass "
+            "`weights_only=True`"
+        )
     prepared = prepared.revised(plan, ["pass `weights_only=True`"])
-    findings = [*prepared.findings, *_fused_layers(plan, origins, prepared.forced)]
+    findings = [
+        x for x in prepared.findings if x.code != "weights-only" or not any(scales.values())
+    ]
+    findings += _fused_layers(plan, layers, origins, prepared.forced)
     if prepared.draft.form.activations != "none":
         findings += _changed_inputs(plan, layers)
     wide = {name: why for name, why in plan.skipped.items() if name in layers}
@@ -127,8 +154,10 @@ def prepare_trained(
 
 def _kind(scheme: Scheme) -> SchemeName:
     kinds: tuple[SchemeName, ...] = get_args(SchemeName)
-    for kind in kinds:
-        if unpacked_scheme(Scheme.of(kind)) == unpacked_scheme(scheme):
+    # Blocks of several rows can be stored as blocks of one, each with a copy of the scale.
+    flat = dataclasses.replace(scheme, block=scheme.block and scheme.block[-1:], packed=False)
+    for wanted, kind in itertools.product((unpacked_scheme(scheme), flat), kinds):
+        if unpacked_scheme(Scheme.of(kind)) == wanted:
             return kind
     raise CheckpointError(f"loaders take the weights of {', '.join(kinds)}; got {scheme!r}")
 
@@ -145,18 +174,25 @@ def _changed_inputs(plan: Plan, trained: Mapping[str, TrainedLayer]) -> Iterator
             yield Finding("activations-changed", name, cause, remedy, "warning")
 
 
-def _fused_layers(plan: Plan, origins: Mapping[str, str], force: bool) -> list[Finding]:
-    """Training gives each layer its own scale, and servers want one for the layers they join."""
+def _fused_layers(
+    plan: Plan, trained: Mapping[str, TrainedLayer], origins: Mapping[str, str], force: bool
+) -> list[Finding]:
+    """The layers that were trained with a scale of their own, where servers want a shared one."""
+
+    def owner(peer: FileTensor) -> object:
+        return trained[peer.name].covered or origins[peer.name]
+
     fused = [
         name
         for name, layer in plan.layers.items()
         if layer.scheme.block is None or layer.scheme.tensor_scale
-        if len({origins[peer.name] for peer in layer.peers}) > 1
+        if len(set(map(owner, layer.peers))) > 1
     ]
-    if fused and plan.layers[fused[0]].scheme.tensor_scale and not force:
+    apart = [name for name in fused if plan.layers[name].scheme.tensor_scale]
+    if apart and not force:
         raise CheckpointError(
-            f"vLLM needs one tensor scale for layers that it fuses, and {and_more(fused)} has its "
-            "own: train with 'mxfp4' weights, or pass `force=True` for transformers alone"
+            f"vLLM needs one tensor scale for layers that it fuses, and {and_more(apart)} has its "
+            "own: call `convert` on the whole model, or pass `force=True` for transformers alone"
         )
     cause = "vLLM and SGLang fuse it with other layers, and then change its values to fit one scale"
     remedy = "Load it in transformers, which keeps them"
@@ -178,12 +214,20 @@ class _OwnCodes(NamedTuple):
         if not np.isfinite(weight).all():
             raise not_finite(layer.weight)
         # An expert's gate and up matrices are stored apart, and were trained as one.
-        together = (peer for peer in layer.peers if self.origins[peer.name] == self.origins[name])
+        together = [peer for peer in layer.peers if self.origins[peer.name] == self.origins[name]]
+        height = geometry.block_at_rank(self.layers[name].weights, 2)[0]
+        if len(together) > 1 and len(weight) % height:
+            raise CheckpointError(
+                f"{name} was trained as part of a larger matrix, whose blocks of {height} rows "
+                f"cross its {len(weight)}: train it with blocks of one row"
+            )
         amax = max(float(np.abs(layer._replace(weight=each).read()).max()) for each in together)
         scaled = self.layers[name].quantize(weight, amax)
         error, norm = (
             float(np.square(x, dtype=float).sum()) for x in (dequantize(scaled) - weight, weight)
         )
-        if layer.scheme != scaled.scheme:  # the tensor's one scale is stored for each row
-            scaled = ScaledArray(scaled.data, np.repeat(scaled.scale, len(weight), 0), layer.scheme)
+        if layer.scheme != scaled.scheme:  # a scale of several rows is stored for each
+            height = geometry.block_shape(scaled.scheme, weight.shape)[0]
+            scale = scaled.scale[np.arange(len(weight)) // height]
+            scaled = ScaledArray(scaled.data, scale, layer.scheme, tensor_scale=scaled.tensor_scale)
         return Produced(scaled, squares=(error, norm))

@@ -22,6 +22,9 @@ from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing.steps import BadValuesError
 
 Scales = Literal["max", "search"]
+# Other data reaches larger values than a static scale was measured on. Room for them costs a float
+# nothing but its smallest values.
+HEADROOM = 2
 NO_SEARCH = "one scale for a whole tensor gains nothing from a search: drop `scales`"
 
 

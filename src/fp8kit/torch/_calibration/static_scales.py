@@ -13,15 +13,13 @@ from fp8kit._ops.scaling import quantize
 from fp8kit._spec.messages import and_more
 from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint import CheckpointError
-from fp8kit.checkpoint._planning import LayerPlan, Plan, Prepared, tensor_scale_for
+from fp8kit.checkpoint._planning import HEADROOM, LayerPlan, Plan, Prepared, tensor_scale_for
 from fp8kit.torch._calibration.layers import any_expert
 from fp8kit.torch._model.file_linear import FileLinear
 from fp8kit.torch._model.simulated import SimulatedModel
 
 # Loaders round these scales to the model's type, so they are rounded up to bfloat16 beforehand.
 _FP8 = Scheme("e4m3fn", scale_format="bfloat16")
-# Other text reaches larger values. Room for them costs a float nothing but its smallest values.
-_HEADROOM = 2
 
 
 def without_unreached_layers(prepared: Prepared, model: SimulatedModel, ids: Tensor) -> Prepared:
@@ -74,8 +72,8 @@ def fp8_scale(what: str, amax: float) -> float:
 
 def _scale(scheme: Scheme, amax: float) -> float:
     if scheme.tensor_scale:
-        return tensor_scale_for(scheme, amax * _HEADROOM)
-    return float(quantize(torch.tensor(amax * _HEADROOM, dtype=torch.float64), _FP8).scale)
+        return tensor_scale_for(scheme, amax * HEADROOM)
+    return float(quantize(torch.tensor(amax * HEADROOM, dtype=torch.float64), _FP8).scale)
 
 
 def _require_finite(what: str, amax: float) -> None:

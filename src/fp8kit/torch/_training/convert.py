@@ -12,9 +12,10 @@ from fp8kit._spec import patterns
 from fp8kit._spec.messages import and_more
 from fp8kit._spec.options import require_choice
 from fp8kit._spec.recipe import RecipeLike, recipe_of
-from fp8kit.torch._training import experts, gathering, staleness
+from fp8kit.torch._training import experts, gathering, staleness, tensor_scales
 from fp8kit.torch._training.history import HistoryGroup
 from fp8kit.torch._training.linear import Linear
+from fp8kit.torch._training.restoring import restore
 from fp8kit.torch._training.state import set_persistent
 
 Gather = Literal["wide", "fp8"]
@@ -23,7 +24,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 def convert(
     model: _Model,
-    recipe: RecipeLike = "current",
+    recipe: RecipeLike | None = "current",
     *,
     skip: str | Iterable[str] = (),
     group: "distributed.ProcessGroup | None" = None,
@@ -39,7 +40,8 @@ def convert(
 
     Args:
         model: Call this before `torch.compile`, DDP or `fully_shard`.
-        recipe: A `Recipe`, or `"current"`, `"delayed"`, `"rowwise"`, `"blockwise"` or `"mxfp8"`.
+        recipe: A `Recipe`, or `"current"`, `"delayed"`, `"rowwise"`, `"blockwise"`, `"mxfp8"` or
+            `"nvfp4"`. None makes converted layers wide again, even in the middle of a run.
         skip: Modules to leave as they are. A glob matches whole parts of a dotted name, as in
             `"lm_head"` and `"layers.*.mlp"`, and `re:` starts a regular expression.
         group: The ranks whose delayed amax values agree. By default, all of them.
@@ -56,9 +58,12 @@ def convert(
         raise TypeError(f"convert takes a torch.nn.Module; got {type(model).__name__}")
     if group is not None and not isinstance(group, distributed.ProcessGroup):
         raise TypeError(f"group must be a process group that this rank is in; got {group!r}")
-    known, skipped = recipe_of(recipe), _skipped(model, [skip] if isinstance(skip, str) else skip)
+    skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = {name: module for name, module in model.named_modules() if module not in skipped}
-    layers = [module for module in modules.values() if _is_plain(module)]
+    if recipe is None:
+        restore(modules)
+        return model
+    known, layers = recipe_of(recipe), [module for module in modules.values() if _is_plain(module)]
     stacks = [module for module in modules.values() if experts.is_convertible(module)]
     require_choice("gather", gather, get_args(Gather))
     if gather == "fp8":
@@ -88,6 +93,9 @@ def convert(
         set_persistent(layer, bool(persistent))
         if uses[layer.weight] == 1:  # another module needs the values of a tied weight
             gathering.set_gathering(layer, gather == "fp8")
+    if tensor_scales.has_scaled_weights(known):  # also with layers that an earlier call converted
+        scaled = {n: x for n, x in model.named_modules() if getattr(x, "_tensor_scales", None)}
+        tensor_scales.share(model, scaled)
     staleness.follow_loads(model, histories, replaced)
     # In inference, these two would read their layers' weights and never call the layers.
     for module in modules.values():

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fp8kit._spec.recipe import Recipe
-from fp8kit.torch._training import tensor_parallel
-from fp8kit.torch._training.matmul import grouped
+from fp8kit.torch._training import tensor_parallel, tensor_scales
+from fp8kit.torch._training.grouped import grouped
+from fp8kit.torch._training.product import result_dtype, scaling_for
 from fp8kit.torch._training.quantizing import watch_key_of
+from fp8kit.torch._training.tensor_scales import TensorScales
+
+_SCALES = "_fp8kit_tensor_scales"  # an attribute of the module, which pickles hold
 
 
 def is_convertible(module: nn.Module) -> bool:
@@ -28,6 +32,28 @@ def convert(module: nn.Module, recipe: Recipe) -> None:
     vars(module)["forward"] = functools.partial(
         forward, module, dataclasses.replace(recipe, history=0)
     )
+    if tensor_scales.has_scaled_inputs(recipe) and _SCALES not in vars(module):
+        module.register_load_state_dict_pre_hook(_before_loading)
+    if tensor_scales.has_scaled_inputs(recipe):
+        vars(module)[_SCALES] = {name: TensorScales(True) for name in stack_names(module)}
+    else:
+        scales_in(module).clear()
+
+
+def restore(module: nn.Module) -> None:
+    """Undo `convert`."""
+    del vars(module)["forward"]
+    scales_in(module).clear()
+
+
+def scales_in(module: nn.Module) -> dict[str, TensorScales]:
+    """By the name of each stack whose inputs have a tensor scale."""
+    return getattr(module, _SCALES, {})
+
+
+def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for scales in scales_in(module).values():
+        tensor_scales.forget_inputs(module, scales, state, prefix)
 
 
 def recipe_in(module: nn.Module) -> Recipe | None:
@@ -63,7 +89,10 @@ def forward(
     def project(name: str, x: Tensor) -> Tensor:
         stack = getattr(module, name)
         weights = stack.mT if module.is_transposed else stack
-        y = grouped(x, weights, offsets, recipe, watch_key and f"{watch_key}.{name}")
+        key, scales = watch_key and f"{watch_key}.{name}", scales_in(module).get(name)
+        record = None if scales is None else scales.input_record(x)
+        scaling = scaling_for(recipe, x, watch_key=key, input_amax=record)
+        y = grouped(x, weights, offsets, scaling, result_dtype(x, weights))
         return y + getattr(module, f"{name}_bias")[chosen].to(y.dtype) if module.has_bias else y
 
     x = hidden_states[order // top_k_index.shape[-1]]

@@ -1,4 +1,4 @@
-"""A layer's forward pass as one op. Exported programs hold its schema, so that never changes."""
+"""A layer's forward pass as one op. Exported programs hold it, so new arguments need defaults."""
 
 import math
 from typing import Any
@@ -16,7 +16,8 @@ def forward(
 ) -> Tensor:
     """The output of `forward_pass`, for `torch.export` to record."""
     state = scaling.seeds, scaling.peaks, scaling.handle if scaling.training else None
-    output: Tensor = linear(x, weight, bias, scaling.recipe, *state, dtype, False, False)[0]
+    options = dtype, False, False, scaling.weight_amax
+    output: Tensor = linear(x, weight, bias, scaling.recipe, *state, *options)[0]
     return output
 
 
@@ -32,18 +33,21 @@ def linear(
     dtype: torch.dtype,
     save_x: bool,
     save_weight: bool,
+    weight_amax: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output. The other results and the last two arguments only fill the schema.
+    """The output. The other results and the two flags only fill the schema.
 
     The peaks are frozen, so the handle says no more than that the layer was in training mode.
     """
-    scaling = Scaling.from_key(recipe, seeds, peaks, training=handle is not None)
+    scaling = Scaling.from_key(
+        recipe, seeds, peaks, training=handle is not None, weight_amax=weight_amax
+    )
     return _padded(forward_pass(x, weight, bias, scaling, dtype)[0])
 
 
 @linear.op.register_fake
 def _(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    *_, dtype, _, _ = others
+    _, _, _, _, _, dtype, *_ = others
     return _padded(x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype))
 
 

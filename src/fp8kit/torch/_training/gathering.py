@@ -175,7 +175,9 @@ class Gathered(Tensor):
         # The layer only sees the weight after this rounding, so `watch` is told of it here.
         for observe in OBSERVERS.get(watch_key_of(layer), ()):
             data = Operand(codes[:count], scheme.format, TORCH)
-            observe("weight", x, Parts(data, scales.expand_as(x), Scheme(scheme.format, (1, 1))))
+            observe(
+                "weight", x, Parts(data, scales.expand_as(x), Scheme(scheme.format, (1, 1))), False
+            )
         return (codes,), _Sent(layer, shape, block, scale, amax)
 
     @torch.no_grad()

@@ -261,6 +261,15 @@ def refuse_capture(x: Tensor) -> None:
         raise RuntimeError("a CUDA graph would replay stale delayed scales: use 'current'")
 
 
+def require_unbatched(x: Tensor) -> None:
+    """A history takes one amax from a step, and is no argument that a transform could follow."""
+    if torch_internals.is_batched(x):
+        raise TypeError(
+            "an FP8 Linear with delayed scaling does not work inside vmap or another torch.func "
+            "transform, nor with batched gradients: use 'current'"
+        )
+
+
 def history_of(handle: Tensor | None) -> History | None:
     """The history that has this handle, unless its layer is gone."""
     return None if handle is None else _BY_HANDLE.get(int(handle))

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
-from fp8kit.torch._training import staleness, tensor_parallel
+from fp8kit.torch._training import staleness, tensor_parallel, tensor_scales
 from fp8kit.torch._training.history import History, HistoryGroup
 from fp8kit.torch._training.product import scaled_product
 from fp8kit.torch._training.quantizing import watch_key_of
+from fp8kit.torch._training.tensor_scales import TensorScales
 
 
 class Linear(torch_internals.LoadingModule, nn.Linear):
@@ -31,6 +32,7 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
     __module__ = "fp8kit.torch"
     _persistent: bool | None = None  # None until `state_dict` has hooks for the history
     _is_watched = False
+    _tensor_scales: TensorScales | None = None  # only for a recipe whose weights have one
 
     def __init__(
         self,
@@ -57,6 +59,9 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
         self._history = History(group, recipe.history) if recipe.history else None
         if self._history:
             self._history.follow(self.weight)
+        tensor_scales.leave(self)
+        if tensor_scales.has_scaled_weights(recipe):
+            self._tensor_scales = TensorScales(tensor_scales.has_scaled_inputs(recipe))
 
     def forward(self, input: Tensor) -> Tensor:
         if tensor_parallel.is_distributed(weight := self.weight):
@@ -64,6 +69,7 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
         return self._product(input, weight, self.bias)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        scales = self._tensor_scales
         return scaled_product(
             x,
             weight,
@@ -73,11 +79,15 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
             training=self.training,
             sharded=torch_internals.is_sharded(self),
             watch_key=watch_key_of(self),
+            weight_amax=None if scales is None else scales.weight_amax(self.weight),
+            input_amax=None if scales is None else scales.input_record(x),
         )
 
     def _before_loading(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if self._history:
             staleness.note_tensors(self._history.group, self, state, prefix, *others)
+        if self._tensor_scales:
+            tensor_scales.forget_inputs(self, self._tensor_scales, state, prefix)
 
     @property
     def amax_history(self) -> Tensor | None:

@@ -83,8 +83,15 @@ class Quantizer(NamedTuple):
             return x.new_empty((outer, (depth + 3) // 4 * 4), dtype=self.scale_dtype)[:, :depth]
         return x.new_empty(grid, dtype=self.scale_dtype)
 
-    def fill(self, x: Operand, seed: Tensor | None, copies: Copies, delay: Delay | None) -> None:
-        """Quantize a matrix into the copies from `allocate`."""
+    def fill(
+        self,
+        x: Operand,
+        seed: Tensor | None,
+        copies: Copies,
+        delay: Delay | None = None,
+        amax: Tensor | None = None,
+    ) -> None:
+        """Quantize a matrix into the copies from `allocate`. A tensor scale covers any `amax`."""
         rows = copies.rows and self.parts(*copies.rows, False)
         columns = copies.columns and self.parts(*copies.columns, True)
         backend, target = backend_for(x), BothWays(self.by_rows, rows, columns, delay)
@@ -92,20 +99,24 @@ class Quantizer(NamedTuple):
         if self.chosen is self.by_rows and backend.quantize_both(x, self.cast, random, target):
             return
         scale = delay and self._delayed_scale(backend, x.array, delay)
+        whole = None if amax is None else self._scales_for(backend, amax).tensor_scale
         for copy, axes in (rows, (0, 1)), (columns, (1, 0)):
             if copy is not None:
                 scheme = geometry.permuted(self.chosen, axes)
-                made = backend.quantize(x, scheme, self.cast, random, self.storage, scale)
+                made = backend.quantize(x, scheme, self.cast, random, self.storage, scale, whole)
                 for out, array in zip(copy.arrays, backend.plain(made).arrays, strict=True):
                     words_of(out).copy_(words_of(array))
 
     def _delayed_scale(self, backend: Backend, x: Tensor, delay: Delay) -> Tensor:
         """Follow a `Delay` where the back end has no kernel that does."""
         basis = scale_basis(delay.peak, delay.amax.copy_(amax_of(x)), training=True)
-        matrix = Operand(basis[None], "float32", TORCH)
-        made = backend.quantize(matrix, self.by_rows, self.cast, NO_RANDOM, self.storage, None)
-        scale: Tensor = made.scale
+        scale: Tensor = self._scales_for(backend, basis).scale
         return scale
+
+    def _scales_for(self, backend: Backend, amax: Tensor) -> Parts:
+        """A matrix of this one element, quantized."""
+        matrix = Operand(amax.reshape(1, 1), "float32", TORCH)
+        return backend.quantize(matrix, self.chosen, self.cast, NO_RANDOM, self.storage, None)
 
 
 class Unquantized:
@@ -118,7 +129,14 @@ class Unquantized:
         copy = Codes(x.new_empty(x.shape), x.new_empty(0, 0)) if by_rows or by_columns else None
         return Copies(copy, None) if by_rows else Copies(None, copy)
 
-    def fill(self, x: Operand, seed: Tensor | None, copies: Copies, delay: Delay | None) -> None:
+    def fill(
+        self,
+        x: Operand,
+        seed: Tensor | None,
+        copies: Copies,
+        delay: Delay | None = None,
+        amax: Tensor | None = None,
+    ) -> None:
         for copy in filter(None, copies):
             copy.data.copy_(x.array.detach())
         if delay:

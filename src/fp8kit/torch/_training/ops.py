@@ -1,5 +1,6 @@
 """What the ops of a training step have in common, and the op for its three products."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 from fp8kit._backends.choose import backend_for
 from fp8kit._backends.libraries import adopt, torch_internals
 from fp8kit._backends.protocol import Parts
+from fp8kit._bridges.torch_func import map_by_loop
 from fp8kit._spec.recipe import Role
 from fp8kit.torch._threads import on_torch_threads
 from fp8kit.torch._training.operands import Quantizer, Unquantized, quantizers
@@ -31,7 +33,7 @@ _PLAIN = Tensor, nn.Parameter
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether a call must go through its op, for the sake of a compiler or a tensor subclass."""
+    """Whether a call must go through its op, for a compiler, a transform or a tensor subclass."""
     if torch_internals.in_forward_mode():  # compiled, an op would give tangents of zero
         raise TypeError("an FP8 Linear has no forward-mode derivative")
     return bool(
@@ -40,6 +42,7 @@ def is_traced(x: Tensor) -> bool:
         or torch_internals.dynamo_frame_hook()
         or type(x) not in _PLAIN
         or x.is_meta
+        or torch_internals.is_batched(x)
     )
 
 
@@ -54,6 +57,7 @@ class Op:
     def __init__(self, compute: Callable[..., Any]) -> None:
         self._run = run = on_torch_threads(compute)
         self.op = torch.library.custom_op(f"fp8kit::{compute.__name__}", run, mutates_args=())
+        self.op.register_vmap(functools.partial(map_by_loop, self.op))
         self._op_name = compute.__name__
 
     def register_flops(self, formula: Callable[..., int]) -> None:

@@ -69,7 +69,7 @@ def backward_pass(
 ) -> Gradients:
     """The gradients, given that of the output."""
     x, weight, recipe = saved.x, saved.weight, scaling.recipe
-    amax = () if scaling.handle is None else (saved.x_amax, saved.weight_amax)
+    amax = saved.x_amax, saved.weight_amax
     gradients = quantize(gradient, "gradient", scaling, weight is not None, x is not None, amax)
     of_x = of_weight = of_bias = None
     if weight is not None:

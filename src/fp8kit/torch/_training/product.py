@@ -8,7 +8,9 @@ from torch import Tensor
 from fp8kit._backends.libraries import torch_internals
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit.torch._training import exported
-from fp8kit.torch._training.history import History, refuse_capture
+from fp8kit.torch._training.grouped import grouped
+from fp8kit.torch._training.history import History, refuse_capture, require_unbatched
+from fp8kit.torch._training.ops import flattened
 from fp8kit.torch._training.passes import Saved, backward_pass, forward_pass
 from fp8kit.torch._training.quantizing import Scaling
 
@@ -23,6 +25,8 @@ def scaled_product(
     training: bool = True,
     sharded: bool = False,
     watch_key: str = "",
+    weight_amax: Tensor | None = None,
+    input_amax: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias`, with quantized operands in this product and in both gradients'.
 
@@ -32,6 +36,8 @@ def scaled_product(
         sharded: Save the wide weight and quantize it again in the backward pass. FSDP frees that
             one in between, whereas a quantized copy would stay in memory, unsharded.
         watch_key: The key under which `watch` observes the operands, if it does.
+        weight_amax: As in `Scaling`.
+        input_amax: As in `Scaling`.
     """
     if x.is_nested or x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
         found = "a nested tensor" if x.is_nested else tuple(x.shape)
@@ -39,22 +45,23 @@ def scaled_product(
     for name, tensor in ("weight", weight), ("bias", bias):
         if tensor is not None and x.device != tensor.device:
             raise RuntimeError(f"the input is on {x.device} and the {name} on {tensor.device}")
-    seeds, peaks, handle = draw_seeds(recipe, x), None, None
+    peaks = handle = None
     if history is not None:
+        if torch_internals.in_func_transform():
+            require_unbatched(x)
         if x.is_cuda and not torch.compiler.is_compiling():
             refuse_capture(x)
             history.follow(x)
         peaks, handle = history.peaks, history.handle
-    roles = recipe._stochastic_roles
-    scaling = Scaling(recipe._key, roles, seeds, peaks, handle, training, watch_key)
+    scaling = scaling_for(recipe, x, peaks, handle, training, watch_key, weight_amax, input_amax)
     return with_autograd(x, weight, bias, scaling, sharded)
 
 
-def draw_seeds(recipe: Recipe, x: Tensor) -> Tensor | None:
-    """A seed for each role. The gradient's is drawn now too, so that checkpointing repeats it."""
-    if not recipe._stochastic_roles:
-        return None
-    return torch.randint(2**63 - 1, (len(ROLES),), device=x.device)
+def scaling_for(recipe: Recipe, x: Tensor, *fields: Any, **named: Any) -> Scaling:
+    """A call's `Scaling`. The gradient's seed is drawn now too, so checkpointing repeats it."""
+    roles = recipe._stochastic_roles
+    seeds = torch.randint(2**63 - 1, (len(ROLES),), device=x.device) if roles else None
+    return Scaling(recipe._key, roles, seeds, *fields, **named)
 
 
 def with_autograd(
@@ -64,6 +71,8 @@ def with_autograd(
     dtype = result_dtype(x, weight)
     if torch.compiler.is_exporting():
         return exported.forward(x, weight, bias, scaling, dtype)
+    if torch_internals.in_func_transform():
+        return _as_one_group(x, weight, bias, scaling, dtype)
     wanted = [
         torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (x, weight, bias)
@@ -72,10 +81,19 @@ def with_autograd(
     return output
 
 
+def _as_one_group(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling, dtype: torch.dtype
+) -> Tensor:
+    """The same product in the form that `torch.func` can transform, which saves wide operands."""
+    rows = flattened(x)
+    ends = torch.full((1,), rows.shape[0], device="cpu")
+    sums = grouped(rows, weight[None], ends, scaling, torch.float32)
+    output = (sums if bias is None else sums + bias.float()).to(dtype)
+    return output.reshape(*x.shape[:-1], weight.shape[0])
+
+
 def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """`output_dtype` under the present autocast. It raises inside a `torch.func` transform."""
-    if torch_internals.in_func_transform():
-        raise TypeError("an FP8 Linear does not work inside vmap or another torch.func transform")
+    """`output_dtype` under the present autocast."""
     device, autocast = x.device.type, None
     if device != "meta" and torch.is_autocast_enabled(device):
         autocast = torch.get_autocast_dtype(device)
@@ -109,7 +127,8 @@ class _Product(torch.autograd.Function):
             x, weight, bias, scaling, dtype, needs_x_grad, needs_weight_grad, sharded
         )
         # Compiled autograd fails on a tensor that is kept in any other way.
-        ctx.save_for_backward(*saved, scaling.seeds, scaling.peaks, scaling.handle)
+        state = scaling.seeds, scaling.peaks, scaling.handle, scaling.weight_amax
+        ctx.save_for_backward(*saved, *state)
         ctx.scaling = scaling.recipe, scaling.stochastic_roles, scaling.training, scaling.watch_key
         ctx.settings = x.dtype, weight.dtype, needs_bias_grad
         return output
@@ -118,7 +137,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if torch.is_grad_enabled():  # `once_differentiable` can give zeros instead of an error
             raise RuntimeError("an FP8 Linear has no second derivative: drop create_graph=True")
-        *saved, seeds, peaks, handle = ctx.saved_tensors
+        *saved, seeds, peaks, handle, weight_amax = ctx.saved_tensors
         recipe, roles, training, watch_key = ctx.scaling
-        scaling = Scaling(recipe, roles, seeds, peaks, handle, training, watch_key)
+        scaling = Scaling(recipe, roles, seeds, peaks, handle, training, watch_key, weight_amax)
         return *backward_pass(gradient, Saved(*saved), scaling, *ctx.settings), *[None] * 6

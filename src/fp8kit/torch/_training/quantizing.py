@@ -5,7 +5,8 @@ attention's query, key and value. Compilers never recompute a custom op, so they
 the backward pass, and no wide tensor.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,15 +14,18 @@ from torch import Tensor, nn
 
 from fp8kit._backends.libraries import adopt
 from fp8kit._backends.protocol import Parts
-from fp8kit._spec.recipe import ROLES, Role, recipe_from_key
+from fp8kit._spec.recipe import ROLES, Role, hadamard_size, recipe_from_key
 from fp8kit.torch._threads import on_torch_threads
+from fp8kit.torch._training import hadamard
 from fp8kit.torch._training.delayed import delay_for
-from fp8kit.torch._training.history import history_of, refuse_capture
+from fp8kit.torch._training.history import history_of, refuse_capture, require_unbatched
 from fp8kit.torch._training.operands import Codes, Copies, quantizers
 from fp8kit.torch._training.ops import Op, flattened, is_traced
+from fp8kit.torch._training.tensor_scales import record_input
 
-# By `str(id(module))`, the functions of `watch` that are shown each matrix and its quantized form.
-OBSERVERS: dict[str, list[Callable[[Role, Tensor, Parts], None]]] = {}
+# A function of `watch`. It is shown a matrix, its quantized form, and whether that is by columns.
+Observer = Callable[[Role, Tensor, Parts, bool], None]
+OBSERVERS: dict[str, list[Observer]] = {}  # by `str(id(module))`
 
 
 def watch_key_of(module: nn.Module) -> str:
@@ -43,6 +47,8 @@ class Scaling(NamedTuple):
         handle: That history's handle. Without it, nothing is recorded.
         training: Whether the layer is in training mode.
         watch_key: Under `watch`, the layer's key in `OBSERVERS`.
+        weight_amax: What the weight's tensor scale must cover, if other layers share that scale.
+        input_amax: Where the input's largest magnitude is recorded, as in `TensorScales`.
     """
 
     recipe: str
@@ -52,6 +58,8 @@ class Scaling(NamedTuple):
     handle: Tensor | None = None
     training: bool = True
     watch_key: str = ""
+    weight_amax: Tensor | None = None
+    input_amax: Tensor | None = None
 
     @staticmethod
     def from_key(recipe: str, *fields: Any, **named: Any) -> "Scaling":
@@ -76,7 +84,7 @@ def quantize(
     scaling: Scaling,
     by_rows: bool,
     by_columns: bool,
-    forward_amax: Sequence[Any] = (),
+    forward_amax: tuple[Any, Any] = (None, None),
 ) -> Quantized:
     """Quantize an operand for a product that sums along its rows, along its columns, or both.
 
@@ -84,11 +92,17 @@ def quantize(
     """
     rows: Any
     if is_traced(x):
+        if scaling.peaks is not None and not torch.compiler.is_compiling():
+            require_unbatched(x)
         # A compiler shares an input's op between layers only if all of its arguments are the same.
         seeds = scaling.seeds if role in scaling.stochastic_roles else None
         state = seeds, scaling.peaks, scaling.handle, scaling.training, scaling.watch_key
+        shared = (
+            scaling.weight_amax if role == "weight" else None,
+            scaling.input_amax if role == "input" else None,
+        )
         data, scale, column_data, column_scale, amax = quantize_operand.op(
-            x, scaling.recipe, role, by_rows, by_columns, *state, forward_amax
+            x, scaling.recipe, role, by_rows, by_columns, *state, *shared, *forward_amax
         )
         rows = Codes(data, scale)
         columns = Codes(column_data, column_scale) if column_data.dim() == 2 else None
@@ -104,24 +118,38 @@ def _compute(
     scaling: Scaling,
     by_rows: bool,
     by_columns: bool,
-    forward_amax: Sequence[Tensor],
+    forward_amax: tuple[Any, Any],
 ) -> tuple[Copies, Tensor | None]:
     matrix, quantizer = adopt(flattened(x)), quantizers(scaling.recipe)[role]
-    copies = quantizer.allocate(matrix.array, by_rows, by_columns)
+    size = _hadamard_size(scaling.recipe, role) if by_columns else 0
+    copies = quantizer.allocate(matrix.array, by_rows, by_columns and not size)
     history = delay = seed = None
     if scaling.peaks is not None:
         history = history_of(scaling.handle)
         delay = delay_for(x, role, scaling.peaks, history, scaling.training)
     if scaling.seeds is not None and role in scaling.stochastic_roles:
         seed = scaling.seeds[ROLES.index(role)]
-    quantizer.fill(matrix, seed, copies, delay)
+    quantizer.fill(matrix, seed, copies, delay, scaling.weight_amax if role == "weight" else None)
+    originals = [matrix.array] * 2
+    if size:  # no history knows the transformed matrix, so its scales come from itself
+        originals[1] = mixed = hadamard.transformed(matrix.array, size)
+        quantizer.fill(adopt(mixed), seed, own := quantizer.allocate(mixed, False, True))
+        copies = Copies(copies.rows, own.columns)
+    if role == "input" and scaling.input_amax is not None:
+        record_input(scaling.input_amax, x, is_learning=by_columns)
     if history and delay and scaling.training and role == "gradient":
         history.record((*forward_amax, delay.amax))
     for observe in OBSERVERS.get(scaling.watch_key, ()):
-        for copy, is_columns in (copies.rows, False), (copies.columns, True):
+        for copy, original, is_columns in zip(copies, originals, (False, True), strict=True):
             if copy:
-                observe(role, matrix.array, quantizer.parts(*copy, is_columns))
+                observe(role, original, quantizer.parts(*copy, is_columns), is_columns)
     return copies, delay.amax if delay else None
+
+
+@functools.lru_cache(maxsize=256)
+def _hadamard_size(recipe: str, role: str) -> int:
+    """That of the transform which an operand gets before it is quantized by columns, or 0."""
+    return 0 if role == "weight" else hadamard_size(recipe_from_key(recipe))
 
 
 @Op
@@ -136,12 +164,19 @@ def quantize_operand(
     handle: Tensor | None,
     training: bool,
     watch_key: str,
-    forward_amax: Sequence[Tensor],
+    weight_amax: Tensor | None = None,
+    input_amax: Tensor | None = None,
+    forward_input_amax: Tensor | None = None,
+    forward_weight_amax: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`quantize` as an op. It gives the `Copies` and the amax, with empty tensors for None."""
     if handle is not None and training:  # compiled code does not run the layer's own check
         refuse_capture(x)
-    scaling = Scaling.from_key(recipe, seeds, peaks, handle, training, watch_key)
+    state = seeds, peaks, handle, training, watch_key, weight_amax, input_amax
+    scaling, forward_amax = (
+        Scaling.from_key(recipe, *state),
+        (forward_input_amax, forward_weight_amax),
+    )
     return _flat(x, *_compute(x, cast(Role, role), scaling, by_rows, by_columns, forward_amax))
 
 
@@ -156,7 +191,10 @@ def _(
     peaks: Tensor | None,
     *others: Any,
 ) -> tuple[Tensor, ...]:
-    copies = quantizers(recipe)[role].allocate(flattened(x), by_rows, by_columns)
+    matrix, allocate = flattened(x), quantizers(recipe)[role].allocate
+    copies = allocate(matrix, by_rows, by_columns)
+    if by_columns and (size := _hadamard_size(recipe, role)):
+        copies = Copies(copies.rows, allocate(hadamard.room_for(matrix, size), False, True).columns)
     return _flat(x, copies, None if peaks is None else x.new_empty(1, dtype=torch.float32))
 
 

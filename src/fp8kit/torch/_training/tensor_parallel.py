@@ -50,3 +50,11 @@ def _plan(x: Any, weight: Any, last: int) -> tuple[Any, ...]:
     if x.is_shard() and not x.is_shard(last):  # each rank has some of the tokens
         return x, x, Partial(), x
     return (Replicate(),) * 4
+
+
+def largest_of_ranks(x: Tensor, mesh: Any) -> Tensor:
+    """The maximum of each rank's x."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    largest: Tensor = DTensor.from_local(x, mesh, [Partial("max")] * mesh.ndim).full_tensor()
+    return largest

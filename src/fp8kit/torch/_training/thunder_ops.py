@@ -147,7 +147,8 @@ def _product(x: Any, weight: Any, bias: Any, scaling: Scaling, sharded: Any) -> 
     dtype = product.output_dtype(_dtype(x), _dtype(weight), autocast and _dtype(autocast))
     tensors = scaling.seeds, scaling.peaks, scaling.handle
     flat = pyval(scaling.recipe), *tensors, bool(scaling.training), pyval(scaling.watch_key)
-    return _layer(x, weight, bias, dtype, (False, False, bool(sharded)), *flat)
+    amax = scaling.weight_amax, scaling.input_amax
+    return _layer(x, weight, bias, dtype, (False, False, bool(sharded)), *flat, *amax)
 
 
 def _save_seeds(seeds: Any) -> None:

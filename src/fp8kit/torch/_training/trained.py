@@ -13,15 +13,25 @@ from fp8kit._ops.scaling import quantize
 from fp8kit._spec.recipe import ROLES, Recipe
 from fp8kit._spec.scheme import unpacked_scheme
 from fp8kit.torch._training import experts
-from fp8kit.torch._training.delayed import scale_basis
+from fp8kit.torch._training.delayed import amax_of, scale_basis
 from fp8kit.torch._training.linear import Linear
+from fp8kit.torch._training.tensor_scales import TensorScales, has_scaled_weights
 
 
 class TrainedWeight(NamedTuple):
-    """A weight's recipe, and the peak of its history, which is 0 without delayed scaling."""
+    """A weight's recipe, and what its scales depend on.
+
+    Attributes:
+        peak: That of its history, which is 0 without delayed scaling.
+        covered: The largest magnitude under a layer's tensor scale, which other layers may share.
+            It is 0 without one, and for experts.
+        input_amax: That of its recent inputs, or 0 if none was recorded.
+    """
 
     recipe: Recipe
     peak: float = 0.0
+    covered: float = 0.0
+    input_amax: float = 0.0
 
     def quantize(self, matrix: npt.NDArray[Any], amax: float | None = None) -> ScaledArray:
         """The unpacked codes and scales that the layer multiplies by in evaluation.
@@ -34,6 +44,7 @@ class TrainedWeight(NamedTuple):
         scheme, shared = unpacked_scheme(self.recipe.weight), {}
         if self.peak or scheme.block is None or scheme.tensor_scale:
             own = float(np.abs(matrix).max()) if amax is None else amax
+            own = max(own, self.covered)
             peak, largest = torch.tensor([[self.peak], [own]], dtype=torch.float32, device="cpu")
             top = quantize(scale_basis(peak, largest, training=False)[None].numpy(), scheme)
             name = "tensor_scale" if scheme.tensor_scale else "scale"
@@ -52,7 +63,17 @@ def trained_weights(model: nn.Module) -> dict[str, TrainedWeight]:
         if isinstance(module, Linear) and module.recipe.weight:
             history = module._history
             peak = float(history.peaks[ROLES.index("weight")]) if history else 0.0
-            found[f"{prefix}weight"] = TrainedWeight(module.recipe, peak)
+            covered, scales = 0.0, module._tensor_scales
+            if has_scaled_weights(module.recipe):
+                shared = scales.weight_amax(module.weight) if scales else None
+                covered = float(amax_of(module.weight) if shared is None else shared)
+            found[f"{prefix}weight"] = TrainedWeight(module.recipe, peak, covered, _seen(scales))
         elif (recipe := experts.recipe_in(module)) and recipe.weight:
-            found |= {prefix + each: TrainedWeight(recipe) for each in experts.stack_names(module)}
+            for stack in experts.stack_names(module):
+                seen = _seen(experts.scales_in(module).get(stack))
+                found[prefix + stack] = TrainedWeight(recipe, input_amax=seen)
     return found
+
+
+def _seen(scales: TensorScales | None) -> float:
+    return 0.0 if scales is None or scales.input_amax is None else float(scales.input_amax)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,10 @@ from fp8kit._backends.protocol import Parts
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import dequantize
 from fp8kit._spec.recipe import ROLES, Role
-from fp8kit._spec.scheme import Scheme
 from fp8kit.torch._training import experts
 from fp8kit.torch._training.delayed import amax_of
 from fp8kit.torch._training.linear import Linear
-from fp8kit.torch._training.quantizing import OBSERVERS
+from fp8kit.torch._training.quantizing import OBSERVERS, Observer
 
 _SHOWN = 10
 
@@ -28,7 +27,7 @@ class OperandStats:
     """One tensor of one layer, over all the calls that were watched.
 
     A tensor enters two products, and may be quantized in other blocks for each. Every figure is
-    then the larger of the two.
+    then the larger of the two. Under a Hadamard transform, the second is the transformed tensor.
 
     Attributes:
         amax: The largest magnitude, or NaN if there was one.
@@ -64,13 +63,13 @@ class Watch:
     __module__ = "fp8kit.torch"
 
     def __init__(self) -> None:
-        self._totals: dict[str, dict[Role, dict[Scheme, _Totals]]] = {}
+        self._totals: dict[str, dict[Role, dict[object, _Totals]]] = {}
 
     @property
     def layers(self) -> dict[str, dict[str, OperandStats]]:
         """By layer, and then by `"input"`, `"weight"` or `"gradient"`."""
 
-        def worst(copies: dict[Scheme, _Totals]) -> OperandStats:
+        def worst(copies: dict[object, _Totals]) -> OperandStats:
             figures = torch.stack([totals.figures() for totals in copies.values()])
             return OperandStats(*figures.amax(0).tolist())
 
@@ -99,7 +98,9 @@ class Watch:
         return "\n".join([f"{'':{width}}    error  flushed  clipped      amax", *lines])
 
     @torch.no_grad()
-    def _observe(self, name: str, role: Role, original: Tensor, quantized: Parts) -> None:
+    def _observe(
+        self, name: str, role: Role, original: Tensor, quantized: Parts, by_columns: bool
+    ) -> None:
         """Compare a matrix with the very codes and scales that a layer has made of it."""
         if (scheme := quantized.scheme) is None or not original.numel():
             return
@@ -115,9 +116,9 @@ class Watch:
         terms = torch.ones_like(top), *counted, *squares
         amax, sums = amax_of(x), torch.stack([term.sum(dtype=torch.float64) for term in terms])
         copies = self._totals.setdefault(name, {}).setdefault(role, {})
-        if earlier := copies.get(scheme):
+        if earlier := copies.get(key := (scheme, by_columns)):
             amax, sums = amax.maximum(earlier.amax), sums + earlier.sums
-        copies[scheme] = _Totals(amax, sums)
+        copies[key] = _Totals(amax, sums)
 
 
 @contextlib.contextmanager
@@ -157,7 +158,7 @@ def watch(model: nn.Module) -> Iterator[Watch]:
 
 
 @contextlib.contextmanager
-def _observing(key: str, observer: Callable[[Role, Tensor, Parts], None]) -> Iterator[None]:
+def _observing(key: str, observer: Observer) -> Iterator[None]:
     OBSERVERS.setdefault(key, []).append(observer)
     try:
         yield
