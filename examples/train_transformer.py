@@ -1,7 +1,8 @@
 """Train a small transformer on the bytes of a text file, in float32 and with each FP8 recipe.
 
 For each seed, every run starts from the same weights and sees the same batches. The last tenth of
-the file is held out. `unscaled` is a control: FP8 operands with no scales.
+the file is held out. `unscaled` is a control: FP8 operands with no scales. `--nvfp4` runs NVIDIA's
+4-bit recipe instead, whole and without each of its three parts.
 """
 
 import argparse
@@ -19,6 +20,12 @@ import fp8kit as fp8
 import fp8kit.torch
 
 RECIPES = ("current", "delayed", "rowwise", "blockwise", "mxfp8", "unscaled")
+NVFP4 = {
+    "nvfp4": fp8.Recipe.of("nvfp4"),
+    "no-hadamard": fp8.Recipe.of("nvfp4", hadamard=0),
+    "nearest": fp8.Recipe.of("nvfp4", gradient_rounding="nearest_even"),
+    "1x16": fp8.Recipe.of("nvfp4", weight="nvfp4"),
+}
 WIDTH, HEADS, BLOCKS, CONTEXT, BATCH = 128, 4, 2, 64, 16
 LEARNING_RATE, EVALUATIONS = 3e-3, 8
 MIN_BYTES = 10 * (CONTEXT + 1)  # for one held-out window
@@ -61,7 +68,7 @@ def build(recipe: str, seed: int) -> Transformer:
             if isinstance(layer, nn.Linear):
                 layer.__class__ = UnscaledLinear
     elif recipe != "float32":
-        fp8kit.torch.convert(model, recipe, skip="head")  # all that training in FP8 takes
+        fp8kit.torch.convert(model, NVFP4.get(recipe, recipe), skip="head")  # all that it takes
     return model
 
 
@@ -121,15 +128,15 @@ def train(model: nn.Module, text: Tensor, steps: int, seed: int) -> dict[int, fl
 
 def print_table(losses: dict[str, Tensor]) -> None:
     """Each tensor has a row for each seed, and a column for each evaluation."""
-    print("| Recipe    | Held-out loss | From float32 | Spread of seeds | From float32, by seed")
-    print("|-----------|--------------:|-------------:|----------------:|---")
+    print("| Recipe      | Held-out loss | From float32 | Spread of seeds | From float32, by seed")
+    print("|-------------|--------------:|-------------:|----------------:|---")
     plain = losses["float32"][:, -1]
     for recipe, curves in losses.items():
         final = curves[:, -1]
         mean, spread = final.mean(), final.max() - final.min()
         by_seed = " ".join(f"{each:+.2%}" for each in final / plain - 1)
         print(
-            f"| {recipe:9} | {mean:13.4f} | {mean / plain.mean() - 1:+12.2%} "
+            f"| {recipe:11} | {mean:13.4f} | {mean / plain.mean() - 1:+12.2%} "
             f"| {spread / mean:15.2%} | {by_seed}"
         )
 
@@ -162,9 +169,11 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a file in any encoding, best 500 kB or more")
     parser.add_argument("--steps", type=int, default=1000, help="for each run")
     parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
-    parser.add_argument(
-        "--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="to run beside float32"
+    which, known = parser.add_mutually_exclusive_group(), [*RECIPES, *NVFP4]
+    which.add_argument(
+        "--recipes", nargs="+", choices=known, default=RECIPES, help="to run beside float32"
     )
+    which.add_argument("--nvfp4", action="store_true", help=f"run {', '.join(NVFP4)}")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the curves (matplotlib)")
     options = parser.parse_args()
     if min(options.steps, options.seeds) < 1:
@@ -182,7 +191,7 @@ def main() -> None:
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     losses = {}
-    for recipe in dict.fromkeys(("float32", *options.recipes)):
+    for recipe in dict.fromkeys(("float32", *(NVFP4 if options.nvfp4 else options.recipes))):
         curves = []
         for seed in range(options.seeds):
             curve = train(build(recipe, seed), text, options.steps, seed)

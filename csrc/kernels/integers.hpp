@@ -102,10 +102,18 @@ template <int digits>
     FP8KIT_UNROLLED(int v = 0; v < panel_vectors; ++v)
     FP8KIT_UNROLLED(int word = 0; word < 4; ++word)
     weights[v][word] = in_register(load<U8>(from + word * panel_columns + v * lanes));
-    for (Count row = 0; row < run.rows; ++row) {
-      U32 totals[panel_vectors];
+    U32 totals[panel_vectors], next[panel_vectors];
+    const auto sum_row = [&](Count row) FP8KIT_LAMBDA {
       sum_groups<digits>(
-          weights, tile, [&](const auto* words) FP8KIT_LAMBDA { return all(words[row]); }, totals);
+          weights, tile, [&](const auto* words) FP8KIT_LAMBDA { return all(words[row]); }, next);
+    };
+    // With one digit, a row is a short chain of slow steps. So the next is begun before it ends.
+    constexpr bool overlaps = digits == 1 && registers == 16;
+    if (overlaps) sum_row(0);
+    for (Count row = 0; row < run.rows; ++row) {
+      if (!overlaps) sum_row(row);
+      FP8KIT_UNROLLED(int v = 0; v < panel_vectors; ++v) totals[v] = next[v];
+      if (overlaps && row + 1 < run.rows) sum_row(row + 1);
       const F32 unit = every(tile.units[row]);
       FP8KIT_UNROLLED(int v = 0; v < panel_vectors; ++v) {
         float* const sums = run.sums + row * panel_columns + v * lanes;

@@ -142,15 +142,22 @@ class Matrices(NamedTuple):
         scales = self.scales.reshape(-1, self.scales.shape[-1])
         return self._replace(data=data, scales=scales, block=(height, self.block[-1]))
 
+    def along_k(self) -> Matrices:
+        """The same, with unpacked codes copied if their neighbours in memory do not lie along K."""
+        if self.is_along_k or not isinstance(format := self.element, Format):
+            return self
+        codes = np.empty(self.data.shape, np.uint8)
+        convert("encode", self.data, format, plain_cast(format), codes, format)  # a fast transpose
+        return self._replace(data=codes)
+
     def packed(self, scheme: Scheme) -> Matrices:
         """A copy of unpacked codes with two to a byte, and with scales for each line."""
-        codes, (*batch, height, width) = self.data.view(np.uint8), self.block
+        codes, (*batch, height, width) = self.along_k().data.view(np.uint8), self.block
         if codes.max() > 15:
             report(FOUND_BAD_CODE, scheme.format, scheme.format)
-        data = packing.pack(codes) if self.is_along_k else packing.pack(codes.mT, -2).mT
-        scales = self.scales.take(np.arange(codes.shape[-2]) // height, -2)
-        parts = np.ascontiguousarray(data), self.element, np.ascontiguousarray(scales)
-        return Matrices(*parts, (*batch, 1, width), scheme, self.tensor_scale, -1)
+        scales = np.ascontiguousarray(self.scales.take(np.arange(codes.shape[-2]) // height, -2))
+        parts = packing.pack(codes), self.element, scales, (*batch, 1, width)
+        return Matrices(*parts, scheme, self.tensor_scale, -1)
 
     def widen(self, values: Floats, streamed: bool = False) -> Floats:
         """Write the scaled values into a C-ordered float32 array. Any packing must be along K."""

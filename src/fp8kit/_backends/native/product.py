@@ -22,7 +22,8 @@ def in_float32(a: Matrices, b: Matrices, sums: Floats, blas: panels.Blas) -> Non
         right = (b := _widened_if_small(b)).factor
     for call, swaps, packs in methods.choose(left, right):
         if not swaps:
-            if _call(call, a, b.packed(packs) if packs else b, sums):
+            factors = (a.along_k(), b.packed(packs)) if packs else (a, b)
+            if _call(call, *factors, sums):
                 return None
         elif _call(call, b, a, transposed := np.empty(sums.mT.shape, np.float32)):
             return np.copyto(sums, transposed.mT)

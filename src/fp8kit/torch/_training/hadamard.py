@@ -22,24 +22,35 @@ def transformed(x: Tensor, size: int) -> Tensor:
     It is no matrix product, whose bits would depend on the device and on torch's settings.
     """
     result, factors = room_for(x, size), _factors(size, x.device)
-    step = len(result)
+    (height, width), x = result.shape, x.detach()
+    if not result.numel():
+        return result
+    step = height
     if x.is_cpu:
-        step = _CACHED * torch.get_num_threads() // max(1, size * x.shape[1]) * size
-    step = max(step, size)
-    spare = torch.empty_like(result[:step])
-    for start in range(0, len(result), step):
-        part, rows = result[start : start + step], x.detach()[start : start + step]
-        # The stages alternate between two buffers, and the last must write to the result.
-        source, target = (part, spare[: len(part)])[:: 1 if size.bit_length() % 2 else -1]
-        source[: len(rows)], source[len(rows) :] = rows, 0
-        source.unflatten(0, (-1, size)).mul_(factors)
-        for stage in range(size.bit_length() - 1):
-            pairs = len(part) >> stage + 1, 2, x.shape[1] << stage
-            (a, b), (sums, differences) = source.view(pairs).unbind(1), target.view(pairs).unbind(1)
+        step = min(height, max(1, _CACHED * torch.get_num_threads() // (size * width)) * size)
+    # The stages alternate between two buffers, but the last one writes to the result.
+    buffers, count = result.new_empty(2, step, width), size.bit_length() - 1
+    sources = [_halves(buffers[stage % 2], stage) for stage in range(count)]
+    targets = [_halves(buffers[1 - stage % 2], stage) for stage in range(count - 1)]
+    first, runs = buffers[0], buffers[0].unflatten(0, (-1, size))
+    for start in range(0, height, step):
+        start = min(start, height - step)  # the last part may overlap the one before
+        rows = x[start : start + step]
+        if rows.shape[0] == step:
+            first.copy_(rows)
+        else:
+            first.zero_()[: rows.shape[0]] = rows
+        runs.mul_(factors)
+        last = _halves(result[start : start + step], count - 1)
+        for (a, b), (sums, differences) in zip(sources, (*targets, last), strict=True):
             torch.add(a, b, out=sums)
             torch.sub(a, b, out=differences)
-            source, target = target, source
     return result
+
+
+def _halves(x: Tensor, stage: int) -> tuple[Tensor, ...]:
+    """The first and the second of each two rows that lie `2**stage` apart."""
+    return x.view(-1, 2, x.shape[1] << stage).unbind(1)
 
 
 @functools.cache
