@@ -12,7 +12,7 @@ from fp8kit.torch import Recipe, scaling_state
 from fp8kit.torch._training.quantizing import quantize_operand
 
 from support import pretend
-from support.training import PRESETS, STOCHASTIC, assert_same, normal
+from support.training import PRESETS, STOCHASTIC, Gated, assert_same, normal
 
 SCHEMES = [
     *map(Scheme.of, ("tensor", "channel", "tile", "block", "mxfp8")),
@@ -59,8 +59,9 @@ def test_both_ways_have_the_cpus_bytes(scheme, rounding, device, monkeypatch):
 @pytest.mark.parametrize(
     ("recipe", "name"),
     [
-        *((recipe, "hopper") for recipe in (*PRESETS, STOCHASTIC)),
+        *((recipe, "hopper") for recipe in (*PRESETS, STOCHASTIC, "nvfp4")),
         *(("delayed", "ampere"), ("blockwise", "ada"), ("mxfp8", "blackwell")),
+        ("nvfp4", "blackwell"),
     ],
 )
 def test_a_layer_trains_as_on_the_cpu(recipe, name, device, monkeypatch):
@@ -82,6 +83,15 @@ def test_a_layer_trains_as_on_the_cpu(recipe, name, device, monkeypatch):
     for ours, theirs in zip(actual, train(layer, x), strict=True):
         assert (ours - theirs).norm() < 1e-3 * theirs.norm()  # one wrong scale or seed gives 3e-2
     assert_same(scaling_state(on_device), scaling_state(layer))
+
+
+def test_joined_layers_share_their_tensor_scale_as_on_the_cpu(device, monkeypatch):
+    pretend.card("hopper", device, monkeypatch)
+    model, x = Gated("nvfp4"), normal(5, 40)
+    with torch.no_grad():
+        actual = copy.deepcopy(model).to(device).gate_proj(x.to(device)).cpu()
+        monkeypatch.setattr(choose, "forced", None)
+        assert (actual - model.gate_proj(x)).norm() < 1e-3 * actual.norm()
 
 
 @pytest.mark.parametrize("format", ["e4m3fn", "e2m1fn"])

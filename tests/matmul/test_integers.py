@@ -107,6 +107,24 @@ def test_any_layout(rows):
 
 
 @pytest.mark.usefixtures("integers")
+@pytest.mark.parametrize("block", [(1, 16), (16, 16), (5, 32), (1, -1), None])
+def test_unpacked_codes_are_packed_for_many_rows(block):
+    scheme = dataclasses.replace(UNPACKED, block=block)
+    turned = dataclasses.replace(scheme, block=block and block[::-1])
+    rights = fp8.quantize(normal(2, 70, 150), scheme).mT, fp8.quantize(normal(150, 70), turned)
+    for x in (
+        fp8.quantize(normal(150, 66), dataclasses.replace(UNPACKED, block=(16, 1))).T,
+        as_kind(normal(2, 64, 150), BFLOAT16),
+    ):
+        for right in rights:
+            assert_within_bound(fp8.matmul(x, right), x, right)
+    for right in rights:
+        right.data.view(np.uint8)[..., 3, 5] = 16
+        with pytest.raises(ValueError, match="holds higher ones"):
+            fp8.matmul(x, right)
+
+
+@pytest.mark.usefixtures("integers")
 def test_batches_and_vectors():
     w, stack = fp8.quantize(normal(35, 256), "nvfp4"), fp8.quantize(normal(3, 35, 256), "mxfp4")
     for x in normal(256), normal(2, 3, 1, 256), fp8.quantize(normal(3, 5, 256), "nvfp4"):

@@ -25,13 +25,15 @@ def test_recipes_learn_as_float32_does_and_the_control_does_not():
     text, steps = torch.tensor(list(TEXT.read_bytes()), dtype=torch.uint8), 16
     curves = {
         name: example.train(example.build(name, 0), text, steps, 0)
-        for name in ("float32", *PRESETS, "unscaled")
+        for name in ("float32", *PRESETS, *example.NVFP4, "unscaled")
     }
     final = {name: curve[steps] for name, curve in curves.items()}
     assert final["float32"] < curves["float32"][2] < math.log(256)
     assert len(set(final.values())) == len(final)
     for name in PRESETS:
         assert final[name] == pytest.approx(final["float32"], rel=0.005), name
+    for name in example.NVFP4:
+        assert final[name] == pytest.approx(final["float32"], rel=0.02), name
     assert final["unscaled"] > 1.03 * final["float32"]
 
 

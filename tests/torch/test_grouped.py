@@ -12,7 +12,7 @@ from torch import nn
 from fp8kit.torch import Linear, Recipe, convert, matmul, watch
 
 from support.needs import ROOT
-from support.training import assert_same, normal
+from support.training import NEAREST_NVFP4, assert_same, normal
 
 MOE = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 MOE |= {"num_hidden_layers": 1, "num_experts_per_tok": 2, "head_dim": 32, "intermediate_size": 64}
@@ -121,6 +121,24 @@ def test_converted_experts_compute_what_the_originals_do(kind):
 
 
 @pytest.mark.slow
+def test_experts_in_nvfp4_and_wide_again():
+    model = mixture("Qwen3Moe")
+    experts = model.model.layers[0].mlp.experts
+    given = normal(30, 64), normal(30, 3, seed=1).topk(2).indices, normal(30, 2, seed=2)
+
+    def gradient(run):
+        return torch.autograd.grad(run(*given).square().sum(), experts.down_proj)[0]
+
+    wide, compiled = gradient(experts), torch.compile(experts, backend="aot_eager")
+    convert(model, NEAREST_NVFP4)
+    found = gradient(experts)
+    assert 0.05 < (found - wide).norm() / wide.norm() < 0.5
+    assert_same(gradient(torch.compile(experts, fullgraph=True, backend="aot_eager")), found)
+    convert(model, None)
+    assert_same(gradient(experts), wide)
+    torch.testing.assert_close(gradient(compiled), wide)
+
+
 def test_a_mixture_learns_as_in_float32():
     text, losses = torch.tensor(list((ROOT / "LICENSE").read_bytes())).unfold(0, 32, 1), []
     for model in (mixture(), convert(mixture(), "rowwise", skip="lm_head")):

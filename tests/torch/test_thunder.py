@@ -20,6 +20,7 @@ from support.compare import assert_same_bytes
 from support.needs import ROOT
 from support.tensors import to_torch, to_words
 from support.thunder import import_thunder
+from support.training import Gated
 
 thunder = import_thunder()
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:thunder")
@@ -184,6 +185,11 @@ def test_a_model_trains_as_in_eager(recipe):
     compiled = assert_trains_as_in_eager(make(recipe))
     assert trace(compiled).count("fp8kit_linear_forward(") == 2
     assert str(thunder.last_backward_traces(compiled)[-1]).count("fp8kit_linear_backward(") == 2
+
+
+def test_nvfp4_with_a_shared_tensor_scale():
+    assert_trains_as_in_eager(model := Gated("nvfp4"))
+    assert model.up_proj._tensor_scales.input_amax > 0
 
 
 def test_bfloat16_and_autocast():

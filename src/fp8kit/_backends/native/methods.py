@@ -164,13 +164,15 @@ def _calls(a: Factor, b: Factor, features: str) -> tuple[Call, ...]:
     if a.element is None or b.element is None:
         return ()
     cpu, calls = frozenset(features.split()), []
-    if (packed := _packed_for(a, b)) and _integers(a, packed, cpu):
-        kinds = (a.element, b.element), (a.scheme, packed.scheme)
-        calls.append(Call(settings.pack_product("integers", *kinds), False, packed.scheme))
     for name, takes in METHODS.items():
-        for x, w, swaps in (a, b, False), (b, a, True):
+        ways = [(a, b, False, None), (b, a, True, None)]
+        if takes is _integers and (packed := _packed_for(a, b)):
+            ways.append((a, packed, False, packed.scheme))
+        for x, w, swaps, packs in ways:
             if takes(x, w, cpu):
+                assert x.element is not None
+                assert w.element is not None
                 kinds = (x.element, w.element), (x.scheme, w.scheme)
-                calls.append(Call(settings.pack_product(name, *kinds), swaps))
+                calls.append(Call(settings.pack_product(name, *kinds), swaps, packs))
                 break
     return tuple(calls)
