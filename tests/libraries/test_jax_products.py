@@ -27,10 +27,10 @@ def normal(*shape):
 
 
 def dots(text):
-    """The element types of each `dot_general`'s operands."""
+    """The element types of the operands of each `dot_general` that sums over an axis."""
     lines = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert all("precision = [HIGHEST, HIGHEST]" in x and x.endswith("f32>") for x in lines)
-    return [re.findall(r"(b?f\d\w+)>", line)[:2] for line in lines]
+    return [re.findall(r"(b?f\d\w+)>", line)[:2] for line in lines if "dims = [] x []" not in line]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_convert_gives_the_contracts_bytes_for_all_16_bit_inputs(preset, format)
         x = np.concatenate([words.view(t).astype("f4") for t in (np.float16, ml_dtypes.bfloat16)])
     x[np.abs(x) < 2.0**-126] *= 0  # XLA takes these as zero
     # The format's max gives each row a scale of 1, unless the value beside it is larger.
-    x = np.stack([x, np.full_like(x, scheme.format.max)], 1)[None]
+    x = np.stack([x, np.full_like(x, scheme.format.max)], 1)
     found, wanted = (
         jax.jit(lambda x: both_ways(x, scheme, "nearest_even")[0])(x),
         fp8.quantize(x, scheme),
@@ -162,6 +162,16 @@ with jax.set_mesh(mesh):
     batch = jax.device_put(np.stack([x, x]), P("data"))
     per_example = jax.vmap(lambda x, w: gradients(dot, x, w), (0, None))(batch, w)
     found.append(np.asarray(per_example)[:, 1])
+    einsum = fp8kit.jax.einsum("mxfp8")
+    swapped = lambda x, w, **options: einsum("bi,io->ob", x, w, **options)
+    found.append(gradients(lambda x, w: swapped(x, w, out_sharding=P(None, "data")), *split(*depth)))
+    by_shard = jax.shard_map(swapped, in_specs=rows, out_specs=P(None, "data"))
+    found.append(gradients(by_shard, *split(*rows)))
+    # A shard is a product of its own, as a matrix of a batch is.
+    experts = lambda x, w: fp8kit.jax.einsum("nvfp4")("ebi,eio->ebo", x, w)
+    stacks = [jax.device_put(a.reshape(2, 32, 64)[..., :32], P("data")) for a in (x, w)]
+    by_shard = jax.shard_map(experts, in_specs=P("data"), out_specs=P("data"))
+    np.testing.assert_allclose(gradients(by_shard, *stacks), gradients(experts, *stacks), atol=1e-2)
 for each in found:
     np.testing.assert_allclose(each, wanted, atol=1e-2)
 """

@@ -1,4 +1,4 @@
-"""Training in FP8 with JAX. The verbs of `fp8kit` itself take JAX arrays too."""
+"""Training in FP8 and FP4 with JAX. The verbs of `fp8kit` itself take JAX arrays too."""
 
 try:
     import jax as _jax  # noqa: F401
@@ -7,5 +7,6 @@ except ModuleNotFoundError as _error:
     raise
 
 from fp8kit.jax._dot_general import dot_general
+from fp8kit.jax._einsum import einsum
 
-__all__ = ["dot_general"]
+__all__ = ["dot_general", "einsum"]

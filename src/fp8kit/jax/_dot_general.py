@@ -1,4 +1,4 @@
-"""`dot_general`: JAX's product, with FP8 operands in it and in both of its gradients."""
+"""`dot_general`: JAX's product, with quantized operands in it and in both of its gradients."""
 
 import functools
 import math
@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fp8kit._ops.matmul import matmul
-from fp8kit._spec.recipe import Recipe, RecipeLike, recipe_of
-from fp8kit.jax._operands import both_ways
+from fp8kit._spec.recipe import Recipe, RecipeLike, hadamard_size, recipe_of
+from fp8kit.jax import _remat
+from fp8kit.jax._operand_order import require_input_first
+from fp8kit.jax._operands import both_ways, times_transpose
 
 
 def dot_general(recipe: RecipeLike = "current") -> Callable[..., jax.Array]:
@@ -18,19 +19,24 @@ def dot_general(recipe: RecipeLike = "current") -> Callable[..., jax.Array]:
 
     Its first operand is the recipe's input, and its second the weight. Each is seen as a matrix
     for each index of the batch axes, and quantized along the contracted axes. Sums are float32,
-    whatever `precision` is.
+    whatever `precision` is. `jnp.einsum` can swap its operands, so use `einsum` for subscripts.
 
     Args:
-        recipe: A `Recipe` without a history, or `"current"`, `"rowwise"`, `"blockwise"` or
-            `"mxfp8"`.
+        recipe: A `Recipe` without a history, or `"current"`, `"rowwise"`, `"blockwise"`,
+            `"mxfp8"` or `"nvfp4"`.
 
     >>> dot_general("mxfp8")(jnp.array([1.0, 0.3]), jnp.ones(2), (((0,), (0,)), ((), ()))).item()
     1.3125
     """
+    return functools.partial(_dot_general, stateless_recipe(recipe))
+
+
+def stateless_recipe(recipe: RecipeLike) -> Recipe:
+    """The recipe, unless it needs a history."""
     known = recipe_of(recipe)
     if known.history:
-        raise ValueError("dot_general keeps no history for delayed scaling: use 'current'")
-    return functools.partial(_dot_general, known)
+        raise ValueError("fp8kit.jax keeps no history for delayed scaling: use 'current'")
+    return known
 
 
 def _dot_general(
@@ -43,6 +49,20 @@ def _dot_general(
     *,
     out_sharding: Any = None,
 ) -> jax.Array:
+    require_input_first(recipe, lhs, rhs)
+    return quantized_dot(recipe, lhs, rhs, dimension_numbers, preferred_element_type, out_sharding)
+
+
+def quantized_dot(
+    recipe: Recipe,
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Any,
+    preferred_element_type: Any,
+    out_sharding: Any,
+    weight_first: bool = False,
+) -> jax.Array:
+    """`jax.lax.dot_general` under a recipe. `weight_first` says that `lhs` is the weight."""
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     dtype = jnp.result_type(preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype))
     if not all(jnp.issubdtype(each, jnp.floating) for each in (lhs.dtype, rhs.dtype, dtype)):
@@ -58,8 +78,13 @@ def _dot_general(
     contracted, batch = dimension_numbers
 
     def product(*operands: jax.Array) -> jax.Array:
-        x, weight = map(_as_matrices, operands, batch, contracted)
-        return _product(recipe, x, weight).astype(dtype).reshape(result.shape)
+        left, right = map(_as_matrices, operands, batch, contracted)
+        is_batched = len(batch[0]) > 0
+        multiply = functools.partial(_product, recipe)
+        multiply = jax.vmap(multiply) if is_batched else multiply
+        sums = multiply(right, left).mT if weight_first else multiply(left, right)
+        sums = sums.astype(dtype).reshape(result.shape)
+        return _remat.as_product_of(sums, left, right, is_batched)
 
     if axes := result.sharding.mesh.explicit_axes:
         # Blocks cut across shards, and gradients sum over them, so the compiler must lay them out.
@@ -91,15 +116,10 @@ def _varying_axes(x: jax.Array) -> frozenset[Any]:
 
 
 def _as_matrices(x: jax.Array, batch: Sequence[int], contracted: Sequence[int]) -> jax.Array:
-    """x as (batch, free, contracted)."""
+    """x as (batch, free, contracted), or as one matrix if it has no batch axes."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
     shape = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, contracted)]
-    return x.transpose([*batch, *free, *contracted]).reshape(shape)
-
-
-def _times_transpose(a: Any, b: Any) -> jax.Array:
-    product: jax.Array = matmul(a, b.mT, accumulator="native")
-    return product
+    return x.transpose([*batch, *free, *contracted]).reshape(shape if len(batch) else shape[1:])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -108,14 +128,16 @@ def _product(recipe: Recipe, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _forward(recipe: Recipe, x: jax.Array, weight: jax.Array) -> tuple[jax.Array, Any]:
-    inputs = both_ways(x, recipe.input, recipe.input_rounding)
+    inputs = both_ways(x, recipe.input, recipe.input_rounding, hadamard_size(recipe))
     weights = both_ways(weight, recipe.weight, recipe.weight_rounding)
-    return _times_transpose(inputs[0], weights[0]), (inputs[1], weights[1])
+    return _remat.hidden(times_transpose)(inputs[0], weights[0]), (inputs[1], weights[1])
 
 
 def _backward(recipe: Recipe, saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    by_rows, by_columns = both_ways(gradient, recipe.gradient, recipe.gradient_rounding)
-    return _times_transpose(by_rows, saved[1]), _times_transpose(by_columns, saved[0])
+    by_rows, by_columns = both_ways(
+        gradient, recipe.gradient, recipe.gradient_rounding, hadamard_size(recipe)
+    )
+    return times_transpose(by_rows, saved[1]), times_transpose(by_columns, saved[0])
 
 
 _product.defvjp(_forward, _backward)

@@ -1,67 +1,76 @@
-"""Quantizes the matrices of a training step, in a small program where that is possible."""
+"""Prepares the matrices of a training step for their products, and multiplies them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from fp8kit._backends.libraries.jax import JAX
+from fp8kit._ops.matmul import matmul
 from fp8kit._ops.scaled_array import ScaledArray
 from fp8kit._ops.scaling import quantize
 from fp8kit._spec import geometry
 from fp8kit._spec.cast import Rounding
+from fp8kit._spec.recipe import hadamard_factors
 from fp8kit._spec.scheme import Scheme
+from fp8kit.jax import _in_floats
 
 
-def both_ways(x: jax.Array, scheme: Scheme | None, rounding: Rounding) -> tuple[Any, Any]:
-    """A batch of matrices and their transposes, each scaled along its last axis."""
+def both_ways(
+    x: jax.Array, scheme: Scheme | None, rounding: Rounding, hadamard: int = 0
+) -> tuple[Any, Any]:
+    """A float32 matrix and its transpose, each scaled along its last axis.
+
+    For the transpose, each run of `hadamard` rows is first mixed by the Hadamard transform.
+    """
+    transposed = (_mixed(x, hadamard) if hadamard else x).T
     if scheme is None:
-        return x, x.mT
-    height, width = geometry.block_at_rank(scheme, 2)
-    scheme = dataclasses.replace(scheme, block=(height, width), packed=False)
+        return x, transposed
+    scheme = for_matrices(scheme)
     by_rows = _quantize(x, scheme, rounding)
-    return by_rows, by_rows.mT if height == width else _quantize(x.mT, scheme, rounding)
+    height, width = geometry.block_at_rank(scheme, 2)
+    if height == width and not hadamard:
+        return by_rows, by_rows.T
+    return by_rows, _quantize(transposed, scheme, rounding)
+
+
+def for_matrices(scheme: Scheme) -> Scheme:
+    """The scheme with a block of two axes, and without packing, which changes no value."""
+    return dataclasses.replace(scheme, block=geometry.block_at_rank(scheme, 2), packed=False)
+
+
+def times_transpose(a: Any, b: Any) -> jax.Array:
+    """`a @ b.T` in float32, for results of `both_ways`."""
+    if not all(isinstance(x, ScaledArray) and x.scheme.format.bits == 8 for x in (a, b)):
+        # `matmul` would widen them too, but in a far larger program.
+        a, b = (_in_floats.dequantize(x) if _in_floats.can_dequantize(x) else x for x in (a, b))
+    product: jax.Array = matmul(a, b.T, accumulator="native")
+    return product
 
 
 def _quantize(x: jax.Array, scheme: Scheme, rounding: Rounding) -> ScaledArray[Any]:
-    format = scheme.format
-    has_convert = JAX.has_dtype(format) and format.bits == 8 and format.signed
-    is_usual = scheme.scale_rule == "ceil" and scheme.scale_format in ("float32", "e8m0fnu")
-    x = x.astype(jnp.float32)
-    if has_convert and is_usual and rounding == "nearest_even" and x.size:
-        return _by_convert(x, scheme)
     # `dot_general` is given no key, so the seed is a checksum of the values.
     seed = x.view(jnp.uint32).sum(dtype=jnp.uint32) if rounding == "stochastic" else None
+    if x.size and _in_floats.can_quantize(scheme, rounding):
+        return _in_floats.quantize(x, scheme, seed)
     return quantize(x, scheme, rounding=rounding, seed=seed)
 
 
-def _by_convert(x: jax.Array, scheme: Scheme) -> ScaledArray[Any]:
-    """`quantize` in float arithmetic, with float32 scales. XLA takes subnormal inputs as zero."""
-    (count, rows, columns), limit = x.shape, scheme.format.max
-    _, height, width = geometry.block_shape(scheme, x.shape)
-    if rows % height or columns % width:
-        x = jnp.pad(x, [(0, 0), (0, -rows % height), (0, -columns % width)])
-    blocks = x.reshape(count, -1, height, x.shape[2] // width, width)
-    # As integers, magnitudes keep their order, and no back end's maximum can drop a NaN.
-    bits = (blocks.view(jnp.int32) & 0x7FFFFFFF).max((2, 4), keepdims=True)
-    if scheme.scale_format == "float32":
-        scale = jnp.maximum(_divide(bits.view(jnp.float32), limit), 2.0**-126)
-    else:
-        exponent = (bits - np.float32(limit).view(np.int32) + 0x7FFFFF) >> 23
-        scale = (jnp.maximum(exponent + 127, 1) << 23).view(jnp.float32)
-    is_finite = bits < 0x7F800000
-    scale = jax.lax.select(bits == 0, jnp.ones_like(scale), scale)
-    scale = jnp.where(is_finite, scale, jnp.nan)
-    elements = jnp.where(is_finite, jax.lax.clamp(-limit, _divide(blocks, scale), limit), 0)
-    data = elements.reshape(x.shape)[:, :rows, :columns].astype(scheme.format.dtype)
-    return ScaledArray(data, scale.squeeze((2, 4)), Scheme(scheme.format, scheme.block))
+@functools.partial(jax.jit, static_argnames="size")
+def _mixed(x: jax.Array, size: int) -> jax.Array:
+    """The Hadamard transform of each run of `size` rows. Rows of zeros fill up the last run."""
+    rows, width = x.shape
+    count = -(-rows // size)
+    runs = jnp.pad(x, [(0, count * size - rows), (0, 0)]).reshape(count, size, width)
 
+    def butterflies(_: Any, runs: jax.Array) -> jax.Array:
+        # Listing the sums before the differences makes neighbours of the rows that the next stage
+        # combines. After the last stage, every row is back in its place.
+        even, odd = runs[:, ::2], runs[:, 1::2]
+        return jnp.concatenate([even + odd, even - odd], 1)
 
-def _divide(x: jax.Array, divisor: Any) -> jax.Array:
-    """The barrier keeps XLA from multiplying by a reciprocal, which would round twice."""
-    quotient: jax.Array = x / jax.lax.optimization_barrier(
-        jnp.broadcast_to(jnp.float32(divisor), x.shape)
-    )
-    return quotient
+    # The loop also keeps XLA from fusing the factors into the first sums, which would round less.
+    runs = runs * jnp.array(hadamard_factors(size), jnp.float32)[:, None]
+    runs = jax.lax.fori_loop(0, size.bit_length() - 1, butterflies, runs)
+    return runs.reshape(count * size, width)
