@@ -164,14 +164,17 @@ with jax.set_mesh(mesh):
     found.append(np.asarray(per_example)[:, 1])
     einsum = fp8kit.jax.einsum("mxfp8")
     swapped = lambda x, w, **options: einsum("bi,io->ob", x, w, **options)
-    found.append(gradients(lambda x, w: swapped(x, w, out_sharding=P(None, "data")), *split(*depth)))
+    by_columns = lambda x, w: swapped(x, w, out_sharding=P(None, "data"))
+    found.append(gradients(by_columns, *split(*depth)))
     by_shard = jax.shard_map(swapped, in_specs=rows, out_specs=P(None, "data"))
     found.append(gradients(by_shard, *split(*rows)))
     # A shard is a product of its own, as a matrix of a batch is.
     experts = lambda x, w: fp8kit.jax.einsum("nvfp4")("ebi,eio->ebo", x, w)
     stacks = [jax.device_put(a.reshape(2, 32, 64)[..., :32], P("data")) for a in (x, w)]
     by_shard = jax.shard_map(experts, in_specs=P("data"), out_specs=P("data"))
-    np.testing.assert_allclose(gradients(by_shard, *stacks), gradients(experts, *stacks), atol=1e-2)
+    def pulled_back(product):  # a fixed gradient, since its bits seed the rounding
+        return jax.jit(lambda x, w: jax.vjp(product, x, w)[1](x))(*stacks)
+    np.testing.assert_allclose(pulled_back(by_shard), pulled_back(experts), atol=1e-3)
 for each in found:
     np.testing.assert_allclose(each, wanted, atol=1e-2)
 """

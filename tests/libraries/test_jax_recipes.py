@@ -157,6 +157,15 @@ def test_nvfp4_holds_at_both_ends_of_float32():
         np.testing.assert_allclose(product(x, w), 16 * float(a) * b, rtol=0.2)
 
 
+def test_x64_changes_nothing():
+    x = normal(4, 32)
+    with jax.enable_x64(True):
+        found = jax.jit(lambda x: both_ways(x, NVFP4, "stochastic")[0])(x)
+        np.testing.assert_array_equal(
+            fp8.dequantize(found), rounded(x, NVFP4, "stochastic"), strict=True
+        )
+
+
 def test_the_program_of_an_nvfp4_step_is_small():
     def lines(recipe):
         product = functools.partial(dot_general(recipe), dimension_numbers=MATRICES)

@@ -44,7 +44,7 @@ def quantize(x: jax.Array, scheme: Scheme, seed: jax.Array | None) -> ScaledArra
     amax = (blocks.view(jnp.int32) & _MAGNITUDE).max((1, 3), keepdims=True)
     is_finite = amax < _INFINITY
     scale = jnp.where(is_finite, _scales(amax, scheme), jnp.nan)
-    quotients = jax.lax.clamp(-format.max, _divide(blocks, scale), format.max)
+    quotients = jnp.clip(_divide(blocks, scale), -format.max, format.max)
     elements = _as_matrix(jnp.where(is_finite, quotients, 0), *x.shape)
     if seed is not None:
         random = philox.random_bits(jnp.stack([seed, seed * 0]).view(jnp.int32), 0, x, _loop)
@@ -62,6 +62,7 @@ def can_dequantize(x: Any) -> bool:
     return (
         isinstance(x, ScaledArray)
         and JAX.has_dtype(x.scheme.format)
+        and x.scheme.format.signed
         and x.scheme.scale_format == "float32"
         and x.data.size > 0
     )
@@ -135,6 +136,7 @@ def _divide(x: jax.Array, divisor: Any) -> jax.Array:
 
 def _loop(count: int, step: Callable[[Any], Any], state: Any) -> Any:
     """Takes the steps in a loop of the program, so that only one of them is compiled."""
-    # Under `shard_map`, the state must vary between devices from the start as it does later.
-    start = jax.tree.map(lambda x, later: x + jnp.zeros_like(later), state, step(state))
+    # Under `shard_map`, all of the state must vary between devices from the start, if any does.
+    zero = 0 * sum(words[:1] for words in state)
+    start = tuple(words + zero for words in state)
     return jax.lax.fori_loop(0, count, lambda _, state: step(state), start)
