@@ -45,13 +45,10 @@ def _einsum(recipe: Recipe, subscripts: str, /, *operands: Any, **options: Any) 
         is_weight = [not isinstance(x, Literal) and x in from_weight for x in step.invars]
         (result,) = step.outvars
         if step.primitive is jax.lax.dot_general_p:
-            settings = "dimension_numbers", "preferred_element_type", "out_sharding"
-            values[result] = quantized_dot(
-                recipe,
-                *arguments,
-                weight_first=is_weight[0],
-                **{x: step.params[x] for x in settings},
-            )
+            lhs, rhs = arguments
+            names = "dimension_numbers", "preferred_element_type", "out_sharding"
+            settings = {name: step.params[name] for name in names}
+            values[result] = quantized_dot(recipe, lhs, rhs, weight_first=is_weight[0], **settings)
         else:
             values[result] = step.primitive.bind(*arguments, **step.params)
         if any(is_weight):

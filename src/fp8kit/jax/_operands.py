@@ -53,7 +53,8 @@ def _quantize(x: jax.Array, scheme: Scheme, rounding: Rounding) -> ScaledArray[A
     # `dot_general` is given no key, so the seed is a checksum of the values.
     seed = x.view(jnp.uint32).sum(dtype=jnp.uint32) if rounding == "stochastic" else None
     if x.size and _in_floats.can_quantize(scheme, rounding):
-        return _in_floats.quantize(x, scheme, seed)
+        quantized: ScaledArray[Any] = _in_floats.quantize(x, scheme, seed)
+        return quantized
     return quantize(x, scheme, rounding=rounding, seed=seed)
 
 
@@ -72,5 +73,5 @@ def _mixed(x: jax.Array, size: int) -> jax.Array:
 
     # The loop also keeps XLA from fusing the factors into the first sums, which would round less.
     runs = runs * jnp.array(hadamard_factors(size), jnp.float32)[:, None]
-    runs = jax.lax.fori_loop(0, size.bit_length() - 1, butterflies, runs)
-    return runs.reshape(count * size, width)
+    mixed: jax.Array = jax.lax.fori_loop(0, size.bit_length() - 1, butterflies, runs)
+    return mixed.reshape(count * size, width)

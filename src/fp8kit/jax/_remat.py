@@ -28,7 +28,8 @@ def as_product_of(result: jax.Array, lhs: jax.Array, rhs: jax.Array, batched: bo
     batch = (0,) * batched
     one = _one(*(jax.lax.stop_gradient(jnp.sum(x.ravel()[:0])) for x in (lhs, rhs)))
     ones = jnp.broadcast_to(one.astype(result.dtype), result.shape[:batched])
-    return jax.lax.dot_general(result, ones, (((), ()), (batch, batch)), "highest")
+    same: jax.Array = jax.lax.dot_general(result, ones, (((), ()), (batch, batch)), "highest")
+    return same
 
 
 @jax.custom_batching.custom_vmap
