@@ -28,14 +28,13 @@ def as_product_of(result: jax.Array, lhs: jax.Array, rhs: jax.Array, batched: bo
     batch = (0,) * batched
     one = _one(*(jax.lax.stop_gradient(jnp.sum(x.ravel()[:0])) for x in (lhs, rhs)))
     ones = jnp.broadcast_to(one.astype(result.dtype), result.shape[:batched])
-    same: jax.Array = jax.lax.dot_general(result, ones, (((), ()), (batch, batch)), "highest")
-    return same
+    return jax.lax.dot_general(result, ones, (((), ()), (batch, batch)), "highest")
 
 
 @jax.custom_batching.custom_vmap
 def _one(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """The number 1. `vmap` maps it only if it maps both scalars, as it would add a batch axis."""
-    return jnp.float32(1)
+    return jnp.ones((), jnp.float32)
 
 
 @_one.def_vmap
