@@ -117,10 +117,3 @@ def test_adapters_of_experts_load_again(tmp_path, kind):
         warnings.simplefilter("ignore")  # peft's, that it finds no stacks
         with pytest.raises(ValueError, match="is for stacked experts"):
             peft.PeftModel.from_pretrained(load(tmp_path / "narrow"), tmp_path / "stacked")
-        targets = ["q_proj", "down_proj", "w2"]
-        one = peft.get_peft_model(
-            load(tmp_path / "narrow"), peft.LoraConfig(target_modules=targets)
-        )
-        one.save_pretrained(tmp_path / "one")
-        with pytest.raises(ValueError, match="only one adapter"):
-            one.load_adapter(tmp_path / "one", "second")

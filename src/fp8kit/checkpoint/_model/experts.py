@@ -10,7 +10,7 @@ from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.layout import Layout, template
 
 # The stacks of a module that transformers takes apart, with each expert's matrices.
-_APART: dict[str, tuple[str, ...]] = {
+STACK_MEMBERS: dict[str, tuple[str, ...]] = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "down_proj": ("down_proj",),
 }
@@ -41,7 +41,11 @@ def _parts(
     experts, _, leaf = stack.name.rpartition(".")
     count, rows, columns = stack.shape
     methods = methods_apart(layout, place.modules[0])
-    if methods and method in (*methods, "any") and columns % len(members := _APART[leaf]) == 0:
+    if (
+        methods
+        and method in (*methods, "any")
+        and columns % len(members := STACK_MEMBERS[leaf]) == 0
+    ):
         width = columns // len(members)
         return [
             stack.matrix(expert).transposed(n * width, width)._replace(name=name)
@@ -101,7 +105,7 @@ def stacks_to_restore(source: Source, weights: Mapping[str, FileTensor]) -> Iter
         if not (transposed or parent in known.own.plain_stacks):
             continue
         count = len({name.split(".")[-3] for name in weights if name.startswith(f"{experts}.")})
-        for leaf, members in _APART.items():
+        for leaf, members in STACK_MEMBERS.items():
             names = [[f"{experts}.{e}.{member}.weight" for member in members] for e in range(count)]
             kinds = {
                 (w.element, w.shape) if (w := weights.get(n)) else None for e in names for n in e

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from fp8kit.checkpoint._files.stamps import Stamp, stamp
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._planning.computed import Floats, Values, Wide
+from fp8kit.checkpoint._planning.expert_stacks import ExpertStack, expert_stacks
 from fp8kit.checkpoint._results import CheckpointError
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -31,24 +32,35 @@ _UNDERSTOOD = {
     *("auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
-    "ensure_weight_tying",
+    *("ensure_weight_tying", "target_parameters"),
 }
-_VARIANTS = {"use_dora": "DoRA", "target_parameters": "LoRA on parameters such as stacked experts"}
+_VARIANTS = {"use_dora": "DoRA"}
 # The initializations that leave the base model's weights as they are. PiSSA, for one, does not.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
 class Update:
-    """What LoRA adds to a weight: `scaling * up @ down`, or the transpose of that."""
+    """What LoRA adds to a weight: `scaling * up @ down`, or the transpose of that.
+
+    Attributes:
+        expert: Which expert's factors to take from a stack's, and how many experts it has.
+        offset: The weight's first row, if it shares its factors with weights above it.
+    """
 
     down: FileTensor
     up: FileTensor
     scaling: float
     transposed: bool
+    expert: tuple[int, int] = (0, 1)
+    offset: int = 0
 
     def rows(self, first: int, count: int) -> Floats:
-        down, up = (Wide(x).rows(0, x.shape[0]) for x in (self.down, self.up))
+        (number, experts), first = self.expert, first + self.offset
+        rank = self.down.shape[0] // experts
+        # In a stack, `down` goes expert by expert, and `up` rank by rank.
+        down = Wide(self.down).rows(number * rank, rank)
+        up = Wide(self.up).rows(0, self.up.shape[0])[:, number::experts]
         left, right = (down.T, up.T) if self.transposed else (up, down)
         # In float64, the order in which a BLAS library sums all but never shows in the result.
         with np.errstate(over="ignore", invalid="ignore"):
@@ -100,7 +112,7 @@ class Adapter(NamedTuple):
                 target = targets.find(name.replace(".base_layer.", "."))
                 _require_shape(target, tensor.shape)
                 replacements[target.name] = tensor
-        updates = {}
+        updates = _stack_updates(factors, config, model)
         for module, pair in factors.items():
             target = targets.find(f"{module}.weight")
             updates[target.name] = _update(module, pair, config, target, model)
@@ -129,26 +141,79 @@ def _update(
     target: FileTensor,
     model: Source,
 ) -> Update:
-    for half in {"A", "B"} - pair.keys():
-        raise CheckpointError(f"the adapter lacks lora_{half} of {module}")
-    down, up = pair["A"], pair["B"]
-    if not len(down.shape) == len(up.shape) == 2:
-        raise CheckpointError(f"fp8kit merges only matrices, and {module} is none: {_USE_PEFT}")
-    rank = _setting(config, "r", "rank_pattern", module)
-    if not rank == down.shape[0] == up.shape[1] > 0:
-        raise CheckpointError(
-            f"the adapter's config gives {module} the rank {rank}, and its factors have the "
-            f"shapes {list(down.shape)} and {list(up.shape)}"
-        )
+    # peft looks up the settings of a targeted parameter, such as a router's, by its full name.
+    name = f"{module}.weight" if _is_targeted(f"{module}.weight", config) else module
+    down, up, scaling = _factors(name, pair, config)
     # peft goes by a layer's class, whatever its config says. So does this, where that is known.
     known = architecture_of(model)
     place = known.own.place(target.name) if known else None
     is_conv1d = place.kind == "Conv1D" if place else bool(config.get("fan_in_fan_out"))
     transposed = is_conv1d or ".lora_embedding_" in down.name
     _require_shape(target, (up.shape[0], down.shape[1])[:: -1 if transposed else 1])
-    alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
-    scaling = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return Update(down, up, scaling, transposed)
+
+
+def _stack_updates(
+    factors: dict[str, dict[str, FileTensor]], config: Mapping[str, Any], model: Source
+) -> dict[str, Update]:
+    """The updates of experts' matrices from LoRA on stacks, whose factors leave `factors`."""
+    parameters = config.get("target_parameters") or []
+    if not (isinstance(parameters, list) and all(isinstance(each, str) for each in parameters)):
+        raise CheckpointError(f"the adapter's target_parameters is not valid: {parameters!r}")
+    stacks = expert_stacks(model) if parameters else {}
+    for each in parameters:
+        if not (
+            f".{each}".endswith(".weight") or any(f".{n}".endswith(f".{each}") for n in stacks)
+        ):
+            raise CheckpointError(
+                f"the adapter is for the parameter {each}, and {model.path} has no such stacked "
+                f"experts that fp8kit can take apart: {_USE_PEFT}"
+            )
+    updates: dict[str, Update] = {}
+    for name in (name for name in stacks if _is_targeted(name, config)):
+        module, _, leaf = name.rpartition(".")
+        # peft wraps a module once for each parameter, and the wrapper of down_proj is outermost.
+        is_inner = leaf != "down_proj" and _is_targeted(f"{module}.down_proj", config)
+        if pair := factors.pop(f"{module}.base_layer" if is_inner else module, None):
+            updates |= _expert_updates(name, stacks[name], pair, config)
+    return updates
+
+
+def _expert_updates(
+    name: str, stack: ExpertStack, pair: Mapping[str, FileTensor], config: Mapping[str, Any]
+) -> Iterator[tuple[str, Update]]:
+    count = len(stack.experts)
+    down, up, scaling = _factors(name, pair, config, count)
+    rows, columns = (up.shape[0], down.shape[1])[:: -1 if stack.is_transposed else 1]
+    for number, matrices in enumerate(stack.experts):
+        height = rows // len(matrices)
+        for at, matrix in enumerate(matrices):
+            _require_shape(matrix, (height, columns))
+            place = (number, count), at * height
+            yield matrix.name, Update(down, up, scaling, stack.is_transposed, *place)
+
+
+def _is_targeted(parameter: str, config: Mapping[str, Any]) -> bool:
+    return any(f".{parameter}".endswith(f".{end}") for end in config.get("target_parameters") or ())
+
+
+def _factors(
+    name: str, pair: Mapping[str, FileTensor], config: Mapping[str, Any], experts: int = 1
+) -> tuple[FileTensor, FileTensor, float]:
+    """A, B and the scaling of a module, or of a stack of so many experts."""
+    for half in {"A", "B"} - pair.keys():
+        raise CheckpointError(f"the adapter lacks lora_{half} of {name}")
+    down, up = pair["A"], pair["B"]
+    if not len(down.shape) == len(up.shape) == 2:
+        raise CheckpointError(f"fp8kit merges only matrices, and {name} is none: {_USE_PEFT}")
+    rank = _setting(config, "r", "rank_pattern", name)
+    if not rank * experts == down.shape[0] == up.shape[1] > 0:
+        raise CheckpointError(
+            f"the adapter's config gives {name} the rank {rank}, and its factors have the "
+            f"shapes {list(down.shape)} and {list(up.shape)}"
+        )
+    alpha = _setting(config, "lora_alpha", "alpha_pattern", name)
+    return down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _setting(config: Mapping[str, Any], key: str, patterns: str, module: str) -> float:

@@ -15,7 +15,7 @@ from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import FileTensor, Plan, Source
 from fp8kit.checkpoint._planning.in_transformers import is_spare, model_class, model_config
-from fp8kit.torch._model import cache, tensors
+from fp8kit.torch._model import adapters, cache, tensors
 from fp8kit.torch._model.experts import Experts, stored_apart, take_apart
 from fp8kit.torch._model.file_linear import FileLinear, leave_on_disk
 from fp8kit.torch._model.inputs import round_input
@@ -24,6 +24,9 @@ from fp8kit.torch._model.parts import Part, put_parts
 from fp8kit.torch._model.places import Places, find_places, is_linear
 
 _MISSHAPEN = "has shapes that its config.json contradicts, in"
+
+# On import, so that it also happens when a model is unpickled: each names `_refuse_saving`.
+adapters.hook_into_peft()
 
 
 class ModelCodeError(CheckpointError):
