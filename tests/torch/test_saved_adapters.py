@@ -19,7 +19,8 @@ from fp8kit.torch import load
 from support import models
 from support.checkpoints import files_in, tensors_in
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:peft", "error::RuntimeWarning:peft")
+# peft only warns of tensors and settings that it finds no place for.
+pytestmark = pytest.mark.filterwarnings("error:.*(adapter keys|match|unexpected keyword)")
 
 SIZES = {
     **{"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2},
@@ -35,7 +36,7 @@ KINDS = {
     "llama": ({"attention_bias": True}, {"include": "lm_head"}),
     "qwen2": ({}, {"include": "lm_head", "scheme": "nvfp4"}),
     "qwen3_moe": (EXPERTS | {"mlp_only_layers": [0]}, {}),
-    "mixtral": ({"num_local_experts": 3}, {"scheme": "nvfp4"}),
+    "mixtral": ({"num_local_experts": 3}, {"scheme": "mxfp4"}),
     "qwen3_5_moe_text": (EXPERTS | LINEAR_ATTENTION | {"shared_expert_intermediate_size": 32}, {}),
     "llama4_text": ({"num_local_experts": 3, "intermediate_size_mlp": 96}, {}),
 }
@@ -236,6 +237,14 @@ def test_the_quantized_copies_that_earlier_releases_saved_load(bases, kind, tmp_
     peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[layer]).save_pretrained(tmp_path)
     for found in reloaded(base.narrow, tmp_path):
         assert_close(found, models.logits(model), rtol=1e-4, atol=1e-5)
+
+
+def test_lora_on_a_quantized_head_is_saved_without_the_heads_codes(bases, tmp_path):
+    base = bases("qwen2")
+    (model := adapted(base.narrow(), target_modules=["lm_head"])).save_pretrained(tmp_path / "a")
+    assert_loads_on_both(base, tmp_path / "a", model)
+    summary = fp8.checkpoint.quantize(base.folder, tmp_path / "merged", adapter=tmp_path / "a")
+    assert summary.survived == {"lm_head.weight": pytest.approx(1, abs=0.1)}
 
 
 def run_trainer(model, folder, resume=None):

@@ -1,4 +1,4 @@
-"""Wide copies of quantized layers, for `modules_to_save`. A quantized copy could not train."""
+"""Quantized layers that peft copies or saves whole. An adapter holds only wide tensors."""
 
 import copy
 from typing import Any
@@ -40,6 +40,16 @@ def with_wide_copies(model: Any, state: State) -> State:
                 saved.load_state_dict({k: state.pop(f"{name}.{k}") for k in keys}, strict=False)
                 state[f"{name}.weight"] = _values(saved)
     return state
+
+
+def without_codes(model: Any, state: State) -> State:
+    """peft saves an adapted head's own tensors too. Frozen codes would fit no other model."""
+    prefix = prefix_of(state).removesuffix(".")
+    layers = (
+        each for each in model.named_modules(prefix=prefix) if isinstance(each[1], FrozenLinear)
+    )
+    frozen = {name for path, layer in layers for name, _ in layer.named_buffers(path)}
+    return {key: tensor for key, tensor in state.items() if key not in frozen}
 
 
 def _values(layer: FrozenLinear) -> Tensor:

@@ -120,6 +120,7 @@ def _stacked_configs(model: Any) -> Iterator[None]:
 
 
 def _state_to_save(model: Any, adapter: str, state: State) -> State:
+    state = copies.without_codes(model, state)
     is_stacked = settings.needs_stacked_form(model, adapter)
     return stacks.joined(model, adapter, state) if is_stacked else state
 
