@@ -23,13 +23,22 @@ from support.checkpoints import files_in, tensors_in
 pytestmark = pytest.mark.filterwarnings("error:.*(adapter keys|match|unexpected keyword)")
 
 SIZES = {
-    **{"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2},
-    **{"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0},
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "pad_token_id": 0,
 }
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LINEAR_ATTENTION = {
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16},
-    **{"linear_value_head_dim": 16, "layer_types": ["linear_attention", "full_attention"]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
 }
 # Each type of model, with its settings and those of `quantize`.
 KINDS = {
