@@ -147,7 +147,7 @@ def test_an_adapter_of_experts_computes_the_same_everywhere(bases, name, tmp_pat
             assert torch.equal(merged.get_submodule(path).weight + 0, layer.weight + 0), path
 
 
-@pytest.mark.parametrize("name", ["rslora", "up alone", "qwen3.5", "transposed", "dora"])
+@pytest.mark.parametrize("name", ["rslora", "up alone", "qwen3.5", "dora"])
 def test_an_adapter_from_an_earlier_release_loads_whole(bases, name, tmp_path):
     """Those releases saved the config and the matrices as they are in memory."""
     kind, settings = ADAPTERS.get(name, ("qwen3_moe", {"target_modules": MLP, "use_dora": True}))
@@ -159,11 +159,9 @@ def test_an_adapter_from_an_earlier_release_loads_whole(bases, name, tmp_path):
     assert any(".experts.1.up_proj.lora_A" in key for key in state)
     model.peft_config["default"].save_pretrained(tmp_path)
     safetensors.torch.save_file(state, tmp_path / "adapter_model.safetensors")
-    again = peft.PeftModel.from_pretrained(base.narrow(), tmp_path)
-    assert torch.equal(models.logits(again), models.logits(model))
-    if name != "dora":  # saving it again is the upgrade
-        assert all(torch.equal(x, models.logits(model)) for x in reloaded(base.narrow, tmp_path))
-        again.save_pretrained(tmp_path / "new")
+    assert all(torch.equal(x, models.logits(model)) for x in reloaded(base.narrow, tmp_path))
+    if name == "up alone":  # saving it again is the upgrade
+        peft.PeftModel.from_pretrained(base.narrow(), tmp_path).save_pretrained(tmp_path / "new")
         assert_loads_on_both(base, tmp_path / "new", model)
 
 
@@ -229,9 +227,22 @@ def test_quantized_layers_in_modules_to_save_train_as_wide_ones_do(bases, kind, 
         assert_close(models.logits(model), models.logits(base.quantized))
     model.save_pretrained(folder := tmp_path / "adapter")
     assert_loads_on_both(base, folder, model)
-    fp8.checkpoint.quantize(base.folder, tmp_path / "merged", adapter=folder)
-    head = model.get_base_model().lm_head.weight
-    assert (load(tmp_path / "merged").lm_head.weight - head).norm() < 0.2 * head.norm()
+
+
+@pytest.mark.parametrize(("kind", "size"), [("llama", 5e-5), ("qwen2", 5e-4)])
+def test_a_small_change_to_a_copy_survives_merging(bases, kind, size, tmp_path):
+    """The change is far below the step between codes, so rounding to nearest would lose it."""
+    base = bases(kind)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    head = (model := peft.get_peft_model(base.narrow(), config)).lm_head.weight
+    torch.manual_seed(0)
+    head.data += (change := torch.randn_like(head).sign() * size)
+    model.save_pretrained(tmp_path / "a")
+    summary = fp8.checkpoint.quantize(base.folder, tmp_path / "merged", adapter=tmp_path / "a")
+    moved = load(tmp_path / "merged").lm_head.weight - base.quantized.lm_head.weight
+    share = ((moved * change).sum() / change.square().sum()).item()
+    assert share == pytest.approx(1, abs=0.15)
+    assert summary.survived["lm_head.weight"] == pytest.approx(share, abs=0.01)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])

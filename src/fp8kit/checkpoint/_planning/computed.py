@@ -71,6 +71,18 @@ class Sum:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """What training has added to a copy of a weight."""
+
+    trained: Values
+    weight: Values
+
+    def rows(self, first: int, count: int) -> Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.trained.rows(first, count) - self.weight.rows(first, count)
+
+
+@dataclass(frozen=True)
 class _Rounded:
     """The bytes of values that are rounded to nearest in a wide type."""
 

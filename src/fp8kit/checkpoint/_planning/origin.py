@@ -13,7 +13,14 @@ from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, loa
 from fp8kit.checkpoint._model.dtype import loaded_dtype
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._planning.adapter import Adapter
-from fp8kit.checkpoint._planning.computed import Dequantized, Sum, Values, Wide, as_tensor
+from fp8kit.checkpoint._planning.computed import (
+    Dequantized,
+    Difference,
+    Sum,
+    Values,
+    Wide,
+    as_tensor,
+)
 from fp8kit.checkpoint._planning.from_checkpoint import linear_layers
 from fp8kit.checkpoint._results import CheckpointError, Finding, faults_in
 from fp8kit.checkpoint._writing import gate
@@ -105,7 +112,7 @@ def _widened(source: Source) -> tuple[Source, Origin]:
 
 
 def _merged(model: Source, origin: Origin, folder: PathLike) -> tuple[Source, Origin]:
-    adapter = Adapter.read(folder, model)
+    adapter = _with_copies_as_updates(Adapter.read(folder, model), origin)
     before = {name: Wide(model.tensors[name]) for name in adapter.updates} | dict(origin.before)
     before |= {name: Wide(tensor) for name, tensor in adapter.replacements.items()}
     origin = origin._replace(before=before, adapter=adapter)
@@ -114,3 +121,12 @@ def _merged(model: Source, origin: Origin, folder: PathLike) -> tuple[Source, Or
         for name, t in model.tensors.items()
     }
     return dataclasses.replace(model, tensors=tensors, stamps=model.stamps | adapter.stamps), origin
+
+
+def _with_copies_as_updates(adapter: Adapter, origin: Origin) -> Adapter:
+    """A trained copy of a quantized layer lies near the old codes, and would round back to them."""
+    updates, replacements = dict(adapter.updates), dict(adapter.replacements)
+    for name in (name for name in adapter.replacements if name in origin.stored):
+        change = Difference(Wide(replacements.pop(name)), origin.before[name])
+        updates[name] = Sum(change, updates[name]) if name in updates else change
+    return adapter._replace(updates=updates, replacements=replacements)

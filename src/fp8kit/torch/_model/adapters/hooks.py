@@ -198,6 +198,8 @@ def _load_in_transformers(
     if state_dict is None:
         state_dict = {k: x for file in checkpoint_files for k, x in load_state_dict(file).items()}
     state = copies.with_wide_copies(model, state_dict)
+    # peft saves DoRA's magnitudes under shortened names, which transformers would pass over.
+    state = {k + ".weight" if k.endswith(".lora_magnitude_vector") else k: state[k] for k in state}
     if stacks.stacks_in(model):
         # transformers does not pass the adapter's name, but it is a part of each expected key.
         parts = [key.split(".") for key in expected_keys]
