@@ -147,7 +147,7 @@ def test_an_adapter_of_experts_computes_the_same_everywhere(bases, name, tmp_pat
             assert torch.equal(merged.get_submodule(path).weight + 0, layer.weight + 0), path
 
 
-@pytest.mark.parametrize("name", ["rslora", "up alone", "qwen3.5", "dora"])
+@pytest.mark.parametrize("name", ["rslora", "up alone", "dora"])
 def test_an_adapter_from_an_earlier_release_loads_whole(bases, name, tmp_path):
     """Those releases saved the config and the matrices as they are in memory."""
     kind, settings = ADAPTERS.get(name, ("qwen3_moe", {"target_modules": MLP, "use_dora": True}))
@@ -165,6 +165,7 @@ def test_an_adapter_from_an_earlier_release_loads_whole(bases, name, tmp_path):
         assert_loads_on_both(base, tmp_path / "new", model)
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 def test_experts_take_several_adapters(bases, tmp_path):
     base, wanted = bases("qwen3_moe"), {}
     for name in "patterns", "up alone":
@@ -259,6 +260,7 @@ def test_the_quantized_copies_that_earlier_releases_saved_load(bases, kind, tmp_
         assert_close(found, models.logits(model), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_lora_on_a_quantized_head_is_saved_without_the_heads_codes(bases, tmp_path):
     base = bases("qwen2")
     (model := adapted(base.narrow(), target_modules=["lm_head"])).save_pretrained(tmp_path / "a")

@@ -25,7 +25,7 @@ def from_origin(
     is_shared = layer.scheme.block is None or layer.scheme.tensor_scale
     peers = layer.peers if is_shared else (layer.weight,)
     stored = [origin.stored.get(peer.name) for peer in peers]
-    sources = [x for x in stored if x]
+    sources = [x for x in stored if x and x.weight.name not in adapter.replacements]
     is_quantized = len(sources) == len(peers)
     base = layer._replace(
         weight=origin.unmerged(layer.weight), peers=tuple(map(origin.unmerged, peers))

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from fp8kit._spec.elements import FLOATS
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.experts import parse_unstacked
@@ -124,9 +126,19 @@ def _merged(model: Source, origin: Origin, folder: PathLike) -> tuple[Source, Or
 
 
 def _with_copies_as_updates(adapter: Adapter, origin: Origin) -> Adapter:
-    """A trained copy of a quantized layer lies near the old codes, and would round back to them."""
+    """A copy that has moved little from a quantized layer would round back to the old codes."""
     updates, replacements = dict(adapter.updates), dict(adapter.replacements)
     for name in (name for name in adapter.replacements if name in origin.stored):
-        change = Difference(Wide(replacements.pop(name)), origin.before[name])
-        updates[name] = Sum(change, updates[name]) if name in updates else change
+        change = Difference(Wide(replacements[name]), origin.before[name])
+        if _is_mostly_within_a_step(change, origin.stored[name]):
+            updates[name] = Sum(change, updates[name]) if name in updates else change
+            del replacements[name]
     return adapter._replace(updates=updates, replacements=replacements)
+
+
+def _is_mostly_within_a_step(change: Difference, layer: Layer) -> bool:
+    """Judged by some rows from all over the layer. Larger changes survive rounding to nearest."""
+    height, step = layer.weight.shape[0], 2.0 ** -(layer.scheme.format.mantissa_bits + 1)
+    rows = range(0, height, max(1, height // 64))
+    is_small = [abs(change.rows(row, 1)) <= step * abs(change.weight.rows(row, 1)) for row in rows]
+    return bool(np.mean(is_small) > 0.5)
