@@ -112,7 +112,7 @@ def _obstacle(model: Any, adapter: str, config: Any) -> str | None:
         elif isinstance(module, BaseTunerLayer) and path.startswith(inside):
             if not any(adapter in getattr(module, name) for name in module.adapter_layer_names):
                 continue
-            if config.peft_type != "LORA":
+            if config.peft_type != "LORA" or not isinstance(module, LoraLayer):
                 return f"{config.peft_type.value} on {path}"
             if variant := module.lora_variant.get(adapter):
                 return f"{'DoRA' if config.use_dora else type(variant).__name__} on {path}"
