@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from fp8kit._spec.elements import FLOATS
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.experts import parse_unstacked
@@ -13,7 +15,14 @@ from fp8kit.checkpoint._files import FileTensor, Location, PathLike, Source, loa
 from fp8kit.checkpoint._model.dtype import loaded_dtype
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._planning.adapter import Adapter
-from fp8kit.checkpoint._planning.computed import Dequantized, Sum, Values, Wide, as_tensor
+from fp8kit.checkpoint._planning.computed import (
+    Dequantized,
+    Difference,
+    Sum,
+    Values,
+    Wide,
+    as_tensor,
+)
 from fp8kit.checkpoint._planning.from_checkpoint import linear_layers
 from fp8kit.checkpoint._results import CheckpointError, Finding, faults_in
 from fp8kit.checkpoint._writing import gate
@@ -105,7 +114,7 @@ def _widened(source: Source) -> tuple[Source, Origin]:
 
 
 def _merged(model: Source, origin: Origin, folder: PathLike) -> tuple[Source, Origin]:
-    adapter = Adapter.read(folder, model)
+    adapter = _with_copies_as_updates(Adapter.read(folder, model), origin)
     before = {name: Wide(model.tensors[name]) for name in adapter.updates} | dict(origin.before)
     before |= {name: Wide(tensor) for name, tensor in adapter.replacements.items()}
     origin = origin._replace(before=before, adapter=adapter)
@@ -114,3 +123,22 @@ def _merged(model: Source, origin: Origin, folder: PathLike) -> tuple[Source, Or
         for name, t in model.tensors.items()
     }
     return dataclasses.replace(model, tensors=tensors, stamps=model.stamps | adapter.stamps), origin
+
+
+def _with_copies_as_updates(adapter: Adapter, origin: Origin) -> Adapter:
+    """A copy that has moved little from a quantized layer would round back to the old codes."""
+    updates, replacements = dict(adapter.updates), dict(adapter.replacements)
+    for name in (name for name in adapter.replacements if name in origin.stored):
+        change = Difference(Wide(replacements[name]), origin.before[name])
+        if _is_mostly_within_a_step(change, origin.stored[name]):
+            updates[name] = Sum(change, updates[name]) if name in updates else change
+            del replacements[name]
+    return adapter._replace(updates=updates, replacements=replacements)
+
+
+def _is_mostly_within_a_step(change: Difference, layer: Layer) -> bool:
+    """Judged by some rows from all over the layer. Larger changes survive rounding to nearest."""
+    height, step = layer.weight.shape[0], 2.0 ** -(layer.scheme.format.mantissa_bits + 1)
+    rows = range(0, height, max(1, height // 64))
+    is_small = [abs(change.rows(row, 1)) <= step * abs(change.weight.rows(row, 1)) for row in rows]
+    return bool(np.mean(is_small) > 0.5)
