@@ -69,6 +69,7 @@ def step(recipe, x, w, gradient):
     [
         *PRESETS,
         fp8.Recipe(None, "nvfp4", None),
+        fp8.Recipe.of("nvfp4", gradient_rounding="nearest_even"),
         fp8.Recipe.of("rowwise", input_rounding="toward_zero"),
     ],
     ids=str,
