@@ -29,8 +29,10 @@ def _enum(name: str, members: str) -> dict[str, Any]:
 
 def _struct(name: str, **fields: Any) -> Any:
     """A struct of these ctypes values, in this order."""
-    layout = {"_fields_": [(field, type(value)) for field, value in fields.items()]}
-    return STRUCTS.setdefault(name, type(name, (Structure,), layout))(**fields)
+    if name not in STRUCTS:  # making a class is slow, and each new tensor scale comes here
+        layout = {"_fields_": [(field, type(value)) for field, value in fields.items()]}
+        STRUCTS.setdefault(name, type(name, (Structure,), layout))
+    return STRUCTS[name](**fields)
 
 
 _VERBS = _enum(
