@@ -1,7 +1,9 @@
 """What `export` writes, against the weights that the trained layers multiply by."""
 
+import copy
 import functools
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -71,7 +73,8 @@ def test_experts(name, tmp_path):
 
 
 def test_what_loaders_would_change_is_said(tmp_path):
-    summary = export(trained("rowwise", skip=()).bfloat16(), tmp_path / "a")
+    with pytest.warns(UserWarning, match="lm_head.*is stored wide"):
+        summary = export(trained("rowwise", skip=()).bfloat16(), tmp_path / "a")
     assert [finding.code for finding in summary.warnings] == ["stored-wide"]
     summary = export(trained("current"), tmp_path / "b", dialect="fp8")
     assert "rounded-again" in {finding.code for finding in summary.warnings}
@@ -190,7 +193,11 @@ def test_trained_nvfp4_inputs_get_their_scales(config, tmp_path):
 @pytest.mark.parametrize("config", [None, MIXTURE], ids=["dense", "experts"])
 def test_inputs_that_other_weights_had_give_no_scale(config, tmp_path):
     model = trained("nvfp4", config, skip=["lm_head", *["self_attn"] * bool(config)])
-    model.load_state_dict(model.state_dict())
+    with pytest.raises(CheckpointError, match="has had no input since"):
+        export(copy.deepcopy(model), tmp_path / "a", force=bool(config))
+    models.logits(model := copy.deepcopy(model))
+    export(model, tmp_path / "a", force=bool(config), dry_run=True)
+    model.model.embed_tokens.load_state_dict(model.model.embed_tokens.state_dict())
     with pytest.raises(CheckpointError, match="has had no input since"):
         export(model, tmp_path / "a", force=bool(config))
     export(model, tmp_path / "b", weights_only=True, force=bool(config))
@@ -207,3 +214,11 @@ def test_a_mix_of_nvfp4_fp8_and_wide_layers(tmp_path):
     convert(model.model.layers[0].self_attn, Recipe.of("rowwise", input=None))
     convert(model.model.layers[0].mlp, WEIGHTS_ALONE, skip="down_proj")
     torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(model))
+
+
+def test_converting_after_adding_an_adapter_shares_the_scales_too(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    merged = convert(model, WEIGHTS_ALONE, skip=["lm_head", "lora_?"]).merge_and_unload().eval()
+    export(merged, tmp_path)
+    torch.testing.assert_close(models.logits(load(tmp_path)), models.logits(merged))

@@ -202,3 +202,10 @@ def test_a_spike_in_the_inputs_fades_only_while_the_weight_learns():
     assert layer._tensor_scales.input_amax == 1024
     layer(x)
     assert layer._tensor_scales.input_amax == 1023
+
+
+def test_joined_layers_cannot_be_offloaded_apart():
+    model = Gated("nvfp4")
+    model.up_proj.to("meta")
+    with pytest.raises(RuntimeError, match="cannot be offloaded one by one"):
+        model.gate_proj(batch(0))

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import fp8kit as fp8
 from fp8kit.torch import load
+from fp8kit.torch._model import adapters
 
 from support import models
 from support.checkpoints import files_in, tensors_in
@@ -319,3 +320,35 @@ def test_peft_may_be_imported_after_a_model_is_unpickled(bases, tmp_path):
         assert peft.get_peft_model(model, config).lm_head.weight.requires_grad
     """
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True)
+
+
+@pytest.mark.parametrize("name", ["rslora", "patterns"])
+def test_an_edited_config_means_the_same_on_both_models_or_is_refused(name, bases, tmp_path):
+    base = bases(ADAPTERS[name][0])
+    (model := adapted(base.narrow(), **ADAPTERS[name][1])).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="load it only onto the quantized model"):
+        peft.get_peft_model_state_dict(model)
+
+    def loaded(make, **edits):
+        config = peft.LoraConfig.from_pretrained(tmp_path)
+        vars(config).update(edits)
+        return peft.PeftModel.from_pretrained(make(), tmp_path, config=config)
+
+    with pytest.raises(ValueError, match="has been edited"):
+        loaded(base.narrow, **{"lora_alpha": 16} if name == "patterns" else {"target_modules": MLP})
+    if name == "patterns":
+        assert loaded(base.narrow, lora_dropout=0.3).peft_config["default"].lora_dropout == 0.3
+    else:
+        narrow, wide = (models.logits(loaded(x, lora_alpha=16)) for x in (base.narrow, base.wide))
+        assert_close(narrow, wide, rtol=1e-4, atol=1e-5)
+        assert (narrow - models.logits(model)).abs().max() > 1e-3
+
+
+def test_an_old_peft_is_refused_on_loaded_models_alone(bases, monkeypatch):
+    tuner, base = peft.tuners.tuners_utils.BaseTuner, bases("llama")
+    monkeypatch.setattr(tuner, "inject_adapter", tuner.inject_adapter)  # to restore it
+    monkeypatch.setattr(peft, "__version__", "0.21.0")
+    adapters.hook_into_peft()
+    adapted(base.wide(), target_modules=["q_proj"])
+    with pytest.raises(ImportError, match=r"need peft 0\.22 or later, and this is 0\.21"):
+        adapted(base.narrow(), target_modules=["q_proj"])

@@ -39,7 +39,8 @@ def _to_format(op: Any, x: Tensor, format: FormatLike, **options: Any) -> Tensor
 encode = functools.partial(_to_format, _OPS.encode)
 
 
-@torch.compiler.allow_in_graph  # inside a transform, Dynamo would drop the function's backward pass
+# Inside a transform, Dynamo would drop the function's backward pass.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _round_in_transform(*arguments: Any) -> Any:
     return Round.apply(*arguments)  # type: ignore[no-untyped-call]
 

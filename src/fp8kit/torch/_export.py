@@ -2,15 +2,20 @@
 
 import dataclasses
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch import nn
 
+from fp8kit._spec.messages import and_more
 from fp8kit.checkpoint import Summary
 from fp8kit.checkpoint._planning import Dialect, PathLike, TrainedLayer, prepare_trained
 from fp8kit.torch._memory_source import memory_source, unwrapped
 from fp8kit.torch._training.trained import trained_weights
+
+# The findings which mean that the checkpoint does not compute what was trained.
+_NOT_AS_TRAINED = "stored-wide", "activations-changed", "rounded-again"
 
 
 def export(
@@ -55,6 +60,10 @@ def export(
             force=force,
         )
         summary = prepared.write(dry_run=dry_run, overwrite=overwrite, progress=progress)
+    for finding in summary.warnings:
+        if finding.code in _NOT_AS_TRAINED:
+            names = and_more([finding.tensor, *finding.others])
+            warnings.warn(f"{names}: {finding.cause}. {finding.remedy}", stacklevel=2)
     size = sum(tensor.nbytes for tensor in saved.source.tensors.values())
     return dataclasses.replace(summary, source_bytes=size)
 
@@ -69,7 +78,9 @@ def _trained(model: nn.Module) -> dict[str, TrainedLayer]:
             )
         assert weight.recipe.weight is not None
         schemes = weight.recipe.weight, weight.recipe.input
-        layers[name] = TrainedLayer(*schemes, weight.quantize, weight.covered, weight.input_amax)
+        layers[name] = TrainedLayer(
+            *schemes, weight.quantize, weight.weight_amax, weight.input_amax
+        )
     if not layers:
         raise ValueError(
             "the model has no FP8 layer to export: use fp8kit.checkpoint.quantize on its files"

@@ -134,6 +134,12 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
+def without_wrappers(name: str) -> str:
+    """A module's name without the parts that torch's wrappers and peft's layers add."""
+    added = WRAPPER_NAMES | {"_fsdp_wrapped_module", "base_layer"}
+    return ".".join(part for part in name.split(".") if part not in added)
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP manages a module's parameters."""
     return getattr(module, "_is_fsdp_managed_module", False)

@@ -165,6 +165,7 @@ def _calls(a: Factor, b: Factor, features: str) -> tuple[Call, ...]:
         return ()
     cpu, calls = frozenset(features.split()), []
     for name, takes in METHODS.items():
+        ways: list[tuple[Factor, Factor, bool, Scheme | None]]
         ways = [(a, b, False, None), (b, a, True, None)]
         if takes is _integers and (packed := _packed_for(a, b)):
             ways.append((a, packed, False, packed.scheme))

@@ -32,7 +32,7 @@ class TrainedLayer(NamedTuple):
 
     Attributes:
         quantize: Takes a matrix of its weight, and the largest magnitude that its scale covers.
-        covered: The largest magnitude under a layer's tensor scale, which other layers may share.
+        weight_amax: What a layer's tensor scale covers, in its weight and those that share it.
             It is 0 without one, and for experts.
         input_amax: That of its recent inputs, or 0 if none was recorded.
     """
@@ -40,7 +40,7 @@ class TrainedLayer(NamedTuple):
     weights: Scheme
     inputs: Scheme | None
     quantize: Callable[[npt.NDArray[np.float32], float], ScaledArray]
-    covered: float
+    weight_amax: float
     input_amax: float
 
     @property
@@ -180,7 +180,7 @@ def _fused_layers(
     """The layers that were trained with a scale of their own, where servers want a shared one."""
 
     def owner(peer: FileTensor) -> object:
-        return trained[peer.name].covered or origins[peer.name]
+        return trained[peer.name].weight_amax or origins[peer.name]
 
     fused = [
         name

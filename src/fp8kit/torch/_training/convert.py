@@ -93,10 +93,13 @@ def convert(
         set_persistent(layer, bool(persistent))
         if uses[layer.weight] == 1:  # another module needs the values of a tied weight
             gathering.set_gathering(layer, gather == "fp8")
-    if tensor_scales.has_scaled_weights(known):  # also with layers that an earlier call converted
-        scaled = {n: x for n, x in model.named_modules() if getattr(x, "_tensor_scales", None)}
+    # These include the layers that an earlier call converted.
+    scaled = {n: x for n, x in model.named_modules() if isinstance(x, Linear) and x._tensor_scales}
+    if tensor_scales.has_scaled_weights(known):
         tensor_scales.share(model, scaled)
-    staleness.follow_loads(model, histories, replaced)
+    records = [layer._tensor_scales for layer in scaled.values() if layer._tensor_scales]
+    records += [each for stack in stacks for each in experts.scales_in(stack).values()]
+    staleness.follow_loads(model, histories, replaced, staleness.InputRecords(records))
     # In inference, these two would read their layers' weights and never call the layers.
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer):

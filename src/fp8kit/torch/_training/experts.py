@@ -32,8 +32,6 @@ def convert(module: nn.Module, recipe: Recipe) -> None:
     vars(module)["forward"] = functools.partial(
         forward, module, dataclasses.replace(recipe, history=0)
     )
-    if tensor_scales.has_scaled_inputs(recipe) and _SCALES not in vars(module):
-        module.register_load_state_dict_pre_hook(_before_loading)
     if tensor_scales.has_scaled_inputs(recipe):
         vars(module)[_SCALES] = {name: TensorScales(True) for name in stack_names(module)}
     else:
@@ -49,11 +47,6 @@ def restore(module: nn.Module) -> None:
 def scales_in(module: nn.Module) -> dict[str, TensorScales]:
     """By the name of each stack whose inputs have a tensor scale."""
     return getattr(module, _SCALES, {})
-
-
-def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for scales in scales_in(module).values():
-        tensor_scales.forget_inputs(module, scales, state, prefix)
 
 
 def recipe_in(module: nn.Module) -> Recipe | None:

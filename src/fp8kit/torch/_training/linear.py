@@ -86,8 +86,8 @@ class Linear(torch_internals.LoadingModule, nn.Linear):
     def _before_loading(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if self._history:
             staleness.note_tensors(self._history.group, self, state, prefix, *others)
-        if self._tensor_scales:
-            tensor_scales.forget_inputs(self, self._tensor_scales, state, prefix)
+        if self._tensor_scales and f"{prefix}weight" in state:
+            self._tensor_scales.forget_inputs()
 
     @property
     def amax_history(self) -> Tensor | None:

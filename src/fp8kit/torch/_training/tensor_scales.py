@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8kit._backends.libraries.torch_internals import WRAPPER_NAMES, parameters_of
+from fp8kit._backends.libraries.torch_internals import without_wrappers
 from fp8kit._spec.recipe import Recipe
 from fp8kit.torch._training import tensor_parallel
 from fp8kit.torch._training.delayed import amax_of
@@ -32,12 +32,26 @@ class TensorScales:
         self.layers = tuple(layers) if len(layers) > 1 else ()
         self.input_amax = torch.zeros((), dtype=torch.float32, device="cpu") if has_inputs else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy, such as an average of weights, goes its own way without seeing inputs.
+        return vars(TensorScales(self.input_amax is not None, self.layers))
+
+    def forget_inputs(self) -> None:
+        """Note that the model has other weights, and so other inputs."""
+        if self.input_amax is not None:
+            self.input_amax.data.zero_()
+
     def weight_amax(self, own: Tensor) -> Tensor | None:
         """The largest magnitude in the layers' weights, given that of the one which is running."""
         if not self.layers:
             return None
         # Under tensor parallelism, each rank has scales of its own.
         is_whole = not tensor_parallel.is_distributed(own)
+        if not own.is_meta and any(layer.weight.is_meta for layer in self.layers):
+            raise RuntimeError(
+                "fused layers share an NVFP4 tensor scale, so they cannot be offloaded one by one: "
+                "offload whole blocks, or call `convert` on each of these layers alone"
+            )
         found = [_amax(layer.weight, is_whole).to(own.device) for layer in self.layers]
         return torch.stack(found).nan_to_num(0, 0).amax()
 
@@ -85,10 +99,7 @@ def share(model: nn.Module, layers: Mapping[str, Any]) -> None:
     """Give one state to the layers, all with scaled weights, that a server would join."""
     from fp8kit.checkpoint._planning import fused_modules  # few recipes need this slow import
 
-    named = {
-        ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES): layer
-        for name, layer in layers.items()
-    }
+    named = {without_wrappers(name): layer for name, layer in layers.items()}
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     groups = {fused_modules(type(model).__name__, model_type, name) for name in named}
     for group in sorted(groups):
@@ -98,11 +109,3 @@ def share(model: nn.Module, layers: Mapping[str, Any]) -> None:
             for member in members:
                 leave(member)
                 member._tensor_scales = shared
-
-
-def forget_inputs(
-    module: nn.Module, scales: TensorScales, state: Mapping[str, Any], prefix: str
-) -> None:
-    """Before `load_state_dict`: a model with other weights has other inputs."""
-    if scales.input_amax is not None and any(prefix + x in state for x in parameters_of(module)):
-        scales.input_amax.data.zero_()

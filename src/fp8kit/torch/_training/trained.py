@@ -23,14 +23,14 @@ class TrainedWeight(NamedTuple):
 
     Attributes:
         peak: That of its history, which is 0 without delayed scaling.
-        covered: The largest magnitude under a layer's tensor scale, which other layers may share.
+        weight_amax: What a layer's tensor scale covers, in its weight and those that share it.
             It is 0 without one, and for experts.
         input_amax: That of its recent inputs, or 0 if none was recorded.
     """
 
     recipe: Recipe
     peak: float = 0.0
-    covered: float = 0.0
+    weight_amax: float = 0.0
     input_amax: float = 0.0
 
     def quantize(self, matrix: npt.NDArray[Any], amax: float | None = None) -> ScaledArray:
@@ -44,7 +44,7 @@ class TrainedWeight(NamedTuple):
         scheme, shared = unpacked_scheme(self.recipe.weight), {}
         if self.peak or scheme.block is None or scheme.tensor_scale:
             own = float(np.abs(matrix).max()) if amax is None else amax
-            own = max(own, self.covered)
+            own = max(own, self.weight_amax)
             peak, largest = torch.tensor([[self.peak], [own]], dtype=torch.float32, device="cpu")
             top = quantize(scale_basis(peak, largest, training=False)[None].numpy(), scheme)
             name = "tensor_scale" if scheme.tensor_scale else "scale"
@@ -63,11 +63,13 @@ def trained_weights(model: nn.Module) -> dict[str, TrainedWeight]:
         if isinstance(module, Linear) and module.recipe.weight:
             history = module._history
             peak = float(history.peaks[ROLES.index("weight")]) if history else 0.0
-            covered, scales = 0.0, module._tensor_scales
+            weight_amax, scales = 0.0, module._tensor_scales
             if has_scaled_weights(module.recipe):
                 shared = scales.weight_amax(module.weight) if scales else None
-                covered = float(amax_of(module.weight) if shared is None else shared)
-            found[f"{prefix}weight"] = TrainedWeight(module.recipe, peak, covered, _seen(scales))
+                weight_amax = float(amax_of(module.weight) if shared is None else shared)
+            found[f"{prefix}weight"] = TrainedWeight(
+                module.recipe, peak, weight_amax, _seen(scales)
+            )
         elif (recipe := experts.recipe_in(module)) and recipe.weight:
             for stack in experts.stack_names(module):
                 seen = _seen(experts.scales_in(module).get(stack))

@@ -7,6 +7,7 @@ its functions are wrapped. For a model that is not from `fp8kit.torch.load` they
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,11 +23,13 @@ from fp8kit.torch._model.adapters import copies, settings, stacks
 from fp8kit.torch._model.adapters.stacks import PEFT_PREFIX, State
 from fp8kit.torch._model.linear import FrozenLinear
 
+_Hook = Callable[..., Any]
 
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+
+def _around(owner: Any, name: str) -> Callable[[_Hook], _Hook]:
     """Have the decorated function stand in for this one, which becomes its first argument."""
 
-    def install(hook: Callable[..., Any]) -> None:
+    def install(hook: _Hook) -> _Hook:
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -34,6 +37,7 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
             return hook(original, *arguments, **options)
 
         setattr(owner, name, wrapper)
+        return hook
 
     return install
 
@@ -142,6 +146,22 @@ def _get_state(
 ) -> State:
     state = get(model, state_dict, adapter_name, *rest, **named)
     return _state_to_save(_base(model), adapter_name, state)
+
+
+@_around(peft, "get_peft_model_state_dict")
+@_around(peft.utils, "get_peft_model_state_dict")
+def _get_state_alone(get: Any, model: Any, *rest: Any, **named: Any) -> Any:
+    """A state without its stacked config fits this model, but peft may misread it on stacks."""
+    base = _base(model)
+    is_saving = "get_adapter_state_dict" in vars(base)  # as `_save_in_transformers` makes it
+    for name in getattr(base, "peft_config", {}):
+        if not is_saving and settings.needs_stacked_form(base, name):
+            warnings.warn(
+                "this state has separate matrices for each expert, so load it only onto the "
+                "quantized model. `save_pretrained` writes one that fits the dequantized model too",
+                stacklevel=3,
+            )
+    return get(model, *rest, **named)
 
 
 def _save_in_transformers(model: Any, refuse: Any, /, *rest: Any, **named: Any) -> None:

@@ -1,7 +1,9 @@
 """An adapter's config, for the stacks of the dequantized model and for the layers of this one."""
 
 import copy
+import json
 import re
+import zlib
 from typing import Any
 
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
@@ -13,10 +15,12 @@ from fp8kit.torch._model.adapters import stacks
 # A saved config keeps the settings that it was trained with under this key of `auto_mapping`.
 # That is the one field that peft takes with any content, and without a warning.
 _RECORD = "fp8kit_trained_with"
-_RECORDED = (
+_TARGETS_AND_PATTERNS = (
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
-    *("layers_pattern", "rank_pattern", "alpha_pattern", "lora_dropout", "init_lora_weights"),
+    *("layers_pattern", "rank_pattern", "alpha_pattern"),
 )
+_RECORDED = (*_TARGETS_AND_PATTERNS, "lora_dropout", "init_lora_weights")
+_DIGEST = "saved_as"
 # The initializations that leave the base model's weights as they are.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _REMEDY = (
@@ -52,8 +56,7 @@ def stacked_config(model: Any, adapter: str) -> Any:
         elif not path.startswith(inside):
             modules[path] = numbers
     for lora in stacks.stacked_loras(model, adapter, config):
-        alpha = lora.scaling * stacks.rank_divisor(config, lora.rank)
-        parameters[lora.stack.parameter] = lora.rank, int(alpha) if alpha % 1 == 0 else alpha
+        parameters[lora.stack.parameter] = lora.rank, lora.alpha
 
     saved, targets = copy.copy(config), (modules | parameters).items()
     saved.target_modules, saved.target_parameters = sorted(modules), sorted(parameters) or None
@@ -66,6 +69,7 @@ def stacked_config(model: Any, adapter: str) -> Any:
     unused = stacks.targeted_stacks(config, stacks.stacks_in(model))
     values["target_parameters"] = set(config.target_parameters or ()) - unused or None
     record = {name: sorted(x) if isinstance(x, set) else x for name, x in values.items()}
+    record[_DIGEST] = _digest(saved, bool(config.alpha_pattern))
 
     def save(folder: str, auto_mapping_dict: Any = None, **options: Any) -> None:
         mapping = (auto_mapping_dict or config.auto_mapping or {}) | {_RECORD: record}
@@ -76,13 +80,28 @@ def stacked_config(model: Any, adapter: str) -> Any:
 
 
 def restore(config: Any) -> None:
-    """Give a config from `stacked_config` the settings that it was trained with."""
+    """Give a config from `stacked_config` the settings that it was trained with, or raise."""
     mapping = dict(config.auto_mapping or {})
     if record := mapping.pop(_RECORD, None):
+        if record[_DIGEST] != _digest(config, bool(record["alpha_pattern"])):
+            raise ValueError(
+                "this adapter's config has been edited, and its targets, ranks or alphas no longer "
+                "describe the layers of a quantized model. Undo the edit, or for a new adapter "
+                "make a new LoraConfig"
+            )
         config.auto_mapping = mapping or None
+        record = record | {"lora_dropout": config.lora_dropout or record["lora_dropout"]}
         for name in _RECORDED:
             is_set = name in ("target_modules", "exclude_modules") and type(record[name]) is list
             setattr(config, name, set(record[name]) if is_set else copy.copy(record[name]))
+
+
+def _digest(saved: Any, has_alpha_pattern: bool) -> int:
+    """A checksum of the settings of a stacked config that cannot be edited."""
+    names = [*_TARGETS_AND_PATTERNS, "use_rslora", *["lora_alpha"] * has_alpha_pattern]
+    values = [getattr(saved, name) or None for name in names]
+    plain = [sorted(each) if isinstance(each, set | list) else each for each in values]
+    return zlib.crc32(json.dumps(plain, sort_keys=True).encode())
 
 
 def require_no_stacks(config: Any, model: Any) -> None:

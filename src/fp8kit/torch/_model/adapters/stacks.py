@@ -6,13 +6,13 @@ their Bs along a diagonal. Zeros fill the places of layers with no adapter or a 
 """
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fp8kit._backends.libraries.torch_internals import without_wrappers
 from fp8kit.torch._model.experts import Experts, is_taken_apart
 
 State = dict[str, Tensor]
@@ -47,9 +47,7 @@ class Stack(NamedTuple):
 
 def plain_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """Modules, by the names that they have without peft's and torch's wrappers."""
-    wrappers = r"(base_layer|_orig_mod|_(checkpoint|fsdp)_wrapped_module)"
-    for path, module in model.named_modules():
-        yield ".".join(p for p in path.split(".") if not re.fullmatch(wrappers, p)), module
+    return ((without_wrappers(path), module) for path, module in model.named_modules())
 
 
 def prefix_of(state: State) -> str:
@@ -88,6 +86,7 @@ class StackedLora(NamedTuple):
 
     Attributes:
         module: The name under which peft saves its matrices.
+        alpha: The config's own where possible, so that editing that scales every layer alike.
         scaling: The stack has only one. A layer with another has the ratio in its B.
         features: The sizes of an expert's output and input.
     """
@@ -96,6 +95,7 @@ class StackedLora(NamedTuple):
     module: str
     blocks: list[_Block]
     rank: int
+    alpha: float
     scaling: float
     features: tuple[int, int]
 
@@ -150,8 +150,9 @@ def stacked_loras(model: nn.Module, adapter: str, config: Any) -> list[StackedLo
         layer = dict(stack.layers())[blocks[0].layer]
         features = layer.out_features * len(stack.members), layer.in_features
         rank = max(block.ranks.stop for block in blocks)
-        scaling = max((block.scaling for block in blocks), key=abs) or 1.0
-        found.append(StackedLora(stack, stack.path, blocks, rank, scaling, features))
+        alpha = config.lora_alpha or 1
+        scaling = alpha / rank_divisor(config, rank)
+        found.append(StackedLora(stack, stack.path, blocks, rank, alpha, scaling, features))
     return found
 
 
