@@ -168,13 +168,14 @@ def test_a_model_of_timm_is_refused(tmp_path):
         checkpoint.quantize(source, tmp_path / "out")
 
 
-def test_a_model_of_diffusers_is_refused_and_can_be_dequantized(tmp_path):
+def test_a_model_of_diffusers_is_refused_in_this_dialect_and_can_be_dequantized(tmp_path):
     from diffusers import DiTTransformer2DModel as Dit
 
     Dit(2, 16, num_layers=1, sample_size=8, norm_num_groups=4).save_pretrained(tmp_path / "in")
-    with pytest.raises(checkpoint.CheckpointError, match="diffusers and timm"):
-        checkpoint.quantize(tmp_path / "in", tmp_path / "out")
-    summary = checkpoint.quantize(tmp_path / "in", tmp_path / "out", force=True)
+    dialect = "compressed-tensors"
+    with pytest.raises(checkpoint.CheckpointError, match="diffusers has a dialect of its own"):
+        checkpoint.quantize(tmp_path / "in", tmp_path / "out", dialect=dialect)
+    summary = checkpoint.quantize(tmp_path / "in", tmp_path / "out", dialect=dialect, force=True)
     with pytest.raises(ValueError, match="quantiz"):
         Dit.from_pretrained(summary.out)
     plain = checkpoint.dequantize(summary.out, tmp_path / "plain").out

@@ -123,7 +123,7 @@ def test_a_revision_and_a_subfolder(served, tmp_path):
 
 
 def test_a_pipeline_lists_its_parts(served, tmp_path):
-    error = served("quantize", "org/pipeline", "out").stderr
+    error = served("quantize", "org/pipeline", "a.safetensors").stderr
     assert (
         "is a diffusers pipeline: choose one of its parts with --subfolder (transformer, vae)"
         in error

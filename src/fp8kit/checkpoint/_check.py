@@ -1,7 +1,9 @@
 """`check`: will a checkpoint load correctly?"""
 
+import dataclasses
 import os
 from collections import Counter
+from collections.abc import Mapping
 from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
@@ -9,8 +11,10 @@ from fp8kit.checkpoint._checks import completeness, fp4_values, headers, values
 from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
 from fp8kit.checkpoint._dialects.declaration import Declaration
-from fp8kit.checkpoint._dialects.parse import Layer, parse
-from fp8kit.checkpoint._files import Location, PathLike, load
+from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
+from fp8kit.checkpoint._files import Location, PathLike, Source, load
+from fp8kit.checkpoint._files.source import models_of
+from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._results import (
     UNVERIFIED,
@@ -18,7 +22,9 @@ from fp8kit.checkpoint._results import (
     Finding,
     Report,
     UnknownMethodError,
+    Verdict,
     verdict_of,
+    worst,
 )
 
 
@@ -38,7 +44,8 @@ def check(
     does not exist raises.
 
     Args:
-        path: A folder, a safetensors file or a name on the Hub.
+        path: A folder, a safetensors file or a name on the Hub. A pipeline of diffusers is judged
+            by all its parts.
         loader: Whose limits to apply. By default, those of all the loaders that the dialect is for:
             they are then faults if all of them fail, and warnings otherwise.
         tensor_parallel: The number of devices that vLLM splits the model over. Above 1, it implies
@@ -66,10 +73,64 @@ def check(
     if rehearse and loader not in (None, transformers.LOADER.name):
         raise ValueError(f"`rehearse` runs transformers, and the loader is {loader}")
     try:
-        parsed = parse(load(Location(path, revision, subfolder, file)))
+        source = _load(Location(path, revision, subfolder, file), loader)
+        found = models_of(source) if source.parts else parse(source)
     except CheckpointError as error:
         return _unread(os.fspath(path), error, (loader,) if loader else ())
+    if isinstance(found, ParsedCheckpoint):
+        return _check_model(found, loader, ranks, rehearse)
+    return _joined({part: _check_part(model, rehearse) for part, model in found.items()})
 
+
+def _load(location: Location, loader: str | None) -> Source:
+    """Unless diffusers is named, a single file at the top of a pipeline is the model to check."""
+    try:
+        return load(location, whole=loader == diffusers.LIBRARY)
+    except CheckpointError:
+        if loader is not None:
+            raise
+    return load(location, whole=True)
+
+
+def _check_part(model: Source, rehearse: bool) -> Report:
+    """A part of a pipeline, in the library that loads it."""
+    library = transformers.LOADER.name if model.model_type else diffusers.LIBRARY
+    library = diffusers.LIBRARY if diffusers.is_its_model(model) else library
+    try:
+        parsed = parse(model)
+    except CheckpointError as error:
+        return _unread(model.config_name, error, (library,))
+    if not (parsed.is_quantized or library == diffusers.LIBRARY):
+        # The pipeline may have a class of its own for it, so its config says little.
+        parsed.source = dataclasses.replace(parsed.source, config=None)
+        return _check_model(parsed, None, 1, False)
+    return _check_model(parsed, library, 1, rehearse and library != diffusers.LIBRARY)
+
+
+def _joined(parts: Mapping[str, Report]) -> Report:
+    """The report on a pipeline. Its dialect is the denoiser's, if that is quantized."""
+    findings = [
+        dataclasses.replace(each, tensor=f"{part}.{each.tensor}")
+        for part, report in parts.items()
+        for each in report.findings
+    ]
+    verdicts: list[Verdict] = [verdict_of(diffusers.LIBRARY, findings)]
+    verdicts += (verdict for report in parts.values() for verdict in report.verdicts.values())
+    own = [x for x in parts.values() if x.schemes and diffusers.LIBRARY in x.verdicts]
+    main = next(iter(own or [x for x in parts.values() if x.schemes]), None)
+    return Report(
+        dialect=main.dialect if main else "none",
+        schemes=dict(sum((Counter(x.schemes) for x in parts.values()), Counter[str]())),
+        sizes=dict(sum((Counter(x.sizes) for x in parts.values()), Counter[str]()).most_common()),
+        loaders={name: version for x in parts.values() for name, version in x.loaders.items()},
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity)),
+        verdicts={diffusers.LIBRARY: worst(verdicts)},
+    )
+
+
+def _check_model(
+    parsed: ParsedCheckpoint, loader: str | None, ranks: int, rehearse: bool
+) -> Report:
     loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
     if rehearse and transformers.LOADER not in loaders:
         loaders.append(transformers.LOADER)

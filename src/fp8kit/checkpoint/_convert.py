@@ -180,7 +180,7 @@ def _ways_out(parsed: ParsedCheckpoint, everywhere: bool = False) -> Iterator[st
 
     With `everywhere`, only the dialects in which it loads in every loader.
     """
-    for writer in writers(one_file=False):
+    for writer in writers(one_file=False, model=parsed.source):
         with contextlib.suppress(CheckpointError):
             review = _convert(parsed, writer).review
             if review.loads_everywhere if everywhere else not review.faults:

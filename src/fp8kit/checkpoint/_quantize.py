@@ -1,12 +1,17 @@
 """`quantize`: a model to an FP8 checkpoint."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from fp8kit.checkpoint._dialects.registry import Dialect
-from fp8kit.checkpoint._files import Location, PathLike
+from fp8kit.checkpoint._dialects.declaration import Activations
+from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect
+from fp8kit.checkpoint._files import Location, PathLike, load
 from fp8kit.checkpoint._planning import Scales, Schemes, prepare, require_scales
-from fp8kit.checkpoint._results import Summary
-from fp8kit.checkpoint._writing.run import Progress
+from fp8kit.checkpoint._planning.pipeline import prepare_pipeline
+from fp8kit.checkpoint._planning.prepared import require_options
+from fp8kit.checkpoint._results import CheckpointError, Summary
+from fp8kit.checkpoint._writing.output import is_one_file, out_path
+from fp8kit.checkpoint._writing.run import Progress, run
 
 
 def quantize(
@@ -38,6 +43,10 @@ def quantize(
     So is a run that would quantize nothing. A weight with NaN or Inf ends the run. An interrupted
     run resumes when it is called again, and gives the same bytes.
 
+    A pipeline of diffusers gives a pipeline. Its denoiser and large text encoders are quantized,
+    and the other parts copied. `scheme` and `dialect` are then the denoiser's, and `skip` and
+    `include` also take the names of parts.
+
     Args:
         source: A folder, a safetensors file or a name on the Hub. It is never changed. If it is
             quantized, a layer keeps its codes and scales unless `scheme` names another for it.
@@ -46,9 +55,9 @@ def quantize(
             The others are `"mxfp8"`, `"nvfp4"` and `"mxfp4"`. For a mix, map patterns, as for
             `skip`, to schemes. A module's exact name wins, then the first pattern that matches,
             and `"*"` stands for the rest.
-        dialect: By default `"compressed-tensors"`, or `"comfyui"` if `out` is a file. Without a
-            `scheme`, a source in the fp8 dialect stays in it. If that default, or the scheme's,
-            would not load and another would, the other is used.
+        dialect: By default `"compressed-tensors"`; `"torchao"` for a model of diffusers, and
+            `"comfyui"` if `out` is a file. Without a `scheme`, a source in the fp8 dialect stays in
+            it. If that default, or the scheme's, would not load and another would, that is used.
         skip: Further modules to keep: globs that match whole parts of a name, or `re:` and a
             regular expression. Layers that loaders fuse with them are kept too.
         include: Patterns, as for `skip`, for matrices to quantize that would be kept by default.
@@ -76,20 +85,36 @@ def quantize(
     ('fc.weight',)
     """
     require_scales(scales, scheme)
-    prepared = prepare(
-        Location(source, revision, subfolder, file, copy),
-        out,
-        scheme=scheme,
-        dialect=dialect,
-        skip=skip,
-        include=include,
-        activations="none" if weights_only else "dynamic",
-        scales=scales,
-        requantize=True,
-        adapter=adapter,
-        rehearse=rehearse,
-        force=force,
-    )
-    return prepared.write(
-        dry_run=dry_run, overwrite=overwrite, scheduler=scheduler, progress=progress
+    target = out_path(out)
+    activations: Activations = "none" if weights_only else "dynamic"
+    require_options(target, scheme, dialect, activations, scales)
+    skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
+    is_one_model = is_one_file(target) or (dialect is not None and WRITERS[dialect].one_file)
+    model = load(Location(source, revision, subfolder, file, copy), whole=not is_one_model)
+    form: dict[str, Any] = {"scheme": scheme, "dialect": dialect, "requantize": True}
+    options: dict[str, Any] = {
+        "skip": skip,
+        "include": include,
+        "activations": activations,
+        "scales": scales,
+        "rehearse": rehearse,
+        "force": force,
+    }
+    if not model.parts:
+        prepared = prepare(model, target, adapter=adapter, **form, **options)
+        output, findings = prepared.output(), prepared.findings
+    elif adapter is None:
+        output, findings = prepare_pipeline(model, target, for_denoisers=form, **options)
+    else:
+        raise CheckpointError(
+            f"{model.path} is a pipeline, and an `adapter` is for one model: choose its part with "
+            "`subfolder`"
+        )
+    return run(
+        output,
+        findings,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        scheduler=scheduler,
+        progress=progress,
     )

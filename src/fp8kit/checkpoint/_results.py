@@ -149,6 +149,12 @@ def verdict_of(loader: str, findings: Iterable[Finding]) -> Verdict:
     return "unverified" if any(finding.code == UNVERIFIED for finding in own) else "loads"
 
 
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict on a whole, given those on its parts."""
+    order: tuple[Verdict, ...] = ("loads", "unverified", "fails")
+    return max(verdicts, key=order.index, default="loads")
+
+
 def faults_in(findings: Iterable[Finding]) -> list[Finding]:
     """The findings that are not mere warnings."""
     return [finding for finding in findings if finding.severity == "fault"]

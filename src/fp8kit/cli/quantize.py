@@ -33,7 +33,9 @@ def quantize(
     ] = None,
     dialect: Annotated[
         Dialect | None,
-        typer.Option(help="By default compressed-tensors if that loads, or comfyui for a file."),
+        typer.Option(
+            help="By default, the one that loads in the model's library; comfyui for a file."
+        ),
     ] = None,
     skip: Annotated[
         list[str] | None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._files import Source
-from fp8kit.checkpoint._model import structure
+from fp8kit.checkpoint._model import diffusers, structure
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.missing import missing_tensors
 from fp8kit.checkpoint._results import Finding
@@ -26,6 +26,8 @@ def missing(parsed: ParsedCheckpoint) -> Iterator[Finding]:
     tensors = parsed.plain | {name: layer.weight for name, layer in parsed.layers.items()}
     # A weight whose scale is at fault is in neither of those.
     names = source.absent if parsed.faults else missing_tensors(source, tensors)
+    if kind := diffusers.class_of(source):
+        names = [name for name in names if name in listed or not kind.is_uneven_at(name)]
     if (
         names
         and not parsed.faults

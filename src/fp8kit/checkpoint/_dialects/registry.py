@@ -1,10 +1,12 @@
 """The list of dialects."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects import (
+    bfl,
     comfyui,
     compressed_tensors,
     fbgemm,
@@ -14,19 +16,24 @@ from fp8kit.checkpoint._dialects import (
     modelopt,
     own,
     quark,
+    torchao,
 )
 from fp8kit.checkpoint._dialects.declaration import UNDECLARED, Declaration, block_of
 from fp8kit.checkpoint._dialects.support import Support
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
 # The modules are asked in this order, and the first writer that suits a folder or a file is the
 # default for it. Each has `read(source)`, which returns None unless it recognises the checkpoint,
 # and may have any of the constants that are gathered below.
-_DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral, gpt_oss)
+_DIALECTS = (
+    *(own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral, gpt_oss, torchao),
+    bfl,  # which declares nothing, and so comes last
+)
 
-Dialect = Literal["compressed-tensors", "fp8", "comfyui"]
+Dialect = Literal["compressed-tensors", "fp8", "comfyui", "torchao"]
 
 
 def _declared(constant: str) -> list[Any]:
@@ -47,9 +54,25 @@ MODEL_CONFIG_KEYS: tuple[str, ...] = sum(_declared("MODEL_CONFIG_KEYS"), ())
 CARD_TAGS: str = "|".join(_declared("CARD_TAGS"))
 
 
-def writers(*, one_file: bool) -> list[Writer]:
-    """The dialects that are one file, or those that are a folder. The first is the default."""
-    return [writer for writer in WRITERS.values() if writer.one_file == one_file]
+def writers(*, one_file: bool, model: Source | None = None) -> list[Writer]:
+    """The dialects that are one file, or those that are a folder. The first is the default.
+
+    Those for diffusers are listed only for a `model` of that library, and then come first.
+    """
+    fitting = [writer for writer in WRITERS.values() if writer.one_file == one_file]
+    usual = [writer for writer in fitting if writer.library != diffusers.LIBRARY]
+    if model and diffusers.is_its_model(model):
+        return [*(writer for writer in fitting if writer not in usual), *usual]
+    return usual
+
+
+def undeclaring(metadata: Mapping[str, str]) -> dict[str, str]:
+    """A safetensors file's metadata, without any dialect's declaration."""
+    keys = {
+        *METADATA_KEYS,
+        *(key for find in _declared("declaring_keys") for key in find(metadata)),
+    }
+    return {key: text for key, text in metadata.items() if key not in keys}
 
 
 def declaration_of(source: Source) -> Declaration:

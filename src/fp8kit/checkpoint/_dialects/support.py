@@ -102,6 +102,23 @@ class InLlamaCpp(InLoader):
 
 
 @dataclass(frozen=True, kw_only=True)
+class InDiffusers(InLoader):
+    """A dialect in diffusers. `scale_names` has only what was run.
+
+    Attributes:
+        untried_kinds: The kinds of scheme that are not known either to load or to fail.
+        config_problems: The settings under which it raises, or loses a tensor.
+        untried_settings: The settings that it was not run on.
+        needs_call: How it must be loaded, if `from_pretrained` with no argument does not do.
+    """
+
+    untried_kinds: tuple[str, ...] = ()
+    config_problems: Callable[[Source], Iterable[Problem]] = _nothing
+    untried_settings: Callable[[Source], Iterable[str]] = _nothing
+    needs_call: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Support:
     """A dialect in every loader. Each field has a loader's name, with an underscore for a dot."""
 
@@ -110,6 +127,7 @@ class Support:
     sglang: InSglang = field(default_factory=InSglang)
     comfyui: InLoader = field(default_factory=InLoader)
     llama_cpp: InLlamaCpp = field(default_factory=InLlamaCpp)
+    diffusers: InDiffusers = field(default_factory=InDiffusers)
 
     def in_loader(self, name: str) -> InLoader:
         found: InLoader = getattr(self, name.replace(".", "_"))

@@ -1,6 +1,6 @@
 """What a dialect must say of itself to be written."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,7 @@ class Writer:
     # Whether it is one file in which each tensor, of any rank, declares its own scaling. If not, it
     # is a folder whose config.json declares the scaling of all Linear layers.
     one_file = False
+    library = "transformers"  # whose models it is the default for, if it is a folder
     mixes = True  # whether its layers may have different schemes
     fuses = True  # whether its loaders join q/k/v and gate/up, which then share a tensor scale
     # Settings by which transformers multiplies the scales in as it loads. Servers ignore them.
@@ -143,6 +144,10 @@ class Writer:
 
     def extra_config(self, schemes: list[Scheme], extras: Mapping[str, Any]) -> dict[str, Any]:
         """What `convert` adds to `config`, given the source's schemes and `Declaration.extras`."""
+        return {}
+
+    def metadata(self, tensors: Sequence[FileTensor]) -> dict[str, str]:
+        """What it adds to the header of every shard, given the tensors of all of them."""
         return {}
 
     def config(self, plan: Plan) -> dict[str, Any] | None:

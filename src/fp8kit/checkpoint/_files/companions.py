@@ -52,10 +52,17 @@ class Companions(NamedTuple):
 
 
 def sort(
-    folder: Path, names: Iterable[str], weights: Collection[str], globs: Collection[str] = ()
+    folder: Path,
+    names: Iterable[str],
+    weights: Collection[str],
+    globs: Collection[str] = (),
+    parts: Collection[str] = (),
 ) -> Companions:
-    """Decide on each of `names` but the `weights` that were read. They need not be on disk yet."""
-    listed, modules = set(names).difference(weights), references.module_folders(folder)
+    """Decide on each of `names` but the `weights` that were read. They need not be on disk yet.
+
+    `parts` are the subfolders of a pipeline.
+    """
+    listed, modules = set(names).difference(weights), {*references.module_folders(folder), *parts}
     closed = {name for name in listed if _is_closed(folder, name, globs)}
     files = listed - closed
 
@@ -68,10 +75,12 @@ def sort(
         return found
 
     known = (name for name in listed if _is_needed(name, modules, listed))
-    needed = with_references([*known, folders.CONFIG]) & listed
+    configs = [folders.CONFIG, *(f"{part}/{folders.CONFIG}" for part in parts)]
+    code = references.code_of_pipeline(folder) if parts else ()
+    needed = with_references([*known, *configs, *code]) & listed
     picked = {glob: {n for n in files if listing.matches(glob, n)} for glob in globs}
     picked = {glob: {n for n in found if not _would_mislead(n)} for glob, found in picked.items()}
-    papers = (name for name in listed if name == usual_names.CARD or _LEGAL.fullmatch(name))
+    papers = (name for name in listed if name == usual_names.CARD or _is_legal(name, parts))
     optional = (with_references(papers).union(*picked.values()) & files) - needed
 
     series = set(map(_series, weights))
@@ -79,10 +88,21 @@ def sort(
     return Companions(
         sorted(needed & files),
         sorted(optional),
-        sorted({"".join(name.partition("/")[:2]) for name in missed}),
+        sorted({_as_reported(name, parts) for name in missed}),
         sorted(needed & closed),
-        [glob for glob, found in picked.items() if not found],
+        [glob for glob, found in picked.items() if not (found or glob in parts)],
     )
+
+
+def _is_legal(name: str, parts: Collection[str]) -> bool:
+    """A part of a pipeline may have a licence of its own."""
+    top, _, rest = name.partition("/")
+    return bool(_LEGAL.fullmatch(rest if top in parts else name))
+
+
+def _as_reported(name: str, parts: Collection[str]) -> str:
+    top, slash, _ = name.partition("/")
+    return name if top in parts else top + slash
 
 
 def _is_closed(folder: Path, name: str, globs: Collection[str]) -> bool:

@@ -14,6 +14,7 @@ from fp8kit.checkpoint._results import CheckpointError
 CONFIG = "config.json"
 MISTRAL_CONFIG = "params.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+PIPELINE_INDEX = "model_index.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 UNFINISHED = ".fp8kit-unfinished"
@@ -34,6 +35,18 @@ PICKLE_HINT = (
 MISTRAL_WEIGHTS = "consolidated"
 _STEMS = ("model", "model.safetensors", "diffusion_pytorch_model", MISTRAL_WEIGHTS)
 _DEEPEST = 64  # levels of JSON. Far more would overflow the stack of whatever copies or prints it.
+
+
+class UsualNames(NamedTuple):
+    """What a library calls a model's one file of weights, and the index of several."""
+
+    weights: str
+    index_name: str
+
+
+DIFFUSERS_NAMES = UsualNames(
+    "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json"
+)
 
 
 class Weights(NamedTuple):
@@ -159,7 +172,7 @@ def _no_weights(folder: Path, names: Collection[str]) -> CheckpointError:
     inner = sorted({name.partition("/")[0] for name in names if name.endswith(".safetensors")})
     pickles = sorted(name for name in names if name.endswith(PICKLES))
     if inner := [name for name in inner if not name.startswith(".")]:
-        what = "is a diffusers pipeline" if "model_index.json" in names else f"has no {WEIGHTS}"
+        what = "is a diffusers pipeline" if PIPELINE_INDEX in names else f"has no {WEIGHTS}"
         return CheckpointError(
             f"{folder} {what}: choose one of its parts with `subfolder` ({and_more(inner, 8)})"
         )

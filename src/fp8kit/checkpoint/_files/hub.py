@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-from fp8kit.checkpoint._files import companions, folders, machine_paths, usual_names
+from fp8kit.checkpoint._files import companions, folders, machine_paths, pipelines, usual_names
 from fp8kit.checkpoint._results import CheckpointError
 
 _DOWNLOADS_AT_ONCE = 8
@@ -17,12 +17,18 @@ def could_name_a_model(text: str) -> bool:
 
 
 def download(
-    name: str, revision: str | None, inner: PurePosixPath, file: str | None, copy: Collection[str]
+    name: str,
+    revision: str | None,
+    inner: PurePosixPath,
+    file: str | None,
+    copy: Collection[str],
+    whole: bool = False,
 ) -> tuple[Path, list[str]]:
     """Fetch one copy of the weights in a repository's folder `inner`, with their companions.
 
     Returns that folder in the cache, and the names of all that it has on the Hub. If the Hub cannot
-    be reached, what is in the cache is used, and no names are known.
+    be reached, what is in the cache is used, and no names are known. With `whole`, the folder may
+    be a pipeline.
     """
     import huggingface_hub as hub
 
@@ -60,15 +66,24 @@ def download(
         return fetch([file], revision) / inner, names
     others = usual_names.MODULES, usual_names.ADAPTER
     guides = configs + [n for n in names if n in others or folders.is_index(n)]
+    if is_pipeline := whole and pipelines.is_pipeline(names):
+        guides = [folders.PIPELINE_INDEX]
     # The first file pins the commit. Without a guide to read, the names alone settle the weights.
     first = guides or folders.find_weights(Path(name, inner), names).files
     snapshot = fetch(first[:1], revision)
     fetch(first, snapshot.name)
     folder = snapshot / inner
-    weights = [file] if file else folders.find_weights(folder, names).files
+    parts = pipelines.parts_in(folder) if is_pipeline else {}
+    models = pipelines.models_among(parts, names)
+    weights = [] if is_pipeline else [file] if file else folders.find_weights(folder, names).files
+    for part, own in models.items():
+        if guides := [f"{part}/{n}" for n in own if n == folders.CONFIG or folders.is_index(n)]:
+            fetch(guides, snapshot.name)
+        weights += [f"{part}/{n}" for n in folders.find_weights(folder / part, own).files]
+    read = [*weights, *pipelines.model_files(models)]
     fetched = set[str]()
     while True:  # a file that is fetched may refer to more, as code does to what it imports
-        found = companions.sort(folder, names, weights, copy)
+        found = companions.sort(folder, names, read, copy, parts)
         if not (new := {*weights, *found.needed, *found.optional} - fetched):
             return folder, names
         fetch(sorted(new), snapshot.name)

@@ -34,8 +34,11 @@ class Location(NamedTuple):
                 raise ValueError(f"`copy` takes globs relative to the model's folder; got {glob}")
         return tuple(str(PurePosixPath(glob)) for glob in globs)
 
-    def resolve(self) -> tuple[Path, list[str] | None]:
-        """The folder or file on disk; and for a model on the Hub, its folder's files there."""
+    def resolve(self, whole: bool = False) -> tuple[Path, list[str] | None]:
+        """The folder or file on disk; and for a model on the Hub, its folder's files there.
+
+        With `whole`, a pipeline on the Hub is fetched with all its parts.
+        """
         for option in ("revision", "subfolder", "file"):
             value = getattr(self, option)
             if not (value is None or isinstance(value, str)):
@@ -54,7 +57,7 @@ class Location(NamedTuple):
             folder, on_hub = hub.download(name, self.revision, inner.parent, inner.name, self.globs)
             path = folder / inner.name
         else:
-            path, on_hub = hub.download(name, self.revision, inner, None, self.globs)
+            path, on_hub = hub.download(name, self.revision, inner, None, self.globs, whole)
         if not os.path.lexists(path):
             why = "" if on_hub is None else " in the cache, and the Hub cannot be reached"
             raise FileNotFoundError(f"{path} does not exist{why}")

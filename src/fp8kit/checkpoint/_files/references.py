@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8kit.checkpoint._files import folders, usual_names
+from fp8kit.checkpoint._files import folders, pipelines, usual_names
 from fp8kit.checkpoint._results import CheckpointError
 
 _MEDIA = r"png|jpe?g|gif|svg|webp|avif|mp4|webm|wav|mp3|flac"
@@ -29,6 +29,13 @@ def module_folders(folder: Path) -> set[str]:
     """The subfolders that hold sentence-transformers' modules."""
     paths = (entry.get("path") for entry in _objects(_json(folder / usual_names.MODULES)))
     return {posixpath.normpath(p).partition("/")[0] for p in paths if isinstance(p, str) and p}
+
+
+def code_of_pipeline(folder: Path) -> list[str]:
+    """Where diffusers looks for the classes of a pipeline and its parts. Few of these exist."""
+    own = (_json(folder / folders.PIPELINE_INDEX) or {}).get("_class_name")
+    files = [f"{part}/{module}.py" for part, module in pipelines.parts_in(folder).items()]
+    return [*files, f"{own[0]}.py"] if own and isinstance(own, list) else files
 
 
 def referred_to(folder: Path, name: str) -> set[str]:

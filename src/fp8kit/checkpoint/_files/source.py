@@ -1,11 +1,11 @@
 """A checkpoint's headers and configuration, wherever it came from. No tensor data is read."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fp8kit.checkpoint._files import folders, listing, machine_paths, usual_names
+from fp8kit.checkpoint._files import folders, listing, machine_paths, pipelines, usual_names
 from fp8kit.checkpoint._files.location import Location
 from fp8kit.checkpoint._files.paths import PathLike
 from fp8kit.checkpoint._files.safetensors import FileTensor, read_header
@@ -33,6 +33,7 @@ class Source:
         stamps: The versions of the files that this was read from.
         on_hub: The files that its folder has on the Hub, whether they were fetched or not.
         copy: Globs for the further files of its folder that a result is to have.
+        parts: If it is a pipeline, which has no tensors of its own, the library of each part.
         public_name: What saved files may call it. It is empty if it has only a machine's path.
     """
 
@@ -51,6 +52,7 @@ class Source:
     on_hub: tuple[str, ...] = ()
     copy: tuple[str, ...] = ()
     public_name: str = ""
+    parts: dict[str, str] = field(default_factory=dict)
 
     def require_unchanged(self) -> None:
         """Raise unless its files are still those whose headers were read."""
@@ -143,16 +145,32 @@ def _keys_in(name: str) -> tuple[str, ...]:
     return (MISTRAL_KEY,) * (name == folders.MISTRAL_CONFIG) + _QUANTIZATION_KEYS
 
 
-def load(location: PathLike | Location) -> Source:
-    """Read and validate a folder, a safetensors file or a model on the Hub."""
+def load(location: PathLike | Location, whole: bool = False) -> Source:
+    """Read and validate a folder, a safetensors file or a model on the Hub.
+
+    With `whole`, it may also be a pipeline, which then has `parts`.
+    """
     where = location if isinstance(location, Location) else Location(location)
-    path, on_hub = where.resolve()
+    path, on_hub = where.resolve(whole)
+    named = Source(
+        path,
+        {},
+        None,
+        hub_name=None if on_hub is None else os.fspath(where.path),
+        on_hub=tuple(on_hub or ()),
+        copy=where.globs,
+        public_name=machine_paths.public_name(
+            os.fspath(where.path), where.subfolder, on_hub is not None
+        ),
+    )
     folder: Path | None
     if path.is_dir():
         folder = path
-        if (path / folders.UNFINISHED).exists() and not (path / folders.CONFIG).exists():
-            raise CheckpointError(f"{path} is unfinished: run the command that wrote it again")
         present = [entry.name for entry in path.iterdir()]
+        if folders.UNFINISHED in present and not (path / folders.CONFIG).exists():
+            raise CheckpointError(f"{path} is unfinished: run the command that wrote it again")
+        if whole and pipelines.is_pipeline(on_hub or present):
+            return _as_pipeline(named)
         # Subfolders matter only to say what could be read instead.
         if not any(name.endswith(".safetensors") for name in present):
             present = listing.names_in(path)
@@ -183,21 +201,35 @@ def load(location: PathLike | Location) -> Source:
                     f"{tensor.name} is in both {first.path} and {file.name}: "
                     "name the one file to read, or remove the other"
                 )
-    return Source(
-        path,
-        tensors,
-        folders.read_object(config) if folder else None,
-        shards,
-        index,
-        tuple(name for name in weights.listed if name not in tensors),
-        folder,
-        bool(folder and (folder / usual_names.MODULES).exists()),
+    return replace(
+        named,
+        tensors=tensors,
+        config=folders.read_object(config) if folder else None,
+        shards=shards,
+        index=index,
+        absent=tuple(name for name in weights.listed if name not in tensors),
+        folder=folder,
+        sentence_model=bool(folder and (folder / usual_names.MODULES).exists()),
         config_name=config.name,
         stamps=stamps,
-        hub_name=None if on_hub is None else os.fspath(where.path),
-        on_hub=tuple(on_hub or ()),
-        copy=where.globs,
-        public_name=machine_paths.public_name(
-            os.fspath(where.path), where.subfolder, on_hub is not None
-        ),
     )
+
+
+def _as_pipeline(named: Source) -> Source:
+    folder, index = named.path, named.path / folders.PIPELINE_INDEX
+    stamps = {index: stamp(index)}
+    config = folders.read_object(index) or {}
+    if not (parts := pipelines.parts_of(config)):
+        raise CheckpointError(f"{index} lists no parts: choose a model with `subfolder` or `file`")
+    for part in (part for part in parts if not (folder / part).is_dir()):
+        raise CheckpointError(f"{folder / part} is missing, and {index.name} lists it")
+    return replace(
+        named, config=config, folder=folder, config_name=index.name, stamps=stamps, parts=parts
+    )
+
+
+def models_of(pipeline: Source) -> dict[str, Source]:
+    """The parts of a pipeline that have weights."""
+    folder = pipeline.path
+    names = [f"{part}/{file.name}" for part in pipeline.parts for file in (folder / part).iterdir()]
+    return {part: load(folder / part) for part in pipelines.models_among(pipeline.parts, names)}

@@ -27,7 +27,7 @@ PREPROCESSING = re.compile(
 SENTENCE_SETTINGS = re.compile(
     r"(modules|config_sentence_transformers|sentence_[\w-]+_config|router_config)\.json"
 )
-MODEL_SETTINGS = re.compile(r"(config|params|generation_config|model_index)\.json")
+MODEL_SETTINGS = re.compile(r"(config|params|generation_config|scheduler_config|model_index)\.json")
 # Files that only say how a model was quantized.
 DECLARATIONS = re.compile(r"(hf_)?quant\w*_config\.json|recipe\.yaml")
 

@@ -1,14 +1,14 @@
 """What a tensor is to its model.
 
 The architecture says which modules are Linear layers. Names say which of those are kept wide by
-custom, and are all there is to go by in a model that transformers does not have.
+custom, and are all there is to go by in a model that neither transformers nor diffusers has.
 """
 
 import re
 from typing import Literal
 
 from fp8kit.checkpoint._files import FileTensor, Source
-from fp8kit.checkpoint._model import vllm
+from fp8kit.checkpoint._model import diffusers, vllm
 from fp8kit.checkpoint._model.architecture import architecture_of, is_matrix, is_spare
 from fp8kit.checkpoint._model.layout import LINEARS, Layout, Place, template
 
@@ -28,6 +28,8 @@ Role = Literal[
     "fused experts",
     "not a Linear",
     "unused by this class",
+    "outside the blocks",
+    "not known to be a Linear",
 ]
 
 _EMBEDDING = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias|.*_token")
@@ -51,6 +53,8 @@ def role_of(tensor: FileTensor, source: Source) -> Role | None:
         known = architecture_of(source)
         if known and (place := known.own.place(tensor.name)):
             roles[key] = _role_in(known.own, place, tensor, source)
+        elif kind := diffusers.class_of(source):
+            roles[key] = _role_in_diffusers(kind, tensor.module)
         else:
             roles[key] = _role_by_name(tensor, source)
             if roles[key] == "linear" and is_spare(source, tensor.name):
@@ -76,6 +80,18 @@ def _role_in(layout: Layout, place: Place, tensor: FileTensor, source: Source) -
         return "linear"
     inner = module.removeprefix(f"{layout.prefix}.")  # the base model is no tower of itself
     return _custom(tensor.module, source) or _custom(inner, source) or "linear"
+
+
+def _role_in_diffusers(known: diffusers.ModelClass, module: str) -> Role:
+    kind = known.kind_of(module)
+    if kind is None:
+        return "not known to be a Linear"
+    if kind in ("embedding", "other"):
+        return "embedding" if kind == "embedding" else "not a Linear"
+    if _is_router(module):
+        return "router"
+    # The layers that embed the input and the time, or make the output, are small and sensitive.
+    return "linear" if diffusers.block_of(module) else "outside the blocks"
 
 
 def _is_needed_scaled(layout: Layout, module: str) -> bool:

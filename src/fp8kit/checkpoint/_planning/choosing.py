@@ -185,7 +185,7 @@ def _changes(
     for scheme in dict.fromkeys([*form.kinds[:1], *alike, *_DEFAULT_SCHEMES]):
         with contextlib.suppress(CheckpointError):  # the scheme has no such activations
             for other in allowed_forms(
-                writers(one_file=False), scheme, activations, request.scales
+                writers(one_file=False, model=model), scheme, activations, request.scales
             ):
                 yield f"{use} {as_keywords(other.options)}", other, selection
 

@@ -8,7 +8,7 @@ from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, kind
 from fp8kit.checkpoint._dialects.registry import WRITERS
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Source
-from fp8kit.checkpoint._model import structure, vllm
+from fp8kit.checkpoint._model import diffusers, structure, vllm
 from fp8kit.checkpoint._model.dtype import stated_dtype
 from fp8kit.checkpoint._model.experts import unstack
 from fp8kit.checkpoint._model.selection import FUSED_WITH_SKIPPED, Selection, select
@@ -23,7 +23,13 @@ AS_STORED = "as stored"
 _WIDE_IN_SOURCE = "wide in the source"
 WIDE_IN_BUDGET = "the budget has room for it"
 # The roles that stay wide by custom alone. If the source has such a layer quantized, it stays so.
-_WIDE_BY_CUSTOM = ("output head", "vision or audio tower", "projector", "gate")
+_WIDE_BY_CUSTOM = (
+    "output head",
+    "vision or audio tower",
+    "projector",
+    "gate",
+    "outside the blocks",
+)
 _ONLY_DYNAMIC = ("block", "mxfp8", "mxfp4")  # the schemes that have no static input scales
 
 _WIDE_REMEDIES = {
@@ -111,6 +117,8 @@ class Request(NamedTuple):
 def plan_from_options(source: Source, form: Form, request: Request) -> Plan:
     """Decide what becomes of each tensor, with plain rounding. Only headers are read."""
     source, writer = unstack(source, form.dialect), form.writer
+    if writer.library == diffusers.LIBRARY:
+        source = diffusers.with_current_names(source)
     matched, kinds = mixes.patterns_by_weight(source, form.mix), dict(form.mix)
     origin, stored = request.origin, request.origin.stored
     presets = {k: scheme_of(k) for k in {*form.kinds, *(layer.kind for layer in stored.values())}}

@@ -23,7 +23,7 @@ from fp8kit.checkpoint._planning.choosing import (
     ways_out,
 )
 from fp8kit.checkpoint._planning.computed import as_tensor
-from fp8kit.checkpoint._planning.from_options import AS_STORED, Request, mostly_wide
+from fp8kit.checkpoint._planning.from_options import AS_STORED, Form, Request, mostly_wide
 from fp8kit.checkpoint._planning.ladder import Candidate, Ladder
 from fp8kit.checkpoint._planning.mixes import Schemes, split_schemes
 from fp8kit.checkpoint._planning.nearest import Scales
@@ -84,7 +84,7 @@ class Prepared(NamedTuple):
     @property
     def most_bytes(self) -> int:
         """What all of the result's files take, with any figure in its card."""
-        output = self._output(LONGEST_FIGURE)
+        output = self.output(LONGEST_FIGURE)
         return sum(shard.nbytes for shard in output.shards) + output.small_bytes
 
     def revised(self, plan: Plan, offers: Sequence[str] = ()) -> "Prepared":
@@ -112,7 +112,7 @@ class Prepared(NamedTuple):
         figure: Figure | None = None,
     ) -> Summary:
         return run(
-            self._output(figure),
+            self.output(figure),
             self.findings,
             dry_run=dry_run,
             overwrite=overwrite,
@@ -121,7 +121,8 @@ class Prepared(NamedTuple):
             own_store=own_store,
         )
 
-    def _output(self, figure: Figure | None) -> Output:
+    def output(self, figure: Figure | None = None) -> Output:
+        """The files that `write` makes."""
         (plan, form, review), selection = self.draft, self.request.selection
         origin, tensors = self.request.origin, plan.source.tensors
         merges = {
@@ -188,15 +189,8 @@ def prepare(
     With `for_budget`, the result is only a start, from which `fitted` makes a mix.
     """
     target = out_path(out)
-    if dialect is not None:
-        require_choice("dialect", dialect, get_args(Dialect))
+    require_options(target, scheme, dialect, activations, scales, for_budget)
     rest, mix = split_schemes(scheme)
-    dialects = [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(target))
-    require_fit(dialects[0], target)
-    if for_budget:
-        forms = forms_for_budget(dialects[0], rest, activations, scales, mix)
-    else:
-        forms = allowed_forms(dialects, rest, activations, scales, mix)
     skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
     remedy: str | None = "use the original model, or else `fp8kit dequantize`'s result"
     if requantize:
@@ -204,6 +198,8 @@ def prepare(
         remedy = "name a `scheme` or an `adapter`, or use `fp8kit convert` for another dialect"
         remedy = None if is_changed or is_calibrated else remedy
     model, origin = load_origin(source, remedy, rehearse, adapter)
+    dialects = _dialects(target, dialect, model)
+    forms = _forms(dialects, scheme, activations, scales, for_budget)
     if origin.stored and for_budget:
         if rest in (None, *FP4_KINDS):  # the layers that do not go to FP4 keep their bytes
             forms = (
@@ -218,6 +214,39 @@ def prepare(
         forms, Selection(skip, include, wide), activations, scales, is_trained, origin
     )
     return _prepare(model, request, target, force)
+
+
+def require_options(
+    out: Path,
+    scheme: Schemes | None,
+    dialect: Dialect | None,
+    activations: Activations,
+    scales: Scales | None,
+    for_budget: bool = False,
+) -> None:
+    """Raise on options that suit no model, before one is downloaded."""
+    if dialect is not None:
+        require_choice("dialect", dialect, get_args(Dialect))
+    dialects = _dialects(out, dialect)
+    require_fit(dialects[0], out)
+    _forms(dialects, scheme, activations, scales, for_budget)
+
+
+def _dialects(out: Path, dialect: Dialect | None, model: Source | None = None) -> list[Writer]:
+    return [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(out), model=model)
+
+
+def _forms(
+    dialects: Sequence[Writer],
+    scheme: Schemes | None,
+    activations: Activations,
+    scales: Scales | None,
+    for_budget: bool,
+) -> tuple[Form, ...]:
+    rest, mix = split_schemes(scheme)
+    if for_budget:
+        return forms_for_budget(dialects[0], rest, activations, scales, mix)
+    return allowed_forms(dialects, rest, activations, scales, mix)
 
 
 def _is_own_dialect(writer: Writer, origin: Origin) -> bool:

@@ -101,6 +101,9 @@ def _headline(source: Source, settings: dict[str, Any], past: str) -> str:
             sorted({"FP4 (e2m1fn)" if k in FP4_KINDS else "FP8 (e4m3fn)" for k in kinds})
         ),
     )
+    if parts := settings.get("parts"):
+        each = (f"`{name}` ({x['scheme']}, {x['dialect']})" for name, x in parts.items())
+        done = f"with these parts quantized: {', '.join(each)}"
     if settings.get("requantized"):
         done += ", from weights that were already quantized"
     if past and settings["command"] != "quantize":

@@ -17,7 +17,7 @@ from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, wr
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.evidence import without_figure
-from fp8kit.checkpoint._writing.old_model import old_files
+from fp8kit.checkpoint._writing.old_model import old_files, old_files_of_pipeline
 from fp8kit.checkpoint._writing.output import Output, hidden_path, is_one_file
 
 _RECORD_VERSION = 2
@@ -67,7 +67,7 @@ class Destination:
             path for path in self._replaced() if path.is_dir() and not path.is_symlink()
         ]:
             raise CheckpointError(f"{blocking[0]} is a folder, where the result has a file")
-        parents = {self.folder / each for name in output.files for each in Path(name).parents}
+        parents = {self.folder / each for name in self._names for each in Path(name).parents}
         if blocking := sorted(filter(Path.is_file, parents)):
             raise CheckpointError(f"{blocking[0]} is a file, where the result has a folder")
         self._require_apart()
@@ -83,10 +83,12 @@ class Destination:
         def entry(path: Path) -> Path:
             return path.parent.resolve() / path.name
 
+        parts = [(source.path / part).resolve() for part in source.parts]
         taken = {*map(Path.resolve, inputs), *map(entry, inputs)}
         if (
             taken & {*map(entry, self._replaced())}
             or source.path.resolve() == self.folder.resolve()
+            or any(self.folder.resolve().is_relative_to(part) for part in parts)
         ):
             raise CheckpointError(
                 f"{self._output.out} would change the source: choose another place"
@@ -96,6 +98,8 @@ class Destination:
         """The files here that bear our names or would be loaded with ours."""
         if self._alone:
             return [path for path in [self._output.out] if path.is_symlink() or path.exists()]
+        if parts := self._output.source.parts:
+            return old_files_of_pipeline(self.folder, self._names, parts)
         return old_files(self.folder, self._names, self._output.source.is_in_memory)
 
     @property
@@ -121,8 +125,11 @@ class Destination:
         ]
 
     def _kept(self, pattern: str) -> list[str]:
-        found = set() if self._alone else set(self.folder.glob(pattern))
-        return sorted(path.name for path in found.difference(self._replaced()))
+        places = () if self._alone else ("", *self._output.source.parts)
+        found = {path for place in places for path in (self.folder / place).glob(pattern)}
+        replaced = set(self._replaced())  # which has a link in place of the files behind it
+        kept = (path for path in found if replaced.isdisjoint((path, path.parent)))
+        return sorted(str(path.relative_to(self.folder)) for path in kept)
 
     def _require_no_intruders(self) -> None:
         """Raise if a loader would take a file that stays for a part of the new model."""
@@ -228,7 +235,9 @@ class Destination:
         """Where a file is about to go. All others must be on disk before the config is."""
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name == self._output.source.config_name:
-            sync_folder(folder)
+            for part in ("", *self._output.source.parts):
+                if (folder / part).is_dir():
+                    sync_folder(folder / part)
         return folder / name
 
     def require_room(self) -> None:
@@ -288,6 +297,9 @@ class Destination:
         for shard in self._output.shards:
             if self.errors(shard) is not None:
                 (self.shard_folder / shard.name).unlink()
+        for part in self._output.source.parts:
+            with contextlib.suppress(OSError):  # unless it is empty
+                (self.shard_folder / part).rmdir()
         self._remove_staging()
 
     def _remove_staging(self) -> None:

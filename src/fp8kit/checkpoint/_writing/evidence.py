@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS
 from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._results import Verdict
 
@@ -56,6 +57,8 @@ class Evidence(NamedTuple):
         paragraphs += [_table(self.verdicts)] if self.verdicts else []
         if self.verdicts.get(transformers.LOADER.name) == "loads" and (code := _snippet(source)):
             paragraphs.append(f"```python\n{code}\n```")
+        if self.verdicts.get(diffusers.LIBRARY) == "loads":
+            paragraphs.append(f"```python\n{_snippet_for_diffusers(source)}\n```")
         lines = "".join(f"\n{paragraph}\n" for paragraph in paragraphs).splitlines()
         return "".join(f"> {line}".rstrip() + "\n" for line in [*lines, ""]) if lines else ""
 
@@ -80,6 +83,16 @@ def _measured(figure: Figure, settings: Mapping[str, object]) -> str:
 def _table(verdicts: Mapping[str, Verdict]) -> str:
     rows = (f"| {name} | {LOADERS[name].version} | {found} |" for name, found in verdicts.items())
     return "\n".join(["| Loader | Rules for version | fp8kit's verdict |", "|---|---|---|", *rows])
+
+
+def _snippet_for_diffusers(source: Source) -> str:
+    known = None if source.parts else diffusers.class_of(source)
+    kind = known.name if known else "DiffusionPipeline"
+    return (
+        f"import torch\nfrom diffusers import {kind}\n\n"
+        'name = "."  # this model\'s folder, or its name on the Hub\n'
+        f"model = {kind}.from_pretrained(name, torch_dtype=torch.bfloat16)"
+    )
 
 
 def _snippet(source: Source) -> str | None:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
-from fp8kit.checkpoint._files import folders, listing, references, usual_names
+from fp8kit.checkpoint._files import folders, listing, pipelines, references, usual_names
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing.card import has_note
 
@@ -45,6 +45,26 @@ def old_files(folder: Path, new: Collection[str], keeps_preprocessing: bool) -> 
     order = sorted(ranks, key=lambda name: (name != folders.CONFIG, ranks[name], name))
     paths = dict.fromkeys(_own(folder / name, folder) for name in order)
     return [path for path in paths if path.is_symlink() or path.exists()]
+
+
+def old_files_of_pipeline(folder: Path, new: Collection[str], parts: Collection[str]) -> list[Path]:
+    """As `old_files`, for a result with these `parts`. The old pipeline's own parts go too.
+
+    Its index shows what those are, so it goes last. The parts' configs go first.
+    """
+    old, paths = pipelines.parts_in(folder), list[Path]()
+    for part in sorted({*old, *parts}):
+        if (place := folder / part).is_symlink():
+            paths.append(place)
+        elif place.is_dir():
+            paths += old_files(place, (), keeps_preprocessing=False)
+            settings = (path for path in place.iterdir() if usual_names.is_setting(path.name))
+            paths += sorted(path for path in settings if not path.is_dir())
+    if old and has_note(folder / usual_names.CARD):
+        paths.append(folder / usual_names.CARD)
+    paths += old_files(folder, new, keeps_preprocessing=False)
+    ranks = {folders.CONFIG: 0, folders.PIPELINE_INDEX: 2}
+    return sorted(dict.fromkeys(paths), key=lambda path: ranks.get(path.name, 1))
 
 
 def _listed_in(index: Path) -> set[str]:

@@ -1,14 +1,15 @@
 """Every file that a run will write, settled before it writes anything."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8kit.checkpoint._dialects.registry import METADATA_KEYS, writers
+from fp8kit.checkpoint._dialects.registry import undeclaring, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
 from fp8kit.checkpoint._files.machine_paths import text_without_paths, without_paths
+from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing.evidence import Evidence
 from fp8kit.checkpoint._writing.shards import Shard
@@ -89,36 +90,34 @@ def assemble(
     names = {path: path.name for path in source.shards}
     if is_one_file(out):
         names = dict.fromkeys(names, out.name)
-    elif alone or (len(names) == 1 and not _keeps_its_name(source)):
+    elif alone:
         names = dict.fromkeys(names, folders.WEIGHTS)
+    else:
+        names = shard_names(source)
     grouped: dict[str, list[Step]] = {}
     metadata: dict[str, dict[str, str]] = {}
     for tensor, made in steps:
         grouped.setdefault(names[tensor.path], []).extend(made)
+    results = [result for made in grouped.values() for step in made for result in step.results]
+    declared = writer.metadata(results) if writer else {}
     for path, found in source.shards.items():
-        carried = {
-            k: text_without_paths(text) for k, text in found.items() if k not in METADATA_KEYS
-        }
-        metadata.setdefault(names[path], {"format": "pt"}).update(carried)
+        carried = {key: text_without_paths(text) for key, text in undeclaring(found).items()}
+        metadata.setdefault(names[path], {"format": "pt"}).update(carried | declared)
     shards = tuple(
         Shard(name, tuple(made), metadata[name], source.stamps, forced)
         for name, made in grouped.items()
     )
 
-    places: dict[str, str] = {}
-    for shard in shards:
-        for tensor in shard.tensors:
-            if tensor.name in places:
-                raise CheckpointError(f"the source already has a tensor named {tensor.name}")
-            places[tensor.name] = shard.name
+    seen = set[str]()
+    for tensor in results:
+        if tensor.name in seen:
+            raise CheckpointError(f"the source already has a tensor named {tensor.name}")
+        seen.add(tensor.name)
     files, warnings = small_files(
         source, settings, alone, evidence.forced() if forced else evidence
     )
     if not alone:
-        if len(set(names.values())) > 1:
-            total = sum(tensor.nbytes for shard in shards for tensor in shard.tensors)
-            index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
-            files[source.index.name if source.index else folders.INDEX] = json_text(index)
+        files |= index_file(source, shards)
         if config is not None:
             files[source.config_name] = json_text(without_paths(config))
     config = None if alone else config
@@ -135,6 +134,28 @@ def assemble(
         skipped,
         tuple(warnings),
     )
+
+
+def shard_names(source: Source) -> dict[Path, str]:
+    """What each shard is called in a folder. A lone one gets the name that loaders look for."""
+    names = {path: path.name for path in source.shards}
+    if len(names) == 1 and diffusers.is_its_model(source):
+        return dict.fromkeys(names, folders.DIFFUSERS_NAMES.weights)
+    if len(names) == 1 and not _keeps_its_name(source):
+        return dict.fromkeys(names, folders.WEIGHTS)
+    return names
+
+
+def index_file(source: Source, shards: Sequence[Shard]) -> dict[str, bytes]:
+    """The name and the content of the index, if the source has several shards."""
+    if len(source.shards) < 2:
+        return {}
+    places = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
+    total = sum(tensor.nbytes for shard in shards for tensor in shard.tensors)
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(places.items()))}
+    name = source.index.name if source.index else folders.INDEX
+    name = folders.DIFFUSERS_NAMES.index_name if diffusers.is_its_model(source) else name
+    return {name: json_text(index)}
 
 
 def _keeps_its_name(source: Source) -> bool:

@@ -38,6 +38,7 @@ class Shard:
     Attributes:
         sources: The files that it is made from, as they were read.
         forced: Whether it is written even if a tensor that it copies holds NaN.
+        prefix: What goes before its tensors' names in a summary: its part of a pipeline, if any.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Shard:
     metadata: dict[str, str]
     sources: dict[Path, Stamp | None]
     forced: bool
+    prefix: str = ""
 
     @functools.cached_property
     def tensors(self) -> list[FileTensor]:
@@ -68,6 +70,7 @@ def write(
     shard: Shard, folder: Path, staging: Path, advance: Callable[[int], None] | None = None
 ) -> dict[str, float]:
     """Make a shard in `staging` and move it to `folder`. Returns its quantized weights' errors."""
+    (folder / shard.name).parent.mkdir(exist_ok=True)
     with replacing(folder / shard.name, staging) as descriptor:
         os.ftruncate(descriptor, shard.nbytes)
         errors = _Sink(shard, eager_writer(descriptor)).fill(advance)
@@ -78,7 +81,7 @@ def write(
 
 def receipt(shard: Shard, staging: Path) -> Path:
     """The file that holds a finished shard's errors, and shows that this run made it."""
-    return staging / f"{shard.name}.json"
+    return staging / f"{shard.name.replace('/', '.')}.json"
 
 
 def compare(
@@ -110,8 +113,8 @@ class _Sink:
         assert start + words.nbytes <= tensor.nbytes, f"a write runs past the end of {tensor.name}"
         if tensor.name in self._scanned and (found := nonfinite_value(tensor, words)):
             raise BadValuesError(
-                f"{tensor.name} holds {found}, which would spread to the outputs: "
-                "repair the model, or pass `force=True` to write it all the same"
+                f"{self._shard.prefix}{tensor.name} holds {found}, which would spread to the "
+                "outputs: repair the model, or pass `force=True` to write it all the same"
             )
         self._store(words, self._shard.layout[1][tensor.name] + start)
         with self._lock:
@@ -136,7 +139,7 @@ class _Sink:
         errors = {}
         for name, squares in sorted(self._squares.items()):
             error, norm = map(math.fsum, zip(*squares, strict=True))
-            errors[name] = math.sqrt(error / norm) if norm else 0.0
+            errors[self._shard.prefix + name] = math.sqrt(error / norm) if norm else 0.0
         for name, sums in sorted(self._survival.items()):
             kept, whole = map(math.fsum, zip(*sums, strict=True))
             if whole:

@@ -12,6 +12,7 @@ from fp8kit.checkpoint._files import (
     folders,
     listing,
     machine_paths,
+    pipelines,
     usual_names,
 )
 from fp8kit.checkpoint._files.source import unquantized
@@ -43,7 +44,11 @@ def small_files(
         return SmallFiles({}, [])
     names = listing.names_in(folder, lambda name: listing.spelled_out(source.copy, name))
     read = [*(path.name for path in source.shards), source.config_name]
-    found = companions.sort(folder, [*names, *source.on_hub], read, source.copy)
+    names += source.on_hub
+    if source.parts:
+        read = [str(path.relative_to(folder)) for path in source.stamps]
+        read += pipelines.model_files(pipelines.models_among(source.parts, names))
+    found = companions.sort(folder, names, read, source.copy, source.parts)
     if one_file:
         weights = (n for n in found.needed + found.left_out if n.endswith(folders.ANY_WEIGHTS))
         cause, remedy = "it is not in the result, which is one file", "Keep it if it is needed"
@@ -57,7 +62,7 @@ def small_files(
         Finding("left-out", name, cause, "Pass `copy` with a glob for more", "warning")
         for name in (*found.left_out, *broken)
     ]
-    warnings += _shortened(source.config_name, source.config)
+    warnings += shortened_paths(source.config_name, source.config)
     files: dict[str, bytes | Path] = {}
     for name in carried:
         files[name] = path = folders.require_file(folder / name)
@@ -69,7 +74,7 @@ def small_files(
                 new = unquantized(folders.read_object(path) or {}, name)
             if (new := machine_paths.without_paths(new)) != config:
                 files[name] = json_text(new)
-            warnings += _shortened(name, config)
+            warnings += shortened_paths(name, config)
     if source.hub_name and not source.on_hub:
         _require_cached(source, carried)
         cause = "the Hub could not be reached, so only the files in its cache are in the result"
@@ -95,7 +100,7 @@ def _require_followed(found: companions.Companions, folder: Path) -> None:
         )
 
 
-def _shortened(name: str, config: Any) -> list[Finding]:
+def shortened_paths(name: str, config: Any) -> list[Finding]:
     """Warnings of the settings that held a path, since a model's own code might follow it."""
     cause = "it held a path of this or another machine, of which only the last part is kept"
     remedy = "If the model loads something from there, put that one's name on the Hub in its place"

@@ -2,10 +2,18 @@
 
 from typing import Literal
 
-from fp8kit.checkpoint._checks.loaders import comfyui, llama_cpp, sglang, transformers, vllm
+from fp8kit.checkpoint._checks.loaders import (
+    comfyui,
+    diffusers,
+    llama_cpp,
+    sglang,
+    transformers,
+    vllm,
+)
 
-LoaderName = Literal["transformers", "vllm", "sglang", "comfyui", "llama.cpp"]
+LoaderName = Literal["transformers", "vllm", "sglang", "comfyui", "llama.cpp", "diffusers"]
 
 LOADERS = {
-    module.LOADER.name: module.LOADER for module in (transformers, vllm, sglang, comfyui, llama_cpp)
+    module.LOADER.name: module.LOADER
+    for module in (transformers, vllm, sglang, comfyui, llama_cpp, diffusers)
 }

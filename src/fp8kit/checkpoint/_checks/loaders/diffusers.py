@@ -1,0 +1,108 @@
+"""What diffusers loads. Tiny models of its classes were run: see `tools/diffusers_survey`."""
+
+from collections.abc import Iterator
+
+from fp8kit.checkpoint._checks.loaders.loader import Loader
+from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
+from fp8kit.checkpoint._files import Source, folders
+from fp8kit.checkpoint._model import diffusers
+from fp8kit.checkpoint._model.diffusers import ModelClass
+from fp8kit.checkpoint._results import Finding, faults_in
+
+_TRY_IT = "Load it in diffusers, and compare its outputs with the original model's"
+_AGAIN = "Run `fp8kit dequantize` and then `fp8kit quantize`, which leaves it alone"
+
+
+def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
+    source, support = parsed.source, parsed.support.diffusers
+    method = source.quantization.get("quant_method")
+    if method in diffusers.table()["methods"] and not support.scale_names:
+        cause = f"fp8kit has no rules for how diffusers loads this form ({method})"
+        yield LOADER.doubt(source.config_name, cause, _TRY_IT)
+        return
+    findings = [f for name, x in parsed.layers.items() for f in _form_findings(parsed, name, x)]
+    findings += (LOADER.fault(source.config_name, *x) for x in support.config_problems(source))
+    if source.model_type and not diffusers.is_its_model(source):
+        cause, remedy = "has no class for a model of transformers", "Check it for that loader"
+        findings.append(LOADER.fault(source.config_name, "no-model", cause, remedy))
+    yield from findings
+    if faults_in(findings):
+        return
+    if support.needs_call:
+        cause = f"diffusers applies these scales only in {support.needs_call}, if it has the model"
+        yield LOADER.doubt(source.path.name, cause, _TRY_IT)
+        return
+    unscaled = ["FP8 without scales"] if parsed.unscaled else []
+    for setting in (*support.untried_settings(source), *unscaled):
+        yield LOADER.doubt(source.config_name, f"diffusers is not known to load {setting}", _TRY_IT)
+    yield from _file_findings(source)
+    if known := diffusers.class_of(source):
+        yield from _class_findings(parsed, known)
+    else:
+        cause = "no config.json names a class of diffusers that fp8kit knows"
+        yield LOADER.doubt(source.config_name, cause, _TRY_IT)
+
+
+def _form_findings(parsed: ParsedCheckpoint, name: str, layer: Layer) -> Iterator[Finding]:
+    """Whether diffusers reads a layer as it is stored."""
+    support = parsed.support.diffusers
+    if _is_taken_for_bfl(parsed, layer):
+        cause = (
+            "takes it for the bfl form, whose names it has, and then reads its codes and scales in "
+            "the wrong order: it raises, or returns garbage"
+        )
+        yield LOADER.fault(name, "misread-layout", cause, "Run `fp8kit dequantize`")
+    elif layer.kind in support.untried_kinds:
+        yield LOADER.doubt(name, f"diffusers is not known to load {layer.kind} scales", _TRY_IT)
+    elif problems := list(LOADER.dialect_problems(parsed, layer)):
+        yield from (LOADER.fault(name, *problem) for problem in problems)
+    elif layer.activations != "none" and not support.needs_call:
+        cause = "diffusers quantizes its input only on a recent GPU, and that was not run"
+        yield LOADER.doubt(name, cause, _TRY_IT)
+
+
+def _is_taken_for_bfl(parsed: ParsedCheckpoint, layer: Layer) -> bool:
+    """diffusers knows NVFP4 by this name alone, and reads neither markers nor metadata."""
+    has_name = layer.tensor_scale and layer.tensor_scale.name.endswith(".weight_scale_2")
+    return bool(has_name) and any(
+        form.high_first or form.swizzled for form in parsed.declaration.packed_forms
+    )
+
+
+def _file_findings(source: Source) -> Iterator[Finding]:
+    first = source.index or next(iter(source.shards), None)
+    if source.folder and first and first.name not in folders.DIFFUSERS_NAMES:
+        cause = f"diffusers looks for {folders.DIFFUSERS_NAMES.weights}, unless it gets a variant"
+        yield LOADER.doubt(first.name, cause, "Load it with that variant, or rename the files")
+
+
+def _class_findings(parsed: ParsedCheckpoint, known: ModelClass) -> Iterator[Finding]:
+    if parsed.layers and not known.runs:
+        cause = f"no quantized {known.name} is known to have run"
+        yield LOADER.doubt(parsed.source.config_name, cause, _TRY_IT)
+    for name, layer in parsed.layers.items():
+        kind = known.kind_of(module := layer.weight.module)
+        if kind in ("embedding", "other"):
+            yield LOADER.fault(name, "not-linear", "scales only Linear layers", _AGAIN)
+        elif kind is None:
+            yield LOADER.doubt(name, f"it is not known to be a Linear of {known.name}", _TRY_IT)
+        elif kind == "read":
+            yield LOADER.doubt(name, "the model reads this weight, which may raise", _AGAIN)
+        elif known.keeps_in_float32(module):
+            yield LOADER.doubt(name, "diffusers means to keep this layer in float32", _AGAIN)
+    for name in parsed.weights if parsed.layers else ():
+        if (current := diffusers.current_name(known, name)) != name:
+            cause = f"renames it to {current}, and in a quantized model then loses it"
+            yield LOADER.fault(name, "early-name", cause, "Quantize the original with fp8kit")
+    stored = list(parsed.weights)
+    for name in () if parsed.faults else diffusers.seemingly_absent(parsed.source, known, stored):
+        cause = f"a {known.name} with this config.json usually has this, and the files do not"
+        yield LOADER.doubt(name, cause, "Make sure that the original model loads")
+
+
+LOADER: Loader = Loader(
+    diffusers.LIBRARY,
+    "0.43.0, with torchao 0.18.0, run on a CPU",
+    _review,
+    "Quantize the model's folder for diffusers, with the default options",
+)

@@ -1,0 +1,1 @@
+"""Surveys the model classes of diffusers. See `__main__.py`."""
