@@ -68,11 +68,15 @@ def test_a_model_loads_with_no_argument_and_stays_in_fp8(source, out, scheme):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_model_loads_in_another_type(source, out, dtype):
-    checkpoint.quantize(source, out)
-    layer = Flux.from_pretrained(out, torch_dtype=dtype).get_submodule(LAYER)
-    wanted = values(checkpoint.open(out)[f"{LAYER}.weight"]).to(dtype)
-    assert torch.equal(layer(torch.eye(32, dtype=dtype)), wanted.T + layer.bias)
+def test_a_file_for_another_type_fails_until_it_is_converted(source, tmp_path, out, dtype):
+    settings = diffusers.TorchAoConfig(Float8WeightOnlyConfig())
+    model = Flux.from_pretrained(source, quantization_config=settings, dtype=dtype)
+    model.save_pretrained(out)
+    assert outcome(out) == ("fails", {"dtype-clash"})
+    with pytest.raises(RuntimeError, match="same dtype"):
+        inputs.outputs_of(Flux.from_pretrained(out))
+    converted = checkpoint.convert(out, tmp_path / "converted", dialect="torchao").out
+    trial.require_right(Flux, source, converted)
 
 
 def test_writing_needs_no_torch(source, out):

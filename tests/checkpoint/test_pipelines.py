@@ -68,14 +68,12 @@ def test_the_result_generates(source, out, monkeypatch):
     report = checkpoint.check(out)
     assert (report.dialect, report.verdicts) == ("torchao", {"diffusers": "loads"})
 
-    pipeline, found = generate(out, torch_dtype=torch.bfloat16)
+    pipeline, found = generate(out, dtype=torch.bfloat16)
     layer = pipeline.transformer.transformer_blocks[0].attn.to_q
     assert layer.weight.qdata.dtype == torch.float8_e4m3fn
     for part in parts_changed(summary):
         checkpoint.dequantize(out, source / part, subfolder=part, overwrite=True)
-    same, other = (
-        generate(source, x, torch_dtype=torch.bfloat16)[1] for x in ("a red cat", "blue")
-    )
+    same, other = (generate(source, x, dtype=torch.bfloat16)[1] for x in ("a red cat", "blue"))
     assert (found - same).norm() < 0.2 * (other - same).norm()
 
 

@@ -27,7 +27,7 @@ def require_right(kind: Any, source: Path, result: Path) -> None:
     stored = {n: t for file in result.glob("*.safetensors") for n, t in load_file(file).items()}
     model, notes = kind.from_pretrained(result, output_loading_info=True)
     assert not any(notes.values()), notes
-    plain = kind.from_pretrained(source, torch_dtype=torch.bfloat16)
+    plain = kind.from_pretrained(source, dtype=torch.bfloat16)
     modules = [name.removesuffix("._weight_qdata") for name in stored if name.endswith("_qdata")]
     assert modules, "nothing is quantized"
     for name in modules:

@@ -30,6 +30,8 @@ _CODES, _SCALE = "._weight_qdata", "_weight_scale"
 _LIST = "tensor_names"
 _PLAIN, _FP8 = "Tensor", "Float8Tensor"
 _WEIGHTS_ONLY = "Float8WeightOnlyConfig"
+# A weight runs only in the type of its record, and by default diffusers loads the rest in this one.
+_DTYPE = "bfloat16"
 _REPAIR = f"Run `fp8kit convert --dialect {_NAME}`, which writes the description afresh"
 
 
@@ -154,8 +156,7 @@ class _TorchAo(Writer):
                 "mm_config": None,
                 "act_quant_kwargs": None,
                 "kernel_preference": _typed("KernelPreference", "AUTO"),
-                # diffusers loads such a model in this type unless it is given another.
-                "dtype": _typed("torch.dtype", "bfloat16"),
+                "dtype": _typed("torch.dtype", _DTYPE),
             }
             records[f"{module}.weight"] = _typed(
                 _FP8, fields, _tensor_data_names=["qdata", "scale"]
@@ -203,6 +204,12 @@ def _faults_of_description(source: Source) -> Iterator[Problem]:
     if name := next((name for name in records if name not in stored), None):
         cause = f"goes without {name}, which the metadata lists and no file holds"
         yield "missing-tensor", cause, "Download or copy the model again"
+    types = {name: _fields(record).get("dtype") for name, record in records.items()}
+    if name := next(
+        (n for n, x in types.items() if x and x != _typed("torch.dtype", _DTYPE)), None
+    ):
+        cause = f"loads the model in {_DTYPE} but {name} in another type, so the first call raises"
+        yield "dtype-clash", cause, f"Pass that type as dtype. Or else: {_REPAIR}"
 
 
 def _untried_settings(source: Source) -> Iterator[str]:

@@ -91,7 +91,7 @@ def _snippet_for_diffusers(source: Source) -> str:
     return (
         f"import torch\nfrom diffusers import {kind}\n\n"
         'name = "."  # this model\'s folder, or its name on the Hub\n'
-        f"model = {kind}.from_pretrained(name, torch_dtype=torch.bfloat16)"
+        f"model = {kind}.from_pretrained(name, dtype=torch.bfloat16)"
     )
 
 
