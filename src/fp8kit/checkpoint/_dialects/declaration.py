@@ -119,6 +119,7 @@ class Declaration:
         schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
         tensor_scales: The names of those tensors' tensor scales.
         formats: What tensors stored as bytes hold.
+        renames: The plain model's name of each weight whose codes are stored under another.
         packed_forms: The ways in which it stores FP4 weights.
     """
 
@@ -146,6 +147,7 @@ class Declaration:
     schemes: Mapping[str, tuple[Scheme, str]] | None = None
     tensor_scales: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     formats: Mapping[str, Format] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     packed_forms: tuple[PackedForm, ...] = ()
 
 

@@ -134,7 +134,9 @@ def parse(source: Source) -> ParsedCheckpoint:
     """Sort a checkpoint's tensors into scaled layers, plain tensors and faults."""
     declaration = declaration_of(source)
     parsed = ParsedCheckpoint(source, declaration, source.tensors)
-    rest = {name: t for name, t in source.tensors.items() if name not in declaration.markers}
+    renames = declaration.renames.items()
+    _see_as(parsed, {old: source.tensors[old]._replace(name=new) for old, new in renames})
+    rest = {n: t for n, t in parsed.source.tensors.items() if n not in declaration.markers}
     if declaration.schemes is not None:
         _read_described(parsed, declaration.schemes, rest)
         return parsed

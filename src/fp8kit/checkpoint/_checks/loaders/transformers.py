@@ -33,7 +33,8 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
         findings.append(_adapter_finding(source.folder))
     if source.config is not None and not source.model_type:
         cause = (
-            "needs a model_type, and other libraries, such as diffusers and timm, read no dialect"
+            "needs a model_type. diffusers has a dialect of its own, and other libraries, such as "
+            "timm, read no dialect"
         )
         remedy = "Keep the model wide, or write one file for ComfyUI"
         findings.append(LOADER.fault("config.json", "no-model", cause, remedy))
