@@ -3,8 +3,11 @@
 import json
 from typing import Any
 
+from fp8kit._backends import packing
 from fp8kit._spec.elements import FLOATS
+from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.declaration import (
+    MX,
     NV,
     Activations,
     Declaration,
@@ -22,18 +25,23 @@ from fp8kit.checkpoint._model.comfyui import model_of
 from fp8kit.checkpoint._plan import LayerPlan
 from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
+_IN_BLOCKS = ("nvfp4", "mxfp8")  # the formats of markers that are also names of schemes
 LOADERS = ("comfyui",)
 UNSCALED_LOADERS = LOADERS
 SUPPORT = {
     "comfyui": Support(
-        comfyui=InLoader({"tensor": ("weight_scale", "scale_weight"), "nvfp4": ("weight_scale",)})
+        comfyui=InLoader(
+            {
+                "tensor": ("weight_scale", "scale_weight"),
+                **dict.fromkeys(_IN_BLOCKS, ("weight_scale",)),
+            }
+        )
     )
 }
 METADATA_KEY = "_quantization_metadata"
 _MARKER = ".comfy_quant"
 _LARGEST_MARKER = 1 << 16
 _WEIGHTS_ONLY = "full_precision_matrix_mult"
-_NVFP4 = "nvfp4"
 # ModelOpt's names, with neither of its layouts.
 _PACKED = PackedForm(
     ".weight", ".weight_scale", ".weight_scale_2", ".input_scale", high_first=True, swizzled=True
@@ -52,7 +60,8 @@ def read(source: Source) -> Declaration | None:
     for metadata in source.shards.values():
         if METADATA_KEY in metadata:
             listed = object_in(parse_object(metadata[METADATA_KEY], METADATA_KEY), "layers")
-            layers |= {module: object_in(listed, module) for module in listed}
+            prefix = _lacking_prefix(source, list(listed))
+            layers |= {prefix + module: object_in(listed, module) for module in listed}
     _require_readable(layers)
     old = [t for name, t in source.tensors.items() if name.rpartition(".")[2] == "scaled_fp8"]
     if not (layers or old):
@@ -69,7 +78,9 @@ def read(source: Source) -> Declaration | None:
             return None
         activations: Activations = "static" if _has_input_scale(source, module) else "unscaled"
         activations = "none" if layers[module].get(_WEIGHTS_ONLY) else activations
-        if layers[module].get("format") == _NVFP4:  # its input's scale is measured if it is absent
+        if layers[module].get("format") == "mxfp8":
+            return LayerScaling(MX, "none" if activations == "none" else "dynamic", "mxfp8")
+        if layers[module].get("format") == "nvfp4":  # its input's scale is measured if it is absent
             return LayerScaling(
                 NV, "dynamic" if activations == "unscaled" else activations, "nvfp4"
             )
@@ -87,6 +98,27 @@ def read(source: Source) -> Declaration | None:
     )
 
 
+def _lacking_prefix(source: Source, modules: list[str]) -> str:
+    """What the names of quantized weights have before those in the header's list of layers.
+
+    ComfyUI strips a prefix such as `model.diffusion_model.` from tensors, and some writers list
+    layers without it. It is taken only if no other prefix would do.
+    """
+    codes = {name for name, tensor in source.tensors.items() if tensor.element not in FLOATS}
+    if not modules or any(f"{module}.weight" in codes for module in modules):
+        return ""
+    end = f"{modules[0]}.weight"
+    prefixes = (name.removesuffix(end) for name in codes if name.endswith(f".{end}"))
+    fitting = [p for p in prefixes if all(f"{p}{module}.weight" in codes for module in modules)]
+    if len(fitting) > 1:
+        error = UnknownMethodError(
+            f"{METADATA_KEY} lists layers without a prefix, which could be any of {sorted(fitting)}"
+        )
+        error.loaders = LOADERS
+        raise error
+    return "".join(fitting)
+
+
 def _require_readable(layers: dict[str, dict[str, Any]]) -> None:
     """A marker without a format is damaged. One with another format may be sound."""
     formats = {module: layers[module].get("format") for module in sorted(layers)}
@@ -94,8 +126,8 @@ def _require_readable(layers: dict[str, dict[str, Any]]) -> None:
         if not isinstance(name, str):
             raise CheckpointError(f"ComfyUI's marker for {module} must name a format: {name!r}")
     for module, name in formats.items():
-        if name not in (*WRITER.formats, _NVFP4):
-            known = f"{', '.join(WRITER.formats)} and {_NVFP4}"
+        if name not in (*WRITER.formats, *_IN_BLOCKS):
+            known = ", ".join((*WRITER.formats, *_IN_BLOCKS))
             error = UnknownMethodError(
                 f"{module} is in ComfyUI's format {name!r}; fp8kit reads its {known}"
             )
@@ -115,7 +147,7 @@ class _ComfyUi(Writer):
     """The new form, with marker tensors: unlike metadata, they survive a change of prefix."""
 
     name = "comfyui"
-    kinds = ("tensor", "nvfp4")
+    kinds = ("tensor", "nvfp4", "mxfp8")
     packed = _PACKED
     packed_rows = 16
     formats = ("float8_e4m3fn", "float8_e5m2")
@@ -128,16 +160,27 @@ class _ComfyUi(Writer):
 
     def activations(self, wanted: Activations, kind: str) -> Activations:
         """ComfyUI measures no scale as it runs, so a layer without one keeps its input wide."""
-        return "static" if wanted == "static" else "none"
+        return "static" if wanted == "static" and kind != "mxfp8" else "none"
+
+    def misfit(self, weight: FileTensor, scheme: Scheme) -> str | None:
+        """ComfyUI pads other shapes, and the file would then not say what the true shape is."""
+        if kind_of(scheme) != "mxfp8":
+            return super().misfit(weight, scheme)
+        fits = len(weight.shape) == 2 and not any(size % MX[1] for size in weight.shape)
+        return None if fits else f"MXFP8 needs a matrix of whole blocks of {MX[1]}x{MX[1]}"
 
     def parts(self, layer: LayerPlan) -> LayerParts:
         weight, scheme, kind = layer.weight, layer.scheme, kind_of(layer.scheme)
         options = {} if layer.inputs else {_WEIGHTS_ONLY: True}
         text = json.dumps(
-            {"format": _NVFP4 if kind == "nvfp4" else scheme.format.name, **options}
+            {"format": kind if kind in _IN_BLOCKS else scheme.format.name, **options}
         ).encode()
         marker = planned(weight.module + _MARKER, "uint8", (len(text),), text)
-        return super().parts(layer)._replace(markers=(marker,))
+        parts = super().parts(layer)._replace(markers=(marker,))
+        if kind == "mxfp8":
+            scale = planned(parts.scale.name, "uint8", packing.swizzled_shape(parts.scale.shape))
+            return parts._replace(scale=scale, packed=_PACKED)
+        return parts
 
 
 WRITER = _ComfyUi()

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from fp8kit._spec.elements import Element
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit.checkpoint._dialects import stored_groups
 from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
@@ -19,13 +20,13 @@ from fp8kit.checkpoint._dialects.declaration import (
     LayerScaling,
     PackedForm,
     SchemeName,
-    any_of,
     as_pattern,
     block_of,
     kind_of,
     names_in,
     object_in,
 )
+from fp8kit.checkpoint._dialects.groups import Groups
 from fp8kit.checkpoint._dialects.support import (
     FP8_KINDS,
     InLlamaCpp,
@@ -54,7 +55,7 @@ _FP4_SETTINGS: dict[SchemeName, dict[str, Any]] = {
     },
     "mxfp4": {"strategy": "group", "group_size": MX[1], "scale_dtype": "torch.uint8"},
 }
-_PACKED = PackedForm(
+PACKED = PackedForm(
     ".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale", divides=True
 )
 
@@ -67,32 +68,28 @@ def read(source: Source) -> Declaration | None:
         raise UnknownMethodError(
             "the weights were rotated (transform_config): fp8kit cannot undo it"
         )
-    named, by_class, classes, declared = [], [], [], []
-    groups = object_in(settings, "config_groups")
-    for name in groups:
-        group = object_in(groups, name)
-        if group.get("weights"):
-            scaling, targets = _scaling(name, group), names_in(group, "targets")
-            named.append((_matcher(targets), scaling))
-            declared.append((targets, scaling))
-            by_class += [scaling] * ("Linear" in targets)
-            classes += [target for target in targets if target != "Linear"]
-    ignored = _matcher(names_in(settings, "ignore"))
-
-    def scaling_of(module: str) -> LayerScaling | None:
-        found = [scaling for matches, scaling in named if matches(module)] + by_class
-        return found[0] if found and not ignored(module) else None
-
+    listed = object_in(settings, "config_groups")
+    if presets := [name for name, group in listed.items() if group and isinstance(group, list)]:
+        raise UnknownMethodError(f"config group {presets[0]} names a preset, and lists no settings")
+    every = [
+        (names_in(group, "targets"), _scaling(name, group) if group.get("weights") else None)
+        for name in listed
+        for group in [object_in(listed, name)]
+    ]
+    declared = [(targets, scaling) for targets, scaling in every if scaling]
+    classes = [target for targets, _ in declared for target in targets if target != "Linear"]
+    groups = Groups(every, names_in(settings, "ignore"))
     return Declaration(
         WRITER.name,
-        scaling_of,
+        stored_groups.scalings(source, groups, PACKED),
         (WRITER.scale_name,),
         by_exception=True,
         by_class=True,
         targets=tuple(classes),
         widens_in_a_hook=_widens_in_a_hook(settings),
         decoders=_decoders(declared) if declared else None,
-        packed_forms=(_PACKED,),
+        groups=groups,
+        packed_forms=(PACKED,),
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
     )
@@ -109,11 +106,6 @@ def _decoders(groups: list[tuple[list[str], LayerScaling]]) -> Decoders:
         named += [scaling] * (len(patterns) < len(targets))
     first = groups[0][1]
     return Decoders(len(groups), [*experts, *named, first][0], [*dense, first][0])
-
-
-def _matcher(entries: list[str]) -> Callable[[str], bool]:
-    exact, matches = set(entries), any_of(e[3:] for e in entries if e.startswith("re:"))
-    return lambda module: module in exact or bool(matches(module))
 
 
 def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
@@ -201,7 +193,7 @@ class _CompressedTensors(Writer):
     name = "compressed-tensors"
     kinds = ("channel", "tensor", "block", "mxfp8", "nvfp4", "mxfp4")
     scalar_shape = (1,)
-    packed = _PACKED
+    packed = PACKED
     widening = MappingProxyType({"dequantize": True})
 
     def activations(self, wanted: Activations, kind: str) -> Activations:

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit.checkpoint._dialects.groups import Groups
+from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._results import CheckpointError
 
 # "unscaled" is a cast at scale 1, which ComfyUI's files can imply. It is read and never written.
@@ -19,12 +21,15 @@ BLOCK = (128, 128)
 MX = (1, 32)
 NV = (1, 16)
 
+# For `Declaration.untried_loaders`, where each of these has code for a form that was never run.
+SERVERS = ("vllm", "sglang", "llama.cpp")
+
 
 class LayerScaling(NamedTuple):
     """Which of a layer's weights share a scale, and how its input is to be quantized.
 
     Attributes:
-        packed: The preset of its weights, if they are FP4.
+        packed: The preset of its weights, if they are stored in a `PackedForm`, as FP4 always is.
         input_scheme: The scheme of its input, if the config gives one; or a description of inputs
             that no scheme can express. Otherwise loaders go by the weights.
     """
@@ -58,15 +63,24 @@ class Decoders(NamedTuple):
 
 
 class PackedForm(NamedTuple):
-    """How a dialect stores an FP4 weight. Each name is what follows the module's.
+    """How a dialect stores a weight whose codes or scales are not a plain matrix of their type.
+
+    Each name is what follows the module's.
 
     Attributes:
+        codes: It is empty for a stack of experts, whose own name stands for the module's.
         weight: What the plain model calls it.
         divides: Whether the tensor scale and the input scale are stored as their reciprocals.
         high_first: Whether the even element is in the high half of a byte.
         swizzled: Whether the scales are in the order that Blackwell's tensor cores read.
         byte_axes: How many of the stored codes' axes lie along K.
         transposed: Whether the plain model holds the transpose of each matrix.
+        in_words: Whether the codes fill 32-bit words, from the lowest bits up.
+        may_lack_tensor_scale: Whether NVFP4 without a tensor scale has one of 1.
+        tensor_scale_unit: What is stored for a tensor scale of 1.
+        has_stacks: Whether 3-D codes are experts, to be seen as separate matrices.
+        expert_names: Given such a stack's module, what the plain model calls its matrices if it
+            keeps them separate. A # stands for the expert's number.
     """
 
     codes: str
@@ -79,6 +93,11 @@ class PackedForm(NamedTuple):
     swizzled: bool = False
     byte_axes: int = 1
     transposed: bool = False
+    in_words: bool = False
+    may_lack_tensor_scale: bool = False
+    tensor_scale_unit: float = 1.0
+    has_stacks: bool = False
+    expert_names: Callable[[Source, str], str | None] | None = None
 
 
 def kind_of(scheme: Scheme) -> SchemeName:
@@ -108,9 +127,13 @@ class Declaration:
         targets: The classes besides Linear that are quantized.
         widens_in_a_hook: Whether transformers keeps the codes until the model is first called.
         decoders: If the config has groups, those by which transformers widens on loading.
+        groups: If it has groups, how loaders find that of a module.
         reshapes_scales: Whether row scales may be 1-D, and block scales 4-D.
         stacks_are_transposed: Whether a stack's matrices are [in, out], with a scale a column.
         has_loader_rules: Whether `check` knows what its loaders do with it.
+        untried_loaders: Any others, its own or not, of which `check` does not know that.
+        has_own_names: Whether its tensors may have other names than transformers gives them.
+        config_keys: The keys of config.json that declare it, besides the quantization config.
         is_known: If not, the method is one that fp8kit has no reader for, and shapes say it all.
         likely_block: A block that an unknown method's config names. It holds where shapes agree.
         allows_unscaled: Whether an FP8 weight that is not declared and has no scale has scale 1.
@@ -119,7 +142,7 @@ class Declaration:
         schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
         tensor_scales: The names of those tensors' tensor scales.
         formats: What tensors stored as bytes hold.
-        packed_forms: The ways in which it stores FP4 weights.
+        packed_forms: The ways in which it stores packed weights.
     """
 
     dialect: str
@@ -135,9 +158,13 @@ class Declaration:
     targets: tuple[str, ...] = ()
     widens_in_a_hook: bool = field(default=False, kw_only=True)
     decoders: Decoders | None = field(default=None, kw_only=True)
+    groups: Groups[LayerScaling | None] | None = field(default=None, kw_only=True)
     reshapes_scales: bool = False
     stacks_are_transposed: bool = False
     has_loader_rules: bool = True
+    untried_loaders: tuple[str, ...] = field(default=(), kw_only=True)
+    has_own_names: bool = field(default=False, kw_only=True)
+    config_keys: tuple[str, ...] = field(default=(), kw_only=True)
     is_known: bool = True
     likely_block: Shape | None = field(default=None, kw_only=True)
     allows_unscaled: bool = field(default=False, kw_only=True)

@@ -4,7 +4,7 @@ import dataclasses
 
 from fp8kit._spec import geometry
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._dialects.packed import packed_layers
+from fp8kit.checkpoint._dialects.packed import packed_weights
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.registry import declaration_of
 from fp8kit.checkpoint._files import FileTensor, Source
@@ -18,10 +18,8 @@ def parse_unstacked(source: Source, method: str | None = "any") -> ParsedCheckpo
     `method` is as for `unstack`, and applies to the wide stacks.
     """
     architecture_of(source)  # while all tensors are at hand
-    if any(packed_layers(source.tensors, declaration_of(source))):
-        return parse(
-            source
-        ).require_values()  # packed weights are stored one matrix each, or stay stacks
+    if any(packed_weights(source, declaration_of(source))):
+        return parse(source).require_values()  # which takes apart those stacks that it can
     # A stack in FP8 is paired with its scale first, and taken apart afterwards.
     fp8 = {name: t for name, t in source.tensors.items() if isinstance(t.element, Format)}
     wide = {name: t for name, t in source.tensors.items() if name not in fp8}

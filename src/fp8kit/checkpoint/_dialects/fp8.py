@@ -7,12 +7,13 @@ from typing import Any
 
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
+from fp8kit.checkpoint._dialects import fp4_experts
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
     MX,
+    SERVERS,
     Declaration,
     LayerScaling,
-    PackedForm,
     any_of,
     as_pattern,
     block_of,
@@ -35,8 +36,7 @@ from fp8kit.checkpoint._plan import Plan
 from fp8kit.checkpoint._results import CheckpointError
 
 CARD_TAGS = "autofp8"
-EXPERT_DTYPE = "expert_dtype"
-MODEL_CONFIG_KEYS = (EXPERT_DTYPE,)
+MODEL_CONFIG_KEYS = (fp4_experts.EXPERT_DTYPE,)
 _WRITTEN = (
     *("quant_method", "fmt", "activation_scheme", "weight_block_size"),
     *("modules_to_not_convert", "ignored_layers"),
@@ -69,21 +69,25 @@ def read(source: Source) -> Declaration | None:
 
     @functools.cache
     def scaling_of(module: str) -> LayerScaling | None:
-        if _is_fp4(source, module):
-            return LayerScaling(MX, "dynamic", "mxfp4", Scheme.of("mxfp8"))
+        if fp4 := fp4_experts.scaling_of(source, module):
+            return fp4
         head = not loose and module.endswith("lm_head") and not _is_fp8(source, module)
         return None if head or skips(module) else scaling
 
+    has_fp4 = fp4_experts.are_declared(source)
+    written = (*_WRITTEN, *(fp4_experts.FIELDS if has_fp4 else ()))
     return Declaration(
         "mxfp8" if mx else "fp8",
         scaling_of,
-        ("weight_scale_inv", "scale", "qscale_weight", *(() if block else ("weight_scale",))),
+        ("weight_scale_inv", "scale", "qscale_weight", *("weight_scale",) * (has_fp4 or not block)),
         by_exception=True,
         skip_list=frozenset(second or first),
         renames_skip_list=True,
-        packed_forms=(PackedForm(".weight", ".scale"),),
+        has_loader_rules=not has_fp4,
+        untried_loaders=SERVERS if has_fp4 else (),
+        packed_forms=fp4_experts.FORMS,
         targets=("Embedding",) if settings.get("modules_to_convert") else (),
-        extras={key: value for key, value in settings.items() if value and key not in _WRITTEN},
+        extras={key: value for key, value in settings.items() if value and key not in written},
     )
 
 
@@ -103,13 +107,6 @@ def _beginnings(module: str) -> Iterator[str]:
     """A name's first parts, with and without the dot that follows them."""
     for dot in re.finditer(r"\.", module):
         yield from (module[: dot.start()], module[: dot.end()])
-
-
-def _is_fp4(source: Source, module: str) -> bool:
-    """DeepSeek-V4's experts are MXFP4 among FP8 layers, and only the model's own config says so."""
-    weight = source.tensors.get(f"{module}.weight")
-    is_bytes = weight is not None and weight.element in ("int8", "uint8", "F4")
-    return is_bytes and source.setting(EXPERT_DTYPE) == "fp4"
 
 
 def _is_fp8(source: Source, module: str) -> bool:

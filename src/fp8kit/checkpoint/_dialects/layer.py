@@ -12,6 +12,21 @@ from fp8kit.checkpoint._files import FileTensor, RawArray, numbers, planned
 from fp8kit.checkpoint._plan import UNMEASURED, InputRule
 
 
+class StoredLayer(NamedTuple):
+    """The tensors that a checkpoint has for a packed weight."""
+
+    module: str
+    codes: FileTensor
+    scale: FileTensor | None
+    tensor_scale: FileTensor | None
+    input_scale: FileTensor | None
+
+    @property
+    def names(self) -> list[str]:
+        parts = self.codes, self.scale, self.tensor_scale, self.input_scale
+        return [part.name for part in parts if part]
+
+
 class Layer(NamedTuple):
     """A scaled tensor.
 
@@ -21,6 +36,7 @@ class Layer(NamedTuple):
         divides: Whether the tensor scale and the input scale are stored as their reciprocals.
         transposed: Whether the plain model holds the transpose of each matrix.
         input_scheme: As in `LayerScaling`.
+        tensor_scale_unit: As in `PackedForm`.
     """
 
     weight: FileTensor
@@ -33,6 +49,7 @@ class Layer(NamedTuple):
     divides: bool = False
     transposed: bool = False
     input_scheme: Scheme | str | None = None
+    tensor_scale_unit: float = 1.0
 
     @staticmethod
     def unscaled(weight: FileTensor) -> "Layer":
@@ -71,6 +88,7 @@ class Layer(NamedTuple):
         """The value of the tensor scale or of the input scale, as a number that multiplies."""
         with np.errstate(divide="ignore"):
             value = np.float64(numbers.floats(stored.read(), stored.element).max())
+            value /= self.tensor_scale_unit if stored is self.tensor_scale else 1
             return float(1 / value if self.divides else value)
 
     @property

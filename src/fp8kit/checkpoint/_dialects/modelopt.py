@@ -11,6 +11,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
     MX,
     NV,
+    SERVERS,
     Declaration,
     LayerScaling,
     PackedForm,
@@ -19,6 +20,8 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
     object_in,
 )
+from fp8kit.checkpoint._dialects.packed import BYTES
+from fp8kit.checkpoint._dialects.stacks import is_stack
 from fp8kit.checkpoint._dialects.support import FP8_KINDS, InLlamaCpp, InSglang, InVllm, Support
 from fp8kit.checkpoint._files import Source, folders
 from fp8kit.checkpoint._results import UnknownMethodError
@@ -50,6 +53,7 @@ SUPPORT = {
 
 _ALGORITHMS = {
     "FP8": LayerScaling(None, "static"),
+    "W8A16_FP8": LayerScaling(None, "none"),
     "FP8_PER_CHANNEL_PER_TOKEN": LayerScaling(CHANNEL, "dynamic"),
     "FP8_PB_WO": LayerScaling(BLOCK, "none"),
     "FP8_BLOCK_SCALES": LayerScaling(BLOCK, "dynamic"),
@@ -58,7 +62,10 @@ _ALGORITHMS = {
     "W4A16_NVFP4": LayerScaling(NV, "none", "nvfp4"),
     "MXFP4": LayerScaling(MX, "dynamic", "mxfp4"),
 }
-_PACKED = PackedForm(".weight", ".weight_scale", ".weight_scale_2", ".input_scale")
+PACKED = PackedForm(".weight", ".weight_scale", ".weight_scale_2", ".input_scale")
+STACKED = PackedForm(
+    "", "_weight_scale", "_weight_scale_2", "_input_scale", weight="", has_stacks=True
+)
 
 
 def read(source: Source) -> Declaration | None:
@@ -85,10 +92,13 @@ def read(source: Source) -> Declaration | None:
     def scaling_of(module: str) -> LayerScaling | None:
         # A listed name may be that of a parent, such as the module of all experts.
         name = _bare(module)
+        if name not in scalings and (stack := _stack_of(name)) in scalings:
+            name = stack
         while name and name not in scalings:
             name = name.rpartition(".")[0]
         return None if module in exact or excluded(module) else scalings.get(name, usual)
 
+    has_stacks = any(t.element in BYTES and is_stack(t) for t in source.tensors.values())
     return Declaration(
         "modelopt",
         scaling_of,
@@ -96,13 +106,20 @@ def read(source: Source) -> Declaration | None:
         by_exception=not is_mixed,
         skip_parts=tuple(patterns),
         reshapes_scales=True,
-        packed_forms=(_PACKED,),
+        untried_loaders=SERVERS if has_stacks else (),
+        packed_forms=(PACKED, STACKED),
         extras=fields_without_scales(source, settings),
     )
 
 
 def _bare(module: str) -> str:
     return module.replace("language_model.model.", "model.language_model.")
+
+
+def _stack_of(module: str) -> str:
+    """The name of the stack that would hold an expert's matrix."""
+    stack = re.sub(r"(?<=experts\.)\d+\.", "", module)
+    return stack if stack == module else re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", stack)
 
 
 def _scaling(settings: dict[str, Any]) -> LayerScaling:
@@ -114,4 +131,6 @@ def _scaling(settings: dict[str, Any]) -> LayerScaling:
         )
     if scaling.block == BLOCK and (side := settings.get("group_size")):
         return scaling._replace(block=block_of([side, side]))
+    if scaling.packed == "nvfp4" and (size := settings.get("group_size")) not in (None, NV[1]):
+        raise UnknownMethodError(f"fp8kit knows no NVFP4 with the group_size {size!r}")
     return scaling

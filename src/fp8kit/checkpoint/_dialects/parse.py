@@ -17,15 +17,15 @@ from fp8kit.checkpoint._dialects.declaration import (
     LayerScaling,
 )
 from fp8kit.checkpoint._dialects.layer import Layer as Layer
-from fp8kit.checkpoint._dialects.packed import packed_layers
+from fp8kit.checkpoint._dialects.packed import packed_weights, unpack
 from fp8kit.checkpoint._dialects.registry import SUPPORT, UNSCALED_LOADERS, declaration_of
 from fp8kit.checkpoint._dialects.scale_shapes import fit
-from fp8kit.checkpoint._dialects.strays import strays
+from fp8kit.checkpoint._dialects.strays import not_understood, strays, unknown_scales, unusual_scale
 from fp8kit.checkpoint._dialects.support import UNSUPPORTED, Support
 from fp8kit.checkpoint._files import FileTensor, Source, views
+from fp8kit.checkpoint._model.experts import Stack
 from fp8kit.checkpoint._results import (
     QUANTIZE_AGAIN,
-    UNVERIFIED,
     CheckpointError,
     Finding,
     describe,
@@ -57,6 +57,7 @@ class ParsedCheckpoint:
         stored: Its tensors as they are in the files.
         layers: The scaled tensors.
         plain: Tensors that stand for themselves, unscaled FP8 included.
+        stacks: The stacks of experts that are seen as separate layers.
         cache_scales: Scales for the attention cache.
         faults: Whatever leaves a tensor's values unknown. Unverified ones imply no damage.
         oddities: Scales whose meaning is plain, in shapes that loaders may not take.
@@ -67,6 +68,7 @@ class ParsedCheckpoint:
     stored: Mapping[str, FileTensor]
     layers: dict[str, Layer] = field(default_factory=dict)
     plain: dict[str, FileTensor] = field(default_factory=dict)
+    stacks: list[Stack] = field(default_factory=list)
     cache_scales: list[FileTensor] = field(default_factory=list)
     faults: list[Finding] = field(default_factory=list)
     oddities: list[Finding] = field(default_factory=list)
@@ -107,6 +109,12 @@ class ParsedCheckpoint:
         if self.declaration is UNDECLARED and not self.layers and self.unscaled:
             return UNSCALED_LOADERS
         return self.declaration.loaders
+
+    def has_rules_for(self, loader: str) -> bool:
+        """Whether `check` knows what a loader does with it."""
+        has_rules = self.declaration.has_loader_rules and not self.source.in_mistrals_form
+        is_untried = loader in self.declaration.untried_loaders
+        return not is_untried and (has_rules or loader not in self.loaders)
 
     @property
     def is_mixed(self) -> bool:
@@ -150,47 +158,64 @@ def parse(source: Source) -> ParsedCheckpoint:
     parsed.plain = rest
     bare = [weight for weight in weights if weight.name in rest]
     if parsed.unscaled or weights or declaration is not UNDECLARED:
-        parsed.faults += strays(rest, weights, bare)
+        lost = [parsed.stored[f.tensor] for f in parsed.faults if f.code == "missing-scale"]
+        parsed.faults += strays(rest, [*weights, *lost], bare)
     if not declaration.is_known:
         cause = (
             f"it has no scale that fp8kit knows, and the method {declaration.dialect} is unknown"
         )
-        parsed.faults += [_not_understood(tensor, cause) for tensor in bare]
+        parsed.faults += [not_understood(tensor, cause) for tensor in bare]
     elif declaration is not UNDECLARED and not declaration.allows_unscaled:
         cause = "it has no scale that fp8kit knows, and the config does not say how it is scaled"
-        parsed.faults += [_not_understood(tensor, cause) for tensor in bare]
+        parsed.faults += [not_understood(tensor, cause) for tensor in bare]
     elif declaration is UNDECLARED and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         parsed.faults += [_missing(tensor) for tensor in bare]
+    _doubt_losses(parsed)
     return parsed
+
+
+def _doubt_losses(parsed: ParsedCheckpoint) -> None:
+    """A weight has not lost its scale if a tensor beside it may be that, under another name."""
+    lost = (parsed.stored[f.tensor] for f in parsed.faults if f.code == "missing-scale")
+    others = unknown_scales(parsed.plain, lost)
+    for number, fault in enumerate(parsed.faults):
+        if fault.code == "missing-scale" and (other := others.get(fault.tensor)):
+            cause = f"it lacks a scale that fp8kit expects, and {other} is not one that it knows"
+            parsed.faults[number] = not_understood(parsed.stored[fault.tensor], cause)
 
 
 def _read_packed(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> None:
     seen = {}
-    for found, names in list(packed_layers(rest, parsed.declaration)):
-        for name in names:
+    for weight in packed_weights(parsed.source, parsed.declaration):
+        codes = weight.stored.codes.name
+        for name in weight.stored.names:
             del rest[name]
-        if isinstance(found, Finding):
+        if isinstance(found := unpack(parsed.source, weight), Finding):
             parsed.faults.append(found)
-        elif found.weight.name in rest:
-            cause = f"it is also stored packed, as {names[0]}"
+        elif twice := [x.weight.name for x in found.layers if x.weight.name in rest]:
+            cause = f"it is also stored packed, as {codes}"
             parsed.faults.append(
-                Finding("ambiguous-scale", found.weight.name, cause, "Remove the one that is stale")
+                Finding("ambiguous-scale", twice[0], cause, "Remove the one that is stale")
             )
         else:
-            parsed.layers[found.weight.name], seen[names[0]] = found, found.weight
+            parsed.layers |= {layer.weight.name: layer for layer in found.layers}
+            parsed.stacks += filter(None, [found.stack])
+            parsed.oddities += filter(None, [found.oddity])
+            seen[codes] = [layer.weight for layer in found.layers]
     _see_as(parsed, seen)
 
 
-def _see_as(parsed: ParsedCheckpoint, seen: Mapping[str, FileTensor]) -> None:
+def _see_as(parsed: ParsedCheckpoint, seen: Mapping[str, list[FileTensor]]) -> None:
     if seen:
-        tensors = (seen.get(name, tensor) for name, tensor in parsed.source.tensors.items())
-        parsed.source = dataclasses.replace(parsed.source, tensors={t.name: t for t in tensors})
+        stored = parsed.source.tensors.items()
+        tensors = {t.name: t for name, tensor in stored for t in seen.get(name, [tensor])}
+        parsed.source = dataclasses.replace(parsed.source, tensors=tensors)
 
 
 def _is_fp8_weight(tensor: FileTensor) -> bool:
     """FP8 tensors may also be scales: those of MX, and those of FP4 weights."""
-    is_scale = tensor.element == E8M0 or tensor.name.endswith(_SCALES[:-1])
+    is_scale = tensor.element == E8M0 or tensor.name.endswith((*_SCALES[:-1], "scales"))
     return isinstance(tensor.element, Format) and not is_scale
 
 
@@ -220,7 +245,8 @@ def _read_described(
         whole = rest.pop(declaration.tensor_scales.get(name, ""), None)
         if weight and weight.shape and scheme.packed and geometry.packed_axis(scheme) == -1:
             shape = geometry.element_shape(scheme, weight.shape)
-            weight = seen[name] = views.unpacked(weight, name, scheme.format, shape)
+            weight = views.unpacked(weight, name, scheme.format, shape)
+            seen[name] = [weight]
         has_whole = whole is not None and (whole.element, whole.size) == ("float32", 1)
         if weight is None or scale is None or scheme.tensor_scale != has_whole:
             parsed.faults.append(_missing(parsed.source.tensors[name]))
@@ -277,11 +303,15 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
 
     scale = scales[0]._replace(element=E8M0) if scales[0].element == "uint8" else scales[0]
     if str(scale.element) not in STORED_AS or STORED_AS[str(scale.element)].is_narrow:
+        if isinstance(scale.element, Format) or not declaration.is_known:
+            cause = f"fp8kit knows no FP8 weights whose scales are {scale.element}"
+            parsed.faults.append(not_understood(scale, cause))
+            return
         cause = f"a scale cannot be {scale.element}"
         parsed.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
         return
     if shared and scale.size != 1:
-        parsed.faults.append(_not_understood(weight, f"it shares the many scales of {scale.name}"))
+        parsed.faults.append(not_understood(weight, f"it shares the many scales of {scale.name}"))
         return
     scaling = LayerScaling(None, "none") if shared else scaling
     if not (found := fit(weight, scale, scaling, declaration, parsed.source)):
@@ -302,9 +332,7 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
         finding = _misshapen(weight, scale, Scheme(weight.element, scaling.block))
         parsed.oddities.append(dataclasses.replace(finding, remedy="Run `fp8kit convert`"))
     elif found.departure:
-        cause = f"only the loaders of some models take scales of shape {list(scale.shape)} here"
-        remedy = "Compare the loaded weight with `fp8kit dequantize`'s"
-        parsed.oddities.append(Finding(UNVERIFIED, scale.name, cause, remedy, "warning"))
+        parsed.oddities.append(unusual_scale(scale, f"of shape {list(scale.shape)}"))
 
 
 def _unfitted(
@@ -316,7 +344,7 @@ def _unfitted(
         remedy = "Name the model's folder, with its config.json"
         return Finding("unknown-block", scale.name, f"no config.json says {which}", remedy)
     if scaling is None or len(scaling.block or ()) > len(weight.shape):
-        return _not_understood(scale, f"nothing that fp8kit reads says {which}")
+        return not_understood(scale, f"nothing that fp8kit reads says {which}")
     scheme = Scheme(weight.element, scaling.block)
     grid = geometry.scale_shape(scheme, weight.shape)
     if (
@@ -326,15 +354,10 @@ def _unfitted(
         and (weight.module.endswith(("k_proj", "v_proj")))
     ):
         # MiMo V2 Flash has these, and its readers disagree on whether v takes some of k's scales.
-        return _not_understood(
+        return not_understood(
             scale, f"its blocks restart at each head, and it is not known {which}"
         )
     return _misshapen(weight, scale, scheme)
-
-
-def _not_understood(tensor: FileTensor, cause: str) -> Finding:
-    remedy = "The file may well be valid: dequantize it with the tool that wrote it"
-    return Finding(UNVERIFIED, tensor.name, cause, remedy, "warning")
 
 
 def _missing(weight: FileTensor) -> Finding:

@@ -22,6 +22,29 @@ _OF_WEIGHTS = re.compile(
     r"(^|_)(q?scales?_weights?|w(eight)?\d?_(\w+_)?scales?|scale_inv|qzeros)(_|$)"
 )
 _PACKED = ("weight_packed", "qweight")
+_INTEGER_CODES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "F4", "F6_E2M3", "F6_E3M2")
+
+
+def not_understood(tensor: FileTensor, cause: str) -> Finding:
+    """Why a tensor's values are not known, where nothing shows that it is damaged."""
+    remedy = "The file may well be valid: dequantize it with the tool that wrote it"
+    return Finding(UNVERIFIED, tensor.name, cause, remedy, "warning")
+
+
+def unusual_scale(scale: FileTensor, how: str) -> Finding:
+    """A doubt about scales whose meaning is plain."""
+    cause = f"only the loaders of some models take scales {how} here"
+    remedy = "Compare the loaded weight with `fp8kit dequantize`'s"
+    return Finding(UNVERIFIED, scale.name, cause, remedy, "warning")
+
+
+def unknown_scales(
+    plain: Mapping[str, FileTensor], weights: Iterable[FileTensor]
+) -> dict[str, str]:
+    """For each of these weights that has one, a tensor of `plain` that seems to scale it."""
+    owners = {_owner(weight): weight.name for weight in weights}
+    names = (name for name in plain if _FACTOR.search(name)) if owners else ()
+    return {scaled: name for name in names if (scaled := _named_in(name, owners))}
 
 
 def strays(
@@ -36,7 +59,7 @@ def strays(
         module, _, leaf = name.rpartition(".")
         own = plain.get(f"{module}.weight")
         is_packed = any(f"{module}.{each}" in plain for each in _PACKED)
-        if is_packed or (own and own.element in ("int8", "uint8", "int32", "F4")):
+        if is_packed or any(codes.element in _INTEGER_CODES for codes in _beside(name, plain)):
             cause = "it belongs to a weight that is quantized, in a way that fp8kit does not read"
             remedy = "Dequantize that with the tool that wrote it"
             yield Finding(UNVERIFIED, name, cause, remedy, "warning")
@@ -46,13 +69,19 @@ def strays(
             scaled = parents.get(module) if tensor.size == 1 else None
         if scaled:
             cause = f"it seems to scale {scaled}, and no known dialect has this name"
-            remedy = "Dequantize the file with the tool that wrote it"
-            yield Finding("orphaned-scale", name, cause, remedy)
+            yield not_understood(tensor, cause)
         elif _OF_WEIGHTS.search(leaf):
             found = f"its weight is {own.element}, not FP8" if own else "it has no weight"
             yield Finding(
                 "orphaned-scale", name, f"this scale is orphaned: {found}", QUANTIZE_AGAIN
             )
+
+
+def _beside(scale: str, plain: Mapping[str, FileTensor]) -> list[FileTensor]:
+    """What a scale may belong to: its module's weight, or a stack that its name starts with."""
+    stems = [scale[: cut.start()] for cut in re.finditer("_", scale)]
+    names = [f"{scale.rpartition('.')[0]}.weight", *stems, *(f"{stem}_blocks" for stem in stems)]
+    return [plain[name] for name in names if name in plain]
 
 
 def _owner(weight: FileTensor) -> str:

@@ -27,7 +27,11 @@ def plan_dequantization(parsed: ParsedCheckpoint, wide: str) -> tuple[list[Step]
 
     wanted = parsed.layers.keys() | parsed.plain.keys()
     steps = {name: step_for(tensor) for name, tensor in model.tensors.items() if name in wanted}
-    for stack in stacks_to_restore(model, {name: step.result for name, step in steps.items()}):
+    in_stacks = {
+        matrix.name for stack in parsed.stacks for each in stack.experts for matrix in each
+    }
+    separate = {name: step.result for name, step in steps.items() if name not in in_stacks}
+    for stack in (*parsed.stacks, *stacks_to_restore(model, separate)):
         parts = [[steps.pop(matrix.name) for matrix in expert] for expert in stack.experts]
         result = planned(stack.name, parts[0][0].result.element, stack.shape)
         steps[stack.name] = Restack(parts[0][0].source, result, parts, stack.transposed)

@@ -11,12 +11,14 @@ from fp8kit.checkpoint._model.selection import unit_of
 from fp8kit.checkpoint._results import Finding
 
 _CONVERT = "Run `fp8kit convert`, which writes the configuration afresh"
+_FUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
+_FUSED |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 
 
 def in_transformers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Finding]:
-    """Layers that it widens as it loads, by a config group that is not theirs."""
+    """Layers that it widens by a config group that is not theirs."""
     declaration, known = parsed.declaration, architecture_of(parsed.source)
-    if not (decoders := declaration.decoders) or decoders.groups < 2:
+    if not ((decoders := declaration.decoders) and (groups := declaration.groups)):
         return
     for name, layer in parsed.layers.items():
         own = declaration.scaling_of(layer.weight.module)
@@ -33,9 +35,12 @@ def in_transformers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Findin
                     f"that is not for {layer.kind}"
                 )
                 yield loader.fault(name, "mixed-widening", cause, "Give those layers one scheme")
-        elif known and place:
-            for module in structure.modules_in(known.own, layer.weight):
-                if own and declaration.scaling_of(module) not in (own, None):
+        elif own:
+            is_placed = known and place
+            modules = structure.modules_in(known.own, layer.weight) if known else []
+            for module in modules if is_placed else [layer.weight.module]:
+                # Where no target matches, the skip list's rules have a finding.
+                if groups.matching(module) and groups.in_transformers(module) != own:
                     cause = f"calls it {module}, to which the config gives another scheme"
                     yield loader.fault(name, "wrong-group", cause, _CONVERT)
 
@@ -54,7 +59,8 @@ def _decoder(scaling: LayerScaling) -> object:
 
 
 def in_servers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Finding]:
-    """Layers that become one module in vLLM and SGLang, and have different schemes."""
+    """Layers to which vLLM and SGLang give the wrong scheme, or which they cannot join."""
+    yield from _groups_in_servers(loader, parsed)
     firsts: dict[str, Layer] = {}
     for name, layer in parsed.layers.items() if parsed.is_mixed else ():
         if not parsed.declaration.scaling_of(layer.weight.module):
@@ -65,10 +71,38 @@ def in_servers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Finding]:
             yield loader.fault(name, "mixed-fusion", cause, "Give them one scheme")
 
 
+def _groups_in_servers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Finding]:
+    """They take the first target in the config that names a layer, after they have fused it."""
+    if not (groups := parsed.declaration.groups):
+        return
+    for name, layer in parsed.layers.items():
+        module = layer.weight.module
+        if not (own := parsed.declaration.scaling_of(module)):
+            continue
+        if own not in groups.matching(module):
+            cause = (
+                f"only transformers' name for it is a target, and {loader.name} may have another"
+            )
+            yield loader.doubt(name, cause, _CONVERT)
+        elif groups.first_to_name(module) not in (own, None):
+            cause = "takes the first target that matches it, whose group has another scheme"
+            yield loader.fault(name, "wrong-group", cause, _CONVERT)
+        elif (fused := _fused_name(module)) and groups.first_to_name(fused) not in (own, None):
+            cause = f"{loader.name} may look it up as {fused}, which has another scheme"
+            yield loader.doubt(name, cause, _CONVERT)
+
+
+def _fused_name(module: str) -> str | None:
+    parent, _, leaf = module.rpartition(".")
+    return (
+        f"{parent}.{_FUSED[leaf]}" if leaf in _FUSED and not structure.experts_of(module) else None
+    )
+
+
 def in_vllm(loader: Loader, parsed: ParsedCheckpoint, facts: vllm.Facts) -> Iterator[Finding]:
     """Layers whose config group it does not find. It matches targets as it does a skip list."""
     scaling_of = parsed.declaration.scaling_of
-    if not (parsed.declaration.decoders and parsed.is_mixed):
+    if not ((groups := parsed.declaration.groups) and parsed.is_mixed):
         return
     unnamed = scaling_of("")  # what a module gets that no target names
     for name, layer in parsed.layers.items():
@@ -76,6 +110,8 @@ def in_vllm(loader: Loader, parsed: ParsedCheckpoint, facts: vllm.Facts) -> Iter
         known = facts.known_as(vllm.pattern_of(module))
         if not known or (own := scaling_of(module)) in (unnamed, None):
             continue
+        if own not in groups.matching(module):
+            continue  # `in_servers` has doubted it
         needs = facts.skip_needs(parsed.support.vllm.skips_like, known)
         if needs == []:
             cause = "looks it up under a name that no target is known to match, and drops its scale"

@@ -206,9 +206,7 @@ def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterat
         report = LOADER.fault if layout is known.own else LOADER.warning
         for name, layer in parsed.layers.items():
             for module in _skippable(layout, layer.weight, parsed):
-                if not declaration.scaling_of(module) and declaration.scaling_of(
-                    layer.weight.module
-                ):
+                if declaration.scaling_of(layer.weight.module) and _skips(parsed, module):
                     cause = f"calls it {module} in {layout.name}, which the config skips"
                     yield report(name, "wrongly-skipped", cause, "Run `fp8kit convert`")
         for name, tensor in parsed.plain.items():
@@ -226,6 +224,15 @@ def _skip_list_findings(parsed: ParsedCheckpoint, known: Architecture) -> Iterat
 
 # The roles that the checks for all loaders do not fault when they are missing from the skip list.
 _NOT_REPORTED = (None, "fused experts", "router", "never quantized by vLLM")
+
+
+def _skips(parsed: ParsedCheckpoint, module: str) -> bool:
+    """Whether the config leaves wide the module that transformers has under this name."""
+    if not (groups := parsed.declaration.groups):
+        return not parsed.declaration.scaling_of(module)
+    if module.endswith("experts"):  # it finds the group of a stack without matching its name
+        return groups.ignores(module)
+    return not groups.matching(module)
 
 
 def _skippable(layout: Layout, tensor: FileTensor, parsed: ParsedCheckpoint) -> list[str]:
@@ -261,6 +268,16 @@ def _scheme_findings(parsed: ParsedCheckpoint) -> Iterator[Finding]:
         )
 
 
+def _is_stacked_on_loading(parsed: ParsedCheckpoint, layer: Layer) -> bool:
+    """Whether it is an expert's, unless the model keeps a Linear for each, as Llama 4 does."""
+    if not structure.experts_of(layer.weight.module):
+        return False
+    known = architecture_of(parsed.source)
+    place = known and known.own.place(layer.weight.name)
+    apart = methods_apart(known.own, place.modules[0]) if known and place else ()
+    return parsed.source.quantization.get("quant_method") not in apart
+
+
 def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
     support, shape, block = parsed.support.transformers, layer.weight.shape, layer.scheme.block
     if len(shape) == 3:
@@ -269,7 +286,7 @@ def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]
     if layer.kind in support.raises_on_experts and structure.experts_of(layer.weight.module):
         cause = f"raises on experts with {layer.kind} scales in {parsed.dialect}"
         yield "unsupported-experts", cause, "Use the fp8 dialect"
-    if layer.tensor_scale and structure.experts_of(layer.weight.module):
+    if layer.tensor_scale and _is_stacked_on_loading(parsed, layer):
         cause = "drops the tensor scales of experts as it stacks them, and returns garbage"
         yield "unsupported-experts", cause, "Use mxfp4, or another loader such as vLLM"
     if not block or len(shape) != 2:
