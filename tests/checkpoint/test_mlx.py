@@ -14,6 +14,7 @@ from support.packed import MIXTURE, assert_equal, dequantized
 mx = pytest.importorskip("mlx.core")
 
 MODES = {"mxfp4": (32, 4), "nvfp4": (16, 4), "mxfp8": (32, 8), "affine": (64, 4)}
+KEYS = ("quantization", "quantization_config")
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -31,9 +32,6 @@ def by_mlx(weight, mode, **options):
 
 def write(folder, tensors, config, settings):
     return packed.write(folder, tensors, config | dict.fromkeys(KEYS, settings))
-
-
-KEYS = ("quantization", "quantization_config")
 
 
 def llama(folder, mode, modes=None, listed=True):
@@ -117,11 +115,3 @@ def test_experts_get_their_own_names_and_tensor_scales(model_type, tmp_path):
     ours = models.logits(fp8.torch.load(source, dtype="float32"))
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
     assert checkpoint.check(source).findings == ()
-
-
-def test_names_that_only_mlx_has_are_no_damage(tmp_path):
-    tensors, config = packed.stored(packed.tiny_model("llama"), tmp_path / "wide")
-    parts, _ = by_mlx(tensors.pop(f"{DOWN}.weight"), "mxfp4")
-    tensors |= {f"model.layers.0.mlp.renamed.{end}": part for end, part in parts.items()}
-    report = checkpoint.check(write(tmp_path / "in", tensors, config, settings_of("mxfp4")))
-    assert [(f.code, f.severity) for f in report.findings] == [("unverified", "warning")]

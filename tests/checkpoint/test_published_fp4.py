@@ -120,13 +120,15 @@ def test_every_verb_takes_it(name, tmp_path):
         assert (values - wanted[key]).norm() <= 0.04 * wanted[key].float().norm()
     # transformers drops the tensor scales of NVFP4 experts, so that result is for vLLM alone.
     options = {"dialect": "compressed-tensors", "force": name.startswith("NVFP4 experts")}
+    if FORMS[name][0] == "qwen3_moe" and not options["force"]:
+        options["dialect"] = "fp8"  # MXFP4 with FP8 inputs becomes FP8
     converted = checkpoint.convert(source, tmp_path / "converted", **options).out
     assert_equal(dequantized(converted, tmp_path / "plain2"), wanted)
 
 
 def test_experts_that_become_fp8_are_no_longer_declared_as_fp4(tmp_path):
     source, wanted = in_form("MiMo", tmp_path)
-    out = checkpoint.convert(source, tmp_path / "out", dialect="fp8", force=True).out
+    out = checkpoint.convert(source, tmp_path / "out", dialect="fp8").out
     assert "store_dtype" not in config_of(out)["quantization_config"]
     assert_equal(dequantized(out, tmp_path / "plain"), wanted)
 
@@ -138,12 +140,32 @@ def test_quarks_static_input_scale_is_kept(tmp_path):
     assert stored.item() == pytest.approx(500)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_what_quark_itself_exports(scheme, tmp_path):
+    tool = pytest.importorskip("quark.torch")
+    quantizer = tool.ModelQuantizer(tool.LLMTemplate.get("llama").get_config(scheme))
+    text = torch.utils.data.DataLoader(models.TOKENS)
+    model = quantizer.quantize_model(packed.tiny_model("llama").float(), text)
+    layer = model.model.layers[0].mlp.down_proj
+    wanted = layer.get_quant_weight(layer.weight).detach().clone()
+    tool.export_safetensors(quantizer.freeze(model), tmp_path)
+    found = checkpoint.open(tmp_path)["model.layers.0.mlp.down_proj.weight"]
+    assert np.array_equal(fp8.dequantize(found), wanted)
+    assert models.logits(fp8.torch.load(tmp_path)).isfinite().all()
+
+
 def stacked(folder, model_type, whole_shapes, transposed):
     """ModelOpt's NVFP4 stacks. Each of their tensor scales has another value."""
     if model_type == "llama4_text":
         model = packed.tiny_model(model_type, num_local_experts=4, intermediate_size=96)
-    else:
+    elif model_type == "qwen3_moe":
         model = packed.tiny_model(model_type, **MIXTURE)
+    else:
+        sizes = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
+        sizes |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 0}
+        model = packed.tiny_model(model_type, enable_moe_block=True, **sizes)
     tensors, config = packed.stored(model, folder / "wide")
     tensors = {name: t for name, t in tensors.items() if ".experts." not in name}
     wanted, stacks = dict(tensors), [x for x in model.named_parameters() if ".experts." in x[0]]
@@ -157,7 +179,7 @@ def stacked(folder, model_type, whole_shapes, transposed):
         tensors |= {name: turn(weight.codes), f"{name}_weight_scale": turn(weight.scales)}
         tensors |= {f"{name}_weight_scale_2": whole, f"{name}_input_scale": torch.tensor(2e-3)}
     wide = [n.removesuffix(".weight") for n in wanted if n.endswith(".weight")]
-    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": wide}
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": [*wide, "lm_head"]}
     return packed.write(folder / "in", tensors, config | {"quantization_config": settings}), wanted
 
 
@@ -194,9 +216,10 @@ def test_stacks_with_their_tensor_scales(model_type, whole_shapes, tmp_path):
 
 
 def test_stacks_that_transformers_cannot_take_apart_are_loaded_whole(tmp_path):
-    source, wanted = stacked(tmp_path, "qwen3_5_moe_text", [(4, 2), (4,)], transposed=False)
+    source, wanted = stacked(tmp_path, "gemma4_text", [(4, 2), (4,)], transposed=False)
     assert_equal(dequantized(source, tmp_path / "plain"), wanted)
     assert_loads_as(source, tmp_path / "plain")
+    assert [f for f in checkpoint.check(source).findings if not f.loader] == []
 
 
 def test_a_stack_that_lies_the_other_way_is_refused(tmp_path):
@@ -228,11 +251,6 @@ UNRECOGNISED = {
         MODELOPT,
         {f"{M}.weight": NV.codes, f"{M}.weight_scale": NV.scales, f"{M}.weight_amax": WHOLE},
         "weight_amax",
-    ),
-    "another name for an FP8 scale": (
-        FP8,
-        {f"{M}.weight": E4M3, f"{M}.weight_multiplier": WHOLE},
-        "weight_multiplier",
     ),
     "gate and up that may be interleaved": (
         MODELOPT,
@@ -279,6 +297,14 @@ def test_what_is_not_recognised_is_named_and_not_called_damaged(settings, tensor
 def test_damage_is_still_called_damage(settings, tensors, code, tmp_path):
     source = packed.write(tmp_path, tensors, {"model_type": "new", "quantization_config": settings})
     assert code in {f.code for f in checkpoint.check(source).findings if f.severity == "fault"}
+
+
+def test_a_scale_under_an_unknown_name_is_not_called_lost(tmp_path):
+    tensors = {f"{M}.weight": E4M3, f"{M}.weight_multiplier": WHOLE}
+    source = packed.write(tmp_path, tensors, {"model_type": "new", "quantization_config": FP8})
+    causes = [finding.cause for finding in checkpoint.check(source).findings]
+    assert any("weight_multiplier is not one that it knows" in cause for cause in causes)
+    assert not any("lost" in cause for cause in causes)
 
 
 def test_modelopts_weights_only_fp8(tmp_path):

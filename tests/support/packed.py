@@ -10,11 +10,9 @@ from fp8kit import checkpoint
 from support.checkpoints import config_of, tensors_in, write_model
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-SIZES = {
-    **{"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1},
-    **{"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32},
-    **{"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0},
-}
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 
 

@@ -132,7 +132,6 @@ class Declaration:
         stacks_are_transposed: Whether a stack's matrices are [in, out], with a scale a column.
         has_loader_rules: Whether `check` knows what its loaders do with it.
         untried_loaders: Any others, its own or not, of which `check` does not know that.
-        has_own_names: Whether its tensors may have other names than transformers gives them.
         config_keys: The keys of config.json that declare it, besides the quantization config.
         is_known: If not, the method is one that fp8kit has no reader for, and shapes say it all.
         likely_block: A block that an unknown method's config names. It holds where shapes agree.
@@ -163,7 +162,6 @@ class Declaration:
     stacks_are_transposed: bool = False
     has_loader_rules: bool = True
     untried_loaders: tuple[str, ...] = field(default=(), kw_only=True)
-    has_own_names: bool = field(default=False, kw_only=True)
     config_keys: tuple[str, ...] = field(default=(), kw_only=True)
     is_known: bool = True
     likely_block: Shape | None = field(default=None, kw_only=True)

@@ -1,5 +1,6 @@
 """Which config group of compressed-tensors a module belongs to. Loaders differ on that."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -27,6 +28,12 @@ class Groups(Generic[Group]):
         self._patterns = {t: _compiled(t) for t in sorted(self._groups) if t.startswith(_PATTERN)}
         self._ignored = set(ignore)
         self._ignoring = [_compiled(entry) for entry in ignore if entry.startswith(_PATTERN)]
+
+    @functools.cached_property
+    def are_alike(self) -> bool:
+        """Whether it makes no difference which target matches."""
+        groups = list(self._groups.values())
+        return all(group == groups[0] for group in groups)
 
     def ignores(self, module: str, classes: Sequence[str] = LINEAR) -> bool:
         """Whether `ignore` has the module, which overrides every target."""

@@ -63,7 +63,6 @@ def read(source: Source) -> Declaration | None:
         ("scales",),
         loaders=(),
         untried_loaders=("sglang",),  # which runs on MLX on a Mac
-        has_own_names=True,
         config_keys=MODEL_CONFIG_KEYS,
         packed_forms=(_FORM,),
     )

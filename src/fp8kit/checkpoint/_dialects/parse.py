@@ -20,7 +20,12 @@ from fp8kit.checkpoint._dialects.layer import Layer as Layer
 from fp8kit.checkpoint._dialects.packed import packed_weights, unpack
 from fp8kit.checkpoint._dialects.registry import SUPPORT, UNSCALED_LOADERS, declaration_of
 from fp8kit.checkpoint._dialects.scale_shapes import fit
-from fp8kit.checkpoint._dialects.strays import not_understood, strays, unknown_scales, unusual_scale
+from fp8kit.checkpoint._dialects.strays import (
+    not_understood,
+    strays,
+    unusual_scale,
+    without_false_losses,
+)
 from fp8kit.checkpoint._dialects.support import UNSUPPORTED, Support
 from fp8kit.checkpoint._files import FileTensor, Source, views
 from fp8kit.checkpoint._model.experts import Stack
@@ -158,8 +163,7 @@ def parse(source: Source) -> ParsedCheckpoint:
     parsed.plain = rest
     bare = [weight for weight in weights if weight.name in rest]
     if parsed.unscaled or weights or declaration is not UNDECLARED:
-        lost = [parsed.stored[f.tensor] for f in parsed.faults if f.code == "missing-scale"]
-        parsed.faults += strays(rest, [*weights, *lost], bare)
+        parsed.faults += strays(rest, weights, bare)
     if not declaration.is_known:
         cause = (
             f"it has no scale that fp8kit knows, and the method {declaration.dialect} is unknown"
@@ -171,18 +175,8 @@ def parse(source: Source) -> ParsedCheckpoint:
     elif declaration is UNDECLARED and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         parsed.faults += [_missing(tensor) for tensor in bare]
-    _doubt_losses(parsed)
+    parsed.faults = list(without_false_losses(parsed.faults, rest, source.tensors))
     return parsed
-
-
-def _doubt_losses(parsed: ParsedCheckpoint) -> None:
-    """A weight has not lost its scale if a tensor beside it may be that, under another name."""
-    lost = (parsed.stored[f.tensor] for f in parsed.faults if f.code == "missing-scale")
-    others = unknown_scales(parsed.plain, lost)
-    for number, fault in enumerate(parsed.faults):
-        if fault.code == "missing-scale" and (other := others.get(fault.tensor)):
-            cause = f"it lacks a scale that fp8kit expects, and {other} is not one that it knows"
-            parsed.faults[number] = not_understood(parsed.stored[fault.tensor], cause)
 
 
 def _read_packed(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> None:
@@ -276,7 +270,7 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
     declaration, module = parsed.declaration, weight.module
     scaling = declaration.scaling_of(module)
     if scaling and scaling.packed:
-        cause = f"it is FP8, and the config says that it is {scaling.packed}"
+        cause = f"it is {weight.element}, and the config says that it is {scaling.packed}"
         parsed.faults.append(
             Finding("unsupported-format", weight.name, cause, "Correct the quantization config")
         )

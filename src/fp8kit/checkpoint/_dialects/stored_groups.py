@@ -25,8 +25,9 @@ def scalings(
 
     @functools.cache
     def scaling_of(module: str) -> LayerScaling | None:
-        if not (codes := _codes(source, module, form)):
-            return groups.in_transformers(module)
+        as_named = groups.in_transformers(module)
+        if (as_named and groups.are_alike) or not (codes := _codes(source, module, form)):
+            return as_named
         weight = codes._replace(name=f"{module}.weight")
         found = [group for group in _candidates(source, groups, weight) if group]
         if len(set(found)) > 1:

@@ -1,7 +1,7 @@
-"""Tensors that look like scales and were paired with no weight. Copying one would lose values."""
+"""Scales that were paired with no weight, or not understood. Copying one would lose values."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN, UNVERIFIED, Finding
@@ -38,13 +38,19 @@ def unusual_scale(scale: FileTensor, how: str) -> Finding:
     return Finding(UNVERIFIED, scale.name, cause, remedy, "warning")
 
 
-def unknown_scales(
-    plain: Mapping[str, FileTensor], weights: Iterable[FileTensor]
-) -> dict[str, str]:
-    """For each of these weights that has one, a tensor of `plain` that seems to scale it."""
-    owners = {_owner(weight): weight.name for weight in weights}
+def without_false_losses(
+    faults: Sequence[Finding], plain: Mapping[str, FileTensor], stored: Mapping[str, FileTensor]
+) -> Iterator[Finding]:
+    """A weight has not lost its scale if a tensor of `plain` may be that, under another name."""
+    owners = {_owner(stored[f.tensor]): f.tensor for f in faults if f.code == "missing-scale"}
     names = (name for name in plain if _FACTOR.search(name)) if owners else ()
-    return {scaled: name for name in names if (scaled := _named_in(name, owners))}
+    others = {_named_in(name, owners): name for name in names}
+    for fault in faults:
+        if fault.code == "missing-scale" and (other := others.get(fault.tensor)):
+            cause = f"it lacks a scale that fp8kit expects, and {other} is not one that it knows"
+            yield not_understood(stored[fault.tensor], cause)
+        else:
+            yield fault
 
 
 def strays(
@@ -69,7 +75,8 @@ def strays(
             scaled = parents.get(module) if tensor.size == 1 else None
         if scaled:
             cause = f"it seems to scale {scaled}, and no known dialect has this name"
-            yield not_understood(tensor, cause)
+            remedy = "Dequantize the file with the tool that wrote it"
+            yield Finding("orphaned-scale", name, cause, remedy)
         elif _OF_WEIGHTS.search(leaf):
             found = f"its weight is {own.element}, not FP8" if own else "it has no weight"
             yield Finding(
