@@ -189,7 +189,7 @@ def test_a_model_that_comfyui_may_not_recognise_is_unverified(file, out, tensors
     assert outcome(out) == outcome(source) == ("unverified", {"unverified"})
 
 
-@pytest.mark.parametrize("name", ["int4", "mxfp8"])
+@pytest.mark.parametrize("name", ["int4", "mxfp6"])
 def test_another_format_is_unverified(file, name):
     path = file(scaled(weights(FLUX), {"format": name}))
     assert checkpoint.check(path).verdicts == {"comfyui": "unverified"}

@@ -77,7 +77,11 @@ def check(
         consult_transformers(parsed.source, rehearse, completeness.is_suspect(parsed))
     findings = headers.review(parsed, loaders, ranks)
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
-    findings += fp4_values.scan(parsed) if LOADERS["vllm"] in loaders else ()
+    findings += (
+        fp4_values.scan(parsed)
+        if LOADERS["vllm"] in loaders and parsed.has_rules_for("vllm")
+        else ()
+    )
     parsed.source.require_unchanged()
     verdicts = {known.name: verdict_of(known.name, findings) for known in loaders}
     if set(verdicts.values()) != {"fails"}:

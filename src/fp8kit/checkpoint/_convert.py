@@ -18,6 +18,7 @@ from fp8kit.checkpoint._files import Location, PathLike, load
 from fp8kit.checkpoint._plan import InputRule, Plan
 from fp8kit.checkpoint._planning import keeping
 from fp8kit.checkpoint._planning.from_checkpoint import linear_layers, plan_of
+from fp8kit.checkpoint._planning.widening import with_wide_tables
 from fp8kit.checkpoint._results import CheckpointError, Finding, Summary, faults_in, verdict_of
 from fp8kit.checkpoint._writing import gate
 from fp8kit.checkpoint._writing.dequantization import plan_dequantization
@@ -62,6 +63,7 @@ def convert(
     writer, bad_scales = WRITERS[dialect], require_finite_scales(parsed)
     require_fit(writer, target)
     gate.inspect_source(parsed)
+    parsed = parsed if writer.one_file else with_wide_tables(parsed)
     try:
         plan, review = _convert(parsed, writer)
     except _CannotHoldError as error:
@@ -119,8 +121,9 @@ def _convert(parsed: ParsedCheckpoint, writer: Writer) -> _Conversion:
     if quantization := writer.config(plan):
         quantization |= _extra_config(parsed, writer)
     config = quantization and source.config_with(quantization)
-    if config and any(keeping.expands(layer, writer) for layer in stored.values()):
-        config = {key: value for key, value in config.items() if key not in MODEL_CONFIG_KEYS}
+    expands = any(keeping.expands(layer, writer) for layer in stored.values())
+    stale = MODEL_CONFIG_KEYS if expands else parsed.declaration.config_keys
+    config = config and {key: value for key, value in config.items() if key not in stale}
     return _Conversion(plan, gate.review(source, writer.tensors(plan), config, writer))
 
 

@@ -22,9 +22,8 @@ def review(parsed: ParsedCheckpoint, loaders: Sequence[Loader], ranks: int = 1) 
     declaration = parsed.declaration
     if declaration.schemes is None and declaration.is_known:
         findings += [*_layers(parsed), *_unlisted(parsed)]
-    has_rules = declaration.has_loader_rules and not parsed.source.in_mistrals_form
     for loader in loaders:
-        if has_rules or loader.name not in parsed.loaders:
+        if parsed.has_rules_for(loader.name):
             findings += loader.review(parsed, ranks)
         else:
             cause = f"fp8kit has no rules for how {loader.name} loads this form ({parsed.dialect})"

@@ -5,12 +5,14 @@ from typing import Any, Literal
 
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects import (
+    auto_round,
     comfyui,
     compressed_tensors,
     fbgemm,
     fp8,
     gpt_oss,
     mistral,
+    mlx,
     modelopt,
     own,
     quark,
@@ -24,7 +26,19 @@ from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 # The modules are asked in this order, and the first writer that suits a folder or a file is the
 # default for it. Each has `read(source)`, which returns None unless it recognises the checkpoint,
 # and may have any of the constants that are gathered below.
-_DIALECTS = (own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral, gpt_oss)
+_DIALECTS = (
+    own,
+    comfyui,
+    mlx,
+    compressed_tensors,
+    fp8,
+    modelopt,
+    quark,
+    fbgemm,
+    mistral,
+    gpt_oss,
+    auto_round,
+)
 
 Dialect = Literal["compressed-tensors", "fp8", "comfyui"]
 

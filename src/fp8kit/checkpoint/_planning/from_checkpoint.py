@@ -15,6 +15,7 @@ from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
 from fp8kit.checkpoint._planning.computed import Wide, as_tensor
 from fp8kit.checkpoint._planning.recode import Copy
+from fp8kit.checkpoint._planning.widening import with_wide_stacks
 from fp8kit.checkpoint._results import CheckpointError
 
 
@@ -25,6 +26,7 @@ def read_plan(location: PathLike | Location, activations: bool) -> tuple[Plan, i
     """
     parsed = parse_unstacked(load(location))
     require_finite_scales(parsed)
+    parsed = with_wide_stacks(parsed)
     stored = parsed.layers | {tensor.name: Layer.unscaled(tensor) for tensor in parsed.unscaled}
     plan = plan_of(parsed, stored, parsed.keys_and_values if activations else {})
     if activations:

@@ -52,9 +52,9 @@ def obstacle(layer: Layer, writer: Writer) -> str | None:
         return f"the {writer.name} dialect scales only matrices named *.weight"
     if not weight.size:
         return "it is empty"
+    if kind in writer.kinds and (misfit := writer.misfit(weight, layer.scheme)):
+        return f"in the {writer.name} dialect, {misfit}"
     if kind in FP4_KINDS and kind in writer.kinds:
-        if misfit := writer.misfit(weight, layer.scheme):
-            return f"in the {writer.name} dialect, {misfit}"
         if layer.fp8_inputs and layer.activations != "none":
             return f"fp8kit writes no FP4 with FP8 activations in {writer.name}"
     elif scale_type(layer.scheme).is_narrow and kind not in FP4_KINDS:

@@ -15,10 +15,12 @@ from fp8kit.checkpoint._planning.computed import Dequantized, Floats, as_tensor
 
 def with_wide_tables(parsed: ParsedCheckpoint) -> ParsedCheckpoint:
     """Embeddings and routers, whose scales loaders drop, in bfloat16 where that is exact."""
+    has_experts = any("expert" in name for name in parsed.source.tensors)
+    roles = ("embedding", "router") if has_experts else ("embedding",)
     wide = {
         name: as_tensor(Dequantized(layer), layer.weight, "bfloat16")
         for name, layer in parsed.layers.items()
-        if structure.role_of(layer.weight, parsed.source) in ("embedding", "router")
+        if structure.role_of(layer.weight, parsed.source) in roles
         if layer.kind in ("mxfp4", "mxfp8") or (layer.kind == "nvfp4" and layer.factor == 1)
     }
     return _replacing(parsed, set(wide), wide)

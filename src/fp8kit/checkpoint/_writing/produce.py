@@ -91,8 +91,8 @@ class _LayerSink:
         weight, (row, column), _, tensor_scale, _ = piece
         parts, form, shape = self._parts, self._form, self._layer.weight.shape
         self._pieces.require_fit(weight, (row, column))
-        codes, per_byte = weight.data, 2 if form else 1
-        if form:
+        codes, per_byte = weight.data, 2 if form and self._layer.scheme.format.bits == 4 else 1
+        if form and per_byte == 2:
             codes = packing.pack(codes.view(np.uint8))
             codes = packing.swap_nibbles(codes) if form.high_first else codes
         window = Window.at(row, column // per_byte, codes, shape[1] // per_byte)

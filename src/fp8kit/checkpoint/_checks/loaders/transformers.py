@@ -275,7 +275,8 @@ def _is_stacked_on_loading(parsed: ParsedCheckpoint, layer: Layer) -> bool:
     known = architecture_of(parsed.source)
     place = known and known.own.place(layer.weight.name)
     apart = methods_apart(known.own, place.modules[0]) if known and place else ()
-    return parsed.source.quantization.get("quant_method") not in apart
+    stays_apart = parsed.source.quantization.get("quant_method") in apart
+    return not (stays_apart and parsed.declaration.widens_in_a_hook)
 
 
 def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
