@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from fp8kit._spec.format import Format
 from fp8kit.checkpoint._dialects import (
+    auto_round,
     bfl,
     comfyui,
     compressed_tensors,
@@ -13,6 +14,7 @@ from fp8kit.checkpoint._dialects import (
     fp8,
     gpt_oss,
     mistral,
+    mlx,
     modelopt,
     own,
     quark,
@@ -29,7 +31,18 @@ from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 # default for it. Each has `read(source)`, which returns None unless it recognises the checkpoint,
 # and may have any of the constants that are gathered below.
 _DIALECTS = (
-    *(own, comfyui, compressed_tensors, fp8, modelopt, quark, fbgemm, mistral, gpt_oss, torchao),
+    own,
+    comfyui,
+    mlx,
+    compressed_tensors,
+    fp8,
+    modelopt,
+    quark,
+    fbgemm,
+    mistral,
+    gpt_oss,
+    auto_round,
+    torchao,
     bfl,  # which declares nothing, and so comes last
 )
 

@@ -1,7 +1,7 @@
-"""Tensors that look like scales and were paired with no weight. Copying one would lose values."""
+"""Scales that were paired with no weight, or not understood. Copying one would lose values."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fp8kit.checkpoint._files import FileTensor
 from fp8kit.checkpoint._results import QUANTIZE_AGAIN, UNVERIFIED, Finding
@@ -22,6 +22,35 @@ _OF_WEIGHTS = re.compile(
     r"(^|_)(q?scales?_weights?|w(eight)?\d?_(\w+_)?scales?|scale_inv|qzeros)(_|$)"
 )
 _PACKED = ("weight_packed", "qweight")
+_INTEGER_CODES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "F4", "F6_E2M3", "F6_E3M2")
+
+
+def not_understood(tensor: FileTensor, cause: str) -> Finding:
+    """Why a tensor's values are not known, where nothing shows that it is damaged."""
+    remedy = "The file may well be valid: dequantize it with the tool that wrote it"
+    return Finding(UNVERIFIED, tensor.name, cause, remedy, "warning")
+
+
+def unusual_scale(scale: FileTensor, how: str) -> Finding:
+    """A doubt about scales whose meaning is plain."""
+    cause = f"only the loaders of some models take scales {how} here"
+    remedy = "Compare the loaded weight with `fp8kit dequantize`'s"
+    return Finding(UNVERIFIED, scale.name, cause, remedy, "warning")
+
+
+def without_false_losses(
+    faults: Sequence[Finding], plain: Mapping[str, FileTensor], stored: Mapping[str, FileTensor]
+) -> Iterator[Finding]:
+    """A weight has not lost its scale if a tensor of `plain` may be that, under another name."""
+    owners = {_owner(stored[f.tensor]): f.tensor for f in faults if f.code == "missing-scale"}
+    names = (name for name in plain if _FACTOR.search(name)) if owners else ()
+    others = {_named_in(name, owners): name for name in names}
+    for fault in faults:
+        if fault.code == "missing-scale" and (other := others.get(fault.tensor)):
+            cause = f"it lacks a scale that fp8kit expects, and {other} is not one that it knows"
+            yield not_understood(stored[fault.tensor], cause)
+        else:
+            yield fault
 
 
 def strays(
@@ -36,7 +65,7 @@ def strays(
         module, _, leaf = name.rpartition(".")
         own = plain.get(f"{module}.weight")
         is_packed = any(f"{module}.{each}" in plain for each in _PACKED)
-        if is_packed or (own and own.element in ("int8", "uint8", "int32", "F4")):
+        if is_packed or any(codes.element in _INTEGER_CODES for codes in _beside(name, plain)):
             cause = "it belongs to a weight that is quantized, in a way that fp8kit does not read"
             remedy = "Dequantize that with the tool that wrote it"
             yield Finding(UNVERIFIED, name, cause, remedy, "warning")
@@ -53,6 +82,13 @@ def strays(
             yield Finding(
                 "orphaned-scale", name, f"this scale is orphaned: {found}", QUANTIZE_AGAIN
             )
+
+
+def _beside(scale: str, plain: Mapping[str, FileTensor]) -> list[FileTensor]:
+    """What a scale may belong to: its module's weight, or a stack that its name starts with."""
+    stems = [scale[: cut.start()] for cut in re.finditer("_", scale)]
+    names = [f"{scale.rpartition('.')[0]}.weight", *stems, *(f"{stem}_blocks" for stem in stems)]
+    return [plain[name] for name in names if name in plain]
 
 
 def _owner(weight: FileTensor) -> str:
