@@ -148,7 +148,7 @@ def parse(source: Source) -> ParsedCheckpoint:
     declaration = declaration_of(source)
     parsed = ParsedCheckpoint(source, declaration, source.tensors)
     renames = declaration.renames.items()
-    _see_as(parsed, {old: source.tensors[old]._replace(name=new) for old, new in renames})
+    _see_as(parsed, {old: [source.tensors[old]._replace(name=new)] for old, new in renames})
     rest = {n: t for n, t in parsed.source.tensors.items() if n not in declaration.markers}
     if declaration.schemes is not None:
         _read_described(parsed, declaration.schemes, rest)
