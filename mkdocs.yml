@@ -54,6 +54,7 @@ nav:
       - Tutorial: tutorials/ship.md
       - Checkpoints: checkpoints.md
       - Will it load?: loaders.md
+      - diffusers.md
       - Choosing a scheme: evaluation.md
       - Calibration: calibration.md
       - Running a model: loading.md
