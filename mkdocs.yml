@@ -54,7 +54,7 @@ nav:
       - Tutorial: tutorials/ship.md
       - Checkpoints: checkpoints.md
       - Will it load?: loaders.md
-      - diffusers.md
+      - Diffusion models: diffusers.md
       - Choosing a scheme: evaluation.md
       - Calibration: calibration.md
       - Running a model: loading.md

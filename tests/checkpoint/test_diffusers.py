@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, PerRow, PerTensor
 
 import fp8kit
+import fp8kit.torch
 from fp8kit import checkpoint
 from fp8kit.checkpoint._checks.loaders.diffusers import LOADER
 from fp8kit.checkpoint._model.diffusers import table
@@ -94,6 +95,7 @@ def test_shards_and_variants_get_the_names_that_load(source, tmp_path, out, opti
     Flux.from_pretrained(source).save_pretrained(tmp_path / "in", variant="fp16", **options)
     checkpoint.quantize(tmp_path / "in", out)
     assert (len(list(out.glob("*.safetensors"))) > 1) == bool(options)
+    assert not list(out.glob("*fp16*"))  # diffusers would not download those
     assert outcome(out) == ("loads", set())
     trial.require_right(Flux, source, out)
 
@@ -160,6 +162,65 @@ def test_the_table_says_what_stays_wide(tmp_path):
         assert summary.skipped[f"{module}.weight"] == reason
     with pytest.raises(checkpoint.CheckpointError, match="scales only Linear layers"):
         checkpoint.quantize(tmp_path / name, tmp_path / "out", include="embedding_table")
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("WanTransformer3DModel", "time_embedder.linear_2"), ("HunyuanDiT2DModel", "pooler.c_proj")],
+)
+def test_include_passes_over_layers_that_must_stay_wide(tmp_path, out, name, layer):
+    kind = getattr(diffusers, name)
+    trial.run(kind, tmp_path, include="*")
+    with pytest.raises(checkpoint.CheckpointError, match="with this layer quantized"):
+        checkpoint.quantize(tmp_path / "source", out, include=layer, overwrite=True)
+    checkpoint.quantize(tmp_path / "source", out, include=layer, overwrite=True, force=True)
+    assert outcome(out) == ("fails", {"needed-wide"})
+    with pytest.raises(RuntimeError):
+        inputs.outputs_of(kind.from_pretrained(out))
+
+
+def test_other_kinds_of_block_are_quantized(tmp_path, out):
+    kind = diffusers.UNet2DConditionModel
+    trial.run(kind, tmp_path, tiny.VARIANTS[kind.__name__][0])
+    assert "mid_block.attentions.0.add_k_proj._weight_qdata" in tensors_in(out)
+    assert outcome(out) == ("loads", set())
+
+
+@pytest.mark.parametrize(
+    ("change", "plain", "rehearsed"),
+    [
+        ({}, None, None),
+        ({"num_layers": 1}, "unverified", "unused-tensor"),
+        ({"guidance_embeds": False}, None, "unused-tensor"),
+        ({"num_attention_heads": 4}, None, "size-mismatch"),
+        ({"dtype": "bfloat16"}, "dtype-setting", "dtype-setting"),
+    ],
+)
+def test_a_config_that_does_not_fit_the_tensors(source, tmp_path, out, change, plain, rehearsed):
+    checkpoint.quantize(source, out)
+    for folder in out, shutil.copytree(source, tmp_path / "in"):
+        (folder / "config.json").write_text(json.dumps(config_of(folder) | change))
+    assert outcome(out)[1] == {plain} - {None}
+    assert outcome(out, rehearse=True) == (("fails", {rehearsed}) if change else ("loads", set()))
+    if change:
+        with pytest.raises(checkpoint.CheckpointError, match="would not load"):
+            checkpoint.quantize(tmp_path / "in", tmp_path / "again", rehearse=True)
+
+
+def test_errors_speak_of_diffusers(source, out):
+    with pytest.raises(checkpoint.CheckpointError, match="torchao dialect has no block scheme"):
+        checkpoint.quantize(source, out, scheme="block")
+    with pytest.raises(checkpoint.CheckpointError, match="is a model of diffusers"):
+        fp8kit.torch.load(checkpoint.quantize(source, out).out)
+
+
+def test_a_folder_with_bfls_tensors_fails(source, out):
+    tensors = tensors_in(shutil.copytree(source, out))
+    weight = tensors[f"{LAYER}.weight"]
+    tensors[f"{LAYER}.weight"], tensors[f"{LAYER}.weight_scale"] = bfl.quantize_fp8r(weight)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, out / FILE)
+    assert outcome(out) == ("fails", {"unsupported-dialect"})
+    assert Flux.from_pretrained(out).get_submodule(LAYER).weight.float().norm() > 9 * weight.norm()
 
 
 def test_early_names_of_attention_are_replaced(tmp_path, out):

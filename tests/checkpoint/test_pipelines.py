@@ -86,11 +86,15 @@ def test_patterns_name_parts_and_layers(source, out):
     changed = plan(skip=["to_k", "transformer.single_*"], include="x_embedder").changed
     assert "transformer.x_embedder.weight" in changed
     assert not any("to_k" in name or "single" in name for name in changed)
+    mixed = plan(scheme={"transformer.*.attn": "tensor"}, include="transformer.x_embedder").schemes
+    assert mixed["transformer.x_embedder.weight"] == "channel"
+    assert mixed["transformer.transformer_blocks.0.attn.to_q.weight"] == "tensor"
     for options, message in [
+        ({"include": "absent"}, "matches no matrix"),
         ({"skip": "absent"}, "matches no part or tensor"),
         ({"skip": "transformer"}, "nothing to quantize"),
         ({"adapter": source}, "is for one model"),
-        ({"scheme": "nvfp4"}, "would not load"),
+        ({"scheme": "nvfp4"}, "torchao dialect has no nvfp4"),
     ]:
         with pytest.raises(checkpoint.CheckpointError, match=message):
             plan(**options)
@@ -102,7 +106,11 @@ def test_an_encoder_that_is_not_known_to_load_is_copied(source, out, monkeypatch
     config = config_of(source / "text_encoder_2") | {"model_type": "new", "architectures": None}
     (source / "text_encoder_2/config.json").write_text(json.dumps(config))
     summary = checkpoint.quantize(source, out)
-    assert [(f.code, f.tensor) for f in summary.warnings] == [("part-copied", "text_encoder_2")]
+    assert [(f.code, f.tensor) for f in summary.warnings] == [
+        ("part-copied", "text_encoder_2"),
+        ("unverified", "text_encoder_2.config.json"),
+    ]
+    assert checkpoint.check(out).verdicts == {"diffusers": "unverified"}
     assert parts_changed(summary) == {"transformer"}
 
 
@@ -143,7 +151,53 @@ def test_the_source_is_never_the_result(source):
     for out in (source, source / "transformer", source / "tokenizer"):
         with pytest.raises(checkpoint.CheckpointError, match="would change the source"):
             checkpoint.quantize(source, out, overwrite=True)
+    for out, message in (source / "vae", "change the source"), (source, "holds a pipeline"):
+        with pytest.raises(checkpoint.CheckpointError, match=message):
+            checkpoint.quantize(source, out, subfolder="transformer", overwrite=True)
     assert files_in(source) == before
+
+
+@pytest.mark.parametrize(
+    "lost", ["text_encoder_2/encoder.block.1.", "vae/*", "vae/config.json", "scheduler/*"]
+)
+def test_an_incomplete_part_fails_and_is_refused(source, out, lost):
+    if lost.endswith("."):
+        part, _, start = lost.partition("/")
+        kept = {n: x.clone() for n, x in tensors_in(source / part).items() if start not in n}
+        save_file(kept, source / part / "model.safetensors", {"format": "pt"})
+    for path in source.glob(lost):
+        path.unlink()
+    shutil.copy(source / "text_encoder/model.safetensors", source / "single.safetensors")
+    assert checkpoint.check(source).verdicts == {"diffusers": "fails"}
+    with pytest.raises(checkpoint.CheckpointError, match=lost.partition("/")[0]):
+        checkpoint.quantize(source, out)
+
+
+def test_an_encoder_with_the_names_of_published_ones_loads(source, out):
+    tensors = tensors_in(part := source / "text_encoder")
+    old = {f"text_model.{name.removeprefix('text_model.')}": x for name, x in tensors.items()}
+    old["text_model.embeddings.position_ids"] = torch.arange(77)[None]
+    save_file({n: x.clone() for n, x in old.items()}, part / "model.safetensors", {"format": "pt"})
+    assert checkpoint.quantize(source, out).warnings == ()
+    assert checkpoint.check(out).verdicts == {"diffusers": "loads"}
+
+
+def test_one_of_several_variants_is_taken(source, out, wanted):
+    part = source / "text_encoder"
+    (part / "model.safetensors").rename(part / "model.fp16.safetensors")
+    save_file({"other": torch.ones(1)}, part / "model.bf16.safetensors")
+    assert checkpoint.check(source).verdicts == {"diffusers": "unverified"}
+    assert files_in(checkpoint.quantize(source, out).out) == wanted
+
+
+def test_every_net_of_a_multi_controlnet_is_kept(source, out):
+    index = json.loads((source / "model_index.json").read_text())
+    index["controlnet"] = ["diffusers", "MultiControlNetModel"]
+    (source / "model_index.json").write_text(json.dumps(index))
+    for name in "controlnet", "controlnet_1":
+        shutil.copytree(source / "vae", source / name)
+    assert checkpoint.quantize(source, out).warnings == ()
+    assert bytes_in(out / "controlnet_1") == bytes_in(source / "vae")
 
 
 def test_a_run_resumes(source, out, wanted, monkeypatch):

@@ -39,16 +39,17 @@ def save(classes: dict[str, Any]) -> None:
     table.cache_clear()
 
 
-def runs(kind: Any, known: ModelClass) -> bool:
+def runs(kind: Any, known: ModelClass, changes: dict[str, Any]) -> bool:
     """With every layer quantized that `check` would pass, even those that usually stay wide."""
     layers = [
         name
-        for name, _ in tiny.model_of(kind).named_modules()
+        for name, _ in tiny.model_of(kind, **changes).named_modules()
         if known.kind_of(name) == "linear" and not known.keeps_in_float32(name)
     ]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            trial.run(kind, Path(folder), include=[f"re:({'|'.join(layers)})$"] if layers else [])
+            include = [f"re:({'|'.join(layers)})$"] if layers else []
+            trial.run(kind, Path(folder), changes, include=include)
         except Exception as error:
             print(f"does not run: {kind.__name__}: {error!r:.300}", flush=True)
             return False
@@ -68,7 +69,8 @@ def main(only: list[str]) -> None:
     classes |= {name: found for name in names if (found := structure.describe(kinds[name]))}
     save(classes)  # quantizing goes by it
     for name in (name for name in names if name in classes and tiny.is_denoiser(kinds[name])):
-        if runs(kinds[name], ModelClass(name, **classes[name])):
+        known = ModelClass(name, **classes[name])
+        if all(runs(kinds[name], known, each) for each in ({}, *tiny.VARIANTS.get(name, ()))):
             classes[name]["runs"] = True
     save(classes)
 

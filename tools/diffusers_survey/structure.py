@@ -57,6 +57,7 @@ def describe(kind: Any) -> dict[str, Any]:
 
 def _changes(kind: Any, small: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """One setting at a time: each switch is flipped, each open size given, and each list grown."""
+    yield from tiny.VARIANTS.get(kind.__name__, ())
     for name, value in (tiny.defaults(kind) | small).items():
         if isinstance(value, bool):
             yield {name: not value}

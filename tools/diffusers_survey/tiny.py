@@ -169,6 +169,21 @@ OWN: dict[str, dict[str, Any]] = {
     "WanVACETransformer3DModel": {"vace_layers": [0, 1]},
 }
 
+# Further configurations of classes whose kinds of block are a setting.
+VARIANTS: dict[str, list[dict[str, Any]]] = {
+    "UNet2DConditionModel": [
+        {  # as in DeepFloyd IF and Kandinsky 2
+            "down_block_types": ("SimpleCrossAttnDownBlock2D", "ResnetDownsampleBlock2D"),
+            "mid_block_type": "UNetMidBlock2DSimpleCrossAttn",
+            "up_block_types": ("ResnetUpsampleBlock2D", "SimpleCrossAttnUpBlock2D"),
+        },
+        {
+            "down_block_types": ("CrossAttnDownBlock2D", "AttnDownBlock2D"),
+            "up_block_types": ("AttnUpBlock2D", "CrossAttnUpBlock2D"),
+        },
+    ],
+}
+
 
 def classes() -> dict[str, Any]:
     """Every model class, by its name."""

@@ -1,5 +1,6 @@
 """Quantizes a tiny model, loads it in diffusers, and compares it with a plain one."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ def require_right(kind: Any, source: Path, result: Path) -> None:
     assert torch.equal(found, wanted), f"outputs differ by {(found - wanted).abs().max():.3g}"
 
 
-def run(kind: Any, folder: Path, **options: Any) -> None:
+def run(kind: Any, folder: Path, changes: Mapping[str, Any] = {}, **options: Any) -> None:
     """Raise unless a tiny model works when it is quantized, with `options`, into `folder`/out."""
-    tiny.model_of(kind).save_pretrained(folder / "source")
+    tiny.model_of(kind, **changes).save_pretrained(folder / "source")
     checkpoint.quantize(folder / "source", folder / "out", **options)
     require_right(kind, folder / "source", folder / "out")

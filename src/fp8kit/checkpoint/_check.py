@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import get_args
 
 from fp8kit._spec.options import require_choice, require_integer
-from fp8kit.checkpoint._checks import completeness, fp4_values, headers, values
+from fp8kit.checkpoint._checks import completeness, fp4_values, headers, pipelines, values
 from fp8kit.checkpoint._checks.loaders import transformers
 from fp8kit.checkpoint._checks.loaders.registry import LOADERS, LoaderName
 from fp8kit.checkpoint._dialects.declaration import Declaration
@@ -50,9 +50,9 @@ def check(
             they are then faults if all of them fail, and warnings otherwise.
         tensor_parallel: The number of devices that vLLM splits the model over. Above 1, it implies
             `loader="vllm"`.
-        rehearse: Run the installed transformers on the headers. This is done unasked for an
-            architecture that fp8kit does not know, and where a weight seems absent or misshapen.
-            A checkpoint's own code is never run.
+        rehearse: Run the installed transformers or diffusers on the headers. transformers is run
+            unasked for an architecture that fp8kit does not know, and where a weight seems absent
+            or misshapen. A checkpoint's own code is never run.
         revision: A branch, tag or commit on the Hub.
         subfolder: The folder that holds the model.
         file: The one file to read, if a folder holds several models.
@@ -70,50 +70,35 @@ def check(
         raise ValueError(f"`tensor_parallel` must be at least 1; got {ranks}")
     if ranks > 1 and (loader := loader or "vllm") != "vllm":
         raise ValueError(f"the tensor-parallel rules are vllm's, and the loader is {loader}")
-    if rehearse and loader not in (None, transformers.LOADER.name):
-        raise ValueError(f"`rehearse` runs transformers, and the loader is {loader}")
+    if rehearse and loader not in (None, transformers.LOADER.name, diffusers.LIBRARY):
+        raise ValueError(f"`rehearse` runs transformers or diffusers, and the loader is {loader}")
     try:
-        source = _load(Location(path, revision, subfolder, file), loader)
+        whole = loader in (None, diffusers.LIBRARY)
+        source = load(Location(path, revision, subfolder, file), whole)
+        loader = diffusers.LIBRARY if source.parts else loader
         found = models_of(source) if source.parts else parse(source)
     except CheckpointError as error:
         return _unread(os.fspath(path), error, (loader,) if loader else ())
     if isinstance(found, ParsedCheckpoint):
         return _check_model(found, loader, ranks, rehearse)
-    return _joined({part: _check_part(model, rehearse) for part, model in found.items()})
+    return _joined({part: _check_part(source, part, x, rehearse) for part, x in found.items()})
 
 
-def _load(location: Location, loader: str | None) -> Source:
-    """Unless diffusers is named, a single file at the top of a pipeline is the model to check."""
-    try:
-        return load(location, whole=loader == diffusers.LIBRARY)
-    except CheckpointError:
-        if loader is not None:
-            raise
-    return load(location, whole=True)
-
-
-def _check_part(model: Source, rehearse: bool) -> Report:
+def _check_part(pipeline: Source, part: str, model: Source, rehearse: bool) -> Report:
     """A part of a pipeline, in the library that loads it."""
-    library = transformers.LOADER.name if model.model_type else diffusers.LIBRARY
-    library = diffusers.LIBRARY if diffusers.is_its_model(model) else library
     try:
+        model, library = pipelines.as_loaded(pipeline, part, model)
         parsed = parse(model)
     except CheckpointError as error:
-        return _unread(model.config_name, error, (library,))
-    if not (parsed.is_quantized or library == diffusers.LIBRARY):
-        # The pipeline may have a class of its own for it, so its config says little.
-        parsed.source = dataclasses.replace(parsed.source, config=None)
-        return _check_model(parsed, None, 1, False)
-    return _check_model(parsed, library, 1, rehearse and library != diffusers.LIBRARY)
+        return _unread(model.config_name, error, (diffusers.LIBRARY,))
+    report = _check_model(parsed, library, 1, rehearse and library is not None)
+    findings = *report.findings, *pipelines.variant_doubts(model, library)
+    return dataclasses.replace(report, findings=findings)
 
 
 def _joined(parts: Mapping[str, Report]) -> Report:
     """The report on a pipeline. Its dialect is the denoiser's, if that is quantized."""
-    findings = [
-        dataclasses.replace(each, tensor=f"{part}.{each.tensor}")
-        for part, report in parts.items()
-        for each in report.findings
-    ]
+    findings = [f for part, x in parts.items() for f in pipelines.of_part(part, x.findings)]
     verdicts: list[Verdict] = [verdict_of(diffusers.LIBRARY, findings)]
     verdicts += (verdict for report in parts.values() for verdict in report.verdicts.values())
     own = [x for x in parts.values() if x.schemes and diffusers.LIBRARY in x.verdicts]
@@ -132,17 +117,17 @@ def _check_model(
     parsed: ParsedCheckpoint, loader: str | None, ranks: int, rehearse: bool
 ) -> Report:
     loaders = [LOADERS[name] for name in ((loader,) if loader else parsed.loaders)]
-    if rehearse and transformers.LOADER not in loaders:
+    if rehearse and diffusers.is_its_model(parsed.source):
+        diffusers.consult(parsed.source)
+        loaders = loaders or [LOADERS[diffusers.LIBRARY]]
+    elif rehearse and transformers.LOADER not in loaders:
         loaders.append(transformers.LOADER)
     if transformers.LOADER in loaders:
         consult_transformers(parsed.source, rehearse, completeness.is_suspect(parsed))
     findings = headers.review(parsed, loaders, ranks)
     findings += [*values.scan_scales(parsed), *values.scan_weights(parsed)]
-    findings += (
-        fp4_values.scan(parsed)
-        if LOADERS["vllm"] in loaders and parsed.has_rules_for("vllm")
-        else ()
-    )
+    if LOADERS["vllm"] in loaders and parsed.has_rules_for("vllm"):
+        findings += fp4_values.scan(parsed)
     parsed.source.require_unchanged()
     verdicts = {known.name: verdict_of(known.name, findings) for known in loaders}
     if set(verdicts.values()) != {"fails"}:

@@ -65,8 +65,8 @@ def quantize(
         scales: `"max"` takes each from its block's largest magnitude, and `"search"` takes the one
             with the least error, which is slower. By default, FP4 is searched and FP8 is not.
         weights_only: Tell loaders not to quantize activations.
-        rehearse: Run the installed transformers on the result's headers before anything is written.
-            This is done unasked for an architecture that fp8kit does not know.
+        rehearse: Run the installed transformers or diffusers on the result's headers before
+            anything is written. transformers is run unasked for an unknown architecture.
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder inside it that holds the model, such as a pipeline's `transformer`.
         file: The one safetensors file to read, where a folder holds several models.

@@ -20,7 +20,7 @@ Copy = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Plan and check, and write nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Write a result that would load wrongly.")]
 Rehearse = Annotated[
-    bool, typer.Option("--rehearse", help="Run the installed transformers on the headers.")
+    bool, typer.Option("--rehearse", help="Try the headers in transformers or diffusers.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at OUT.")]
 Scheduler = Annotated[

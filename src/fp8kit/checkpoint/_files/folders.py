@@ -34,6 +34,7 @@ PICKLE_HINT = (
 # What loaders call the weights that the config beside them describes, the likeliest first.
 MISTRAL_WEIGHTS = "consolidated"
 _STEMS = ("model", "model.safetensors", "diffusion_pytorch_model", MISTRAL_WEIGHTS)
+VARIANT = re.compile(r"\.(fp|bf)\d+(?=[.-])")  # in the name of a file of weights
 _DEEPEST = 64  # levels of JSON. Far more would overflow the stack of whatever copies or prints it.
 
 
@@ -155,6 +156,9 @@ def _with_additions(folder: Path, names: Collection[str]) -> Weights | None:
 
 def _one_model(folder: Path, files: list[str]) -> list[str]:
     """Without an index, files belong together if they are numbered alike or a config says so."""
+    if all(map(VARIANT.search, files)):  # each holds the whole model, so take the most precise
+        for variant in ("fp32", "fp16", "bf16"):
+            files = [name for name in files if f".{variant}" in name] or files
     series: dict[str, list[str]] = {}
     for name in files:
         stem = re.sub(r"([-_.]?\d+(-of-\d+)?)?\.safetensors$", "", name)

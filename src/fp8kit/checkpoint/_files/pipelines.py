@@ -1,6 +1,7 @@
 """A pipeline of diffusers: a folder whose model_index.json lists its parts, each in a subfolder."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ def is_pipeline(names: Collection[str]) -> bool:
     return folders.PIPELINE_INDEX in names and not is_a_model
 
 
-def parts_of(index: Mapping[str, Any]) -> dict[str, str]:
+def parts_of(index: Mapping[str, Any], folder: Path) -> dict[str, str]:
     """The name of each part, with the library or the module that has its class."""
     parts = {
         name: entry[0]
@@ -26,13 +27,18 @@ def parts_of(index: Mapping[str, Any]) -> dict[str, str]:
     }
     for name in (name for name in parts if not re.fullmatch(r"\w[\w-]*", name)):
         raise CheckpointError(f"{folders.PIPELINE_INDEX} lists {name!r}, which is no folder's name")
+    # Several ControlNets or adapters have one entry, and all but the first a numbered folder.
+    for name in [name for name in parts if re.search("Multi(ControlNet|Adapter)", index[name][1])]:
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        further = itertools.takewhile(lambda each: (folder / each).is_dir(), numbered)
+        parts |= dict.fromkeys(further, parts[name])
     return parts
 
 
 def parts_in(folder: Path) -> dict[str, str]:
     """Those of the index in a folder. There are none if it is absent or damaged."""
     with contextlib.suppress(CheckpointError):
-        return parts_of(folders.read_object(folder / folders.PIPELINE_INDEX) or {})
+        return parts_of(folders.read_object(folder / folders.PIPELINE_INDEX) or {}, folder)
     return {}
 
 

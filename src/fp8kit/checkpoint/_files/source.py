@@ -219,10 +219,8 @@ def _as_pipeline(named: Source) -> Source:
     folder, index = named.path, named.path / folders.PIPELINE_INDEX
     stamps = {index: stamp(index)}
     config = folders.read_object(index) or {}
-    if not (parts := pipelines.parts_of(config)):
+    if not (parts := pipelines.parts_of(config, folder)):
         raise CheckpointError(f"{index} lists no parts: choose a model with `subfolder` or `file`")
-    for part in (part for part in parts if not (folder / part).is_dir()):
-        raise CheckpointError(f"{folder / part} is missing, and {index.name} lists it")
     return replace(
         named, config=config, folder=folder, config_name=index.name, stamps=stamps, parts=parts
     )
@@ -231,5 +229,13 @@ def _as_pipeline(named: Source) -> Source:
 def models_of(pipeline: Source) -> dict[str, Source]:
     """The parts of a pipeline that have weights."""
     folder = pipeline.path
+    for part in (part for part in pipeline.parts if not any((folder / part).glob("[!.]*"))):
+        raise CheckpointError(
+            f"{folder / part} is missing or empty, and {pipeline.config_name} lists it"
+        )
     names = [f"{part}/{file.name}" for part in pipeline.parts for file in (folder / part).iterdir()]
-    return {part: load(folder / part) for part in pipelines.models_among(pipeline.parts, names)}
+    models = {part: load(folder / part) for part in pipelines.models_among(pipeline.parts, names)}
+    for part in (part for part, model in models.items() if model.config is None):
+        if pipeline.parts[part] in ("diffusers", "transformers"):
+            raise CheckpointError(f"{folder / part / folders.CONFIG} is missing")
+    return models

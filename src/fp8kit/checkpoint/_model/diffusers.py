@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model.layout import template
+from fp8kit.checkpoint._results import CheckpointError
 
 TABLE = Path(__file__).with_name("diffusers.json")
 LIBRARY = "diffusers"
@@ -49,6 +51,12 @@ class ModelClass(NamedTuple):
         """Its quantizers pass over a module if any part of the name ends in one of `float32`."""
         return any(f"{part}." in f"{module}." for part in self.float32)
 
+    def need_to_be_wide(self, module: str) -> str | None:
+        """Why a Linear would raise or compute something else if it were quantized, if it would."""
+        if self.keeps_in_float32(module):
+            return "diffusers keeps it in float32"
+        return "the model reads its weight" if self.kind_of(module) == "read" else None
+
     def is_uneven_at(self, tensor: str) -> bool:
         """Whether a tensor is in a list of blocks that differ by design."""
         return (place := block_of(tensor)) is not None and place[0] not in self.even
@@ -76,6 +84,21 @@ def class_of(source: Source) -> ModelClass | None:
         return None
     name = table()["remapped"].get(name, {}).get(str(config.get("norm_type")), name)
     return ModelClass(name, **table()["classes"][name])
+
+
+def consult(source: Source) -> None:
+    """Have the installed diffusers build this very model, and note the shapes of its tensors."""
+    name = (source.config or {})["_class_name"]
+    try:
+        torch, library = map(importlib.import_module, ("torch", LIBRARY))
+        with torch.device("meta"):
+            model = getattr(library, name).from_config(source.plain_config)
+    except ImportError as error:
+        raise CheckpointError(f"`rehearse` needs diffusers and torch: {error}") from None
+    except Exception as error:  # it lacks the class, or a constructor meets a bad config
+        source.facts["unbuilt"] = " ".join(str(error).split()) or type(error).__name__
+    else:
+        source.facts["shapes"] = {n: tuple(x.shape) for n, x in model.state_dict().items()}
 
 
 def block_of(tensor: str) -> tuple[str, int, str] | None:
@@ -117,3 +140,10 @@ def seemingly_absent(source: Source, known: ModelClass, stored: Sequence[str]) -
         whole = set[str]().union(*lists.get(start, {}).values())
         for number, own in lists.get(start, {}).items():
             yield from (f"{start}.{number}.{rest}" for rest in sorted(whole - own))
+
+
+def seemingly_unused(source: Source, known: ModelClass, stored: Sequence[str]) -> Iterator[str]:
+    """The blocks that a model has beyond the numbers in its config."""
+    for start, number in sorted({place[:2] for place in map(block_of, stored) if place}):
+        if start in known.counts and number >= (source.count(known.counts[start]) or number + 1):
+            yield f"{start}.{number}"

@@ -7,7 +7,7 @@ from fp8kit._spec import patterns
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.messages import as_keywords
 from fp8kit.checkpoint._files import FileTensor, Source
-from fp8kit.checkpoint._model import structure, vllm
+from fp8kit.checkpoint._model import diffusers, structure, vllm
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._results import CheckpointError
 
@@ -85,7 +85,7 @@ def _included(pattern: str, source: Source, matrices: dict[str, FileTensor]) -> 
     """The matrices that an `include` pattern asks for.
 
     The pattern for a tower means its Linear layers, and not its position embedding. One that
-    matches no Linear is taken at its word, so that the rules can say why that would not load.
+    matches no Linear that can be scaled is taken at its word, so that the rules can say why not.
     """
     matched = list(filter(_matcher("include", [pattern], source, list(matrices)), matrices))
     if not (flat := [name for name in matched if len(matrices[name].shape) == 2]):
@@ -93,7 +93,9 @@ def _included(pattern: str, source: Source, matrices: dict[str, FileTensor]) -> 
             f"{as_keywords({'include': pattern})} matches only stacks of experts, such as "
             f"{matched[0]}, and transformers drops the scales of this model's in this dialect"
         )
-    return [n for n in flat if structure.role_of(matrices[n], source) not in _UNSCALABLE] or flat
+    known = diffusers.class_of(source)
+    linears = (n for n in flat if structure.role_of(matrices[n], source) not in _UNSCALABLE)
+    return [n for n in linears if not (known and known.need_to_be_wide(matrices[n].module))] or flat
 
 
 def _matcher(

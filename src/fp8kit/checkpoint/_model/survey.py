@@ -68,6 +68,11 @@ def model_class(source: Source) -> type[PreTrainedModel]:
     known = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
     if kind and known and source.model_type in transformers.CONFIG_MAPPING:
         return kind  # type: ignore[no-any-return]
+    if "_diffusers_version" in source.config and not source.model_type:
+        raise CheckpointError(
+            f"{source.path} is a model of diffusers, and only models of transformers can be "
+            "calibrated, evaluated or loaded. `quantize` takes it without calibration"
+        )
     if "auto_map" in source.config:
         raise CheckpointError(f"{source.path} needs remote code, which fp8kit never runs")
     raise CheckpointError(

@@ -11,6 +11,7 @@ from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, kind
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect, writers
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import Location, PathLike, Source
+from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.selection import Selection
 from fp8kit.checkpoint._plan import Plan
@@ -233,7 +234,10 @@ def require_options(
 
 
 def _dialects(out: Path, dialect: Dialect | None, model: Source | None = None) -> list[Writer]:
-    return [WRITERS[dialect]] if dialect else writers(one_file=is_one_file(out), model=model)
+    if dialect:
+        return [WRITERS[dialect]]
+    fitting = writers(one_file=is_one_file(out), model=model)
+    return [writer for writer in fitting if writer.library == diffusers.LIBRARY] or fitting
 
 
 def _forms(

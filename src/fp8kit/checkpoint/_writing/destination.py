@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fp8kit._spec.messages import and_more
 from fp8kit._version import __version__
-from fp8kit.checkpoint._files import folders, usual_names
+from fp8kit.checkpoint._files import folders, pipelines, usual_names
 from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, write_bytes
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
@@ -71,6 +71,19 @@ class Destination:
         if blocking := sorted(filter(Path.is_file, parents)):
             raise CheckpointError(f"{blocking[0]} is a file, where the result has a folder")
         self._require_apart()
+        if not (self._alone or output.source.parts):
+            self._require_no_pipeline()
+
+    def _require_no_pipeline(self) -> None:
+        """Raise if one model would hide a pipeline, or replace another part of its own one."""
+        if any((self.folder / part).is_dir() for part in pipelines.parts_in(self.folder)):
+            raise CheckpointError(
+                f"{self.folder} holds a pipeline, and the result is one model: choose another place"
+            )
+        above = self._output.source.path.parent
+        parts = ((above / part).resolve() for part in pipelines.parts_in(above))
+        if self.folder.resolve() in parts:
+            raise CheckpointError(f"{self.folder} would change the source: choose another place")
 
     def _require_apart(self) -> None:
         source = self._output.source

@@ -11,6 +11,7 @@ from fp8kit.checkpoint._checks.loaders.transformers_hook import OF_ACTIVATIONS
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint, parse
 from fp8kit.checkpoint._dialects.writer import Writer
 from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._model.architecture import consult_transformers
 from fp8kit.checkpoint._model.dtype import loaded_dtype, stated_dtype, with_dtype
 from fp8kit.checkpoint._results import (
@@ -28,7 +29,8 @@ Config = dict[str, Any]
 
 # Faults that lie in the source, so that no option avoids them. Their own remedies hold.
 _OF_THE_SOURCE = (
-    *("missing-tensor", "missing-weight", "size-mismatch", "diffusers-names"),
+    *("missing-tensor", "missing-weight", "size-mismatch", "unused-tensor"),
+    *("diffusers-names", "dtype-setting"),
     *("zero-scale", "negative-scale", "nonfinite-scale"),
 )
 
@@ -81,7 +83,10 @@ class Review(NamedTuple):
 
 def inspect_source(parsed: ParsedCheckpoint, rehearse: bool = False) -> None:
     """Learn as much of a source's architecture as `check` would, before anything is planned."""
-    consult_transformers(parsed.source, rehearse, completeness.is_suspect(parsed))
+    if not diffusers.is_its_model(parsed.source):
+        consult_transformers(parsed.source, rehearse, completeness.is_suspect(parsed))
+    elif rehearse:
+        diffusers.consult(parsed.source)
 
 
 def review(

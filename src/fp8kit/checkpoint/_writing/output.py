@@ -7,7 +7,7 @@ from typing import Any
 
 from fp8kit.checkpoint._dialects.registry import undeclaring, writers
 from fp8kit.checkpoint._dialects.writer import Writer
-from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders
+from fp8kit.checkpoint._files import FileTensor, PathLike, Source, expanded, folders, usual_names
 from fp8kit.checkpoint._files.machine_paths import text_without_paths, without_paths
 from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._results import CheckpointError, Finding
@@ -137,8 +137,11 @@ def assemble(
 
 
 def shard_names(source: Source) -> dict[Path, str]:
-    """What each shard is called in a folder. A lone one gets the name that loaders look for."""
+    """What each shard is called in a folder. They get the names that loaders look for."""
     names = {path: path.name for path in source.shards}
+    if all(map(usual_names.WEIGHTS.fullmatch, names.values())):  # downloads pass over a variant
+        plain = {path: folders.VARIANT.sub("", name) for path, name in names.items()}
+        names = plain if len({*plain.values()}) == len(names) else names
     if len(names) == 1 and diffusers.is_its_model(source):
         return dict.fromkeys(names, folders.DIFFUSERS_NAMES.weights)
     if len(names) == 1 and not _keeps_its_name(source):

@@ -7,7 +7,7 @@ from pathlib import Path
 from fp8kit.checkpoint._files import Source, folders
 from fp8kit.checkpoint._files.machine_paths import text_without_paths, without_paths
 from fp8kit.checkpoint._model import diffusers
-from fp8kit.checkpoint._results import CheckpointError, Verdict
+from fp8kit.checkpoint._results import Verdict
 from fp8kit.checkpoint._writing.evidence import Evidence
 from fp8kit.checkpoint._writing.output import Output, index_file, shard_names
 from fp8kit.checkpoint._writing.shards import Shard
@@ -17,11 +17,6 @@ from fp8kit.checkpoint._writing.steps import Step
 
 def copied(model: Source, out: Path, forced: bool) -> Output:
     """A part whose tensors stay as they are, even if they are quantized."""
-    if model.absent and not forced:
-        raise CheckpointError(
-            f"{model.index} lists {model.absent[0]}, and no shard holds it: download or copy the "
-            "pipeline again"
-        )
     shards = tuple(
         Shard(
             name,

@@ -1,10 +1,11 @@
 """What diffusers loads. Tiny models of its classes were run: see `tools/diffusers_survey`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from fp8kit._spec.scheme import Shape
 from fp8kit.checkpoint._checks.loaders.loader import Loader
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
-from fp8kit.checkpoint._files import Source, folders
+from fp8kit.checkpoint._files import folders
 from fp8kit.checkpoint._model import diffusers
 from fp8kit.checkpoint._model.diffusers import ModelClass
 from fp8kit.checkpoint._results import Finding, faults_in
@@ -25,6 +26,13 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     if source.model_type and not diffusers.is_its_model(source):
         cause, remedy = "has no class for a model of transformers", "Check it for that loader"
         findings.append(LOADER.fault(source.config_name, "no-model", cause, remedy))
+    if "dtype" in (source.config or {}) and diffusers.is_its_model(source):
+        cause = "raises an error on a config.json with a dtype"
+        findings.append(LOADER.fault(source.config_name, "dtype-setting", cause, "Remove that key"))
+    if support.needs_call and source.folder and diffusers.is_its_model(source):
+        cause = f"drops the scales of a model's folder. It applies them in {support.needs_call}"
+        remedy = "Run `fp8kit convert --dialect torchao`"
+        findings.append(LOADER.fault(source.config_name, "unsupported-dialect", cause, remedy))
     yield from findings
     if faults_in(findings):
         return
@@ -35,7 +43,14 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     unscaled = ["FP8 without scales"] if parsed.unscaled else []
     for setting in (*support.untried_settings(source), *unscaled):
         yield LOADER.doubt(source.config_name, f"diffusers is not known to load {setting}", _TRY_IT)
-    yield from _file_findings(source)
+    first = source.index or next(iter(source.shards), None)
+    if source.folder and first and first.name not in folders.DIFFUSERS_NAMES:
+        yield needs_variant(first.name, folders.DIFFUSERS_NAMES.weights)
+    if "shapes" in source.facts and not parsed.faults:
+        yield from _rehearsed(parsed, source.facts["shapes"])
+    elif unbuilt := source.facts.get("unbuilt"):
+        cause = f"the installed diffusers cannot build this model: {unbuilt}"
+        yield LOADER.doubt(source.config_name, cause, _TRY_IT)
     if known := diffusers.class_of(source):
         yield from _class_findings(parsed, known)
     else:
@@ -69,11 +84,28 @@ def _is_taken_for_bfl(parsed: ParsedCheckpoint, layer: Layer) -> bool:
     )
 
 
-def _file_findings(source: Source) -> Iterator[Finding]:
-    first = source.index or next(iter(source.shards), None)
-    if source.folder and first and first.name not in folders.DIFFUSERS_NAMES:
-        cause = f"diffusers looks for {folders.DIFFUSERS_NAMES.weights}, unless it gets a variant"
-        yield LOADER.doubt(first.name, cause, "Load it with that variant, or rename the files")
+def needs_variant(file: str, usual: str) -> Finding:
+    """The doubt about weights that are not under their `usual` name."""
+    cause = f"diffusers looks for {usual}, unless it gets a variant"
+    return LOADER.doubt(file, cause, "Load it with that variant, or rename the files")
+
+
+def _rehearsed(parsed: ParsedCheckpoint, wanted: Mapping[str, Shape]) -> Iterator[Finding]:
+    """Where the files differ from the model that diffusers builds from the config."""
+    known = diffusers.class_of(parsed.source)
+    stored = {
+        diffusers.current_name(known, name) if known else name: tensor.shape
+        for name, tensor in parsed.weights.items()
+    }
+    remedy = "Make sure that the files are complete, and belong with this config.json"
+    for name in (name for name in wanted | stored if wanted.get(name) != stored.get(name)):
+        if name not in stored:
+            yield LOADER.fault(name, "missing-weight", "needs this, and the files lack it", remedy)
+        elif name not in wanted:
+            yield LOADER.fault(name, "unused-tensor", "runs the model without this", remedy)
+        else:
+            cause = f"needs the shape {list(wanted[name])}, and it is {list(stored[name])}"
+            yield LOADER.fault(name, "size-mismatch", cause, remedy)
 
 
 def _class_findings(parsed: ParsedCheckpoint, known: ModelClass) -> Iterator[Finding]:
@@ -86,18 +118,21 @@ def _class_findings(parsed: ParsedCheckpoint, known: ModelClass) -> Iterator[Fin
             yield LOADER.fault(name, "not-linear", "scales only Linear layers", _AGAIN)
         elif kind is None:
             yield LOADER.doubt(name, f"it is not known to be a Linear of {known.name}", _TRY_IT)
-        elif kind == "read":
-            yield LOADER.doubt(name, "the model reads this weight, which may raise", _AGAIN)
-        elif known.keeps_in_float32(module):
-            yield LOADER.doubt(name, "diffusers means to keep this layer in float32", _AGAIN)
+        elif reason := known.need_to_be_wide(module):
+            cause = f"raises or computes something else with this layer quantized, as {reason}"
+            yield LOADER.fault(name, "needed-wide", cause, _AGAIN)
     for name in parsed.weights if parsed.layers else ():
         if (current := diffusers.current_name(known, name)) != name:
             cause = f"renames it to {current}, and in a quantized model then loses it"
             yield LOADER.fault(name, "early-name", cause, "Quantize the original with fp8kit")
-    stored = list(parsed.weights)
-    for name in () if parsed.faults else diffusers.seemingly_absent(parsed.source, known, stored):
+    if parsed.faults or "shapes" in parsed.source.facts:
+        return
+    stored, remedy = list(parsed.weights), "Pass `rehearse=True`, with diffusers installed"
+    for name in diffusers.seemingly_absent(parsed.source, known, stored):
         cause = f"a {known.name} with this config.json usually has this, and the files do not"
-        yield LOADER.doubt(name, cause, "Make sure that the original model loads")
+        yield LOADER.doubt(name, cause, remedy)
+    for name in diffusers.seemingly_unused(parsed.source, known, stored):
+        yield LOADER.doubt(name, f"a {known.name} with this config.json has no such block", remedy)
 
 
 LOADER: Loader = Loader(
