@@ -1,8 +1,12 @@
 """Whole models in each published form of FP4, through every verb."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
+from torchao.prototype.mx_formats.utils import to_blocked
 
 import fp8kit as fp8
 from fp8kit import checkpoint
@@ -25,6 +29,7 @@ QUARK_MX = GROUPS | {"group_size": 32, "scale_format": "e8m0"}
 QUARK_NV = [GROUPS | {"group_size": 16}, {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}]
 AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"}
 AUTO_ROUND |= {"data_type": "mx_fp", "bits": 4, "group_size": 32}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
 def quark(weight, inputs=None):
@@ -81,6 +86,15 @@ FORMS = {
         as_nvfp4(weight_scale_2=WHOLE, input_scale_2=torch.tensor(2e-3)),
     ),
     "AutoRound": ("llama", AUTO_ROUND, as_mxfp4("weight_scale", codes="weight_packed")),
+    "AutoRound's NVFP4": (
+        "llama",
+        AUTO_ROUND | {"data_type": "nv_fp", "group_size": 16, "act_bits": 4},
+        as_nvfp4(
+            "weight_packed",
+            weight_global_scale=1 / WHOLE[None],
+            input_global_scale=torch.tensor([500.0]),
+        ),
+    ),
 }
 
 
@@ -133,8 +147,9 @@ def test_experts_that_become_fp8_are_no_longer_declared_as_fp4(tmp_path):
     assert_equal(dequantized(out, tmp_path / "plain"), wanted)
 
 
-def test_quarks_static_input_scale_is_kept(tmp_path):
-    source, _ = in_form("Quark's NVFP4", tmp_path)
+@pytest.mark.parametrize("name", ["Quark's NVFP4", "AutoRound's NVFP4"])
+def test_a_static_input_scale_is_kept(name, tmp_path):
+    source, _ = in_form(name, tmp_path)
     out = checkpoint.convert(source, tmp_path / "out", dialect="compressed-tensors").out
     stored = checkpoint.open(out)["model.layers.0.mlp.up_proj.input_global_scale"]
     assert stored.item() == pytest.approx(500)
@@ -160,6 +175,8 @@ def stacked(folder, model_type, whole_shapes, transposed):
     """ModelOpt's NVFP4 stacks. Each of their tensor scales has another value."""
     if model_type == "llama4_text":
         model = packed.tiny_model(model_type, num_local_experts=4, intermediate_size=96)
+    elif model_type == "gpt_oss":
+        model = packed.tiny_model(model_type, num_local_experts=4, num_experts_per_tok=2)
     elif model_type == "qwen3_moe":
         model = packed.tiny_model(model_type, **MIXTURE)
     else:
@@ -167,8 +184,8 @@ def stacked(folder, model_type, whole_shapes, transposed):
         sizes |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 0}
         model = packed.tiny_model(model_type, enable_moe_block=True, **sizes)
     tensors, config = packed.stored(model, folder / "wide")
-    tensors = {name: t for name, t in tensors.items() if ".experts." not in name}
-    wanted, stacks = dict(tensors), [x for x in model.named_parameters() if ".experts." in x[0]]
+    tensors = {name: t for name, t in tensors.items() if ".experts." not in name or "bias" in name}
+    wanted, stacks = dict(tensors), [x for x in model.named_parameters() if x[1].ndim == 3]
     for (name, stack), shape in zip(stacks, whole_shapes, strict=True):
         turn = (lambda x: x.mT) if transposed else (lambda x: x)
         weight = nvfp4(*turn(stack).shape)
@@ -222,6 +239,12 @@ def test_stacks_that_transformers_cannot_take_apart_are_loaded_whole(tmp_path):
     assert [f for f in checkpoint.check(source).findings if not f.loader] == []
 
 
+def test_transposed_stacks_are_loaded_whole_with_their_biases(tmp_path):
+    source, wanted = stacked(tmp_path, "gpt_oss", [(), ()], transposed=True)
+    assert_equal(dequantized(source, tmp_path / "plain"), wanted)
+    assert_loads_as(source, tmp_path / "plain")
+
+
 def test_a_stack_that_lies_the_other_way_is_refused(tmp_path):
     source, _ = stacked(tmp_path, "llama4_text", [(), ()], transposed=False)
     with pytest.raises(checkpoint.CheckpointError, match="do not run along the inputs"):
@@ -229,12 +252,16 @@ def test_a_stack_that_lies_the_other_way_is_refused(tmp_path):
 
 
 M, STACK = "layers.0.mlp.up_proj", "layers.0.mlp.experts.gate_up_proj"
-MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 NV, MX, NV_STACK = nvfp4(32, 64), mxfp4(32, 64), nvfp4(2, 32, 64)
 IN_NV = {f"{M}.weight": NV.codes, f"{M}.weight_scale": NV.scales, f"{M}.weight_scale_2": WHOLE}
 IN_MX = {f"{M}.weight": MX.codes, f"{M}.weight_scale": MX.scales}
 IN_STACK = {STACK: NV_STACK.codes, f"{STACK}_weight_scale": NV_STACK.scales}
 E4M3 = torch.zeros(32, 64, dtype=torch.float8_e4m3fn)
+IN_FP8 = {f"{M}.weight": E4M3, f"{M}.weight_scale": WHOLE}
+IN_PACKED_MX = {f"{M}.weight_packed": MX.codes, f"{M}.weight_scale": MX.scales}
+FP4_GROUP = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+COMPRESSED = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+COMPRESSED |= {"config_groups": {"g": {"targets": ["Linear"], "weights": FP4_GROUP}}}
 # A config, tensors, and what the refusal must name.
 UNRECOGNISED = {
     "scales that are no powers of two": (
@@ -265,6 +292,72 @@ UNRECOGNISED = {
         "fake_quantized",
     ),
     "AutoRound's rotation": (AUTO_ROUND | {"rotation_config": {"size": 32}}, IN_MX, "rotated"),
+    "AutoRound's SpinQuant": (
+        AUTO_ROUND | {"spinquant_config": {"r1": True}},
+        IN_PACKED_MX,
+        "rotated",
+    ),
+    "Quark's rotation": (
+        quark(QUARK_MX) | {"algo_config": [{"name": "rotation", "online_r1_rotation": True}]},
+        IN_MX,
+        "rotated",
+    ),
+    "Quark's scales among the codes": (quark({"dtype": "mx"}), {f"{M}.weight": MX.codes}, "in mx"),
+    "a rotation beside MXFP4": (
+        quark(QUARK_MX),
+        IN_MX | {f"{M}.input_rotation": torch.eye(32)},
+        "input_rotation",
+    ),
+    "smoothing beside NVFP4": (
+        MODELOPT | {"quant_algo": "W4A16_NVFP4"},
+        IN_NV | {f"{M}.pre_quant_scale": torch.ones(64)},
+        "pre_quant_scale",
+    ),
+    "any tensor beside FP4": (AUTO_ROUND, IN_PACKED_MX | {f"{M}.r1_type": WHOLE}, "r1_type"),
+    "any tensor beside FP8": (
+        MODELOPT | {"quant_algo": "W8A16_FP8"},
+        IN_FP8 | {f"{M}.low_rank": MX.values},
+        "low_rank",
+    ),
+    "any tensor beside a stack": (
+        MODELOPT | {"quant_algo": "W4A16_NVFP4"},
+        IN_STACK | {f"{STACK}_weight_scale_2": WHOLE, f"{STACK}_order": torch.arange(32)},
+        "_order",
+    ),
+    "another order of scales": (
+        MODELOPT | {"checkpoint_weight_scale_layout": "tiled"},
+        IN_NV,
+        "tiled",
+    ),
+    "swapped MXFP4": (
+        MODELOPT | {"quant_algo": "MXFP4", "swap_weight_nibbles": True},
+        IN_MX,
+        "swapped",
+    ),
+    "Four Over Six": (
+        {"quant_method": "fouroversix"},
+        {
+            f"{M}.quantized_weight_values": NV.codes,
+            f"{M}.quantized_weight_scale_factors": NV.scales,
+        },
+        "method",
+    ),
+    "Inkling's stacks": (
+        MODELOPT,
+        {"experts.w13_weight": NV_STACK.codes, "experts.w13_weight.scale": NV_STACK.scales},
+        "does not read",
+    ),
+    "scales in e5m3": (
+        COMPRESSED | {"format": "nvfp4-e5m3-pack-quantized"},
+        {f"{M}.weight_packed": NV.codes, f"{M}.weight_scale": NV.scales.view(torch.uint8)},
+        "e5m3",
+    ),
+    "a frozen simulation": (
+        COMPRESSED | {"quantization_status": "frozen"},
+        {f"{M}.weight": NV.values, f"{M}.weight_scale": NV.scales},
+        "simulates",
+    ),
+    "bytes with scales, and no config": (None, IN_MX, "does not read"),
     "a preset for a group": (
         {"quant_method": "compressed-tensors", "config_groups": {"NVFP4": ["Linear"]}},
         IN_NV,
@@ -291,6 +384,19 @@ def test_what_is_not_recognised_is_named_and_not_called_damaged(settings, tensor
         (quark(QUARK_MX), IN_MX | {f"{M}.weight_scale": MX.scales[:5]}, "misshapen-scale"),
         (quark(QUARK_MX), IN_MX | {f"{M}.weight_scale": MX.scales / 0}, "nonfinite-scale"),
         (MODELOPT, IN_STACK, "missing-scale"),
+        ({"quant_method": "torchao"}, {f"{M}._weight_qdata": E4M3}, "missing-scale"),
+        (
+            MODELOPT,
+            IN_STACK | {STACK: NV_STACK.codes.repeat(2, 1, 1), f"{STACK}_weight_scale_2": WHOLE},
+            "misshapen-scale",
+        ),
+        (
+            MODELOPT,
+            IN_STACK
+            | {f"{STACK}_weight_scale_2": WHOLE}
+            | {n.replace("up_proj", "experts.0.gate_up_proj"): t for n, t in IN_NV.items()},
+            "ambiguous-scale",
+        ),
         (MODELOPT, IN_STACK | {f"{STACK}_weight_scale_2": torch.arange(2.0)}, "zero-scale"),
     ],
 )
@@ -314,3 +420,113 @@ def test_modelopts_weights_only_fp8(tmp_path):
     found = fp8.dequantize(checkpoint.open(source)[f"{M}.weight"])
     assert np.array_equal(found, tensors[f"{M}.weight"].float() * WHOLE)
     assert checkpoint.check(source, loader="vllm").verdicts == {"vllm": "unverified"}
+
+
+def one_layer(folder, settings, tensors):
+    return packed.write(folder, tensors, {"model_type": "new", "quantization_config": settings})
+
+
+def swizzled(scales):
+    """By torchao, for scales that need no padding."""
+    return to_blocked(scales.view(torch.uint8)).view(scales.shape).view(scales.dtype)
+
+
+@pytest.mark.parametrize(
+    ("switches", "swaps", "swizzles"),
+    [
+        ({"swap_weight_nibbles": True}, True, False),
+        ({"checkpoint_uses_packed_qkv": True}, True, False),
+        (
+            {
+                "checkpoint_uses_packed_qkv": True,
+                "swap_weight_nibbles": False,
+                "checkpoint_weight_scale_layout": "swizzled",
+            },
+            False,
+            True,
+        ),
+    ],
+)
+@pytest.mark.parametrize("in_own_file", [False, True])
+def test_modelopts_switches_of_layout(switches, swaps, swizzles, in_own_file, tmp_path):
+    weight = nvfp4(128, 128)
+    tensors = IN_NV | {
+        f"{M}.weight": weight.codes << 4 | weight.codes >> 4 if swaps else weight.codes,
+        f"{M}.weight_scale": swizzled(weight.scales) if swizzles else weight.scales,
+        f"{M}.input_scale": WHOLE,
+    }
+    source = one_layer(tmp_path, None if in_own_file else MODELOPT | switches, tensors)
+    if in_own_file:
+        own = {"quantization": {"quant_algo": "NVFP4"}} | switches
+        (source / "hf_quant_config.json").write_text(json.dumps(own))
+    assert np.array_equal(
+        fp8.dequantize(checkpoint.open(source)[f"{M}.weight"]), weight.values * WHOLE
+    )
+    assert checkpoint.check(source, loader="vllm").verdicts == {"vllm": "unverified"}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "tensors", "wanted"),
+    [
+        ("W4A16_MXFP4", IN_MX, MX.values),
+        ("W4A8_MXFP4_FP8", IN_MX | {f"{M}.input_scale": WHOLE}, MX.values),
+        ("W4A8_NVFP4_FP8", IN_NV | {f"{M}.input_scale": WHOLE}, NV.values * WHOLE),
+    ],
+)
+def test_modelopts_fp4_with_wider_inputs(algorithm, tensors, wanted, tmp_path):
+    source = one_layer(tmp_path / "in", MODELOPT | {"quant_algo": algorithm}, tensors)
+    assert_equal(dequantized(source, tmp_path / "plain"), {f"{M}.weight": wanted})
+    assert checkpoint.check(source, loader="vllm").verdicts == {"vllm": "unverified"}
+    if "A8" in algorithm:
+        with pytest.raises(checkpoint.CheckpointError, match="FP8 activations"):
+            checkpoint.convert(source, tmp_path / "out", dialect="compressed-tensors")
+
+
+@pytest.mark.parametrize(("inputs", "bits"), [({}, None), ({"act_bits": 4}, 4)])
+def test_auto_rounds_inputs_are_wide_unless_it_says_otherwise(inputs, bits, tmp_path):
+    source = one_layer(tmp_path / "in", AUTO_ROUND | inputs, IN_PACKED_MX)
+    out = checkpoint.convert(source, tmp_path / "out", dialect="compressed-tensors").out
+    (group,) = config_of(out)["quantization_config"]["config_groups"].values()
+    assert (group["input_activations"] or {}).get("num_bits") == bits
+
+
+def single_file(folder, tensors, **headers):
+    metadata = {key: json.dumps(value) for key, value in headers.items()}
+    save_file({n: t.clone() for n, t in tensors.items()}, folder / "in.safetensors", metadata)
+    return folder / "in.safetensors"
+
+
+@pytest.mark.parametrize("lists_layers", [False, True])
+def test_modelopts_export_for_deployment_has_an_unknown_layout(lists_layers, tmp_path):
+    weight = nvfp4(128, 128)
+    tensors = IN_NV | {f"{M}.weight": weight.codes, f"{M}.weight_scale": weight.scales}
+    listed = (
+        {"_quantization_metadata": {"layers": {M: {"format": "nvfp4"}}}} if lists_layers else {}
+    )
+    source = single_file(
+        tmp_path, tensors | {f"{M}.input_scale": WHOLE}, quantization_config=MODELOPT, **listed
+    )
+    with pytest.raises(checkpoint.CheckpointError, match="may swizzle"):
+        checkpoint.open(source)
+    assert checkpoint.check(source).ok
+
+
+@pytest.mark.parametrize(
+    ("listed", "options", "refusal"),
+    [
+        (["q", "stale"], {}, None),
+        (["other.a.q"], {}, "order of these"),
+        (["a.q"], {"convrot": True}, "convrot"),
+    ],
+)
+def test_comfyuis_list_of_layers_is_followed_or_refused(listed, options, refusal, tmp_path):
+    codes, scales = torch.randn(128, 128).to(torch.float8_e4m3fn), mxfp4(128, 128).scales
+    layers = {module: {"format": "mxfp8"} | options for module in listed}
+    tensors = {"a.q.weight": codes, "a.q.weight_scale": swizzled(scales)}
+    source = single_file(tmp_path, tensors, _quantization_metadata={"layers": layers})
+    if refusal:
+        with pytest.raises(checkpoint.CheckpointError, match=refusal):
+            checkpoint.open(source)
+    else:
+        wanted = codes.float() * (2 ** (scales.float() - 127)).repeat_interleave(32, 1)
+        assert np.array_equal(fp8.dequantize(checkpoint.open(source)["a.q.weight"]), wanted)

@@ -4,19 +4,13 @@ A layer is FP8 with a float32 scale for each row, or NVFP4 in ModelOpt's layout.
 """
 
 from fp8kit._spec.format import Format
-from fp8kit.checkpoint._dialects.declaration import (
-    CHANNEL,
-    NV,
-    Declaration,
-    LayerScaling,
-    PackedForm,
-)
+from fp8kit.checkpoint._dialects.declaration import CHANNEL, NV, Declaration, LayerScaling
+from fp8kit.checkpoint._dialects.modelopt import PACKED
 from fp8kit.checkpoint._dialects.support import InDiffusers, Support
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._model import diffusers
 
 _E4M3 = Format.of("e4m3fn")
-_PACKED = PackedForm(".weight", ".weight_scale", ".weight_scale_2", ".input_scale")
 
 SUPPORT = {
     "bfl": Support(
@@ -32,8 +26,8 @@ def read(source: Source) -> Declaration | None:
     """None unless the file declares nothing, and each of its scaled layers has one of the forms."""
     if source.quantization or source.model_type or len(source.shards) > 1:
         return None
-    scales = (name for name in source.tensors if name.endswith(_PACKED.scale))
-    scalings = {m: _scaling(source, m) for m in (n.removesuffix(_PACKED.scale) for n in scales)}
+    scales = (name for name in source.tensors if name.endswith(PACKED.scale))
+    scalings = {m: _scaling(source, m) for m in (n.removesuffix(PACKED.scale) for n in scales)}
     if not (scalings and all(scalings.values())):
         return None
     return Declaration(
@@ -42,12 +36,12 @@ def read(source: Source) -> Declaration | None:
         ("weight_scale",),
         loaders=(diffusers.LIBRARY,),
         reshapes_scales=True,
-        packed_forms=(_PACKED,),
+        packed_forms=(PACKED,),
     )
 
 
 def _scaling(source: Source, module: str) -> LayerScaling | None:
-    ends = _PACKED.codes, _PACKED.scale, _PACKED.tensor_scale, _PACKED.input_scale
+    ends = PACKED.codes, PACKED.scale, PACKED.tensor_scale, PACKED.input_scale
     weight, scale, whole, inputs = (source.tensors.get(module + end) for end in ends)
     if not (weight and scale and len(weight.shape) == 2):
         return None

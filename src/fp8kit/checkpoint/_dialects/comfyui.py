@@ -1,18 +1,20 @@
 """ComfyUI's single files, in the old form and the new."""
 
 import json
+import re
+from collections import Counter
 from typing import Any
 
 from fp8kit._backends import packing
 from fp8kit._spec.elements import FLOATS
 from fp8kit._spec.scheme import Scheme
+from fp8kit.checkpoint._dialects import modelopt
 from fp8kit.checkpoint._dialects.declaration import (
     MX,
     NV,
     Activations,
     Declaration,
     LayerScaling,
-    PackedForm,
     kind_of,
     object_in,
 )
@@ -42,10 +44,10 @@ METADATA_KEY = "_quantization_metadata"
 _MARKER = ".comfy_quant"
 _LARGEST_MARKER = 1 << 16
 _WEIGHTS_ONLY = "full_precision_matrix_mult"
+# The fields of a marker that are read, and those that only repeat what the tensors show.
+_FIELDS = ("format", _WEIGHTS_ONLY, "group_size", "orig_dtype", "orig_shape")
 # ModelOpt's names, with neither of its layouts.
-_PACKED = PackedForm(
-    ".weight", ".weight_scale", ".weight_scale_2", ".input_scale", high_first=True, swizzled=True
-)
+_PACKED = modelopt.PACKED._replace(high_first=True, swizzled=True)
 
 
 def read(source: Source) -> Declaration | None:
@@ -63,6 +65,8 @@ def read(source: Source) -> Declaration | None:
             prefix = _lacking_prefix(source, list(listed))
             layers |= {prefix + module: object_in(listed, module) for module in listed}
     _require_readable(layers)
+    if modelopt.is_named_by(source) and any(x["format"] in _IN_BLOCKS for x in layers.values()):
+        raise _unknown(modelopt.UNRECORDED_LAYOUT)
     old = [t for name, t in source.tensors.items() if name.rpartition(".")[2] == "scaled_fp8"]
     if not (layers or old):
         return None
@@ -102,21 +106,26 @@ def _lacking_prefix(source: Source, modules: list[str]) -> str:
     """What the names of quantized weights have before those in the header's list of layers.
 
     ComfyUI strips a prefix such as `model.diffusion_model.` from tensors, and some writers list
-    layers without it. It is taken only if no other prefix would do.
+    layers without it. The one that fits most of the list is taken, if no other fits as many.
     """
     codes = {name for name, tensor in source.tensors.items() if tensor.element not in FLOATS}
     if not modules or any(f"{module}.weight" in codes for module in modules):
         return ""
-    end = f"{modules[0]}.weight"
-    prefixes = (name.removesuffix(end) for name in codes if name.endswith(f".{end}"))
-    fitting = [p for p in prefixes if all(f"{p}{module}.weight" in codes for module in modules)]
+    listed = {f"{module}.weight" for module in modules}
+    cuts = ((name, dot.end()) for name in codes for dot in re.finditer(r"\.", name))
+    counts = Counter(name[:cut] for name, cut in cuts if name[cut:] in listed)
+    fitting = [prefix for prefix, count in counts.items() if count == max(counts.values())]
     if len(fitting) > 1:
-        error = UnknownMethodError(
+        raise _unknown(
             f"{METADATA_KEY} lists layers without a prefix, which could be any of {sorted(fitting)}"
         )
-        error.loaders = LOADERS
-        raise error
     return "".join(fitting)
+
+
+def _unknown(message: str) -> UnknownMethodError:
+    error = UnknownMethodError(message)
+    error.loaders = LOADERS
+    return error
 
 
 def _require_readable(layers: dict[str, dict[str, Any]]) -> None:
@@ -128,11 +137,9 @@ def _require_readable(layers: dict[str, dict[str, Any]]) -> None:
     for module, name in formats.items():
         if name not in (*WRITER.formats, *_IN_BLOCKS):
             known = ", ".join((*WRITER.formats, *_IN_BLOCKS))
-            error = UnknownMethodError(
-                f"{module} is in ComfyUI's format {name!r}; fp8kit reads its {known}"
-            )
-            error.loaders = LOADERS
-            raise error
+            raise _unknown(f"{module} is in ComfyUI's format {name!r}; fp8kit reads its {known}")
+        for key in (key for key, value in layers[module].items() if value and key not in _FIELDS):
+            raise _unknown(f"ComfyUI's marker for {module} has {key!r}, which fp8kit does not read")
 
 
 def _has_input_scale(source: Source, module: str) -> bool:

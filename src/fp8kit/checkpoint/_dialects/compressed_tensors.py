@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from fp8kit._spec.elements import Element
+from fp8kit._spec.elements import FLOATS, Element
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._dialects import stored_groups
 from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
@@ -58,16 +58,17 @@ _FP4_SETTINGS: dict[SchemeName, dict[str, Any]] = {
 PACKED = PackedForm(
     ".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale", divides=True
 )
+# The formats that lay out codes and scales as the config groups imply.
+_READ_FORMATS = (
+    *("dense", "float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
+    *("mixed-precision", "mxfp8-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
 
 
 def read(source: Source) -> Declaration | None:
     """The meaning of the `quantization_config`, if it is in this dialect."""
     if (settings := source.quantization).get("quant_method") != WRITER.name:
         return None
-    if settings.get("transform_config"):
-        raise UnknownMethodError(
-            "the weights were rotated (transform_config): fp8kit cannot undo it"
-        )
     listed = object_in(settings, "config_groups")
     if presets := [name for name, group in listed.items() if group and isinstance(group, list)]:
         raise UnknownMethodError(f"config group {presets[0]} names a preset, and lists no settings")
@@ -76,6 +77,7 @@ def read(source: Source) -> Declaration | None:
         for name in listed
         for group in [object_in(listed, name)]
     ]
+    _require_stored_codes(source)
     declared = [(targets, scaling) for targets, scaling in every if scaling]
     classes = [target for targets, _ in declared for target in targets if target != "Linear"]
     groups = Groups(every, names_in(settings, "ignore"))
@@ -93,6 +95,24 @@ def read(source: Source) -> Declaration | None:
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
     )
+
+
+def _require_stored_codes(source: Source) -> None:
+    """Raise on a format that lays out codes in another way, and on weights not yet rounded."""
+    for group in _weight_groups(source):
+        format = group.get("format") or source.quantization.get("format") or []
+        for name in format if isinstance(format, list) else [format]:
+            if name not in _READ_FORMATS:
+                raise UnknownMethodError(
+                    f"fp8kit does not read compressed-tensors' format {name!r}"
+                )
+    status = source.quantization.get("quantization_status")
+    for weight in source.tensors.values() if status != "compressed" else ():
+        if weight.element in FLOATS and weight.module + PACKED.scale in source.tensors:
+            raise UnknownMethodError(
+                f"{weight.name} is {weight.element} and has a scale, under the quantization_status "
+                f"{status!r}: fp8kit does not read a model that only simulates its rounding"
+            )
 
 
 def _decoders(groups: list[tuple[list[str], LayerScaling]]) -> Decoders:
@@ -121,6 +141,7 @@ def _scaling(name: str, group: dict[str, Any]) -> LayerScaling:
         if all(weights.get(key) == settings[key] for key in ("strategy", "group_size")):
             return LayerScaling((1, settings["group_size"]), activations, kind, input_scheme)
     if found != _FP8:
+        found |= {key: weights[key] for key in ("strategy", "group_size") if weights.get(key)}
         raise UnknownMethodError(
             f"config group {name} has {found}, which is not FP8, NVFP4 or MXFP4"
         )

@@ -5,7 +5,6 @@ from fp8kit.checkpoint._dialects import compressed_tensors, modelopt
 from fp8kit.checkpoint._dialects.declaration import MX, NV, Activations, LayerScaling, PackedForm
 from fp8kit.checkpoint._dialects.packed import BYTES
 from fp8kit.checkpoint._files import Source
-from fp8kit.checkpoint._results import UnknownMethodError
 
 EXPERT_DTYPE = "expert_dtype"  # DeepSeek-V4 has this outside the quantization config
 # The fields of the quantization config by which other models declare MXFP4 experts.
@@ -13,10 +12,8 @@ _MXFP4_FIELDS = ("routed_experts_quant_method", "store_dtype", EXPERT_DTYPE)
 FIELDS = (*_MXFP4_FIELDS, "moe_quant_algo", "moe_quant_format")
 
 _NVFP4_FORMS = (modelopt.PACKED, modelopt.STACKED, compressed_tensors.PACKED)
-FORMS = (
-    *(PackedForm(".weight", end) for end in (".scale", ".weight_scale_inv")),
-    *_NVFP4_FORMS,  # the first serves MXFP4 too
-)
+_MXFP4_FORMS = tuple(PackedForm(".weight", end) for end in (".scale", ".weight_scale_inv"))
+FORMS = (*_MXFP4_FORMS, *_NVFP4_FORMS)  # ModelOpt's form serves MXFP4 too
 
 
 def has_nvfp4(source: Source) -> bool:
@@ -24,8 +21,7 @@ def has_nvfp4(source: Source) -> bool:
     settings = source.quantization
     if str(settings.get("moe_quant_algo")).upper() != "NVFP4":
         return False
-    if (size := settings.get("group_size")) not in (None, NV[1]):
-        raise UnknownMethodError(f"fp8kit knows no NVFP4 with the group_size {size!r}")
+    modelopt.require_nvfp4_blocks(settings)
     return True
 
 
@@ -46,7 +42,7 @@ def scaling_of(source: Source, module: str) -> LayerScaling | None:
     if not forms:
         return None
     # Experts that were left out of a conversion to NVFP4 still have MXFP4's scales.
-    if has_nvfp4(source) and not any(module + form.scale in tensors for form in FORMS[:2]):
+    if has_nvfp4(source) and not any(module + form.scale in tensors for form in _MXFP4_FORMS):
         is_static = module + forms[0].input_scale in tensors
         activations: Activations = "static" if is_static else "dynamic"
         return LayerScaling(NV, activations, "nvfp4")

@@ -2,9 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._dialects.cache_scales import fields_without_scales
 from fp8kit.checkpoint._dialects.declaration import (
     BLOCK,
@@ -27,6 +28,12 @@ from fp8kit.checkpoint._files import Source, folders
 from fp8kit.checkpoint._results import UnknownMethodError
 
 CARD_TAGS = r"model ?opt(imizer)?"
+# ModelOpt copies its config to this key of a file's header when it reworks the file for deployment.
+_HEADER_KEY = "quantization_config"
+UNRECORDED_LAYOUT = (
+    "ModelOpt exported this file for deployment, which may swizzle block scales and pad weights. "
+    "It does not record whether it did, so fp8kit cannot tell: use an export without those options"
+)
 
 
 def _untried_in_llama_cpp(source: Source) -> Iterator[str]:
@@ -51,6 +58,12 @@ SUPPORT = {
     )
 }
 
+# No server's code for these was read or run.
+_UNTRIED = {
+    "W4A16_MXFP4": LayerScaling(MX, "none", "mxfp4"),
+    "W4A8_MXFP4_FP8": LayerScaling(MX, "static", "mxfp4", Scheme()),
+    "W4A8_NVFP4_FP8": LayerScaling(NV, "static", "nvfp4", Scheme()),
+}
 _ALGORITHMS = {
     "FP8": LayerScaling(None, "static"),
     "W8A16_FP8": LayerScaling(None, "none"),
@@ -61,6 +74,7 @@ _ALGORITHMS = {
     "NVFP4": LayerScaling(NV, "static", "nvfp4"),
     "W4A16_NVFP4": LayerScaling(NV, "none", "nvfp4"),
     "MXFP4": LayerScaling(MX, "dynamic", "mxfp4"),
+    **_UNTRIED,
 }
 PACKED = PackedForm(".weight", ".weight_scale", ".weight_scale_2", ".input_scale")
 STACKED = PackedForm(
@@ -70,6 +84,9 @@ STACKED = PackedForm(
 
 def read(source: Source) -> Declaration | None:
     """The meaning of a `quantization_config`, or of `quantization` in `hf_quant_config.json`."""
+    is_reworked = any(map(declaring_keys, source.shards.values()))
+    if is_reworked and any(name.endswith(PACKED.tensor_scale) for name in source.tensors):
+        raise UnknownMethodError(UNRECORDED_LAYOUT)
     settings = source.quantization
     if not str(settings.get("quant_method") or "modelopt").startswith("modelopt"):
         return None
@@ -78,7 +95,7 @@ def read(source: Source) -> Declaration | None:
             own := source.folder and folders.read_object(source.folder / folders.MODELOPT_CONFIG)
         ):
             return None
-        settings = object_in(own, "quantization")
+        settings = own | object_in(own, "quantization")
     patterns = names_in(settings, "exclude_modules") + names_in(settings, "ignore")
     exact, excluded = (
         set(patterns),
@@ -99,6 +116,9 @@ def read(source: Source) -> Declaration | None:
         return None if module in exact or excluded(module) else scalings.get(name, usual)
 
     has_stacks = any(t.element in BYTES and is_stack(t) for t in source.tensors.values())
+    declared = [each for each in (usual, *scalings.values()) if each]
+    form = _form(settings, declared)
+    is_untried = has_stacks or form != PACKED or any(each in _UNTRIED.values() for each in declared)
     return Declaration(
         "modelopt",
         scaling_of,
@@ -106,10 +126,45 @@ def read(source: Source) -> Declaration | None:
         by_exception=not is_mixed,
         skip_parts=tuple(patterns),
         reshapes_scales=True,
-        untried_loaders=SERVERS if has_stacks else (),
-        packed_forms=(PACKED, STACKED),
+        untried_loaders=SERVERS if is_untried else (),
+        packed_forms=(PACKED, STACKED) if form == PACKED else (form,),
         extras=fields_without_scales(source, settings),
     )
+
+
+def declaring_keys(metadata: Mapping[str, str]) -> list[str]:
+    """The key of a file's metadata that holds ModelOpt's config, if it has one."""
+    return [_HEADER_KEY] if '"quant_algo"' in metadata.get(_HEADER_KEY, "") else []
+
+
+def is_named_by(source: Source) -> bool:
+    """Whether the config or a file's header says that ModelOpt wrote the checkpoint."""
+    return "quant_algo" in source.quantization or any(map(declaring_keys, source.shards.values()))
+
+
+def require_nvfp4_blocks(settings: Mapping[str, Any]) -> None:
+    """Raise if a config gives NVFP4 blocks of another size."""
+    if (size := settings.get("group_size")) not in (None, NV[1]):
+        raise UnknownMethodError(f"fp8kit knows no NVFP4 with the group_size {size!r}")
+
+
+def _form(settings: Mapping[str, Any], declared: list[LayerScaling]) -> PackedForm:
+    """The layout of NVFP4, after the switches that SGLang's diffusion models add to the config."""
+    if settings.get(key := "checkpoint_uses_comfy_quantization"):
+        raise UnknownMethodError(f"fp8kit does not read ModelOpt's configs with {key}")
+    if (layout := settings.get("checkpoint_weight_scale_layout")) not in (
+        None,
+        "linear",
+        "swizzled",
+    ):
+        raise UnknownMethodError(f"fp8kit does not read ModelOpt's scales in the layout {layout!r}")
+    swaps = settings.get("swap_weight_nibbles", settings.get("checkpoint_uses_packed_qkv"))
+    form = PACKED._replace(high_first=bool(swaps), swizzled=layout == "swizzled")
+    if form != PACKED and any(scaling.block == MX for scaling in declared):
+        raise UnknownMethodError(
+            "fp8kit does not read MX layers under a swapped or swizzled layout"
+        )
+    return form
 
 
 def _bare(module: str) -> str:
@@ -131,6 +186,6 @@ def _scaling(settings: dict[str, Any]) -> LayerScaling:
         )
     if scaling.block == BLOCK and (side := settings.get("group_size")):
         return scaling._replace(block=block_of([side, side]))
-    if scaling.packed == "nvfp4" and (size := settings.get("group_size")) not in (None, NV[1]):
-        raise UnknownMethodError(f"fp8kit knows no NVFP4 with the group_size {size!r}")
+    if scaling.packed == "nvfp4":
+        require_nvfp4_blocks(settings)
     return scaling

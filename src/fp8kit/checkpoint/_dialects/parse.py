@@ -21,8 +21,11 @@ from fp8kit.checkpoint._dialects.packed import packed_weights, unpack
 from fp8kit.checkpoint._dialects.registry import SUPPORT, UNSCALED_LOADERS, declaration_of
 from fp8kit.checkpoint._dialects.scale_shapes import fit
 from fp8kit.checkpoint._dialects.strays import (
+    has_scaled_integers,
+    is_beside_codes,
     not_understood,
     strays,
+    unnamed,
     unusual_scale,
     without_false_losses,
 )
@@ -153,8 +156,8 @@ def parse(source: Source) -> ParsedCheckpoint:
     if declaration.schemes is not None:
         _read_described(parsed, declaration.schemes, rest)
         return parsed
-    _read_packed(parsed, rest)
-    weights = [tensor for tensor in rest.values() if _is_fp8_weight(tensor)]
+    packed = _read_packed(parsed, rest)
+    weights = [tensor for tensor in rest.values() if _is_fp8_weight(tensor, rest)]
     for weight in weights:
         if weight.name in rest:
             _read_layer(parsed, weight, rest)
@@ -164,8 +167,13 @@ def parse(source: Source) -> ParsedCheckpoint:
         _take_attention_scales(parsed, rest)
     parsed.plain = rest
     bare = [weight for weight in weights if weight.name in rest]
-    if parsed.unscaled or weights or declaration is not UNDECLARED:
-        parsed.faults += strays(rest, weights, bare)
+    modules = {*packed, *(layer.weight.module for layer in parsed.layers.values())}
+    unknown = {finding.tensor: finding for finding in unnamed(source, rest, modules)}
+    parsed.faults += unknown.values()
+    if parsed.unscaled or weights or declaration is not UNDECLARED or has_scaled_integers(rest):
+        quantized = [*weights, *(layer.weight for layer in parsed.layers.values())]
+        found = strays(rest, quantized, bare, declaration.is_known)
+        parsed.faults += (finding for finding in found if finding.tensor not in unknown)
     if not declaration.is_known:
         cause = (
             f"it has no scale that fp8kit knows, and the method {declaration.dialect} is unknown"
@@ -177,19 +185,24 @@ def parse(source: Source) -> ParsedCheckpoint:
     elif declaration is UNDECLARED and parsed.layers:
         # Among scaled weights, nothing says that one without a scale was meant to have none.
         parsed.faults += [_missing(tensor) for tensor in bare]
-    parsed.faults = list(without_false_losses(parsed.faults, rest, source.tensors))
+    parsed.faults = list(
+        without_false_losses(parsed.faults, rest, source.tensors | parsed.source.tensors)
+    )
     return parsed
 
 
-def _read_packed(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> None:
-    seen = {}
+def _read_packed(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> list[str]:
+    """Take the packed weights out of `rest`, and return the modules of those that were read."""
+    seen, modules = {}, []
     for weight in packed_weights(parsed.source, parsed.declaration):
         codes = weight.stored.codes.name
         for name in weight.stored.names:
             del rest[name]
         if isinstance(found := unpack(parsed.source, weight), Finding):
             parsed.faults.append(found)
-        elif twice := [x.weight.name for x in found.layers if x.weight.name in rest]:
+        elif twice := [
+            n for x in found.layers if (n := x.weight.name) in rest or n in parsed.layers
+        ]:
             cause = f"it is also stored packed, as {codes}"
             parsed.faults.append(
                 Finding("ambiguous-scale", twice[0], cause, "Remove the one that is stale")
@@ -199,7 +212,9 @@ def _read_packed(parsed: ParsedCheckpoint, rest: dict[str, FileTensor]) -> None:
             parsed.stacks += filter(None, [found.stack])
             parsed.oddities += filter(None, [found.oddity])
             seen[codes] = [layer.weight for layer in found.layers]
+            modules.append(weight.stored.module)
     _see_as(parsed, seen)
+    return modules
 
 
 def _see_as(parsed: ParsedCheckpoint, seen: Mapping[str, list[FileTensor]]) -> None:
@@ -209,9 +224,12 @@ def _see_as(parsed: ParsedCheckpoint, seen: Mapping[str, list[FileTensor]]) -> N
         parsed.source = dataclasses.replace(parsed.source, tensors=tensors)
 
 
-def _is_fp8_weight(tensor: FileTensor) -> bool:
+def _is_fp8_weight(tensor: FileTensor, tensors: Mapping[str, FileTensor]) -> bool:
     """FP8 tensors may also be scales: those of MX, and those of FP4 weights."""
     is_scale = tensor.element == E8M0 or tensor.name.endswith((*_SCALES[:-1], "scales"))
+    is_scale = is_scale or (
+        tensor.name.endswith(".scale") and is_beside_codes(tensor.name, tensors)
+    )
     return isinstance(tensor.element, Format) and not is_scale
 
 
@@ -305,6 +323,11 @@ def _read_layer(parsed: ParsedCheckpoint, weight: FileTensor, rest: dict[str, Fi
             return
         cause = f"a scale cannot be {scale.element}"
         parsed.faults.append(Finding("scale-type", scale.name, cause, QUANTIZE_AGAIN))
+        return
+    may_be_swizzled = any(form.swizzled for form in declaration.packed_forms)
+    if scaling is None and may_be_swizzled and scale.element == E8M0 and scale.size > 1:
+        cause = "nothing declares its layer, so the order of these scales is not known"
+        parsed.faults.append(not_understood(scale, cause))
         return
     if shared and scale.size != 1:
         parsed.faults.append(not_understood(weight, f"it shares the many scales of {scale.name}"))

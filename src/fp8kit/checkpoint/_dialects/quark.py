@@ -18,6 +18,7 @@ from fp8kit.checkpoint._dialects.declaration import (
     names_in,
     object_in,
 )
+from fp8kit.checkpoint._dialects.packed import BYTES
 from fp8kit.checkpoint._files import Source
 from fp8kit.checkpoint._plan import InputRule
 from fp8kit.checkpoint._results import UnknownMethodError
@@ -35,6 +36,7 @@ def read(source: Source) -> Declaration | None:
         return None
     if object_in(settings, "export").get("weight_format") == "fake_quantized":
         raise UnknownMethodError("fp8kit does not read Quark's weight_format 'fake_quantized'")
+    _require_no_rotation(settings.get("algo_config"))
     entries = names_in(settings, "exclude")
     excluded = any_of(e[3:] if e.startswith("re:") else fnmatch.translate(e) for e in entries)
     layers, classes = (object_in(settings, f"layer_{k}quant_config") for k in ("", "type_"))
@@ -46,6 +48,20 @@ def read(source: Source) -> Declaration | None:
         key = next((glob for glob in globs if fnmatch.fnmatchcase(module, glob)), None)
         return None if excluded(module) else named.get(module, named.get(key or "", usual))
 
+    for weight in (t for t in source.tensors.values() if t.element in BYTES and t.module != t.name):
+        if not (scaling_of(weight.module) or excluded(weight.module)):
+            every = [
+                object_in(settings, "global_quant_config"),
+                *layers.values(),
+                *classes.values(),
+            ]
+            types = {
+                str(x.get("dtype")) for each in _stages(every) for x in _stages(each.get("weight"))
+            }
+            raise UnknownMethodError(
+                f"{weight.name} is in a form of Quark's that fp8kit does not read: the config has "
+                f"weights in {', '.join(sorted(types))}"
+            )
     return Declaration(
         "quark",
         scaling_of,
@@ -55,6 +71,13 @@ def read(source: Source) -> Declaration | None:
         untried_loaders=("sglang",),
         packed_forms=_FORMS,
     )
+
+
+def _require_no_rotation(algorithms: object) -> None:
+    """Rotations that were folded into the weights do no harm. These apply as the model runs."""
+    for algorithm in _stages(algorithms):
+        for key in (key for key in ("online_r1_rotation", "r3", "r4") if algorithm.get(key)):
+            raise UnknownMethodError(f"the weights were rotated ({key}): fp8kit cannot undo it")
 
 
 def _scaling(layer: dict[str, Any]) -> LayerScaling | None:

@@ -1,6 +1,7 @@
 """The list of dialects."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -46,6 +47,9 @@ _DIALECTS = (
     bfl,  # which declares nothing, and so comes last
 )
 
+# The fields by which tools declare that a layer's input must be rotated before its weight applies.
+_ROTATION = re.compile(r"rotat|hadamard|spinquant|quarot|transform(?!er)")
+
 Dialect = Literal["compressed-tensors", "fp8", "comfyui", "torchao"]
 
 
@@ -90,6 +94,9 @@ def undeclaring(metadata: Mapping[str, str]) -> dict[str, str]:
 
 def declaration_of(source: Source) -> Declaration:
     """What a checkpoint says of itself."""
+    for key, value in source.quantization.items():
+        if value and _ROTATION.search(key):
+            raise UnknownMethodError(f"the weights were rotated ({key}): fp8kit cannot undo it")
     for dialect in _DIALECTS:
         if isinstance(declaration := dialect.read(source), Declaration):
             return declaration
@@ -98,7 +105,8 @@ def declaration_of(source: Source) -> Declaration:
     method = source.quantization.get("quant_method")
     if not any(isinstance(tensor.element, Format) for tensor in source.tensors.values()):
         raise UnknownMethodError(
-            f"{source.config_name} has the quant_method {method!r}, and no tensor is FP8"
+            f"{source.config_name} has the quant_method {method!r}, in a form that fp8kit does "
+            "not read, and no tensor is FP8"
         )
     block = None
     with contextlib.suppress(CheckpointError):  # an unknown method may mean something else by it

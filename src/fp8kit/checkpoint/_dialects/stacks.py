@@ -13,7 +13,7 @@ from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.experts import STACK_MEMBERS, Stack, methods_apart
 from fp8kit.checkpoint._model.layout import template
-from fp8kit.checkpoint._results import Finding
+from fp8kit.checkpoint._results import QUANTIZE_AGAIN, Finding
 
 
 class Apart(NamedTuple):
@@ -55,6 +55,9 @@ def take_apart(
     transposed = scale.shape == (count, height / block_bytes, width)
     if not (transposed or scale.shape == (count, height, width / block_bytes)):
         shapes = f"{list(scale.shape)} for codes of {list(codes.shape)}"
+        if len(scale.shape) == 3 and 1 < scale.shape[0] < count:
+            cause = f"some experts have no scales, as their shape is {shapes}"
+            return Finding("misshapen-scale", scale.name, cause, QUANTIZE_AGAIN)
         return not_understood(scale, f"fp8kit knows no stack of experts with scales of {shapes}")
     if not (members := _members(source, stored.module, transposed)):
         return not_understood(codes, "its blocks do not run along the inputs of the model's stack")

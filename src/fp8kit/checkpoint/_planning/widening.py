@@ -62,4 +62,4 @@ class _Stacked:
 
     def _expert(self, layers: list[Layer]) -> Floats:
         values = np.concatenate([Dequantized(x).rows(0, x.weight.shape[0]) for x in layers])
-        return values.T if self.transposed else values
+        return np.ascontiguousarray(values.T) if self.transposed else values
