@@ -76,9 +76,59 @@ def test_a_layer_may_have_its_own_mode(listed, tmp_path):
     assert_equal(dequantized(source, tmp_path / "plain"), wanted)
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_an_integer_layer_is_refused_by_name(listed, tmp_path):
-    source, _ = llama(tmp_path, "mxfp4", {DOWN: "affine"}, listed)
+@pytest.mark.parametrize("bits", [3, 4, 6, 8])
+def test_an_integer_router_is_read_as_wide(bits, tmp_path):
+    wanted, config = packed.stored(packed.tiny_model("qwen3_moe", **MIXTURE), tmp_path / "wide")
+    tensors, router = dict(wanted), "model.layers.0.mlp.gate"
+    own = {"bits": bits, "group_size": 32}  # mlx-lm names no mode for a router
+    for module in [router, *(n.removesuffix(".weight") for n in wanted if "_proj." in n)]:
+        mode, options = ("affine", own) if module == router else ("mxfp4", {})
+        parts, wanted[f"{module}.weight"] = by_mlx(wanted[f"{module}.weight"], mode, **options)
+        tensors |= {f"{module}.{end}": part for end, part in parts.items()}
+    source = write(tmp_path / "in", tensors, config, settings_of("mxfp4") | {router: own})
+    found = dequantized(source, tmp_path / "plain")
+    # MLX may fuse the product with the sum, and so round once less.
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-8, check_dtype=False)
+    assert np.array_equal(checkpoint.open(source)[f"{router}.weight"], found[f"{router}.weight"])
+    theirs = models.logits(models.load(tmp_path / "plain", dtype=torch.float32))
+    ours = models.logits(fp8.torch.load(source, dtype="float32"))
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    assert checkpoint.check(source).findings == ()
+    converted = checkpoint.convert(source, tmp_path / "out", dialect="compressed-tensors").out
+    assert_equal(dequantized(converted, tmp_path / "plain2"), found)
+
+
+def test_a_model_that_mlx_may_rearrange_is_only_opened(tmp_path):
+    wanted, config = packed.stored(packed.tiny_model("mamba"), tmp_path / "wide")
+    tensors = {n: t.mT if n.endswith("conv1d.weight") else t for n, t in wanted.items()}
+    module = "backbone.layers.0.mixer.out_proj"
+    parts, values = by_mlx(wanted[f"{module}.weight"], "mxfp4")
+    tensors |= {f"{module}.{end}": part for end, part in parts.items()}
+    source, out = write(tmp_path / "in", tensors, config, settings_of("mxfp4")), tmp_path / "out"
+    for verb in (
+        lambda: checkpoint.dequantize(source, out),
+        lambda: checkpoint.convert(source, out, dialect="compressed-tensors"),
+        lambda: checkpoint.quantize(source, out, scheme="channel"),
+        lambda: fp8.torch.load(source),
+    ):
+        with pytest.raises(checkpoint.CheckpointError, match=r"rearranges.*'mamba'"):
+            verb()
+    assert np.array_equal(fp8.dequantize(checkpoint.open(source)[f"{module}.weight"]), values)
+    checkpoint.dequantize(source, out, force=True)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        models.load(out)
+
+
+def test_a_model_of_integers_is_refused(tmp_path):
+    parts, _ = by_mlx(torch.randn(32, 64), "affine")
+    tensors = {f"{DOWN}.{end}": part for end, part in parts.items()}
+    settings = settings_of("affine") | {DOWN: settings_of("affine")}
+    with pytest.raises(checkpoint.CheckpointError, match="in MLX's mode 'affine'"):
+        checkpoint.open(write(tmp_path, tensors, {"model_type": "llama"}, settings))
+
+
+def test_an_integer_layer_without_an_entry_is_refused_by_name(tmp_path):
+    source, _ = llama(tmp_path, "mxfp4", {DOWN: "affine"}, listed=False)
     with pytest.raises(checkpoint.CheckpointError, match=f"{DOWN} is in MLX's mode 'affine'"):
         checkpoint.open(source)
     assert checkpoint.check(source).ok

@@ -12,7 +12,7 @@ import fp8kit as fp8
 from fp8kit import checkpoint
 
 from support import models, packed
-from support.checkpoints import config_of
+from support.checkpoints import config_of, edit_config
 from support.packed import MIXTURE, assert_equal, dequantized, mxfp4, nvfp4
 
 WHOLE = torch.tensor(2.0**-14)
@@ -274,6 +274,11 @@ UNRECOGNISED = {
     "padded scales": (MODELOPT, IN_NV | {f"{M}.weight_scale": NV.scales.repeat(4, 1)}, "order"),
     "tensor scales by row": (MODELOPT, IN_NV | {f"{M}.weight_scale_2": torch.ones(32)}, "[32]"),
     "another block": (MODELOPT | {"group_size": 32}, IN_NV, "group_size"),
+    "another block in a group": (
+        MODELOPT | {"config_groups": {"g": {"weights": {"group_size": 32}}}},
+        IN_NV | {f"{M}.weight_scale": NV.scales[:, :2]},
+        "group_size",
+    ),
     "another name for the tensor scale": (
         MODELOPT,
         {f"{M}.weight": NV.codes, f"{M}.weight_scale": NV.scales, f"{M}.weight_amax": WHOLE},
@@ -469,6 +474,7 @@ def test_modelopts_switches_of_layout(switches, swaps, swizzles, in_own_file, tm
     ("algorithm", "tensors", "wanted"),
     [
         ("W4A16_MXFP4", IN_MX, MX.values),
+        ("W4A8_MXFP4_FP8", IN_MX, MX.values),
         ("W4A8_MXFP4_FP8", IN_MX | {f"{M}.input_scale": WHOLE}, MX.values),
         ("W4A8_NVFP4_FP8", IN_NV | {f"{M}.input_scale": WHOLE}, NV.values * WHOLE),
     ],
@@ -530,3 +536,11 @@ def test_comfyuis_list_of_layers_is_followed_or_refused(listed, options, refusal
     else:
         wanted = codes.float() * (2 ** (scales.float() - 127)).repeat_interleave(32, 1)
         assert np.array_equal(fp8.dequantize(checkpoint.open(source)["a.q.weight"]), wanted)
+
+
+def test_scales_of_undeclared_experts_are_not_taken_for_parameters(tmp_path):
+    source, _ = in_form("MXFP4 experts left among NVFP4", tmp_path)
+    edit_config(source, moe_quant_algo=None)
+    assert checkpoint.check(source, loader="transformers").verdicts == {
+        "transformers": "unverified"
+    }

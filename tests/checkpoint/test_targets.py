@@ -18,7 +18,7 @@ from fp8kit import checkpoint
 from fp8kit.checkpoint._dialects.groups import EMBEDDING, LINEAR, Groups
 
 from support import models, packed
-from support.checkpoints import config_of, edit_config
+from support.checkpoints import config_of, edit_config, tensors_in
 
 PATTERNS = [
     *("re:.*_proj$", "re:.*mlp", "re:mlp", "re:.*(q|k|v)_proj", r"re:model\.layers\.1\.", "re:.*"),
@@ -141,3 +141,86 @@ def test_a_pattern_for_each_expert_serves_their_stack(tmp_path):
     wanted = models.logits(models.load(folder)).float()
     declare(folder, (8, [r"re:.*experts\.\d+\..*_proj$", "re:.*self_attn.*_proj$"]))
     assert_judged_as_it_runs(folder, wanted, loads=True)
+
+
+def runs_as(folder, wanted):
+    try:
+        return torch.equal(models.logits(models.load(folder)), wanted)
+    except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def test_verdicts_on_generated_configs_are_those_of_real_loads(tmp_path):
+    own = ("NVFP4A16", ["re:.*self_attn.*_proj$"]), ("FP8_DYNAMIC", ["re:.*mlp.*_proj$"])
+    folder = compress(packed.tiny_model("qwen3"), tmp_path, *own)
+    wanted, outcomes = models.logits(models.load(folder)), []
+    pool = [*PATTERNS, "re:.*self_attn", "re:.*self_attn$", "model.layers.0.self_attn", "re:.*norm"]
+    for seed in range(80):
+        draw = random.Random(seed)
+        groups = [
+            (bits, [*targets, *draw.sample(pool, draw.randint(0, 1))])
+            for bits, (_, targets) in zip((4, 8), own, strict=True)
+        ]
+        declare(folder, *draw.sample(groups, 2))
+        edit_config(folder, ignore=["lm_head", *draw.sample(pool, draw.random() < 0.2)])
+        outcomes.append("loads" if runs_as(folder, wanted) else "fails")
+        verdicts = checkpoint.check(folder, loader="transformers").verdicts
+        assert verdicts == {"transformers": outcomes[-1]}, config_of(folder)["quantization_config"]
+    assert 20 < outcomes.count("loads") < 60
+
+
+@pytest.mark.parametrize(
+    ("target", "verdict"),
+    [("Embedding", "fails"), ("re:.*self_attn$", "fails"), ("LlamaAttention", "unverified")],
+)
+def test_a_target_that_is_no_linear_layer(target, verdict, tmp_path):
+    folder = compress(packed.tiny_model("llama"), tmp_path / "in", ("NVFP4A16", ["Linear"]))
+    wanted = models.logits(models.load(folder))
+    declare(folder, (4, ["Linear", target]))
+    assert not runs_as(folder, wanted)
+    assert checkpoint.check(folder, loader="transformers").verdicts == {"transformers": verdict}
+    assert runs_as(
+        checkpoint.convert(folder, tmp_path / "out", dialect="compressed-tensors").out, wanted
+    )
+
+
+def test_a_packed_layer_that_the_config_ignores_can_be_repaired(tmp_path):
+    folder = compress(packed.tiny_model("llama"), tmp_path / "in", ("NVFP4A16", ["Linear"]))
+    wanted = models.logits(models.load(folder))
+    edit_config(folder, ignore=["lm_head", "re:.*down_proj"])
+    assert not runs_as(folder, wanted)
+    assert "wrongly-skipped" in {f.code for f in checkpoint.check(folder).findings if not f.loader}
+    assert runs_as(
+        checkpoint.convert(folder, tmp_path / "out", dialect="compressed-tensors").out, wanted
+    )
+
+
+def test_a_target_may_name_the_module_of_all_experts(tmp_path):
+    packed.tiny_model("qwen3_moe", **packed.MIXTURE).save_pretrained(tmp_path / "wide")
+    folder = checkpoint.quantize(tmp_path / "wide", tmp_path / "in", scheme="mxfp4").out
+    wanted = models.logits(models.load(folder))
+    declare(folder, (4, ["re:.*mlp.experts$", "re:.*self_attn.*_proj$"]))
+    assert runs_as(folder, wanted)
+    assert checkpoint.check(folder).verdicts == {"transformers": "loads", "vllm": "unverified"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "end", "dtype"),
+    [
+        ("mxfp4", "weight_scale", torch.float8_e8m0fnu),
+        ("mxfp8", "weight_scale", torch.float8_e8m0fnu),
+        ("nvfp4", "weight_scale", torch.uint8),
+        ("mxfp4", "weight_packed", torch.int8),
+    ],
+)
+def test_the_same_bytes_in_another_type(scheme, end, dtype, tmp_path):
+    packed.tiny_model("llama").save_pretrained(tmp_path / "wide")
+    usual = checkpoint.quantize(tmp_path / "wide", tmp_path / "usual", scheme=scheme).out
+    wanted = models.logits(models.load(usual))
+    tensors = {n: t.view(dtype) if n.endswith(end) else t for n, t in tensors_in(usual).items()}
+    folder = packed.write(tmp_path / "in", tensors, config_of(usual))
+    assert not runs_as(folder, wanted)
+    assert checkpoint.check(folder).verdicts == {"transformers": "fails", "vllm": "unverified"}
+    assert runs_as(
+        checkpoint.convert(folder, tmp_path / "out", dialect="compressed-tensors").out, wanted
+    )

@@ -59,7 +59,7 @@ def convert(
     """
     require_choice("dialect", dialect, get_args(Dialect))
     target = out_path(out)
-    parsed = parse(load(Location(source, revision, subfolder, file, copy))).require_values()
+    parsed = parse(load(Location(source, revision, subfolder, file, copy))).require_model()
     writer, bad_scales = WRITERS[dialect], require_finite_scales(parsed)
     require_fit(writer, target)
     gate.inspect_source(parsed)

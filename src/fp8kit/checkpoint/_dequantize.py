@@ -51,6 +51,8 @@ def dequantize(
     target = out_path(out)
     model = load(Location(source, revision, subfolder, file, copy))
     parsed = parse(model).require_values()
+    if not force:
+        parsed.require_model()
     model = parsed.source
     changed = [*parsed.layers, *(tensor.name for tensor in parsed.unscaled)]
     if not changed:

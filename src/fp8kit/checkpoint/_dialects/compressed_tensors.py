@@ -1,5 +1,6 @@
 """compressed-tensors, as llm-compressor writes it."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -58,6 +59,11 @@ _FP4_SETTINGS: dict[SchemeName, dict[str, Any]] = {
 PACKED = PackedForm(
     ".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale", divides=True
 )
+_STORED_TYPES = {
+    "nvfp4": ("uint8", "float8_e4m3fn"),
+    "mxfp4": ("uint8", "uint8"),
+    "mxfp8": ("float8_e4m3fn", "uint8"),
+}
 # The formats that lay out codes and scales as the config groups imply.
 _READ_FORMATS = (
     *("dense", "float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
@@ -91,7 +97,11 @@ def read(source: Source) -> Declaration | None:
         widens_in_a_hook=_widens_in_a_hook(settings),
         decoders=_decoders(declared) if declared else None,
         groups=groups,
+        skipped_scaling_of=functools.partial(
+            stored_groups.packed_by, source, [scaling for _, scaling in declared], PACKED
+        ),
         packed_forms=(PACKED,),
+        stored_types=_STORED_TYPES,
         extras=fields_without_scales(source, settings)
         | {key: settings[key] for key in ("sparsity_config",) if settings.get(key)},
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Scheme, Shape, scale_type
 from fp8kit.checkpoint._dialects.groups import Groups
-from fp8kit.checkpoint._files import Source
+from fp8kit.checkpoint._files import FileTensor, Source
 from fp8kit.checkpoint._results import CheckpointError
 
 # "unscaled" is a cast at scale 1, which ComfyUI's files can imply. It is read and never written.
@@ -137,11 +137,15 @@ class Declaration:
         likely_block: A block that an unknown method's config names. It holds where shapes agree.
         allows_unscaled: Whether an FP8 weight that is not declared and has no scale has scale 1.
         extras: Fields of the config that loaders may read, and that `Writer.config` does not write.
-        markers: Tensors that hold the declaration.
+        markers: Tensors that hold the declaration, or that `views` take in.
         schemes: Each scaled tensor's scheme and scale, if the file names them all outright.
         tensor_scales: The names of those tensors' tensor scales.
         formats: What tensors stored as bytes hold.
         renames: The plain model's name of each weight whose codes are stored under another.
+        views: What is to be read in the place of some stored tensors.
+        skipped_scaling_of: How a module's packed weight is scaled, although the config skips it.
+        stored_types: For some kinds of scheme, the types that loaders need codes and scales in.
+        model_doubt: Why the tensors, though each is read rightly, may not make the plain model.
         packed_forms: The ways in which it stores packed weights.
     """
 
@@ -173,6 +177,12 @@ class Declaration:
     tensor_scales: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     formats: Mapping[str, Format] = field(default_factory=dict)
     renames: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    views: Mapping[str, FileTensor] = field(default_factory=dict, kw_only=True)
+    skipped_scaling_of: Callable[[str], LayerScaling | None] = field(
+        default=lambda module: None, kw_only=True
+    )
+    stored_types: Mapping[str, tuple[str, str]] = field(default_factory=dict, kw_only=True)
+    model_doubt: str = field(default="", kw_only=True)
     packed_forms: tuple[PackedForm, ...] = ()
 
 

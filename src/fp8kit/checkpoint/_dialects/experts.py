@@ -19,7 +19,7 @@ def parse_unstacked(source: Source, method: str | None = "any") -> ParsedCheckpo
     """
     architecture_of(source)  # while all tensors are at hand
     if any(packed_weights(source, declaration_of(source))):
-        return parse(source).require_values()  # which takes apart those stacks that it can
+        return parse(source).require_model()  # which takes apart those stacks that it can
     # A stack in FP8 is paired with its scale first, and taken apart afterwards.
     fp8 = {name: t for name, t in source.tensors.items() if isinstance(t.element, Format)}
     wide = {name: t for name, t in source.tensors.items() if name not in fp8}

@@ -22,8 +22,10 @@ class Groups(Generic[Group]):
     """
 
     def __init__(self, groups: Iterable[tuple[Sequence[str], Group]], ignore: Sequence[str]):
+        groups = list(groups)
         # A target that several groups list belongs to the last, and has its place from the first.
         self._groups = {target: group for targets, group in groups for target in targets}
+        self._listed_with = {target: targets for targets, _ in groups for target in targets}
         self._places = {target: place for place, target in enumerate(self._groups)}
         self._patterns = {t: _compiled(t) for t in sorted(self._groups) if t.startswith(_PATTERN)}
         self._ignored = set(ignore)
@@ -58,6 +60,18 @@ class Groups(Generic[Group]):
         """The group of the config's first name or pattern that matches, which servers choose."""
         target = min(self._naming(module), key=self._places.__getitem__, default=None)
         return None if target is None else self._groups[target]
+
+    def singling_out(self, module: str, children: Iterable[str]) -> Group | None:
+        """The group of a module that has others in it, as compressed-tensors finds an attention's.
+
+        One of the group's targets must name the module, and neither its parent nor a child.
+        """
+        winner = next(self._naming(module), None)
+        if winner is None or self.ignores(module, ("Module",)):
+            return None
+        relatives = module.rpartition(".")[0], *children
+        own = set(self._naming(module)).difference(*map(self._naming, relatives))
+        return None if own.isdisjoint(self._listed_with[winner]) else self._groups[winner]
 
     def _naming(self, module: str) -> Iterator[str]:
         if module in self._groups:

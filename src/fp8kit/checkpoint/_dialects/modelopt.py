@@ -58,10 +58,11 @@ SUPPORT = {
     )
 }
 
+_MXFP4_FP8 = LayerScaling(MX, "static", "mxfp4", Scheme())
 # No server's code for these was read or run.
 _UNTRIED = {
     "W4A16_MXFP4": LayerScaling(MX, "none", "mxfp4"),
-    "W4A8_MXFP4_FP8": LayerScaling(MX, "static", "mxfp4", Scheme()),
+    "W4A8_MXFP4_FP8": _MXFP4_FP8,
     "W4A8_NVFP4_FP8": LayerScaling(NV, "static", "nvfp4", Scheme()),
 }
 _ALGORITHMS = {
@@ -113,7 +114,11 @@ def read(source: Source) -> Declaration | None:
             name = stack
         while name and name not in scalings:
             name = name.rpartition(".")[0]
-        return None if module in exact or excluded(module) else scalings.get(name, usual)
+        scaling = None if module in exact or excluded(module) else scalings.get(name, usual)
+        # These inputs have a scale only if the model was calibrated, which its weights do not need.
+        if scaling == _MXFP4_FP8 and module + PACKED.input_scale not in source.tensors:
+            return _MXFP4_FP8._replace(activations="dynamic")
+        return scaling
 
     has_stacks = any(t.element in BYTES and is_stack(t) for t in source.tensors.values())
     declared = [each for each in (usual, *scalings.values()) if each]
@@ -187,5 +192,7 @@ def _scaling(settings: dict[str, Any]) -> LayerScaling:
     if scaling.block == BLOCK and (side := settings.get("group_size")):
         return scaling._replace(block=block_of([side, side]))
     if scaling.packed == "nvfp4":
-        require_nvfp4_blocks(settings)
+        groups = object_in(settings, "config_groups")
+        for each in (settings, *(object_in(object_in(groups, g), "weights") for g in groups)):
+            require_nvfp4_blocks(each)
     return scaling

@@ -61,9 +61,10 @@ def _in_form(
     if not codes.name.endswith(form.codes) or codes.element in FLOATS:
         return None
     module = codes.name.removesuffix(form.codes)
-    if not ((form.codes or stacks.is_stack(codes)) and (scaling := declaration.scaling_of(module))):
+    if not (form.codes or stacks.is_stack(codes)):
         return None
-    if not scaling.packed:
+    scaling = declaration.scaling_of(module) or declaration.skipped_scaling_of(module)
+    if not (scaling and scaling.packed):
         return None
     scheme = scheme_of(scaling.packed)
     usual = BYTES if scheme.packed else (scheme.format,)

@@ -145,11 +145,21 @@ class ParsedCheckpoint:
             )
         return self
 
+    def require_model(self) -> "ParsedCheckpoint":
+        """Raise unless the tensors are also known to be those of the plain model."""
+        if doubt := self.require_values().declaration.model_doubt:
+            raise CheckpointError(
+                f"{doubt}. `open` reads the tensors as they are, and `dequantize` with "
+                "`force=True` writes them"
+            )
+        return self
+
 
 def parse(source: Source) -> ParsedCheckpoint:
     """Sort a checkpoint's tensors into scaled layers, plain tensors and faults."""
     declaration = declaration_of(source)
     parsed = ParsedCheckpoint(source, declaration, source.tensors)
+    _see_as(parsed, {name: [view] for name, view in declaration.views.items()})
     renames = declaration.renames.items()
     _see_as(parsed, {old: [source.tensors[old]._replace(name=new)] for old, new in renames})
     rest = {n: t for n, t in parsed.source.tensors.items() if n not in declaration.markers}

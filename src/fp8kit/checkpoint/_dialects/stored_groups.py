@@ -1,7 +1,7 @@
 """The config group of compressed-tensors by which each module of a checkpoint was stored."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fp8kit._spec import geometry
 from fp8kit._spec.format import Format
@@ -37,6 +37,15 @@ def scalings(
     return scaling_of
 
 
+def packed_by(
+    source: Source, groups: Iterable[LayerScaling], form: PackedForm, module: str
+) -> LayerScaling | None:
+    """The first group that a module's packed tensors bear out, whatever its targets."""
+    if not (codes := source.tensors.get(module + form.codes)):
+        return None
+    return next((each for each in groups if _bears_out(source, module, codes, each, form)), None)
+
+
 def _codes(source: Source, module: str, form: PackedForm) -> FileTensor | None:
     weight = source.tensors.get(f"{module}.weight")
     is_fp8 = weight is not None and isinstance(weight.element, Format)
@@ -49,8 +58,10 @@ def _candidates(
     known = architecture_of(source)
     place = known.own.place(weight.name) if known else None
     names = [*place.modules, weight.module] if place else [weight.module]
-    if known and place and place.kind == "stack":  # the writer's model had a Linear for each expert
-        names = [known.own.renamed(weight.name).removesuffix(".weight"), weight.module]
+    if known and place and place.kind == "stack":
+        # The writer's model had a Linear for each expert, or else one module for all of them.
+        linear = known.own.renamed(weight.name).removesuffix(".weight")
+        names = [linear, weight.module, place.modules[0].rpartition(".")[0]]
     names = list(dict.fromkeys(names))
     for name in names if structure.is_token_table(weight, source) else ():
         yield from groups.matching(name, EMBEDDING)

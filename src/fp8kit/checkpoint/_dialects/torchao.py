@@ -1,28 +1,33 @@
-"""`quant_method` "torchao": the FP8 folders that diffusers loads.
+"""`quant_method` "torchao": the FP8 folders that diffusers loads, and those in NVFP4 or MX.
 
 A weight `m.weight` is stored as `m._weight_qdata` and `m._weight_scale`. The files' metadata lists
 every tensor of the model, with a record from which torchao builds it.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from fp8kit._backends import packing
 from fp8kit._spec.format import Format
-from fp8kit._spec.scheme import Shape
+from fp8kit._spec.scheme import Scheme, Shape, scheme_of
 from fp8kit.checkpoint._dialects.declaration import (
     CHANNEL,
+    MX,
+    NV,
     Activations,
     Declaration,
     LayerScaling,
+    PackedForm,
+    SchemeName,
     kind_of,
 )
 from fp8kit.checkpoint._dialects.support import InDiffusers, Problem, Support
 from fp8kit.checkpoint._dialects.writer import LayerParts, Writer
-from fp8kit.checkpoint._files import FileTensor, Source
+from fp8kit.checkpoint._files import FileTensor, Source, views
 from fp8kit.checkpoint._files.folders import parse_json, parse_object
 from fp8kit.checkpoint._model import diffusers
-from fp8kit.checkpoint._plan import LayerPlan, Plan
+from fp8kit.checkpoint._plan import InputRule, LayerPlan, Plan
 from fp8kit.checkpoint._results import CheckpointError, UnknownMethodError
 
 _NAME = CARD_TAGS = "torchao"
@@ -33,6 +38,14 @@ _WEIGHTS_ONLY = "Float8WeightOnlyConfig"
 # A weight runs only in the type of its record, and by default diffusers loads the rest in this one.
 _DTYPE = "bfloat16"
 _REPAIR = f"Run `fp8kit convert --dialect {_NAME}`, which writes the description afresh"
+_PACKED = PackedForm(
+    ".weight",
+    f".{_SCALE}",
+    "._weight_per_tensor_scale",
+    "._weight_act_per_tensor_scale",
+    may_lack_tensor_scale=True,
+)
+_MX_KINDS: dict[str, SchemeName] = {"float4_e2m1fn_x2": "mxfp4", "float8_e4m3fn": "mxfp8"}
 
 
 def read(source: Source) -> Declaration | None:
@@ -44,8 +57,16 @@ def read(source: Source) -> Declaration | None:
     loaders = ("transformers", "vllm", "sglang") if source.model_type else (diffusers.LIBRARY,)
     loaders = (diffusers.LIBRARY,) if diffusers.is_its_model(source) else loaders
     records = _records(source)
-    if other := next(_other_forms(source, records), None):
-        error = UnknownMethodError(f"{other}; of torchao's forms, fp8kit reads FP8 weights")
+    in_blocks = {
+        module: scaling
+        for module, weight in codes.items()
+        if len(weight.shape) == 2
+        and (scaling := _in_blocks(source, module, records.get(f"{module}.weight", {})))
+    }
+    if other := next(_other_forms(source, records, in_blocks), None):
+        error = UnknownMethodError(
+            f"{other}; of torchao's forms, fp8kit reads FP8, and matrices in NVFP4, MXFP4 or MXFP8"
+        )
         error.loaders = loaders
         raise error
     scalings = {}
@@ -54,13 +75,23 @@ def read(source: Source) -> Declaration | None:
             raise CheckpointError(f"{name} is also stored as {weight.name}: remove the stale one")
         inputs = _fields(records.get(name, {})).get("act_quant_kwargs")
         block = _block(weight, source.tensors.get(f"{module}.{_SCALE}"))
-        scalings[module] = LayerScaling(block, "dynamic" if inputs else "none")
+        scalings[module] = in_blocks.get(
+            module, LayerScaling(block, "dynamic" if inputs else "none")
+        )
+    unswizzled = [
+        _unswizzled(codes[module], scale, scaling)
+        for module, scaling in in_blocks.items()
+        if _fields(records[f"{module}.weight"]).get("is_swizzled_scales")
+        and (scale := source.tensors.get(module + _PACKED.scale))
+    ]
     return Declaration(
         "torchao",
         scalings.get,
         (_SCALE,),
         loaders=loaders,
-        has_loader_rules=diffusers.LIBRARY in loaders,
+        has_loader_rules=diffusers.LIBRARY in loaders and not in_blocks,
+        views={scale.name: scale for scale in unswizzled},
+        packed_forms=(_PACKED,),
         renames={weight.name: f"{module}.weight" for module, weight in codes.items()},
     )
 
@@ -89,13 +120,55 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     return fields if isinstance(fields := record.get("_data"), dict) else {}
 
 
-def _other_forms(source: Source, records: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """torchao's integer and MX tensors have the same names, and another meaning."""
+def _in_blocks(source: Source, module: str, record: Mapping[str, Any]) -> LayerScaling | None:
+    """How a weight is scaled, if its record says NVFP4, MXFP4 or MXFP8."""
+    fields = _fields(record)
+    inputs = _fields(given) if isinstance(given := fields.get("act_quant_kwargs"), dict) else None
+    if record.get("_type") == "MXTensor" and (kind := _mx_kind(fields)):
+        if inputs is None:
+            return LayerScaling(MX, "none", kind)
+        if of_inputs := _mx_kind(inputs):
+            return LayerScaling(MX, "dynamic", kind, InputRule.beside(Scheme.of(of_inputs)).scheme)
+    if record.get("_type") == "NVFP4Tensor" and fields.get("block_size") == NV[1]:
+        if inputs is None:
+            return LayerScaling(NV, "none", "nvfp4")
+        if inputs.get("use_dynamic_per_tensor_scale"):
+            return LayerScaling(NV, "dynamic", "nvfp4")
+        if module + _PACKED.input_scale in source.tensors:
+            return LayerScaling(NV, "static", "nvfp4")
+        return LayerScaling(NV, "dynamic", "nvfp4", "NVFP4 inputs without a tensor scale")
+    return None
+
+
+def _mx_kind(fields: Mapping[str, Any]) -> SchemeName | None:
+    element = fields.get("elem_dtype")
+    is_mx = isinstance(element, dict) and fields.get("block_size") == MX[1]
+    return _MX_KINDS.get(str(fields["elem_dtype"].get("_data"))) if is_mx else None
+
+
+def _unswizzled(codes: FileTensor, scale: FileTensor, scaling: LayerScaling) -> FileTensor:
+    """torchao stores swizzled scales in the usual order, under a shape of its own."""
+    scheme, rows = scheme_of(str(scaling.packed)), codes.shape[0]
+    columns = codes.nbytes // max(rows, 1) * 8 // scheme.format.bits
+    grid = rows, columns // (NV if scheme.tensor_scale else MX)[1]
+    height, width = packing.swizzled_shape(grid)
+    if not scale.size == scale.nbytes == height * width:
+        raise CheckpointError(f"{scale.name} must be {height * width} bytes of swizzled scales")
+    return views.unswizzled(scale, grid)
+
+
+def _other_forms(
+    source: Source, records: Mapping[str, Mapping[str, Any]], in_blocks: Collection[str]
+) -> Iterator[str]:
+    """torchao's integer tensors, among others, have the same names and another meaning."""
     for name, record in records.items():
-        if record.get("_type", _PLAIN) not in (_PLAIN, _FP8):
+        if (
+            record.get("_type", _PLAIN) not in (_PLAIN, _FP8)
+            and name.removesuffix(".weight") not in in_blocks
+        ):
             yield f"{name} is a {record['_type']}"
     for name, tensor in source.tensors.items():
-        if name.endswith("_qdata"):
+        if name.endswith("_qdata") and name.removesuffix(_CODES) not in in_blocks:
             scale = source.tensors.get(name.removesuffix("qdata") + "scale")
             if not (name.endswith(_CODES) and isinstance(tensor.element, Format)):
                 yield f"{name} is no FP8 weight"

@@ -56,3 +56,17 @@ class Loader:
         elif layer.scheme.format.name not in self.formats and kind not in FP4_KINDS:
             cause = f"has no {layer.scheme.format} weights in this dialect"
             yield "unsupported-format", cause, "Dequantize the checkpoint, and quantize it again"
+
+
+def unusual_type(parsed: ParsedCheckpoint, layer: Layer) -> str | None:
+    """A layer's codes or scales, if they are stored in another type than loaders need."""
+    if not (types := parsed.declaration.stored_types.get(layer.kind)):
+        return None
+    packed = (layer.weight.module + form.codes for form in parsed.declaration.packed_forms)
+    codes = next((name for name in packed if name in parsed.stored), layer.weight.name)
+    for what, name, usual in zip(
+        ("codes", "scales"), (codes, layer.scale.name), types, strict=True
+    ):
+        if (stored := parsed.stored.get(name)) and str(stored.element) != usual:
+            return f"{layer.kind} {what} that are stored as {stored.element}, and not as {usual}"
+    return None

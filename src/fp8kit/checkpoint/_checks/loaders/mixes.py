@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._checks.loaders.loader import Loader
+from fp8kit.checkpoint._checks.loaders.loader import USE_CONVERT, Loader, unusual_type
 from fp8kit.checkpoint._dialects.declaration import LayerScaling
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._model import structure, vllm
@@ -77,6 +77,8 @@ def _groups_in_servers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Fin
         return
     for name, layer in parsed.layers.items():
         module = layer.weight.module
+        if unusual := unusual_type(parsed, layer):
+            yield loader.doubt(name, f"{loader.name} is not known to take {unusual}", USE_CONVERT)
         if not (own := parsed.declaration.scaling_of(module)):
             continue
         if own not in groups.matching(module):

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8kit.checkpoint._checks.loaders import mixes, transformers_hook
-from fp8kit.checkpoint._checks.loaders.loader import USE_CHANNEL, Loader
+from fp8kit.checkpoint._checks.loaders import mixes, transformers_groups, transformers_hook
+from fp8kit.checkpoint._checks.loaders.loader import USE_CHANNEL, USE_CONVERT, Loader, unusual_type
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._dialects.registry import WRITERS
@@ -51,6 +51,7 @@ def _review(parsed: ParsedCheckpoint, ranks: int) -> Iterator[Finding]:
     if known:
         findings += [*_class_findings(parsed, known.own), *_false_scales(parsed, known)]
         findings += _tied_findings(parsed, known.own)
+        findings += transformers_groups.review(parsed, known.own, LOADER)
         findings += [*_module_findings(parsed, known), *_skip_list_findings(parsed, known)]
     else:
         why = f"the model type {source.model_type!r} is not one that fp8kit knows"
@@ -112,7 +113,8 @@ def _false_scales(parsed: ParsedCheckpoint, known: Architecture) -> Iterator[Fin
     spared = str(parsed.source.model_type).startswith("inkling2")  # as its quantizer spells it
     if spared or not parsed.support.transformers.renames_scale_parameters:
         return
-    for name in (name for name in parsed.plain if name.endswith(".scale")):
+    unread = {fault.tensor for fault in parsed.faults}  # those may well be weights' scales
+    for name in (name for name in parsed.plain if name.endswith(".scale") and name not in unread):
         for layout in known.layouts:
             root = name.partition(".")[0]
             is_own = any(module.startswith(f"{root}.") for module in layout.modules)
@@ -282,6 +284,8 @@ def _is_stacked_on_loading(parsed: ParsedCheckpoint, layer: Layer) -> bool:
 
 def _layer_problems(parsed: ParsedCheckpoint, layer: Layer) -> Iterator[Problem]:
     support, shape, block = parsed.support.transformers, layer.weight.shape, layer.scheme.block
+    if unusual := unusual_type(parsed, layer):
+        yield "unsupported-format", f"raises or returns garbage on {unusual}", USE_CONVERT
     if len(shape) == 3:
         cause = "drops the scales of experts that are stacked in one tensor"
         yield "stacked-experts", cause, "Run `fp8kit dequantize`"
