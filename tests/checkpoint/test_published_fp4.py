@@ -544,3 +544,12 @@ def test_scales_of_undeclared_experts_are_not_taken_for_parameters(tmp_path):
     assert checkpoint.check(source, loader="transformers").verdicts == {
         "transformers": "unverified"
     }
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "nvfp4"])
+def test_what_we_write_opens_although_a_layer_has_further_parameters(scheme, tmp_path):
+    tensors = {"fc.weight": torch.randn(32, 32), "fc.gain": torch.randn(32)}
+    out = tmp_path / "out.safetensors"
+    checkpoint.quantize(single_file(tmp_path, tensors), out, scheme=scheme)
+    assert checkpoint.open(out)["fc.gain"].tolist() == tensors["fc.gain"].tolist()
+    assert "fc.gain" in {finding.tensor for finding in checkpoint.check(out).findings}

@@ -18,11 +18,12 @@ from fp8kit.checkpoint._dialects.declaration import (
 )
 from fp8kit.checkpoint._dialects.layer import Layer as Layer
 from fp8kit.checkpoint._dialects.packed import packed_weights, unpack
-from fp8kit.checkpoint._dialects.registry import SUPPORT, UNSCALED_LOADERS, declaration_of
+from fp8kit.checkpoint._dialects.registry import SUPPORT, UNSCALED_LOADERS, WRITERS, declaration_of
 from fp8kit.checkpoint._dialects.scale_shapes import fit
 from fp8kit.checkpoint._dialects.strays import (
     has_scaled_integers,
     is_beside_codes,
+    may_be_a_factor,
     not_understood,
     strays,
     unnamed,
@@ -68,7 +69,7 @@ class ParsedCheckpoint:
         stacks: The stacks of experts that are seen as separate layers.
         cache_scales: Scales for the attention cache.
         faults: Whatever leaves a tensor's values unknown. Unverified ones imply no damage.
-        oddities: Scales whose meaning is plain, in shapes that loaders may not take.
+        oddities: What leaves the values plain, and may still not suit loaders.
     """
 
     source: Source
@@ -179,7 +180,10 @@ def parse(source: Source) -> ParsedCheckpoint:
     bare = [weight for weight in weights if weight.name in rest]
     modules = {*packed, *(layer.weight.module for layer in parsed.layers.values())}
     unknown = {finding.tensor: finding for finding in unnamed(source, rest, modules)}
-    parsed.faults += unknown.values()
+    for name, finding in unknown.items():
+        # We know every tensor of the dialects that we write, so another is the model's own.
+        is_models_own = parsed.dialect in WRITERS and not may_be_a_factor(name)
+        (parsed.oddities if is_models_own else parsed.faults).append(finding)
     if parsed.unscaled or weights or declaration is not UNDECLARED or has_scaled_integers(rest):
         quantized = [*weights, *(layer.weight for layer in parsed.layers.values())]
         found = strays(rest, quantized, bare, declaration.is_known)

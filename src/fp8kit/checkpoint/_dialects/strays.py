@@ -84,6 +84,11 @@ def unnamed(
                 break
 
 
+def may_be_a_factor(name: str) -> bool:
+    """Whether a tensor is named like a scale, a rotation or a zero point."""
+    return bool(_FACTOR.search(name))
+
+
 def has_scaled_integers(plain: Mapping[str, FileTensor]) -> bool:
     """Whether some weight is stored as integers or as bytes, beside its scale."""
     scales = (name for name in plain if name.endswith(".weight_scale"))

@@ -202,11 +202,8 @@ class _TorchAo(Writer):
     scalar_shape = (1, 1)
 
     def keeps(self, source: Source, weight: FileTensor) -> str | None:
-        if not (known := diffusers.class_of(source)):
-            return None
-        if known.keeps_in_float32(weight.module):
-            return "diffusers keeps it in float32"
-        return "the model reads its weight" if known.kind_of(weight.module) == "read" else None
+        known = diffusers.class_of(source)
+        return known.need_to_be_wide(weight.module) if known else None
 
     def activations(self, wanted: Activations, kind: str) -> Activations:
         return "none"
