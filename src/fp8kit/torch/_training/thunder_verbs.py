@@ -22,7 +22,7 @@ from thunder.core.interpreter import (
     interpreter_needs_wrap,
     wrap_const,
 )
-from thunder.core.proxies import AnyProxy, Proxy, ProxyTag, StringProxy, TensorProxy, pyval
+from thunder.core.proxies import AnyProxy, Proxy, StringProxy, TensorProxy, pyval
 from torch import Tensor
 
 from fp8kit._backends.libraries.torch import TORCH
@@ -30,6 +30,7 @@ from fp8kit._bridges import torch_verbs, verbs
 from fp8kit._spec.elements import element_of, float_of
 from fp8kit._spec.format import Format
 from fp8kit.torch._training.thunder_ops import EXECUTOR
+from fp8kit.torch._training.thunder_tags import never_recompute
 
 
 def _add_unsigned_dtypes() -> None:
@@ -58,17 +59,9 @@ _draw = EXECUTOR.register_operator(
 EXECUTOR.register_implementation(_draw, _draw, grad_transform=_draw)  # no gradient reaches x
 
 
-class _NeverRecomputed(set[Any]):
-    """A seed's tags. A checkpoint marks all that it makes for recomputing, which would redraw."""
-
-    def add(self, tag: Any) -> None:
-        if tag is not ProxyTag.RECOMPUTE_IN_BACKWARD:
-            super().add(tag)
-
-
 def _fresh_seed(x: TensorProxy) -> Any:
     seed = _draw(x, next(_draws))
-    seed._tags = _NeverRecomputed(seed.tags)
+    never_recompute(seed)
     return seed
 
 
