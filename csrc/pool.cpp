@@ -1,14 +1,13 @@
 #include "pool.hpp"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
 #include <thread>
+
+#include "system.hpp"
 
 namespace fp8kit::core {
 namespace {
@@ -87,7 +86,7 @@ class Pool {
 // Never destroyed: its threads wait on it until the process ends. A forked child has none of those
 // threads and may have inherited held locks, so it starts again with a new pool.
 Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  after_fork([] { pool = new Pool; });
   return new Pool;
 }();
 
@@ -96,7 +95,7 @@ thread_local int team_size = 0;
 thread_local Watch* watch = nullptr;
 
 Parallel openmp() {
-  static const auto found = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  static const auto found = reinterpret_cast<Parallel>(find_function("GOMP_parallel"));
   return found;
 }
 

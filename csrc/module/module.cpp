@@ -1,10 +1,8 @@
 // The Python module `_core`: its table of functions, and the small ones.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "../dispatch.hpp"
 #include "../environment.hpp"
 #include "../pool.hpp"
+#include "../system.hpp"
 #include "call.hpp"
 
 namespace fp8kit::core {
@@ -18,15 +16,11 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
-// Faulting fresh memory in by 4 kB pages takes longer than any kernel. NumPy asks for huge pages
-// itself; torch does not.
-PyObject* prefer_huge_pages(PyObject*, PyObject* object) {
+// NumPy asks for huge pages itself; torch does not.
+PyObject* huge_pages(PyObject*, PyObject* object) {
   Buffer buffer;
   if (!buffer.open(object, PyBUF_C_CONTIGUOUS)) return nullptr;
-#ifdef MADV_HUGEPAGE
-  const Py_ssize_t skipped = -std::uintptr_t(buffer.buf) % sysconf(_SC_PAGESIZE);
-  if (buffer.len > skipped) madvise(buffer.data() + skipped, buffer.len - skipped, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(buffer.buf, buffer.len);
   Py_RETURN_NONE;
 }
 
@@ -71,7 +65,7 @@ PyMethodDef methods[] = {
     {"multiply", run_product, METH_VARARGS, nullptr},
     {"round_with_feedback", run_feedback, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
-    {"prefer_huge_pages", prefer_huge_pages, METH_O, nullptr},
+    {"prefer_huge_pages", huge_pages, METH_O, nullptr},
     {"borrow_team", borrow, METH_VARARGS, nullptr},
     {"kernels", kernels, METH_VARARGS, nullptr},
     {"product_features", features, METH_VARARGS, nullptr},

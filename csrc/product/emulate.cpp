@@ -8,6 +8,7 @@
 #include "../grid.hpp"
 #include "../pool.hpp"
 #include "../scratch.hpp"
+#include "../system.hpp"
 #include "product.hpp"
 
 namespace fp8kit::core {
@@ -147,7 +148,7 @@ struct TileEmulator {
       a.read_scales(start, kernels);
       b.read_scales(start, kernels);
       for_each(result, [](float& sum, float& total, float scale) {
-        total = std::fma(std::exchange(sum, 0.0f), scale, total);
+        total = fused_multiply_add(std::exchange(sum, 0.0f), scale, total);
         if (std::isnan(total)) total = NAN;  // CPUs differ in the sign of a NaN that they make
       });
     }

@@ -1,10 +1,10 @@
 """The core in another process, built for another CPU or with sanitizers."""
 
 import ctypes
-import fcntl
 import struct
 import subprocess
 
+from filelock import FileLock
 from numpy.lib.array_utils import byte_bounds
 
 from support.needs import ROOT, tool
@@ -33,8 +33,7 @@ def build(kind):
             tool(option.partition("=")[2])
     folder.mkdir(parents=True, exist_ok=True)
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON", *BUILDS[kind]]
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # test workers share the folder
+    with FileLock(folder / "lock"):  # test workers share the folder
         source = ROOT / "tests" / "support" / "driver"
         subprocess.run([cmake, "-S", source, "-B", folder, *options], check=True)
         failed = subprocess.run([cmake, "--build", folder, "-j2"], check=False).returncode

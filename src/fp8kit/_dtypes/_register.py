@@ -1,7 +1,6 @@
 """Makes a format's dtype, and tells NumPy how it casts."""
 
 import math
-import os
 import threading
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +14,7 @@ from fp8kit._dtypes import _callbacks, _libraries, _loops, _numpy
 from fp8kit._dtypes._scalar import scalar_type
 from fp8kit._spec.catalogue import ML_DTYPES
 from fp8kit._spec.format import Format
+from fp8kit._system import at_fork
 
 _SCALAR_TYPES = (t for t in vars(ml_dtypes).values() if np.generic in getattr(t, "__mro__", ()))
 _NUMBERS = map(
@@ -26,9 +26,7 @@ _OTHERS = list({dtype.num: dtype for dtype in _NUMBERS}.values())
 _WIDER = {np.dtype(code) for code in "fdgFDG"}
 
 _lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _made: dict[Format, np.dtype[Any]] = {}
 
 

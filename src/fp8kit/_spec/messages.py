@@ -4,6 +4,8 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
+from fp8kit._system import shell_word
+
 
 def and_more(names: Sequence[str], shown: int = 1) -> str:
     """The first few names, and a count of the others: "a, b and 3 more"."""
@@ -25,7 +27,8 @@ def quoted(word: str) -> str:
 
 def path_argument(path: str) -> str:
     """A path as a command takes it, so that it cannot be read as an option."""
-    return quoted(f"./{path}" if path.startswith("-") else path)
+    path = f"./{path}" if path.startswith("-") else path
+    return shell_word(path) if path.isprintable() else quoted(path)
 
 
 def as_flags(options: Mapping[str, object]) -> str:

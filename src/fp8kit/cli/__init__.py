@@ -3,6 +3,7 @@
 The command line is public, and the modules of this package are not.
 """
 
+import io
 import sys
 
 import typer
@@ -38,8 +39,11 @@ def main() -> None:
     """Run the command line. Bad input ends it with a message that names the cause."""
     if sys.stderr is None:  # it was closed
         mute_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _app(prog_name="fp8kit")
+        # Patterns are for tensors and for the source's files, not for those in the current folder.
+        _app(prog_name="fp8kit", windows_expand_args=False)
     except MemoryError:
         sys.exit("fp8kit: error: out of memory")
     except (OSError, ValueError) as error:

@@ -5,6 +5,7 @@ import threading
 
 from fp8kit._backends.native import _core
 from fp8kit._spec.options import require_choice, require_integer
+from fp8kit._system import at_fork
 
 _MOST_THREADS = 1024
 
@@ -13,7 +14,7 @@ isa: int  # a position in `_core.instruction_sets()`
 
 _core.watch_signals_in(threading.main_thread().ident)
 # Whichever thread forks is the child's main one.
-os.register_at_fork(after_in_child=lambda: _core.watch_signals_in(threading.get_ident()))
+at_fork(after_in_child=lambda: _core.watch_signals_in(threading.get_ident()))
 
 
 def set_num_threads(n: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fp8kit import _system
 from fp8kit.checkpoint._files.safetensors import RawArray
 
 PARTIAL = ".partial"
@@ -36,7 +37,7 @@ def write_at(descriptor: int, words: RawArray, position: int) -> None:
     """Write all of a contiguous array."""
     rest = words.reshape(-1).view(np.uint8)
     while rest.size:
-        count = os.pwrite(descriptor, rest.data, position)
+        count = _system.write_at(descriptor, rest.data, position)
         rest, position = rest[count:], position + count
 
 
@@ -48,9 +49,9 @@ def eager_writer(descriptor: int) -> Callable[[RawArray, int], None]:
         nonlocal pending
         write_at(descriptor, words, position)
         pending += words.nbytes
-        if pending > _FLUSH_EVERY and hasattr(os, "posix_fadvise"):
+        if pending > _FLUSH_EVERY:
             pending = 0
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)  # flushes without waiting
+            _system.start_flush(descriptor)
 
     return write
 
@@ -69,12 +70,3 @@ def copy_file(path: Path, original: Path, staging: Path) -> None:
         os.fdopen(descriptor, "wb", closefd=False) as writer,
     ):
         shutil.copyfileobj(reader, writer)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the renames and removals so far outlast any that follow."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

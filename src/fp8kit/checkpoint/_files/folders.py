@@ -195,7 +195,8 @@ def read_index(index: Path) -> dict[str, str]:
     ):
         raise CheckpointError(f"{index} has no weight_map from tensor names to file names")
     for shard in set(shards.values()):
-        if not re.fullmatch(r"(\./)?[^/\\\0]+", shard) or shard.endswith(".."):
+        is_name = re.fullmatch(r"(\./)?[^/\\\0]+", shard) and not Path(shard).drive
+        if not is_name or shard.endswith(".."):
             raise CheckpointError(f"{index} points outside its own folder, at {shard!r}")
         if not shard.endswith(".safetensors"):
             raise CheckpointError(f"{index} points at {shard!r}, which is not a safetensors file")

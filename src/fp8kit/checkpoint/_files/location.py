@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
 from fp8kit.checkpoint._files import hub
@@ -30,9 +30,9 @@ class Location(NamedTuple):
         if not (isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs)):
             raise TypeError(f"`copy` must be a string or a list of strings; got {self.copy!r}")
         for glob in globs:
-            if glob.startswith("/") or ".." in glob.split("/"):
+            if _leads_out(PurePath(glob)):
                 raise ValueError(f"`copy` takes globs relative to the model's folder; got {glob}")
-        return tuple(str(PurePosixPath(glob)) for glob in globs)
+        return tuple(PurePath(glob).as_posix() for glob in globs)
 
     def resolve(self, whole: bool = False) -> tuple[Path, list[str] | None]:
         """The folder or file on disk; and for a model on the Hub, its folder's files there.
@@ -43,8 +43,8 @@ class Location(NamedTuple):
             value = getattr(self, option)
             if not (value is None or isinstance(value, str)):
                 raise TypeError(f"`{option}` must be a string; got {value!r}")
-        inner = PurePosixPath(self.subfolder or "", self.file or "")
-        if inner.is_absolute() or ".." in inner.parts:
+        inner = PurePosixPath(PurePath(self.subfolder or "", self.file or "").as_posix())
+        if _leads_out(PurePath(inner)):
             raise ValueError(f"`subfolder` and `file` must lie inside the model; got {inner}")
         root, name, on_hub = expanded(self.path), os.fspath(self.path), None
         if os.path.lexists(root):
@@ -62,3 +62,7 @@ class Location(NamedTuple):
             why = "" if on_hub is None else " in the cache, and the Hub cannot be reached"
             raise FileNotFoundError(f"{path} does not exist{why}")
         return path.absolute(), on_hub
+
+
+def _leads_out(path: PurePath) -> bool:
+    return bool(path.anchor) or ".." in path.parts

@@ -98,6 +98,6 @@ def public_name(typed: str, subfolder: str | None, is_on_hub: bool) -> str:
     if is_on_hub:
         return "" if subfolder else typed
     path = PurePath(typed, subfolder or "")
-    if path.is_absolute() or typed.startswith("~") or os.pardir in path.parts:
+    if path.anchor or typed.startswith("~") or os.pardir in path.parts:
         return hub_name_of(str(path)) or ""
-    return str(path)
+    return path.as_posix()

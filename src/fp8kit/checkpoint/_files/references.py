@@ -5,12 +5,13 @@ A file that is not on disk, or cannot be parsed, refers to nothing.
 
 import ast
 import contextlib
+import os
 import posixpath
 import re
 import urllib.parse
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from fp8kit.checkpoint._files import folders, pipelines, usual_names
@@ -28,7 +29,8 @@ _SHOWN = re.compile(
 def module_folders(folder: Path) -> set[str]:
     """The subfolders that hold sentence-transformers' modules."""
     paths = (entry.get("path") for entry in _objects(_json(folder / usual_names.MODULES)))
-    return {posixpath.normpath(p).partition("/")[0] for p in paths if isinstance(p, str) and p}
+    relative = (PurePath(os.path.normpath(p)) for p in paths if isinstance(p, str) and p)
+    return {"" if path.anchor else path.as_posix().partition("/")[0] for path in relative}
 
 
 def code_of_pipeline(folder: Path) -> list[str]:

@@ -19,6 +19,7 @@ from fp8kit._spec.elements import INTEGERS, Element, size_of
 from fp8kit._spec.format import Format
 from fp8kit._spec.scheme import Shape
 from fp8kit._spec.spellings import SPELLINGS
+from fp8kit._system import open_to_read, read_at
 from fp8kit.checkpoint._results import CheckpointError
 
 # Elements of any type, as unsigned integers of their size.
@@ -147,11 +148,11 @@ class FileTensor(NamedTuple):
             for rest, position in runs:
                 rest[:] = self.memory(position, position + rest.size)
             return
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = open_to_read(self.path)
         try:
             for rest, position in runs:
                 while rest.size:
-                    if not (count := os.preadv(descriptor, [rest.data], position)):
+                    if not (count := read_at(descriptor, rest.data, position)):
                         raise CheckpointError(
                             f"{self.path} was cut short while {self.name} was read"
                         )

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp8kit._spec.messages import and_more
+from fp8kit._system import is_link, sync_folder
 from fp8kit._version import __version__
 from fp8kit.checkpoint._files import folders, pipelines, usual_names
-from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, sync_folder, write_bytes
+from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, write_bytes
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.evidence import without_figure
@@ -63,9 +64,7 @@ class Destination:
         if out.exists() and out.is_dir() == self._alone:
             found, wanted = ("folder", "file") if self._alone else ("file", "folder")
             raise CheckpointError(f"{out} is a {found}, and the result is a {wanted}")
-        if blocking := [
-            path for path in self._replaced() if path.is_dir() and not path.is_symlink()
-        ]:
+        if blocking := [path for path in self._replaced() if path.is_dir() and not is_link(path)]:
             raise CheckpointError(f"{blocking[0]} is a folder, where the result has a file")
         parents = {self.folder / each for name in self._names for each in Path(name).parents}
         if blocking := sorted(filter(Path.is_file, parents)):
@@ -123,7 +122,7 @@ class Destination:
     def to_remove(self) -> tuple[str, ...]:
         """The names of the old files that the run removes or replaces."""
         clears = self._overwrite and (self._waiting.exists() or not self._resuming())
-        return tuple(sorted(str(p.relative_to(self.folder)) for p in self._replaced() if clears))
+        return tuple(self._names_of(self._replaced() if clears else ()))
 
     def bystanders(self) -> list[Finding]:
         """Warnings of files that stay: other weights, and any that the result itself leaves out."""
@@ -142,7 +141,10 @@ class Destination:
         found = {path for place in places for path in (self.folder / place).glob(pattern)}
         replaced = set(self._replaced())  # which has a link in place of the files behind it
         kept = (path for path in found if replaced.isdisjoint((path, path.parent)))
-        return sorted(str(path.relative_to(self.folder)) for path in kept)
+        return self._names_of(kept)
+
+    def _names_of(self, paths: Iterable[Path]) -> list[str]:
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
     def _require_no_intruders(self) -> None:
         """Raise if a loader would take a file that stays for a part of the new model."""

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
+from fp8kit._system import is_link
 from fp8kit.checkpoint._files import folders, listing, pipelines, references, usual_names
 from fp8kit.checkpoint._results import CheckpointError
 from fp8kit.checkpoint._writing.card import has_note
@@ -44,7 +45,7 @@ def old_files(folder: Path, new: Collection[str], keeps_preprocessing: bool) -> 
     ranks |= dict.fromkeys(weights, 3) | dict.fromkeys(indexes, 4)
     order = sorted(ranks, key=lambda name: (name != folders.CONFIG, ranks[name], name))
     paths = dict.fromkeys(_own(folder / name, folder) for name in order)
-    return [path for path in paths if path.is_symlink() or path.exists()]
+    return [path for path in paths if is_link(path) or path.exists()]
 
 
 def old_files_of_pipeline(folder: Path, new: Collection[str], parts: Collection[str]) -> list[Path]:
@@ -54,7 +55,7 @@ def old_files_of_pipeline(folder: Path, new: Collection[str], parts: Collection[
     """
     old, paths = pipelines.parts_in(folder), list[Path]()
     for part in sorted({*old, *parts}):
-        if (place := folder / part).is_symlink():
+        if is_link(place := folder / part):
             paths.append(place)
         elif place.is_dir():
             paths += old_files(place, (), keeps_preprocessing=False)
@@ -87,4 +88,4 @@ def _module_files(folder: Path) -> list[str]:
 def _own(path: Path, folder: Path) -> Path:
     """The files of a linked subfolder may serve other models too, so the link goes instead."""
     parents = (folder / parent for parent in reversed(path.relative_to(folder).parents[:-1]))
-    return next(filter(Path.is_symlink, parents), path)
+    return next(filter(is_link, parents), path)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fp8kit._backends.native.runtime import get_num_threads
+from fp8kit._system import read_at, reserve
 from fp8kit.checkpoint._checks.values import nonfinite_value
 from fp8kit.checkpoint._files import FileTensor, RawArray
 from fp8kit.checkpoint._files.durable import eager_writer, replacing, write_bytes
@@ -72,7 +72,7 @@ def write(
     """Make a shard in `staging` and move it to `folder`. Returns its quantized weights' errors."""
     (folder / shard.name).parent.mkdir(exist_ok=True)
     with replacing(folder / shard.name, staging) as descriptor:
-        os.ftruncate(descriptor, shard.nbytes)
+        reserve(descriptor, shard.nbytes)
         errors = _Sink(shard, eager_writer(descriptor)).fill(advance)
         require_unchanged(shard.sources, same_machine=advance is not None)
         write_bytes(receipt(shard, staging), json.dumps(errors).encode(), staging)
@@ -91,7 +91,8 @@ def compare(
     with (folder / shard.name).open("rb") as file:
 
         def require_equal(content: RawArray, position: int) -> None:
-            if os.pread(file.fileno(), content.nbytes, position) != content.tobytes():
+            stored = memoryview(bytearray(content.nbytes))
+            if stored[: read_at(file.fileno(), stored, position)].tobytes() != content.tobytes():
                 raise DiffersError
 
         return _Sink(shard, require_equal).fill(advance)

@@ -46,7 +46,7 @@ def small_files(
     read = [*(path.name for path in source.shards), source.config_name]
     names += source.on_hub
     if source.parts:
-        read = [str(path.relative_to(folder)) for path in source.stamps]
+        read = [path.relative_to(folder).as_posix() for path in source.stamps]
         read += pipelines.model_files(pipelines.models_among(source.parts, names))
     found = companions.sort(folder, names, read, source.copy, source.parts)
     if one_file:
