@@ -23,7 +23,7 @@ class Wine:
         compiler, self.wine = tool("x86_64-w64-mingw32-g++-posix"), tool("wine")
         tool("micromamba")
         subprocess.run([ROOT / ".ci/windows", folder], check=True)
-        platform = "--platform", "win_amd64", "--python-version", "3.12", "--only-binary=:all:"
+        platform = "--platform", "win_amd64", "--python-version", "3.11", "--only-binary=:all:"
         pip = sys.executable, "-m", "pip", "install", "-q", "--target", folder / "site"
         subprocess.run([*pip, *platform, *folder.glob("*.whl"), *PACKAGES], check=True)
         library = "-shared", "-o", PYTHON.with_name("bcryptprimitives.dll"), "-ladvapi32"
