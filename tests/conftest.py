@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import sys
@@ -7,12 +8,14 @@ from hypothesis import HealthCheck, settings
 
 from fp8kit._backends.native import _core, runtime
 
-from support import remote
+from support import quick, remote
 from support.needs import tool
 from support.products import features_of
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile fp8kit again
 
 # The core's tests need no torch.
 if any(importlib.metadata.distributions(name="torch")):
@@ -48,10 +51,42 @@ settings.load_profile("seeded")
 HERE = _core.instruction_sets()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="every case, not the quick run's sample")
+
+
+def _is_quick(config):
+    """Whoever names files, markers or keywords gets all that they match."""
+    is_usual = config.option.markexpr == "not slow" and not config.option.keyword
+    return is_usual and config.args_source.name == "TESTPATHS" and not config.option.all
+
+
+def pytest_report_header(config):
+    return "a quick sample of the tests: --all runs every case" if _is_quick(config) else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if _is_quick(config):
+        items[:], rest = quick.split(items)
+        config.hook.pytest_deselected(items=rest)
+    # torch, JAX and transformers hold millions of objects, which each collection would visit.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A worker takes whole runs of tests, so few models and programs are built twice."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.option.dist == "load" else None
+
+
 def _paths():
     yield from (pytest.param((name, None), id=name) for name in HERE)
     if "neon" not in HERE:
-        yield pytest.param(("neon", "arm64"), id="neon-qemu")
+        yield pytest.param(("neon", "arm64"), id="neon-qemu", marks=pytest.mark.heavy)
     yield pytest.param((HERE[0], "clang"), id=f"{HERE[0]}-clang", marks=pytest.mark.slow)
     for name in HERE:
         yield pytest.param((name, "sanitized"), id=f"{name}-sanitized", marks=pytest.mark.slow)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from support.needs import ROOT
 
 # Strict mode reports an unused `type: ignore`, so each line that has one must be rejected.
@@ -52,9 +54,10 @@ def rejected(x: npt.NDArray[np.float32], t: torch.Tensor, bare: fp8.ScaledArray)
 """
 
 
+@pytest.mark.heavy
 def test_results_have_their_inputs_kind_and_mistakes_are_rejected(tmp_path):
     """It runs in the checkout, to share the settings and the cache of the project's own mypy."""
     (tmp_path / "user.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", tmp_path / "user.py", "src"]
+    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

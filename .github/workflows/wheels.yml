@@ -26,6 +26,41 @@ jobs:
           name: wheel-${{ matrix.os }}
           path: wheelhouse/*.whl
 
+  # Built on Debian 12, with the compiler whose wheel tests/test_windows.py runs under Wine.
+  windows-wheel:
+    runs-on: ubuntu-24.04
+    container: debian:12
+    steps:
+      - run: >-
+          apt-get update && apt-get install -y --no-install-recommends
+          bzip2 ca-certificates g++-mingw-w64-x86-64-posix make python3-venv
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/windows wheelhouse
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-windows
+          path: wheelhouse/*.whl
+
+  windows-test:
+    needs: windows-wheel
+    runs-on: windows-2025
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheel-windows
+          path: wheelhouse
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: pipx run abi3audit --strict wheelhouse/*.whl
+      - run: pip install wheelhouse/*.whl gfloat hypothesis pytest
+      - run: CI='' pytest tests/core # tests that need a system tool may skip here
+
   sdist:
     runs-on: ubuntu-24.04
     steps:

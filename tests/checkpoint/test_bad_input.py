@@ -9,7 +9,8 @@ import torch
 
 from fp8kit import checkpoint
 
-from support.checkpoints import TOY, command, llama_tensors, write_llama, write_model
+from support.checkpoints import TOY, llama_tensors, write_llama, write_model
+from support.commands import command, process
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
@@ -96,7 +97,7 @@ def test_commands_show_no_traceback(tmp_path, verb, path, cause):
 
 def test_a_name_that_is_nowhere(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = command("quantize", "nobody/nothing", "out", cwd=tmp_path, env=offline)
+    done = process("quantize", "nobody/nothing", "out", cwd=tmp_path, env=offline)
     assert done.returncode == 1
     assert done.stderr.startswith("fp8kit: error: nobody/nothing is not a folder or file here")
 

@@ -8,14 +8,8 @@ from safetensors.torch import save_file
 
 from fp8kit import checkpoint
 
-from support.checkpoints import (
-    command,
-    config_of,
-    edit_config,
-    tensors_in,
-    write_llama,
-    write_model,
-)
+from support.checkpoints import config_of, edit_config, tensors_in, write_llama, write_model
+from support.commands import command
 from support.needs import shared
 
 UP = "model.layers.0.mlp.up_proj"

@@ -9,7 +9,8 @@ import transformers
 from fp8kit import checkpoint
 
 from support import models, real_loads, tiny
-from support.checkpoints import command, llama_tensors, tensors_in, write_llama, write_model
+from support.checkpoints import llama_tensors, tensors_in, write_llama, write_model
+from support.commands import command
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 

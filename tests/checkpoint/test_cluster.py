@@ -13,7 +13,8 @@ import pytest
 from fp8kit import checkpoint
 from fp8kit.checkpoint._writing import cluster as connection
 
-from support.checkpoints import command, files_in, write_llama
+from support.checkpoints import files_in, write_llama
+from support.commands import command, process
 
 
 @pytest.fixture
@@ -27,6 +28,7 @@ def wanted(source, tmp_path):
     return files_in(tmp_path / "wanted")
 
 
+@pytest.mark.heavy
 def test_a_cluster_outlives_a_killed_worker(source, wanted, tmp_path):
     victim = tmp_path / "victim"
 
@@ -59,7 +61,7 @@ def test_a_cluster_outlives_a_killed_worker(source, wanted, tmp_path):
 
 @pytest.mark.parametrize("address", ["foo://", "tcp://127.0.0.1:abc"])
 def test_a_malformed_address_ends_the_command(source, tmp_path, address):
-    done = command("quantize", source, tmp_path / "out", "--scheduler", address, timeout=60)
+    done = process("quantize", source, tmp_path / "out", "--scheduler", address, timeout=60)
     assert done.returncode == 1
     assert done.stderr.startswith(f"fp8kit: error: no Dask scheduler is at '{address}'")
     assert not (tmp_path / "out").exists()
@@ -114,7 +116,7 @@ def test_workers_with_another_fp8kit_or_none(source, tmp_path):
         for module, has in ((None, "no fp8kit"), (SimpleNamespace(__version__=0), "fp8kit 0")):
             client.run(install, module)
             address = cluster.scheduler_address
-            done = command("quantize", source, tmp_path / "out", "--scheduler", address, timeout=30)
+            done = process("quantize", source, tmp_path / "out", "--scheduler", address, timeout=30)
             assert f"has {has}: install fp8kit" in done.stderr
     assert not (tmp_path / "out").exists()
 

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from fp8kit import checkpoint
 from fp8kit.torch import load
 
-from support.checkpoints import command, config_of, dequantized, tensors_in, write_llama
+from support.checkpoints import config_of, dequantized, tensors_in, write_llama
+from support.commands import command
 
 FLUX = ["double_blocks.0.img_attn.qkv", "img_in", "txt_in", "time_in.in_layer"]
 CLIP = ["text_model.encoder.layers.0.mlp.fc1", "text_projection"]

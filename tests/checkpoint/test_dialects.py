@@ -13,7 +13,6 @@ from fp8kit import checkpoint
 from support import models
 from support.checkpoints import (
     TOY,
-    command,
     config_of,
     dequantized,
     edit_config,
@@ -22,6 +21,7 @@ from support.checkpoints import (
     write_llama,
     write_model,
 )
+from support.commands import command
 from support.needs import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

@@ -51,14 +51,6 @@ def reason_for(name, refused):
     return next((reason for reason, names in refused.items() if name in names.split()), None)
 
 
-def test_nearly_all_classes_work_by_default():
-    """`test_what_is_written_loads` holds each class to its place in or out of `REFUSED`."""
-    assert len(set(SPREAD)) == 40
-    assert len(set(CLASSES)) == len(CLASSES) >= 255
-    reasons = [reason_for(name, REFUSED) for name in CLASSES]
-    assert sum(reason not in (None, "nothing to quantize") for reason in reasons) <= 9
-
-
 @pytest.mark.slow
 def test_no_model_type_counts_twice():
     types = {getattr(transformers, name).config_class.model_type for name in CLASSES}

@@ -16,7 +16,8 @@ from fp8kit import checkpoint
 from fp8kit.checkpoint import CheckpointError
 
 from support import fp4, models, tiny
-from support.checkpoints import command, config_of, tensors_in, write_model
+from support.checkpoints import config_of, tensors_in, write_model
+from support.commands import command
 from support.needs import shared
 
 K = "model.layers.0.self_attn.k_proj"

@@ -13,7 +13,6 @@ from fp8kit import checkpoint
 
 from support import models, real_loads, tiny
 from support.checkpoints import (
-    command,
     config_of,
     edit_config,
     llama_tensors,
@@ -21,6 +20,7 @@ from support.checkpoints import (
     write_llama,
     write_model,
 )
+from support.commands import command
 
 CT = "compressed-tensors"
 

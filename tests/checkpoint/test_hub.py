@@ -12,7 +12,8 @@ import torch
 from fp8kit import checkpoint
 
 from support import hub
-from support.checkpoints import command, files_in, write_llama
+from support.checkpoints import files_in, write_llama
+from support.commands import process
 
 CARD = b"---\nlicense: mit\nbase_model:\n# the first\n\n- org/older\n---\n# Model\n"
 UNUSED = {"pytorch_model.bin": b"1", "onnx/model.onnx": b"2", "codec/model.safetensors": b"3"}
@@ -60,7 +61,7 @@ def served(tmp_path):
         environment |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
 
         def run(*arguments, **changes):
-            return command(*arguments, cwd=tmp_path, env=environment | changes)
+            return process(*arguments, cwd=tmp_path, env=environment | changes)
 
         run.fetched, run.environment = fetched, environment
         yield run
@@ -101,6 +102,7 @@ def test_what_fetched_files_refer_to_is_fetched_too(served, tmp_path):
     assert "train.py" not in served.fetched
 
 
+@pytest.mark.heavy
 def test_a_revision_and_a_subfolder(served, tmp_path):
     part = ("--revision", "small", "--subfolder", "a b")
     assert served("quantize", "org/llama", "out", *part).returncode == 0

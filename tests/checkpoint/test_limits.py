@@ -11,7 +11,8 @@ import pytest
 
 from fp8kit import checkpoint
 
-from support.checkpoints import command, config_of, edit_config, files_in, write_llama
+from support.checkpoints import config_of, edit_config, files_in, write_llama
+from support.commands import process
 
 
 @pytest.fixture
@@ -19,6 +20,7 @@ def source(tmp_path):
     return write_llama(tmp_path / "source", layers=1)
 
 
+@pytest.mark.heavy
 def test_a_shard_larger_than_the_address_space(tmp_path):
     size = 3 << 30
     entry = {"dtype": "BF16", "shape": [size >> 14, 1 << 13], "data_offsets": [0, size]}
@@ -30,7 +32,7 @@ def test_a_shard_larger_than_the_address_space(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 
     few = os.environ | {"OPENBLAS_NUM_THREADS": "2"}  # each reserves address space
-    done = command("quantize", path, tmp_path / "out", "--force", preexec_fn=limit, env=few)
+    done = process("quantize", path, tmp_path / "out", "--force", preexec_fn=limit, env=few)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out" / "model.safetensors").stat().st_size > size // 2
     (tmp_path / "out" / "model.safetensors").unlink()

@@ -15,7 +15,8 @@ from fp8kit.checkpoint._planning import prepare
 from fp8kit.cli.text import with_flags
 
 from support import language_models, models, tiny
-from support.checkpoints import command, config_of, edit_config, tensors_in, write_llama
+from support.checkpoints import config_of, edit_config, tensors_in, write_llama
+from support.commands import command
 from support.models import assert_transformers_has_its_values
 
 MIX = {"layers.0.mlp": "nvfp4", "down_proj": "mxfp4", "o_proj": "block", "*": "channel"}

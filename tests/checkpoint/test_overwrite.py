@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from fp8kit import checkpoint
 
-from support.checkpoints import command, files_in, llama_tensors, write_llama, write_model
+from support.checkpoints import files_in, llama_tensors, write_llama, write_model
+from support.commands import command
 
 OTHER_INDEX = "diffusion_pytorch_model.safetensors.index.json"
 OLD = [

@@ -13,7 +13,8 @@ from fp8kit.checkpoint._planning import pipeline as planning
 from fp8kit.checkpoint._writing import destination, shards
 
 from support import hub
-from support.checkpoints import bytes_in, command, config_of, files_in, tensors_in
+from support.checkpoints import bytes_in, config_of, files_in, tensors_in
+from support.commands import process
 from support.pipelines import generate, write_pipeline
 
 VAE = "vae/diffusion_pytorch_model.safetensors"
@@ -255,7 +256,7 @@ def test_only_what_is_needed_is_downloaded(original, tmp_path, out, wanted):
     with hub.serving({"org/flux": {"main": files | unused}}) as (address, fetched):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache")}
-        assert command("quantize", "org/flux", out, env=environment).returncode == 0
+        assert process("quantize", "org/flux", out, env=environment).returncode == 0
     assert fetched
     assert unused.keys().isdisjoint(fetched)
     assert files_in(out) | {"README.md": b""} == wanted | {"README.md": b""}

@@ -13,7 +13,7 @@ from PIL import Image
 
 from fp8kit import checkpoint
 
-from support.checkpoints import command
+from support.commands import command
 from support.needs import tool
 from support.real_loads import distance
 

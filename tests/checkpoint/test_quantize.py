@@ -10,15 +10,8 @@ from fp8kit import checkpoint
 from fp8kit.checkpoint._files import tiles
 
 from support import checkpoints
-from support.checkpoints import (
-    TOY,
-    command,
-    config_of,
-    files_in,
-    tensors_in,
-    write_llama,
-    write_model,
-)
+from support.checkpoints import TOY, config_of, files_in, tensors_in, write_llama, write_model
+from support.commands import command
 
 SCHEMES = ["tensor", "channel", "block", "mxfp8"]
 LAYER = "model.layers.0"

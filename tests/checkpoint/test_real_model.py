@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from support import models
-from support.checkpoints import command, dequantized, tensors_in
+from support.checkpoints import dequantized, tensors_in
+from support.commands import process
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,7 +25,7 @@ def original():
 
 def test_smollm2_by_its_hub_name(original, tmp_path):
     out = tmp_path / "fp8"
-    done = command("quantize", NAME, out, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    done = process("quantize", NAME, out, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0, done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported

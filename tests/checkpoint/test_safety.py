@@ -13,7 +13,8 @@ import pytest
 
 from fp8kit import checkpoint
 
-from support.checkpoints import TOY, command, files_in, write_llama
+from support.checkpoints import TOY, files_in, write_llama
+from support.commands import process
 
 FIRST = "model-00001-of-00003.safetensors"
 
@@ -65,6 +66,7 @@ def unfinished(source, tmp_path):
     return tmp_path / "out"
 
 
+@pytest.mark.heavy
 def test_killed_at_every_moment(source, wanted, tmp_path):
     errors, resumed = checkpoint.quantize(source, tmp_path / "again").errors, set()
     for moment in itertools.count():
@@ -108,7 +110,7 @@ def test_a_write_that_the_system_refuses(source, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
-    done = command("quantize", source, tmp_path / "out", preexec_fn=limit)
+    done = process("quantize", source, tmp_path / "out", preexec_fn=limit)
     assert done.returncode == 1
     assert "File too large" in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr

@@ -12,7 +12,6 @@ from fp8kit.checkpoint._model import architecture
 
 from support import models
 from support.checkpoints import (
-    command,
     config_of,
     edit_config,
     llama_tensors,
@@ -20,6 +19,7 @@ from support.checkpoints import (
     write_llama,
     write_model,
 )
+from support.commands import command
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 

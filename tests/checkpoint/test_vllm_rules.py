@@ -10,14 +10,8 @@ import torch
 from fp8kit import checkpoint
 from fp8kit.checkpoint._model import vllm
 
-from support.checkpoints import (
-    command,
-    config_of,
-    edit_config,
-    tensors_in,
-    write_llama,
-    write_model,
-)
+from support.checkpoints import config_of, edit_config, tensors_in, write_llama, write_model
+from support.commands import command
 
 pytestmark = pytest.mark.usefixtures("fragments")
 

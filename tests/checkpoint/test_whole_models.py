@@ -13,7 +13,6 @@ from fp8kit import checkpoint
 
 from support import models
 from support.checkpoints import (
-    command,
     config_of,
     edit_config,
     files_in,
@@ -22,6 +21,7 @@ from support.checkpoints import (
     write_llama,
     write_model,
 )
+from support.commands import command
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 

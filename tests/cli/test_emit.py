@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -10,6 +7,7 @@ from fp8kit.cli import _app
 from fp8kit.compilers import spirv
 
 from support import fp4, inputs
+from support.commands import command
 from support.compare import assert_same_bytes
 from support.compare import words as words_of
 from support.needs import tool
@@ -147,8 +145,7 @@ def test_vectors_agree_with_ml_dtypes():
     ],
 )
 def test_refusals(line, cause, tmp_path):
-    command = [sys.executable, "-m", "fp8kit", "emit", *line.split()]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    done = command("emit", *line.split(), cwd=tmp_path)
     assert done.returncode == 1
     assert done.stderr.startswith("fp8kit: error:")
     assert cause in done.stderr

@@ -1,15 +1,8 @@
-import subprocess
-import sys
-
 import pytest
 
 import fp8kit as fp8
 
-
-def run(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "fp8kit", *arguments], capture_output=True, text=True
-    )
+from support.commands import command as run
 
 
 def rows(*arguments):

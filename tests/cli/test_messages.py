@@ -6,7 +6,8 @@ import pytest
 
 from fp8kit import checkpoint
 
-from support.checkpoints import command, write_llama
+from support.checkpoints import write_llama
+from support.commands import command
 
 
 @pytest.mark.parametrize(

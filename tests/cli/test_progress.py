@@ -14,7 +14,7 @@ import pytest
 
 from fp8kit.cli.progress import Progress
 
-from support.checkpoints import command, write_llama
+from support.checkpoints import write_llama
 
 HIDE_CURSOR = "\x1b[?25l"
 ODD_NAME = "[bold red]x[/] [/oops] :smile: {task} \x1b[2J"
@@ -184,7 +184,7 @@ def test_quantize_draws_a_bar_on_a_terminal_and_imports_rich_only_there(tmp_path
     assert re.fullmatch(r"\S+ 100% \S+ +1.2 MB of 1.2 MB", bar)
     assert last == ""
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    logged = command("quantize", source, tmp_path / "b", env=environment).stderr
+    logged = process("quantize", source, tmp_path / "b", env=environment).stderr
     assert "100%" in logged
     assert re.search(r"\| +fp8kit.cli.progress\n", logged)
     assert not re.search(r"\| +(rich|jinja2)\b", logged)

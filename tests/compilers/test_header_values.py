@@ -72,6 +72,7 @@ def default_rounding(format):
     return "nearest_even" if format.zero else "toward_positive"
 
 
+@pytest.mark.heavy
 def test_floats_give_the_references_bytes_in_every_mode(header):
     stream = oracle.random_bits(SEED, OFFSET, (6000,))
     for format in FORMATS:

@@ -107,6 +107,7 @@ def test_awkward_layouts_give_the_bytes_of_a_plain_copy():
         assert_same_bytes(fp8.quantize(view, "tile").data, fp8.quantize(plain, "tile").data)
 
 
+@pytest.mark.heavy
 def test_more_than_2_to_the_31_elements():
     count = 2**31 + 4096
     x = np.zeros(count, np.float16)  # untouched pages take no memory

@@ -15,7 +15,7 @@ import pytest
 import fp8kit as fp8
 from fp8kit._backends.native import _core, runtime
 
-from support import inputs, remote
+from support import inputs
 from support.compare import assert_same_bytes
 from support.needs import tool
 
@@ -118,21 +118,26 @@ def test_the_cpus_modes_change_nothing_and_are_kept(modes, position, monkeypatch
         assert_same_bytes(mine, theirs)
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
 @pytest.mark.parametrize(
     ("cpu", "expected"), [("Nehalem", ["portable"]), ("Haswell-v4", ["avx2", "portable"])]
 )
-def test_older_cpus_meet_no_instruction_that_they_lack(cpu, expected, monkeypatch):
-    x, wanted = X[:99, :77], fp8.quantize(X[:99, :77], "mxfp8", rounding="stochastic", seed=1)
-    values = fp8.dequantize(wanted, dtype="float16")
-    core = remote.RemoteCore(tool("qemu-x86_64"), "-cpu", cpu, remote.build("host"))
-    assert core.instruction_sets == expected
-    monkeypatch.setattr(_core, "run", core.run)
-    monkeypatch.setattr(runtime, "isa", 0)
-    assert_same_bytes(fp8.cast(x, "e4m3fn"), EXPECTED[:99, :77])
-    assert_same_bytes(fp8.quantize(x, "mxfp8", rounding="stochastic", seed=1).data, wanted.data)
-    assert_same_bytes(fp8.dequantize(wanted, dtype="float16"), values)
-    core.close()
+def test_older_cpus_meet_no_instruction_that_they_lack(cpu, expected):
+    code = """
+        import numpy as np, fp8kit as fp8
+        x = np.random.default_rng(0).standard_normal((99, 128)).astype(np.float32)
+        q = fp8.quantize(x, "mxfp8", rounding="stochastic", seed=1)
+        own = x.astype(fp8.Format(4, 3, bias=9).dtype)
+        for each in fp8.cast(x, "e4m3fn"), q.data, fp8.dequantize(q, dtype="float16"), own * own:
+            print(each.tobytes().hex())
+        assert np.allclose(fp8.matmul(x[:2], q.T), x[:2] @ fp8.dequantize(q).T, atol=1e-3)
+        print(*fp8._backends.native._core.instruction_sets())
+    """
+    command = [tool("qemu-x86_64"), "-cpu", cpu, sys.executable, "-c", textwrap.dedent(code)]
+    *found, sets = subprocess.check_output(command, text=True).splitlines()
+    assert sets.split() == expected
+    assert found == subprocess.check_output(command[3:], text=True).splitlines()[:-1]
 
 
 def test_the_core_rechecks_sizes():

@@ -34,6 +34,7 @@ def assembly(target, *labels, triton=""):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 def test_nvidia(target):
     ptx = assembly(target)
@@ -84,6 +85,7 @@ CONVERSIONS = {
 TRITONS = ["3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0"]  # each brings a ptxas of its own
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "other", [None, *(pytest.param(v, marks=pytest.mark.slow) for v in TRITONS)]
 )
@@ -102,6 +104,7 @@ def test_hopper_stores_each_code_and_nothing_else(other, tmp_path):
         assert f"Triton {other or version('triton')}" in kernels[label]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("target", [pytest.param("sm_89", marks=pytest.mark.slow), "sm_100"])
 def test_ada_and_blackwell_multiply_fp8_itself(target):
     ptx = assembly(target, "tile by block", "one token", "both mxfp8")

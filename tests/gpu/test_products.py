@@ -150,6 +150,7 @@ def test_wide_activations_are_not_rounded(shape, scheme, dtype, device, routes):
     assert routes[0] == ["wide"] * 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("routes", ["ampere", "hopper"], indirect=True)
 def test_layouts_batches_and_addends(device, routes):
     x, w = spread(1100, 130, 0).to(device), spread(70, 130, 2).to(device)

@@ -197,7 +197,7 @@ def test_a_token_reads_each_weight_once(scheme, way, device, routes, monkeypatch
 
     with pretend.launches(monkeypatch) as found:
         run()
-    assert found == ["multiply_wide", "add_splits"]
+    assert found == ["kernel", "kernel"]
 
     moved = []
     monkeypatch.setattr(Launcher, "__call__", lambda _, *rest: moved.extend(rest))
@@ -212,4 +212,4 @@ def test_many_tokens_take_three_launches(scheme, device, routes, monkeypatch):
     x = torch.zeros(MANY, layer.in_features, dtype=torch.bfloat16, device=device)
     with pretend.launches(monkeypatch) as found:
         layer(x)
-    assert found == ["widen_weights", "mm", "add_splits"]
+    assert found == ["kernel", "mm", "kernel"]

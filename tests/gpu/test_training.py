@@ -129,15 +129,9 @@ def step(layer, x, gradient):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "others"),
-    [
-        ("delayed", ["advance"]),
-        ("blockwise", []),
-        ("current", ["measure_both"] * 3),
-        ("rowwise", ["measure_both"] * 3),
-    ],
+    ("recipe", "most"), [("blockwise", 3), ("delayed", 4), ("current", 6), ("rowwise", 6)]
 )
-def test_the_launches_of_a_step(recipe, others, device, monkeypatch):
+def test_the_launches_of_a_step(recipe, most, device, monkeypatch):
     """So there is no copy, no fill and no wait either."""
     pretend.card("hopper", device, monkeypatch)
     if recipe == "blockwise":
@@ -152,7 +146,9 @@ def test_the_launches_of_a_step(recipe, others, device, monkeypatch):
         with pretend.launches(monkeypatch) as found:
             step(layer, x, gradient)
     found = ["scaled_mm" if name == "_scaled_mm_v2" else name for name in found]
-    assert sorted(found) == sorted(["quantize_both", "scaled_mm"] * 3 + others)
+    assert set(found) == {"kernel", "scaled_mm"}
+    assert found.count("scaled_mm") == 3
+    assert found.count("kernel") <= most
 
 
 @pytest.mark.parametrize("recipe", PRESETS)

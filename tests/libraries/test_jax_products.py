@@ -137,6 +137,7 @@ for recipe in ("current", "blockwise"):
 """
 
 
+@pytest.mark.heavy
 def test_sharded_over_four_devices():
     devices = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", SHARDED], env=os.environ | devices, check=True)
@@ -181,6 +182,7 @@ for each in found:
 """
 
 
+@pytest.mark.heavy
 def test_explicit_sharding_and_shard_map():
     devices = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", BY_HAND], env=os.environ | devices, check=True)
@@ -194,6 +196,7 @@ def test_large_and_small_scales_cancel(recipe):
         np.testing.assert_allclose(found, 160 * a * b, rtol=0.1)
 
 
+@pytest.mark.heavy
 def test_a_flax_model_learns_as_in_float32():
     teacher, x = normal(32, 10), normal(4096, 32)
     labels = (np.tanh(x) @ teacher + 2 * normal(4096, 10)).argmax(1)

@@ -140,6 +140,7 @@ def products(draw):
     return draw(operands(shape(rows, depth))), draw(operands(shape(depth, columns)))
 
 
+@pytest.mark.heavy
 @settings(max_examples=600)
 @given(
     products(),

@@ -19,3 +19,16 @@ def kl(source, model, ids):
     original = models.load(source, dtype=torch.float32)
     p, q = (each(ids).logits.double().log_softmax(-1) for each in (original, model))
     return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+class StoredWork:
+    """What an interrupted run has left. As the next run's `progress`, it notes what that redoes."""
+
+    def __init__(self, out):
+        self.files = {p: p.stat().st_mtime_ns for p in out.glob(".*/*/*.safetensors")}
+        self.stages, self.redone = set(), set()
+
+    def __call__(self, stage, done, total):
+        self.stages.add(stage)
+        still_there = (path for path in self.files if path.exists())
+        self.redone |= {p for p in still_there if p.stat().st_mtime_ns != self.files[p]}

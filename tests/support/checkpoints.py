@@ -1,8 +1,6 @@
 """Small checkpoints, and a reading of them that shares no code with fp8kit."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -12,12 +10,6 @@ SCALES = (".weight_scale", ".weight_scale_inv", ".scale_weight")
 NOT_WEIGHTS = (*SCALES, ".input_scale", ".activation_scale", ".comfy_quant")
 
 TOY = {"model_type": "toy"}  # the config of a few tensors that are no model of transformers
-
-
-def command(*arguments, **options):
-    """Run the command line in its own process."""
-    line = [sys.executable, "-m", "fp8kit", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False, **options)
 
 
 def tensors_in(path):

@@ -141,11 +141,11 @@ _COPY_IF_NEEDED = ("contiguous", "reshape", "to")
 
 @contextlib.contextmanager
 def launches(monkeypatch):
-    """Names what would run on the device, or wait for it. Kernels are noted, and not run."""
+    """Names what would run on the device, or wait for it. Our kernels are noted, and not run."""
     from fp8kit._backends.triton.launch import Launcher
 
-    def note(launcher, *_):
-        with launching(launcher.kernel.__name__):
+    def note(*_):
+        with launching("kernel"):
             pass
 
     def walk(event):

@@ -10,7 +10,6 @@ from numpy.lib.array_utils import byte_bounds
 from support.needs import ROOT, tool
 
 BUILDS = {
-    "host": [],
     "clang": ["-DCMAKE_CXX_COMPILER=clang++"],
     "arm64": [
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",

@@ -13,14 +13,13 @@ from fp8kit.checkpoint import CheckpointError
 from fp8kit.checkpoint._planning import Plan, draft_of, load_original
 from fp8kit.cli import _app
 from fp8kit.torch import calibrate, evaluate, load
-from fp8kit.torch._calibration import rounding
 from fp8kit.torch._model.damage import measure_damage
 from fp8kit.torch._model.divergence import compare
 from fp8kit.torch._model.simulated import SimulatedModel
 from fp8kit.torch._model.text import Text
 
 from support import models
-from support.calibration import SIZES, kl, windows
+from support.calibration import SIZES, StoredWork, kl, windows
 from support.checkpoints import files_in, tensors_in
 from support.language_models import save
 
@@ -38,6 +37,7 @@ def bytes_in(folder):
     return sum(map(len, files_in(folder).values()))
 
 
+@pytest.mark.heavy
 def test_more_bits_give_less_error_and_are_never_exceeded(llama, text, tmp_path):
     errors = []
     for bits, kinds in (4.6, {"nvfp4"}), (6, {"nvfp4", "channel"}), (12, {"channel"}):
@@ -139,8 +139,9 @@ def test_layers_of_an_fp8_source_that_stay_in_fp8_keep_their_bytes(text, tmp_pat
     assert found.divergence < found.plain_divergence
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("stop", ["Trying channel", "Calibrating", "Writing"])
-def test_a_run_resumes_with_the_same_bytes(llama, text, tmp_path, monkeypatch, stop):
+def test_a_run_resumes_with_the_same_bytes(llama, text, tmp_path, stop):
     options = {"text": text, "bits": 6, "rescale": True}
     calibrate(llama, tmp_path / "whole", **options)
 
@@ -150,11 +151,11 @@ def test_a_run_resumes_with_the_same_bytes(llama, text, tmp_path, monkeypatch, s
 
     with pytest.raises(KeyboardInterrupt):
         calibrate(llama, tmp_path / "cut", progress=interrupt, **options)
-    solved, solve = [], rounding._with_feedback
-    monkeypatch.setattr(rounding, "_with_feedback", lambda *x: solved.append(1) or solve(*x))
-    calibrate(llama, tmp_path / "cut", **options)
+    work = StoredWork(tmp_path / "cut")
+    calibrate(llama, tmp_path / "cut", progress=work, **options)
     assert files_in(tmp_path / "cut") == files_in(tmp_path / "whole")
-    assert len(solved) <= {"Trying channel": 6 + 14, "Calibrating": 6, "Writing": 0}[stop]
+    assert len(work.files) >= 14 + 8  # one scheme is tried, and half of the next
+    assert not work.redone
 
 
 def test_the_command(llama, text, tmp_path):

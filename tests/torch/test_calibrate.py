@@ -24,7 +24,7 @@ from fp8kit.torch._model.sampling import continued
 from fp8kit.torch._model.simulated import SimulatedModel
 
 from support import models, tiny
-from support.calibration import SIZES, kl, windows
+from support.calibration import SIZES, StoredWork, kl, windows
 from support.checkpoints import config_of, edit_config, files_in, tensors_in, tensors_warned_of
 from support.language_models import save
 from support.needs import ROOT
@@ -77,7 +77,7 @@ def test_static_scales_cover_the_true_maxima(llama, text, tmp_path, monkeypatch,
 def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
     run = functools.partial(calibrate, llama, static=True, tokens=1024)
     assert run(tmp_path / "whole").tokens == 1024
-    threads, stages = threading.active_count(), set()
+    threads = threading.active_count()
 
     def interrupt(stage, done, total):
         if (stage, done) == ("Calibrating", 9):
@@ -86,11 +86,10 @@ def test_a_run_resumes_with_the_same_bytes(llama, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "cut", progress=interrupt)
     assert threading.active_count() == threads
-    solved, solve = [], rounding._with_feedback
-    monkeypatch.setattr(rounding, "_with_feedback", lambda *x: solved.append(1) or solve(*x))
-    run(tmp_path / "cut", progress=lambda stage, *_: stages.add(stage))
+    run(tmp_path / "cut", progress=(work := StoredWork(tmp_path / "cut")))
     assert files_in(tmp_path / "cut") == files_in(tmp_path / "whole")
-    assert (len(solved), stages) == (14 - 9, {"Calibrating", "Measuring", "Writing"})
+    assert len(work.files) >= 9
+    assert (work.redone, work.stages) == (set(), {"Calibrating", "Measuring", "Writing"})
 
 
 def test_experts_with_few_tokens_fall_back(text, tmp_path):

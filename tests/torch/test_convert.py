@@ -100,6 +100,7 @@ def test_compiles_whole(recipe):
     assert_same(scaling_state(compiled), scaling_state(eager))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
 def test_inductor_compiles_once(recipe):
     torch.compiler.reset()

@@ -37,6 +37,7 @@ def run_ranks(module, count, folder):
     return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
 
 
+@pytest.mark.heavy
 def test_tensor_parallelism_alone_and_under_fsdp2(tmp_path):
     for results in run_ranks("support.split_ranks", 4, tmp_path):
         for (gather, ranks), found in results.pop("resharded").items():
@@ -55,6 +56,7 @@ def test_tensor_parallelism_alone_and_under_fsdp2(tmp_path):
             assert_same(results[recipe, "fp8"], results[recipe, "wide"])
 
 
+@pytest.mark.heavy
 def test_ddp_and_fsdp2(tmp_path):
     ranks = run_ranks("support.ranks", 2, tmp_path)
 

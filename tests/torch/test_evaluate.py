@@ -18,7 +18,8 @@ from fp8kit.cli import _app
 from fp8kit.torch import evaluate
 
 from support import models
-from support.checkpoints import command, config_of, dequantized
+from support.checkpoints import config_of, dequantized
+from support.commands import command
 from support.language_models import save
 from support.needs import ROOT, shared
 
@@ -207,6 +208,7 @@ def run(*arguments):
     return done
 
 
+@pytest.mark.heavy
 def test_the_command_line(llama, tmp_path):
     state = torch.random.get_rng_state()
     done = run(llama, "--tokens", 200, "--json", "--report", tmp_path / "report.html")

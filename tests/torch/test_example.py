@@ -21,6 +21,7 @@ def run(monkeypatch, *arguments):
     example.main()
 
 
+@pytest.mark.heavy
 def test_recipes_learn_as_float32_does_and_the_control_does_not():
     text, steps = torch.tensor(list(TEXT.read_bytes()), dtype=torch.uint8), 16
     curves = {

@@ -139,6 +139,7 @@ def test_experts_in_nvfp4_and_wide_again():
     torch.testing.assert_close(gradient(compiled), wide)
 
 
+@pytest.mark.heavy
 def test_a_mixture_learns_as_in_float32():
     text, losses = torch.tensor(list((ROOT / "LICENSE").read_bytes())).unfold(0, 32, 1), []
     for model in (mixture(), convert(mixture(), "rowwise", skip="lm_head")):

@@ -37,6 +37,7 @@ def gradients(model, run=None):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("scheme", ["channel", "nvfp4"])
 def test_gradients_equal_the_dequantized_models(tmp_path, scheme):
     ours, theirs = (adapted(model, bias="all") for model in bases(tmp_path, scheme))

@@ -105,6 +105,7 @@ def test_an_exported_program_opens_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("modules", ["fp8kit, torch", "fp8kit, jax, torch"])
 def test_the_first_tensor_may_be_a_traced_one(modules):
     program = (

@@ -47,7 +47,8 @@ class TensorScales:
             return None
         # Under tensor parallelism, each rank has scales of its own.
         is_whole = not tensor_parallel.is_distributed(own)
-        if not own.is_meta and any(layer.weight.is_meta for layer in self.layers):
+        places = [layer.weight.device.type for layer in self.layers]  # Thunder lacks `is_meta`
+        if "meta" in places and own.device.type != "meta":
             raise RuntimeError(
                 "fused layers share an NVFP4 tensor scale, so they cannot be offloaded one by one: "
                 "offload whole blocks, or call `convert` on each of these layers alone"
