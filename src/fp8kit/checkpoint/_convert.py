@@ -43,7 +43,7 @@ def convert(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
-    """Write an FP8 checkpoint in another dialect, with the same codes and the same scale values.
+    """Write an FP8 or FP4 checkpoint in another dialect, with the same codes and scale values.
 
     Scales are renamed and reshaped, and widened where the dialect wants float32. MXFP4 becomes FP8
     blocks in the fp8 dialect, for cards without FP4. If the dialect cannot hold the values, or the

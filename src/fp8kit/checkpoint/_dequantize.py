@@ -31,10 +31,10 @@ def dequantize(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
-    """Write an FP8 checkpoint of any dialect as a plain one, without scales or markers.
+    """Write an FP8 or FP4 checkpoint of any dialect as a plain one, without scales or markers.
 
     Experts go back into stacks where the plain model needs that, as Llama 4 and Gemma 4 do.
-    Each FP8 weight becomes `element * scale`, as in `fp8kit.dequantize`. No other tensor loses
+    Each scaled weight becomes `element * scale`, as in `fp8kit.dequantize`. No other tensor loses
     precision: those of 16 bits are widened for `"float32"`, and the rest are copied. A missing,
     misshapen or non-finite scale raises `CheckpointError`, as does a weight beyond the range of
     `"float16"`. `out` is a folder or a `.safetensors` file; other arguments are as for `quantize`.

@@ -55,7 +55,7 @@ class Report:
     """What `check` found.
 
     Attributes:
-        dialect: `"none"` for a checkpoint without FP8, and `"unknown"` for an unreadable one.
+        dialect: `"none"` for a plain checkpoint, and `"unknown"` for an unreadable one.
         schemes: The number of scaled tensors under each scheme.
         sizes: The bytes of tensor data in each type.
         loaders: The loaders whose rules were applied, with the versions that those describe.
