@@ -88,7 +88,13 @@ Cpu = frozenset[str]  # the words of `product_features` in `csrc/dispatch.cpp`
 
 
 def _integers(x: Factor, w: Factor, cpu: Cpu) -> bool:
-    """Packed weights are small integers, and the other factor is put in fixed point."""
+    """Packed weights are small integers, and the other factor is put in fixed point.
+
+    With very few rows, each sum is checked against the bound, and done again if that fails. The
+    core declines NaN, Inf, a value or scale above about 2^90, and a scale below 2^-100 that is not
+    a power of two. It also declines if so many elements are too small for fixed point that floats
+    are quicker, or more than half of a row is.
+    """
     # With AVX2, the three digits of a float take longer than one multiplication of floats does.
     is_slow = "avx2" in cpu and x.element in ("float16", "float32") and x.lines > _FEW_FLOAT_ROWS
     return (
@@ -112,7 +118,16 @@ def _packed_for(x: Factor, w: Factor) -> Factor | None:
 
 
 def _pairs(x: Factor, w: Factor, cpu: Cpu) -> bool:
-    """The bfloat16 dot product. Its gain has been measured on AMD's cores alone."""
+    """The bfloat16 dot product. Its gain has been measured on AMD's cores alone.
+
+    The instruction reads subnormals as zero. The core declines:
+
+    - NaN, Inf, a subnormal bfloat16, and a value or scale above about a million;
+    - elements that could multiply to less than 2^-110, toward which only e8m0fnu scales count;
+    - blocks of odd length along K, or shorter than 16, unless they span K. With e8m0fnu scales, any
+      even length will do, and so will 1;
+    - a factor that is contiguous along neither axis.
+    """
     return (
         {"pairs", "amd"} <= cpu
         and all(isinstance(f.element, Format) or f.element == "bfloat16" for f in (x, w))
