@@ -38,7 +38,8 @@ def require_gatherable(recipe: Recipe) -> None:
     if not (is_square and recipe.weight_rounding in ("nearest_even", "nearest_away")):
         raise ValueError(
             "gather='fp8' needs weights that are rounded to nearest, with one scale or in square "
-            "blocks, as in 'current', 'delayed' and 'blockwise'. Others would be gathered twice"
+            "blocks, as in 'current', 'delayed' and 'blockwise'. Others would be gathered twice. "
+            "It takes neither packed weights nor e4m3fn scales, so not 'nvfp4'"
         )
 
 
