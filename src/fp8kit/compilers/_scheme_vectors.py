@@ -28,7 +28,7 @@ def scheme_vectors(
     rounding: Rounding = "nearest_even",
     seed: int | None = None,
 ) -> str:
-    """CSV with a header, and a row for each element. `docs/jax.md` describes the columns."""
+    """CSV with a header, and a row for each element. `docs/testing.md` lists the columns."""
     random_of = random_stream(rounding, seed)
     kind, result = Format.of(scale_type(scheme).element), NUMPY.dtype(target)
     rows: list[dict[str, str]] = []
