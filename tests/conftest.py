@@ -75,6 +75,10 @@ def pytest_collection_modifyitems(config, items):
     gc.set_threshold(50_000)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
     """A worker takes whole runs of tests, so few models and programs are built twice."""

@@ -134,8 +134,9 @@ def test_older_cpus_meet_no_instruction_that_they_lack(cpu, expected):
         assert np.allclose(fp8.matmul(x[:2], q.T), x[:2] @ fp8.dequantize(q).T, atol=1e-3)
         print(*fp8._backends.native._core.instruction_sets())
     """
+    environment = os.environ | {"OPENBLAS_CORETYPE": "Nehalem"}  # which misjudges this CPU
     command = [tool("qemu-x86_64"), "-cpu", cpu, sys.executable, "-c", textwrap.dedent(code)]
-    *found, sets = subprocess.check_output(command, text=True).splitlines()
+    *found, sets = subprocess.check_output(command, text=True, env=environment).splitlines()
     assert sets.split() == expected
     assert found == subprocess.check_output(command[3:], text=True).splitlines()[:-1]
 

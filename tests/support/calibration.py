@@ -25,7 +25,7 @@ class StoredWork:
     """What an interrupted run has left. As the next run's `progress`, it notes what that redoes."""
 
     def __init__(self, out):
-        self.files = {p: p.stat().st_mtime_ns for p in out.glob(".*/*/*.safetensors")}
+        self.files = {p: p.stat().st_mtime_ns for p in out.glob(".fp8kit-calibration/*/[!.]*")}
         self.stages, self.redone = set(), set()
 
     def __call__(self, stage, done, total):

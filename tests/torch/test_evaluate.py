@@ -267,7 +267,7 @@ def test_bad_models(llama, tmp_path):
         (remote, {}, "remote code"),
         (bare, {"text": TEXT}, "needs the tokenizer"),
         (tmp_path / "fp8", {}, "already quantized.*`against`"),
-        (llama, {"against": llama}, "no FP8 layer"),
+        (llama, {"against": llama}, "no quantized layer"),
         (llama, {"against": llama, "max_kl": 1}, "drop `schemes`"),
     ]:
         with pytest.raises(ValueError, match=cause):

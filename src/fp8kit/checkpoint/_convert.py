@@ -8,6 +8,7 @@ import numpy as np
 
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
+from fp8kit._spec.scheme import Scheme
 from fp8kit.checkpoint._checks import fp4_values
 from fp8kit.checkpoint._checks.values import require_finite_scales
 from fp8kit.checkpoint._dialects.declaration import kind_of
@@ -110,7 +111,9 @@ class _Conversion(NamedTuple):
 def _convert(parsed: ParsedCheckpoint, writer: Writer) -> _Conversion:
     source, stored = parsed.source, linear_layers(parsed)
     if not stored:
-        raise CheckpointError(f"{source.path} has no FP8 layer to convert: use `fp8kit quantize`")
+        raise CheckpointError(
+            f"{source.path} has no quantized layer to convert: use `fp8kit quantize`"
+        )
     wanted = [keeping.as_written(layer, writer) for layer in stored.values()]
     for layer in wanted:
         if obstacle := keeping.obstacle(layer, writer) or _unlike(layer, wanted[0], writer):
@@ -168,7 +171,8 @@ def _losses(parsed: ParsedCheckpoint, plan: Plan, writer: Writer) -> Iterator[Fi
             remedy = "Nothing needs doing, though the model may run more slowly"
             yield Finding("activations-changed", name, cause, remedy, "warning")
         elif (inputs := plan.layers[name].inputs) and not _same_inputs(layer, inputs):
-            cause = f"its inputs were declared with {layer.input_scheme}, and are {inputs.scheme}"
+            cause = f"its inputs were declared as {_in_words(layer.input_scheme)}, and are "
+            cause += _in_words(inputs.scheme)
             remedy = "Serve the source if your loader follows that declaration"
             yield Finding("activations-changed", name, cause, remedy, "warning")
 
@@ -190,3 +194,10 @@ def _ways_out(parsed: ParsedCheckpoint, everywhere: bool = False) -> Iterator[st
                 yield f"use {as_keywords({'dialect': writer.name})}"
     if not everywhere and not plan_dequantization(parsed, "bfloat16")[1].faults:
         yield "run `fp8kit dequantize`, which gives a plain model"
+
+
+def _in_words(scheme: Scheme | None) -> str:
+    if scheme is None or scheme.block is None:
+        return f"{scheme.format} with one scale" if scheme else "usual"
+    size = scheme.block[-1]
+    return f"{scheme.format} with a scale for each {'token' if size == -1 else f'{size} values'}"

@@ -61,7 +61,7 @@ def calibrate(
 
     Args:
         source: A transformers model that reads text, as a folder or a name on the Hub.
-        out: A folder.
+        out: A folder, or for ComfyUI a `.safetensors` file.
         text: A UTF-8 file, or a `.jsonl` file of `text` or `messages` records. By default, a
             causal language model samples its own from a fixed seed.
         tokens: About how many to calibrate on. More take longer and give less error. By default

@@ -105,7 +105,7 @@ def run(
         if result:
             skip, with_skip = result
             advice += f" With the skip list, its {word} was measured as {with_skip.kl:.3g}."
-            advice += f" That cannot be written: {with_skip.obstacle}." * bool(with_skip.obstacle)
+            advice += f" That would not load: {with_skip.obstacle}." * bool(with_skip.obstacle)
         else:
             advice += (
                 f" No skip list that leaves a layer quantized brings its {word} to {max_kl:g}."

@@ -59,7 +59,7 @@ def stored(original: SimulatedModel, path: PathLike, weights_only: bool) -> Vari
     """An existing checkpoint of the model."""
     plan, size = read_plan(path, activations=not weights_only)
     if not plan.layers:
-        raise ValueError(f"{plan.source.path} has no FP8 layer to measure")
+        raise ValueError(f"{plan.source.path} has no quantized layer to measure")
     model = original.under(plan)
     ours, theirs = (
         {name: layer.weight.shape for name, layer in each.linears.items()}

@@ -151,5 +151,5 @@ LOADER: Loader = Loader(
     "llama.cpp",
     "b9222, run on a CPU, with the converter of commit f5e6915",
     _review,
-    "Quantize the original model with `scheme='channel'`",
+    "Quantize the original model with `scheme='nvfp4'`, which it keeps, or `scheme='channel'`",
 )
