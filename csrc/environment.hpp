@@ -1,3 +1,4 @@
+// The thread's floating-point modes and flags.
 #pragma once
 
 #include <cfenv>
@@ -7,6 +8,18 @@
 #endif
 
 namespace fp8kit::core {
+
+// As `std::feraiseexcept`. MinGW's sets the flags of the x87 unit, which NumPy does not read there.
+inline void raise_flags(int flags) {
+#if defined(_WIN32) && defined(__x86_64__)
+  const auto bit = [flags](int flag, unsigned own) { return flags & flag ? own : 0; };
+  _mm_setcsr(_mm_getcsr() | bit(FE_INVALID, _MM_EXCEPT_INVALID) |
+             bit(FE_DIVBYZERO, _MM_EXCEPT_DIV_ZERO) | bit(FE_OVERFLOW, _MM_EXCEPT_OVERFLOW) |
+             bit(FE_UNDERFLOW, _MM_EXCEPT_UNDERFLOW));
+#else
+  std::feraiseexcept(flags);
+#endif
+}
 
 // Rounds to nearest and keeps subnormals while it lives, whatever the thread was set to.
 class DefaultFloatingPoint {

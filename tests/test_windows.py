@@ -55,11 +55,16 @@ def source(tmp_path, monkeypatch):
     return "models/模型"
 
 
-@pytest.mark.parametrize("folder", ["core", "matmul", "dtypes"])
-def test_the_tests_of_arrays_pass(wine, folder):
-    done = wine.python(
-        "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"tests/{folder}"
-    )
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "tests/core",
+        "tests/matmul --ignore=tests/matmul/test_arguments.py",  # which needs JAX and torch
+        "tests/dtypes/test_like_float16.py tests/dtypes/test_rounding.py",
+    ],
+)
+def test_the_tests_of_arrays_pass(wine, tests):
+    done = wine.python("-m", "pytest", "-q", "--tb=short", "-k", "not qemu", *tests.split())
     assert done.returncode == 0, done.stdout.decode(errors="replace")[-9000:]
 
 

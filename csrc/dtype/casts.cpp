@@ -97,7 +97,7 @@ void in_python(void* from, void* to, npy_intp count, void* from_array, void* to_
     if (const Owned source = part(from, from_array, at))
       if (const Owned target = part(to, to_array, at))
         Owned(PyObject_CallMethod(callbacks, "cast", "OO", source.get(), target.get()));
-  std::feraiseexcept(raised);
+  raise_flags(raised);
 }
 
 constexpr npy_intp text_length = 32;  // as for NumPy's own floats

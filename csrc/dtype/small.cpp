@@ -4,6 +4,7 @@
 #include <cstring>
 #include <fp8kit/detail/encode.hpp>
 
+#include "../environment.hpp"
 #include "dtype.hpp"
 
 namespace fp8kit::core {
@@ -28,9 +29,8 @@ bool Small::report(Entry flags) const {
     return false;
   }
   if (flags >> 8)
-    std::feraiseexcept((flags & divided ? FE_DIVBYZERO : 0) | (flags & invalid ? FE_INVALID : 0) |
-                       (flags & overflowed ? FE_OVERFLOW : 0) |
-                       (flags & underflowed ? FE_UNDERFLOW : 0));
+    raise_flags((flags & divided ? FE_DIVBYZERO : 0) | (flags & invalid ? FE_INVALID : 0) |
+                (flags & overflowed ? FE_OVERFLOW : 0) | (flags & underflowed ? FE_UNDERFLOW : 0));
   return true;
 }
 

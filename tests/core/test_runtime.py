@@ -176,14 +176,14 @@ def test_the_environment_sets_the_defaults():
 def test_ctrl_c_stops_a_long_product(threads, accumulator):
     """The product would take many minutes, so only an interrupt ends it within the time limit."""
     code = f"""
-        import signal, numpy as np, fp8kit as fp8
+        import signal, threading, numpy as np, fp8kit as fp8
         one = fp8.cast(np.ones(1), "e4m3fn")
         a = np.broadcast_to(one, (8192, 1 << 20))
         def interrupt(*_):
             print(fp8.matmul(a[:99, :999], a[:99, :999].T)[0, 0])  # a handler may use the core too
             raise KeyboardInterrupt
-        signal.signal(signal.SIGALRM, interrupt)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        signal.signal(signal.SIGINT, interrupt)
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         try:
             fp8.matmul(a, a.T, accumulator={accumulator!r})
         except KeyboardInterrupt:
@@ -192,6 +192,7 @@ def test_ctrl_c_stops_a_long_product(threads, accumulator):
     assert python(code, FP8KIT_NUM_THREADS=threads).split() == ["999.0"] * 2
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 def test_ctrl_c_works_in_a_child_that_another_thread_forked():
     """That thread becomes the child's main one, as in the new workers of a process pool."""
     code = """

@@ -238,7 +238,7 @@ def test_pickles_load_where_fp8kit_has_not_been_imported():
     program = "import pickle, sys; print([x.tolist() for x in pickle.load(sys.stdin.buffer)])"
     things = np.array([1.5, -2], DTYPE), odd.type(17), np.array(448, OTHER)
     printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(things))
-    assert printed == b"[[1.5, -2.0], 17.0, 448.0]\n"
+    assert printed.splitlines() == [b"[[1.5, -2.0], 17.0, 448.0]"]
 
 
 def test_a_pickle_of_an_earlier_release_loads():
