@@ -12,6 +12,7 @@ from fp8kit.cli.convert import convert
 from fp8kit.cli.dequantize import dequantize
 from fp8kit.cli.emit import emit
 from fp8kit.cli.evaluate import evaluate
+from fp8kit.cli.examples import Command
 from fp8kit.cli.formats import list_formats
 from fp8kit.cli.progress import mute_stderr
 from fp8kit.cli.quantize import quantize
@@ -20,17 +21,17 @@ from fp8kit.cli.text import plain, with_flags
 from fp8kit.cli.version import version_option
 
 _app = typer.Typer(
-    help="Exact, fast 8-bit floats.",
+    help="Exact, fast 8-bit floats, and FP8 and FP4 checkpoints.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 _app.callback()(version_option)
-_app.command("formats")(list_formats)
+_app.command("formats", cls=Command)(list_formats)
 # Otherwise a negative value would be taken for an option.
-_app.command(context_settings={"ignore_unknown_options": True})(show)
+_app.command(cls=Command, context_settings={"ignore_unknown_options": True})(show)
 for _command in (quantize, dequantize, convert, check, evaluate):
-    _app.command()(_command)
+    _app.command(cls=Command)(_command)
 _app.add_typer(emit, name="emit")
 
 

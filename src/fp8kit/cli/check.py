@@ -20,12 +20,18 @@ def check(
     path: options.Source,
     loader: Annotated[
         LoaderName | None,
-        typer.Option(help="Whose limits to apply. By default, every loader of the dialect."),
+        typer.Option(
+            metavar="NAME",
+            help=f"Whose limits to apply. {options.one_of(LoaderName)}. "
+            "By default, the dialect's usual loaders.",
+        ),
     ] = None,
     tensor_parallel: Annotated[
         int, typer.Option(metavar="N", help="The number of devices that vLLM is to use.")
     ] = 1,
-    rehearse: options.Rehearse = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Try the headers in transformers or diffusers.")
+    ] = False,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     file: options.File = None,

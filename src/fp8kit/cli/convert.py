@@ -14,7 +14,7 @@ from fp8kit.cli.summary import print_summary
 def convert(
     source: options.Source,
     out: options.Out,
-    dialect: Annotated[Dialect, typer.Option(help="The dialect to write.")],
+    dialect: Annotated[Dialect, typer.Option(metavar="NAME", help=f"{options.one_of(Dialect)}.")],
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     file: options.File = None,

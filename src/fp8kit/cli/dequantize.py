@@ -15,7 +15,10 @@ def dequantize(
     source: options.Source,
     out: options.Out,
     dtype: Annotated[
-        ModelDtype, typer.Option(help="The type that FP8 weights become.")
+        ModelDtype,
+        typer.Option(
+            metavar="TYPE", help=f"What quantized weights become. {options.one_of(ModelDtype)}."
+        ),
     ] = "bfloat16",
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,

@@ -13,12 +13,16 @@ from fp8kit._spec.elements import Element, float_of
 from fp8kit._spec.format import byte_format
 from fp8kit._spec.scale_types import ScaleRule
 from fp8kit._spec.scheme import Preset, Scheme
+from fp8kit.cli.examples import Command, Group
+from fp8kit.cli.options import one_of
 from fp8kit.compilers import spirv
 from fp8kit.compilers._scheme_vectors import scheme_vectors
 from fp8kit.compilers._vectors import vectors, widening_vectors
 
 emit = typer.Typer(
-    help="Write a conversion for a compiler, a device or a test bench.", no_args_is_help=True
+    cls=Group,
+    help="Write a conversion for a compiler, a device or a test bench.",
+    no_args_is_help=True,
 )
 
 Name = Annotated[str, typer.Argument(metavar="FORMAT", help="Such as e4m3fn.")]
@@ -29,9 +33,18 @@ Elements = Annotated[
     str | None,
     typer.Option("--format", metavar="FORMAT", help="Of a scheme's elements, if not its own."),
 ]
-Rule = Annotated[ScaleRule | None, typer.Option(help="Of a scheme, if not its own.")]
+Rule = Annotated[
+    ScaleRule | None,
+    typer.Option(metavar="RULE", help=f"{one_of(ScaleRule)}. By default, the scheme's own."),
+]
+RoundingMode = Annotated[Rounding, typer.Option(metavar="MODE", help=f"{one_of(Rounding)}.")]
+OverflowMode = Annotated[Overflow, typer.Option(metavar="MODE", help=f"{one_of(Overflow)}.")]
 FormatOverflow = Annotated[
-    Overflow | None, typer.Option(help="By default, nonfinite. A scheme always saturates.")
+    Overflow | None,
+    typer.Option(
+        metavar="MODE",
+        help=f"{one_of(Overflow)}. By default, nonfinite. A scheme always saturates.",
+    ),
 ]
 From = Annotated[
     str | None,
@@ -41,26 +54,36 @@ To = Annotated[
     str | None, typer.Option(metavar="TYPE", help="Widen or dequantize to this float type instead.")
 ]
 Form = Annotated[
-    Literal["portable", "native"], typer.Option(help="Integers only, or SPV_EXT_float8.")
+    Literal["portable", "native"],
+    typer.Option(
+        "--form",
+        metavar="FORM",
+        help="portable uses only integers, and native uses SPV_EXT_float8.",
+    ),
 ]
 Output = Annotated[
-    Path | None, typer.Option("--output", "-o", help="A file. By default, standard output.")
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, standard output.")
 ]
 
 
-@emit.command()
+@emit.command(cls=Command)
 def stablehlo(
     name: NameOrScheme,
     elements: Elements = None,
     source: From = None,
     to: To = None,
-    rounding: Rounding = "nearest_even",
+    rounding: RoundingMode = "nearest_even",
     overflow: FormatOverflow = None,
     scale_rule: Rule = None,
-    shape: Annotated[str, typer.Option(help="The tensor's, such as 8x128.")] = "1024",
+    shape: Annotated[
+        str, typer.Option(metavar="SIZES", help="The tensor's, such as 8x128.")
+    ] = "1024",
     output: Output = None,
 ) -> None:
-    """A StableHLO module. Under stochastic rounding, its second argument is the seed."""
+    """A StableHLO module. Under stochastic rounding, its second argument is the seed.
+
+    It needs the extra `jax`.
+    """
     scheme = _scheme(name, elements, scale_rule, overflow)
     overflow = "nonfinite" if scheme or not overflow else overflow
     given, made = _types(scheme.format.name if scheme else name, source, to, rounding, overflow)
@@ -78,13 +101,13 @@ def stablehlo(
     _write(text.encode(), output)
 
 
-@emit.command("spirv")
+@emit.command("spirv", cls=Command)
 def binary(
     format: Name,
     source: From = None,
     to: To = None,
-    rounding: Rounding = "nearest_even",
-    overflow: Overflow = "nonfinite",
+    rounding: RoundingMode = "nearest_even",
+    overflow: OverflowMode = "nonfinite",
     form: Form = "portable",
     output: Output = None,
 ) -> None:
@@ -95,22 +118,22 @@ def binary(
     _write(spirv.binary(*types, rounding=rounding, overflow=overflow, form=form), output)
 
 
-@emit.command()
+@emit.command(cls=Command)
 def glsl(
     format: Name,
     source: From = None,
     to: To = None,
-    rounding: Rounding = "nearest_even",
-    overflow: Overflow = "nonfinite",
+    rounding: RoundingMode = "nearest_even",
+    overflow: OverflowMode = "nonfinite",
     form: Form = "portable",
     output: Output = None,
 ) -> None:
-    """The source of that shader."""
+    """The GLSL source of a Vulkan compute shader."""
     types = _types(format, source, to, rounding, overflow)
     _write(spirv.glsl(*types, rounding=rounding, overflow=overflow, form=form).encode(), output)
 
 
-@emit.command("vectors")
+@emit.command("vectors", cls=Command)
 def bench_vectors(
     name: NameOrScheme,
     elements: Elements = None,
@@ -123,10 +146,12 @@ def bench_vectors(
         ),
     ] = None,
     to: To = None,
-    rounding: Rounding = "nearest_even",
+    rounding: RoundingMode = "nearest_even",
     overflow: FormatOverflow = None,
     scale_rule: Rule = None,
-    seed: Annotated[int | None, typer.Option(help="Of the random column. By default, 0.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Of the random column. By default, 0.")
+    ] = None,
     output: Output = None,
 ) -> None:
     """Hard inputs with their expected codes and scales, as CSV."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fp8kit._spec.extras import models_lack
+from fp8kit.checkpoint._dialects.declaration import SchemeName
 from fp8kit.checkpoint._planning import Location
 from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
@@ -36,18 +37,21 @@ def evaluate(
     scheme: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="S",
-            help="tensor, channel, block, mxfp8, nvfp4 or mxfp4. Repeatable; by default all FP8.",
+            metavar="NAME",
+            help=f"{options.one_of(SchemeName)}. Repeatable. By default, the four of FP8.",
         ),
     ] = None,
     format: Annotated[
-        list[str] | None, typer.Option(metavar="F", help="Repeatable; by default e4m3fn.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Of the elements. Repeatable. By default, each scheme's own."
+        ),
     ] = None,
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Leave activations unquantized.")
     ] = False,
     against: Annotated[
-        str | None, typer.Option(metavar="CHECKPOINT", help="Measure this FP8 checkpoint instead.")
+        str | None, typer.Option(metavar="PATH", help="Measure this FP8 or FP4 checkpoint instead.")
     ] = None,
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Find layers to keep, to meet this KL.")
@@ -56,17 +60,22 @@ def evaluate(
         bool | None,
         typer.Option(help="Also measure mixes of FP4 and FP8. By default, only for --report."),
     ] = None,
-    tokens: Annotated[int, typer.Option(help="How many to measure. 0 is the whole file.")] = 3072,
-    window: Annotated[int, typer.Option(help="The most tokens in one context.")] = 512,
+    tokens: Annotated[
+        int, typer.Option(metavar="N", help="How many to measure. 0 is the whole file.")
+    ] = 3072,
+    window: Annotated[int, typer.Option(metavar="N", help="The most tokens in one context.")] = 512,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Write a page with charts.")
+        Path | None, typer.Option(metavar="FILE", help="Write an HTML page with charts.")
     ] = None,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     file: options.File = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
-    """Measure what FP8 costs a model of text. The exit status is 1 if --max-kl is not met."""
+    """Measure what FP8 or FP4 costs a model of text.
+
+    It needs the extra `models`. The exit status is 1 if --max-kl is not met.
+    """
     if lack := models_lack(*["matplotlib"] * bool(report)):
         raise OSError(f"evaluate needs {lack}")
     report = report and report.expanduser()

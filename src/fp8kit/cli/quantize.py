@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +18,10 @@ from fp8kit.cli import options
 from fp8kit.cli.progress import Progress
 from fp8kit.cli.summary import print_summary
 
+_FORMAT = "Format of the result"
+_LAYERS = "Which layers"
+_CALIBRATION = "Calibration (needs the extra `models`)"
+
 
 def quantize(
     source: options.Source,
@@ -25,81 +29,158 @@ def quantize(
     scheme: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="[PATTERN=]NAME",
-            help=f"One of {', '.join(get_args(SchemeName))}. By default channel; block for "
-            "--dialect fp8, or tensor if --static; tensor for comfyui. Repeat it for a mix: the "
-            "first pattern that matches wins, and a bare NAME is for the rest.",
+            metavar="NAME",
+            help=f"{options.one_of(SchemeName)}. By default channel; block for the fp8 dialect; "
+            "tensor for comfyui, or for fp8 with --static. For a mix, repeat it as PATTERN=NAME: "
+            "the first match wins, and a bare NAME is for the rest.",
+            rich_help_panel=_FORMAT,
         ),
     ] = None,
     dialect: Annotated[
         Dialect | None,
         typer.Option(
-            help="By default, the one that loads in the model's library; comfyui for a file."
+            metavar="NAME",
+            help=f"{options.one_of(Dialect)}. By default comfyui for a file, torchao for a model "
+            "of diffusers, and otherwise compressed-tensors. A quantized source may keep its own. "
+            "A default dialect or scheme that would not load gives way to one that does.",
+            rich_help_panel=_FORMAT,
         ),
     ] = None,
+    scales: Annotated[
+        Scales | None,
+        typer.Option(
+            metavar="HOW",
+            help="max takes each from its block's largest value, and search looks for the least "
+            "error. By default, search for FP4 or when calibrating.",
+            rich_help_panel=_FORMAT,
+        ),
+    ] = None,
+    weights_only: Annotated[
+        bool,
+        typer.Option(
+            "--weights-only",
+            help="Tell loaders not to quantize activations.",
+            rich_help_panel=_FORMAT,
+        ),
+    ] = False,
     skip: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="PATTERN", help="Keep these modules: a glob, or re:REGEX. Repeatable."
+            metavar="PATTERN",
+            help="Leave these modules, or parts of a pipeline, unquantized: a glob, or re:REGEX. "
+            "Repeatable.",
+            rich_help_panel=_LAYERS,
         ),
     ] = None,
     include: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Quantize these, though kept by default. Repeatable."),
+        typer.Option(
+            metavar="PATTERN",
+            help="Quantize these, though left out by default. Repeatable.",
+            rich_help_panel=_LAYERS,
+        ),
     ] = None,
-    adapter: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Merge this LoRA adapter into the weights.")
-    ] = None,
-    scales: Annotated[
-        Scales | None,
-        typer.Option(help="From each block's max, or the least error. By default search for FP4."),
-    ] = None,
-    weights_only: Annotated[
-        bool, typer.Option("--weights-only", help="Tell loaders not to quantize activations.")
-    ] = False,
     calibrate: Annotated[
-        bool, typer.Option("--calibrate", help="Run the model, to round with less error.")
+        bool,
+        typer.Option(
+            "--calibrate",
+            help="Run the model, to round with less error. All below but --device imply it.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = False,
     text: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Calibrate on this text or .jsonl, not on sampled text."),
+        typer.Option(
+            metavar="FILE",
+            help="UTF-8 text or .jsonl. By default, the model samples some.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = None,
     tokens: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Calibrate on N tokens. More take longer, and do better."),
+        typer.Option(
+            metavar="N",
+            help="How many to use. More take longer, and do better.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = None,
     static: Annotated[
-        bool, typer.Option("--static", help="Calibrate, and store a scale for each input.")
+        bool,
+        typer.Option(
+            "--static",
+            help="Store a scale for each layer's input. NVFP4 quantizes inputs only with these.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = False,
     kv_cache: Annotated[
-        bool, typer.Option("--kv-cache", help="Calibrate, and store scales for keys and values.")
+        bool,
+        typer.Option(
+            "--kv-cache",
+            help="Store scales for attention's keys and values.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = False,
     bits: Annotated[
         float | None,
-        typer.Option(metavar="B", help="Calibrate the best mix within B bits for each weight."),
+        typer.Option(
+            metavar="B",
+            help="Find the best mix of FP4, FP8 and unquantized layers within B bits a weight.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = None,
     size: Annotated[
         str | None,
-        typer.Option(metavar="BYTES", help="The same, within a size for all files, such as 12GB."),
+        typer.Option(
+            metavar="BYTES",
+            help="The same, within a size for all files, such as 12GB.",
+            rich_help_panel=_CALIBRATION,
+        ),
     ] = None,
     rescale: Annotated[
         bool,
         typer.Option(
-            "--rescale", help="Calibrate, and move factors between tensors. Adapters will not fit."
+            "--rescale",
+            help="Move factors between tensors, to round better. Adapters will no longer fit.",
+            rich_help_panel=_CALIBRATION,
         ),
     ] = False,
-    device: Annotated[str | None, typer.Option(help="Where to calibrate, such as cuda.")] = None,
-    rehearse: options.Rehearse = False,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Where to run the model, such as cuda.",
+            rich_help_panel=_CALIBRATION,
+        ),
+    ] = None,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     file: options.File = None,
+    adapter: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Merge this LoRA adapter into the weights.",
+            rich_help_panel=options.READING,
+        ),
+    ] = None,
+    rehearse: Annotated[
+        bool,
+        typer.Option(
+            "--rehearse",
+            help="First try the headers in transformers or diffusers.",
+            rich_help_panel=options.WRITING,
+        ),
+    ] = False,
     copy: options.Copy = None,
     dry_run: options.DryRun = False,
     force: options.Force = False,
     overwrite: options.Overwrite = False,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Turn a model into an FP8 or FP4 checkpoint. Run it again to resume."""
+    """Turn a model into an FP8 or FP4 checkpoint. Run it again to resume.
+
+    The source may be quantized already, or be a whole pipeline of diffusers.
+    """
     settings: dict[str, Any] = {
         "scheme": _schemes(scheme or []),
         "dialect": dialect,
