@@ -1,19 +1,18 @@
+# Zensical reads this file: `zensical serve`, or `zensical build --clean --strict`.
 site_name: fp8kit
 site_description: Exact, fast 8-bit floats for NumPy, PyTorch and JAX
 site_dir: build/site
 strict: true
-use_directory_urls: false # so that the built site also opens from disk
+use_directory_urls: false # so that the built site also opens from disk, though without search
 
+# tools/api_reference.py checks the navigation and the docstrings.
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 theme:
-  name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, toc.follow]
 
 extra_css: [manual.css]
 
@@ -30,7 +29,7 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: [tools/api_reference.py]
+            extensions: ["tools/api_reference.py:Check", "tools/api_reference.py:Prepare"]
             filters: ["!^_"]
             members_order: [__all__, source]
             merge_init_into_class: true
