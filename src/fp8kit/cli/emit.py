@@ -85,6 +85,8 @@ def stablehlo(
     It needs the extra `jax`.
     """
     scheme = _scheme(name, elements, scale_rule, overflow)
+    if scale_rule == "search":
+        raise ValueError("--scale-rule search has no form in StableHLO, only in `emit vectors`")
     overflow = "nonfinite" if scheme or not overflow else overflow
     given, made = _types(scheme.format.name if scheme else name, source, to, rounding, overflow)
     if not re.fullmatch(r"[0-9]{1,10}(x[0-9]{1,10})*", shape):
@@ -186,7 +188,7 @@ def _scheme(
             )
         return None
     if overflow not in (None, "saturate"):
-        raise ValueError("a scheme's elements always saturate, so it takes no --overflow")
+        raise ValueError("a scheme's elements always saturate, so it takes no other --overflow")
     preset = Scheme.of(cast("Preset", name))
     format = byte_format(elements or preset.format, "a scheme")
     packed = preset.packed and format.bits <= 4

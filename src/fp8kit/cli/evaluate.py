@@ -151,7 +151,7 @@ def _print(found: Evaluation) -> None:
     print_table(list(zip(*(c for c in zip(*rows, strict=True) if any(c[1:])), strict=True)))
     for name, cost in found.schemes.items():
         if cost.obstacle:
-            print(plain(f"{name} cannot be written: {cost.obstacle}."))
+            print(plain(f"{name} would not load: {cost.obstacle}."))
 
     if found.layers:
         _print_layers(found)

@@ -31,7 +31,7 @@ def evaluate(
     file: str | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Evaluation:
-    """Measure what FP8 costs a model that reads text, and recommend a `fp8kit quantize` command.
+    """Measure what quantizing costs a model of text, and recommend a `fp8kit quantize` command.
 
     That is a causal language model, an encoder or a seq2seq model. It runs on the CPU in float32,
     and needs the extra `models`. See `docs/evaluation.md`.
@@ -43,7 +43,7 @@ def evaluate(
         schemes: Those of `checkpoint.quantize` to compare. By default, the four of FP8.
         formats: Each is tried in each scheme. By default its own, the only one that loaders take.
         weights_only: Leave activations unquantized.
-        against: An FP8 checkpoint of the model, to measure instead of any scheme.
+        against: A quantized checkpoint of the model, to measure instead of any scheme.
         max_kl: Find a short list of layers to keep, with which the KL is at most this.
         mixes: Also measure the best mixes of NVFP4, FP8 and wide layers, at up to five sizes.
         tokens: How many to measure, from the start of the file: by default 3,072. None takes all.
