@@ -196,8 +196,10 @@ def _ways_out(parsed: ParsedCheckpoint, everywhere: bool = False) -> Iterator[st
         yield "run `fp8kit dequantize`, which gives a plain model"
 
 
-def _in_words(scheme: Scheme | None) -> str:
-    if scheme is None or scheme.block is None:
-        return f"{scheme.format} with one scale" if scheme else "usual"
+def _in_words(scheme: Scheme | str | None) -> str:
+    if not isinstance(scheme, Scheme):
+        return scheme or "usual"
+    if scheme.block is None:
+        return f"{scheme.format} with one scale"
     size = scheme.block[-1]
     return f"{scheme.format} with a scale for each {'token' if size == -1 else f'{size} values'}"
