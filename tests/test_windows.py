@@ -13,13 +13,18 @@ from support.wine import Wine, windows_path
 
 pytestmark = pytest.mark.slow
 
-# Runs the command line, and ends at once, with no clean-up, at its nth rename or flush.
+# Runs the command line, and waits to be killed at its nth rename or flush.
 MORTAL = """
-import itertools, os, sys
+import itertools, os, sys, time
 from fp8kit.cli import main
 calls, last = itertools.count(), int(sys.argv.pop(1))
 def mortal(call):
-    return lambda *arguments: os.kill(os.getpid(), 9) if next(calls) == last else call(*arguments)
+    def wrapped(*arguments):
+        if next(calls) == last:
+            print("now", flush=True)
+            time.sleep(600)
+        return call(*arguments)
+    return wrapped
 os.replace, os.rename, os.fsync = map(mortal, (os.replace, os.rename, os.fsync))
 main()
 """
@@ -92,7 +97,7 @@ def test_a_killed_run_resumes_with_the_same_bytes(wine, fp8kit, source, tmp_path
     arguments = "quantize", source.replace("/", "\\"), "out", *options
     for moment in itertools.count(0, 4):
         checkpoint.quantize(source, "out", scheme="tensor", overwrite=True)
-        if not wine.python("-c", MORTAL, str(moment), *arguments, cwd=tmp_path).returncode:
+        if not wine.kill_at(b"now", "-c", MORTAL, str(moment), *arguments, cwd=tmp_path):
             break
         done = fp8kit(*arguments)
         assert done.returncode == 0, done.stdout

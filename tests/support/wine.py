@@ -47,6 +47,15 @@ class Wine:
         pipes = {"input": b"", "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.run(command, cwd=cwd, env=self.environment, check=False, **pipes)
 
+    def kill_at(self, word, *arguments, cwd):
+        """Whether Python printed a line with this word, and so was killed."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        command = [self.wine, PYTHON, *arguments]
+        with subprocess.Popen(command, cwd=cwd, env=self.environment, **pipes) as process:
+            has_printed = any(line.strip() == word for line in process.stdout)
+            process.kill()
+        return has_printed
+
 
 def windows_path(path):
     return "Z:" + str(path).replace("/", "\\")
