@@ -18,7 +18,7 @@ LEFT_OUT = {
     *("dump", "empty", "empty_like", "fromfile", "fromregex", "genfromtxt", "info", "load"),
     *("loadtxt", "memmap", "ndarray", "recarray", "save", "savetxt", "savez", "savez_compressed"),
     *("set_printoptions", "setbufsize", "seterr", "seterrcall", "show_config", "show_runtime"),
-    *("test", "tofile", "masked_all", "masked_all_like", "default_rng", "seed"),
+    *("test", "tofile", "masked_all", "masked_all_like", "default_rng", "seed", "ids"),
 }
 # Few bits, so that most results are exact in the format as well.
 VECTOR, OTHER = [1.5, -2.0, 0.5, 3.0], [2.0, 1.0, 0.5, 1.5]

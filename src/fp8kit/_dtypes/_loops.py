@@ -26,6 +26,7 @@ _SIGNATURES = {
     ufunc: [types.replace("->", "") for types in ufunc.types if types.startswith("e")]
     for ufunc in _UFUNCS.difference(_WIDE)
 }
+_SIGNATURES[np.ldexp] = ["eie", "ele", "eqe"]  # which two are int32 and int64 differs by system
 _ACCUMULATING = np.add, np.subtract, np.multiply, np.divide, np.hypot, np.logaddexp, np.logaddexp2
 # NumPy's own rules would miss our loop for `x * mask`, and for `np.add(x, y, dtype=x.dtype)`.
 _PARTNERS = [type(np.dtype(code)) for code in "?efd"]
