@@ -178,9 +178,9 @@ def test_the_terminal_is_left_in_order(end):
 
 def test_quantize_draws_a_bar_on_a_terminal_and_imports_rich_only_there(tmp_path):
     source = write_llama(tmp_path / "source", layers=1)
-    with on_a_terminal("-m", "fp8kit", "quantize", source, tmp_path / "a") as (process, terminal):
+    with on_a_terminal("-m", "fp8kit", "quantize", source, tmp_path / "a") as (running, terminal):
         bar, last = screen(rest_of(terminal))
-        assert process.stdout.read().startswith("Wrote")
+        assert running.stdout.read().startswith("Wrote")
     assert re.fullmatch(r"\S+ 100% \S+ +1.2 MB of 1.2 MB", bar)
     assert last == ""
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}

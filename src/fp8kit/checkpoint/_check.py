@@ -75,7 +75,7 @@ def check(
     try:
         whole = loader in (None, diffusers.LIBRARY)
         source = load(Location(path, revision, subfolder, file), whole)
-        loader = diffusers.LIBRARY if source.parts else loader
+        loader = "diffusers" if source.parts else loader
         found = models_of(source) if source.parts else parse(source)
     except CheckpointError as error:
         return _unread(os.fspath(path), error, (loader,) if loader else ())

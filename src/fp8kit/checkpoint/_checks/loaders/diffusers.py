@@ -98,7 +98,7 @@ def _rehearsed(parsed: ParsedCheckpoint, wanted: Mapping[str, Shape]) -> Iterato
         for name, tensor in parsed.weights.items()
     }
     remedy = "Make sure that the files are complete, and belong with this config.json"
-    for name in (name for name in wanted | stored if wanted.get(name) != stored.get(name)):
+    for name in (name for name in {**wanted, **stored} if wanted.get(name) != stored.get(name)):
         if name not in stored:
             yield LOADER.fault(name, "missing-weight", "needs this, and the files lack it", remedy)
         elif name not in wanted:
