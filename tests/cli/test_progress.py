@@ -15,6 +15,7 @@ import pytest
 from fp8kit.cli.progress import Progress
 
 from support.checkpoints import write_llama
+from support.commands import process
 
 HIDE_CURSOR = "\x1b[?25l"
 ODD_NAME = "[bold red]x[/] [/oops] :smile: {task} \x1b[2J"
