@@ -56,9 +56,10 @@ def pytest_addoption(parser):
 
 
 def _is_quick(config):
-    """Whoever names files, markers or keywords gets all that they match."""
-    is_usual = config.option.markexpr == "not slow" and not config.option.keyword
-    return is_usual and config.args_source.name == "TESTPATHS" and not config.option.all
+    """Whoever names files, markers, keywords or the last failures gets all that they match."""
+    asked = (config.getoption(name, None) for name in ("all", "keyword", "lf", "stepwise"))
+    is_usual = config.option.markexpr == "not slow" and config.args_source.name == "TESTPATHS"
+    return is_usual and not any(asked)
 
 
 def pytest_report_header(config):

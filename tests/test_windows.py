@@ -118,3 +118,26 @@ def test_check_names_damage(fp8kit, source, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1])
     done = fp8kit("check", "模型-fp8")
     assert (done.returncode, shard.name.encode() in done.stdout) == (1, True), done.stdout
+
+
+@pytest.mark.parametrize("spelling", ["\\\\?\\{}", "{}."])
+def test_no_spelling_of_the_source_is_overwritten(fp8kit, source, tmp_path, spelling):
+    before, shard = files_in(tmp_path), next((tmp_path / source).glob("*.safetensors"))
+    for path in shard, shard.parent:
+        out = spelling.format(windows_path(path))
+        assert fp8kit("quantize", windows_path(path), out, "--overwrite", "--force").returncode == 1
+    assert files_in(tmp_path) == before
+
+
+def test_a_model_that_is_open_is_refused_whole(wine, source, tmp_path):
+    before = files_in(out := checkpoint.quantize(source, "out", scheme="tensor").out)
+    script = "from fp8kit.cli import main; import sys; held = open(sys.argv.pop()); main()"
+    arguments = (
+        "quantize",
+        source,
+        "out",
+        "--overwrite",
+        windows_path(max(out.glob("*.safetensors"))),
+    )
+    assert b"close the program" in wine.python("-c", script, *arguments, cwd=tmp_path).stdout
+    assert files_in(out) == before

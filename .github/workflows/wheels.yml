@@ -59,7 +59,13 @@ jobs:
           python-version: "3.13"
       - run: pipx run abi3audit --strict wheelhouse/*.whl
       - run: pip install wheelhouse/*.whl gfloat hypothesis pytest
-      - run: CI='' pytest tests/core # tests that need a system tool may skip here
+      - run: >-
+          CI='' pytest -k "not qemu" tests/core/test_{exact_casts,exact_scaling,fp4,runtime}.py
+          tests/matmul --ignore=tests/matmul/test_arguments.py tests/dtypes/test_rounding.py
+      - run: |
+          fp8kit quantize HuggingFaceTB/SmolLM2-135M-Instruct out
+          fp8kit quantize HuggingFaceTB/SmolLM2-135M-Instruct out --scheme nvfp4 --overwrite
+          fp8kit check out
 
   sdist:
     runs-on: ubuntu-24.04

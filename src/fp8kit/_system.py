@@ -39,8 +39,15 @@ if sys.platform == "win32":
         is_marked = os.path.lexists(path) and path.lstat().st_reparse_tag
         return is_marked in (stat.IO_REPARSE_TAG_SYMLINK, stat.IO_REPARSE_TAG_MOUNT_POINT)
 
+    def is_held(path: Path) -> bool:
+        try:
+            path.rename(path)
+        except PermissionError:
+            return True
+        return path.is_file() and not os.access(path, os.W_OK)
+
     def shell_word(word: str) -> str:
-        return word if re.fullmatch(r"[\w./:\\-]+", word) else f'"{word}"'
+        return word if re.fullmatch(r"[\w./:=\\-]+", word) else f'"{word}"'
 
 else:
 
@@ -75,6 +82,10 @@ else:
     def is_link(path: Path) -> bool:
         """Whether a path is a symbolic link or, on Windows, a junction."""
         return path.is_symlink()
+
+    def is_held(path: Path) -> bool:
+        """Whether a file cannot be replaced, as on Windows if it is open or read-only."""
+        return False
 
     def shell_word(word: str) -> str:
         """A printable word, as this system's shell takes it."""

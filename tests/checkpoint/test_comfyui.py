@@ -204,3 +204,10 @@ def test_another_format_is_unverified(file, name):
 def test_a_marker_without_a_format_is_damage(file, content):
     tensors = scaled(weights(FLUX), {"format": "nvfp4"}) | {"txt_in.comfy_quant": marker(content)}
     assert outcome(file(tensors)) == ("fails", {"unreadable"})
+
+
+def test_a_lone_file_into_a_folder_is_told_to_name_a_file(file, tmp_path):
+    source = file({"fc.weight": torch.ones(16, 16)})
+    with pytest.raises(checkpoint.CheckpointError, match=r"write a \.safetensors file for ComfyUI"):
+        checkpoint.quantize(source, tmp_path / "folder")
+    assert checkpoint.quantize(source, tmp_path / "B.SAFETENSORS").out.is_file()

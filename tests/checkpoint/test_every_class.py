@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from fp8kit import checkpoint
+from fp8kit.checkpoint._model.architecture import table_entry
 
 from support import real_loads, tiny
 from support.tiny_classes import CLASSES, SPREAD
@@ -51,10 +52,12 @@ def reason_for(name, refused):
     return next((reason for reason, names in refused.items() if name in names.split()), None)
 
 
-@pytest.mark.slow
-def test_no_model_type_counts_twice():
-    types = {getattr(transformers, name).config_class.model_type for name in CLASSES}
+@pytest.mark.heavy
+def test_the_shipped_table_has_each_class_under_a_model_type_of_its_own():
+    types = {getattr(transformers, name).config_class.model_type: name for name in CLASSES}
     assert len(types) == len(CLASSES)
+    for kind, name in types.items():  # a type whose default config cannot be built lists none
+        assert name in table_entry(kind).get("classes", [name])
 
 
 @pytest.fixture(

@@ -5,6 +5,7 @@ import json
 import huggingface_hub
 import pytest
 import safetensors
+import torch
 from safetensors.torch import save_file
 
 from fp8kit import checkpoint
@@ -166,3 +167,14 @@ def test_overwriting_leaves_no_false_card_and_names_an_earlier_copy(tmp_path):
     summary = checkpoint.quantize(source, out, overwrite=True)
     assert not (out / "README.md").exists()
     assert tensors_warned_of(summary, "left-over") == {"notes.txt"}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [r"\\my-nas\bob\a.ckpt", r"\\?\C:\Users\bob\a.ckpt", r"C:\Users\Bob Smith\my work\a.ckpt"],
+)
+def test_paths_of_windows_leave_the_metadata(tmp_path, path):
+    source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    save_file({"fc.weight": torch.ones(4, 8)}, source, {"note": f"merged from {path} today"})
+    checkpoint.quantize(source, out)
+    assert b'"merged from a.ckpt today"' in out.read_bytes()

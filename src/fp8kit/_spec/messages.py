@@ -1,7 +1,6 @@
 """Phrases that error messages share."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 
 from fp8kit._system import shell_word
@@ -21,14 +20,13 @@ def as_keywords(options: Mapping[str, object]) -> str:
 def quoted(word: str) -> str:
     """A word as a shell takes it, with escapes for whatever a terminal cannot show."""
     if word.isprintable():
-        return shlex.quote(word)
+        return shell_word(word)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
 def path_argument(path: str) -> str:
     """A path as a command takes it, so that it cannot be read as an option."""
-    path = f"./{path}" if path.startswith("-") else path
-    return shell_word(path) if path.isprintable() else quoted(path)
+    return quoted(f"./{path}" if path.startswith("-") else path)
 
 
 def as_flags(options: Mapping[str, object]) -> str:

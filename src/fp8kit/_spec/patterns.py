@@ -19,5 +19,5 @@ def matcher(pattern: str) -> Callable[[str], object]:
 def advice(pattern: str) -> str:
     """What to say of a pattern that matches nothing."""
     if pattern.startswith("re:"):
-        return "it must match from the start of a name, as in 're:.*down_proj'"
-    return "give one glob each time, for whole parts of a name, as in 'layers.*.mlp'"
+        return 'it must match from the start of a name, as in "re:.*down_proj"'
+    return 'give one glob each time, for whole parts of a name, as in "layers.*.mlp"'

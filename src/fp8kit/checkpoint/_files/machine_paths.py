@@ -7,8 +7,11 @@ from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 # How a path starts that is absolute, or leaves the current folder, on any system.
-_START = r"(?:/(?=[^\s/]+/)|~[\w-]*/|\.\.[/\\]|file://|[A-Za-z]:[/\\]|\\\\(?=\w+\\))"
-_IN_TEXT = re.compile(rf"""(?<![^\s"'`=(\[]){_START}[^\s"'`,;()\[\]<>]+(?<!\\)""")
+_START = r"(?:/(?=[^\s/]+/)|~[\w-]*/|\.\.[/\\]|file://|[A-Za-z]:[/\\]|\\\\(?=[\w.$?-]+\\))"
+_FOLDERS = r"""(?:\?\\[A-Za-z]:\\)?(?:[^\\/\n"'`:*?<>|]+\\)+"""  # on Windows, with any spaces
+_IN_TEXT = re.compile(
+    rf"""(?<![^\s"'`=(\[]){_START}(?:(?<=\\){_FOLDERS})?[^\s"'`,;()\[\]<>]+(?<!\\)"""
+)
 _HOME = re.compile(r"/home/|/Users/|/root/|[A-Za-z]:[/\\]+Users\b")
 _IN_HUB_CACHE = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]\w+[/\\]?$")
 
@@ -43,7 +46,7 @@ def shortened(path: str) -> str:
 
 
 def paths_in_text(text: str) -> list[str]:
-    """What looks like a path in free text, which is taken to end at a space."""
+    """What looks like a path in free text, which ends at a space unless a backslash follows."""
     return [path.rstrip(".:") for path in _IN_TEXT.findall(text)]
 
 

@@ -1,5 +1,6 @@
 """Notices that a file was replaced or rewritten. Tensors are read by offset, long after headers."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -37,3 +38,11 @@ def require_unchanged(stamps: Mapping[Path, Stamp | None], same_machine: bool = 
             raise SourceChangedError(
                 f"{path} has changed since it was opened: start again once nothing writes to it"
             )
+
+
+def identity(path: Path, follow: bool = True) -> object:
+    """The same for every spelling of one place, such as another case, mount or network name."""
+    with contextlib.suppress(OSError):
+        if (status := path.stat(follow_symlinks=follow)).st_ino:  # some file systems give 0
+            return status.st_dev, status.st_ino
+    return path.resolve() if follow else path.parent.resolve() / path.name

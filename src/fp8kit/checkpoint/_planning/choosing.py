@@ -198,9 +198,13 @@ def _changes(
     if activations == "static" and refused.review.faults and not request.is_trained:
         yield "drop `static`", form._replace(activations="dynamic"), selection
     is_known = any(model_of(model, name).scales == "applied" for name in layers)
-    if is_known and refused.review.faults and request.scales != "search":
+    if (is_known or model.config is None) and refused.review.faults and request.scales != "search":
         (other, *_) = allowed_forms(writers(one_file=True), None, activations)
-        yield f"write for ComfyUI, with {as_keywords(other.options)}", other, selection
+        yield (
+            f"write a .safetensors file for ComfyUI, with {as_keywords(other.options)}",
+            other,
+            selection,
+        )
 
 
 def possible_drafts(model: Source, forms: Iterable[Form], request: Request) -> Iterator[Draft]:

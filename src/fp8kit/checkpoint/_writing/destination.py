@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp8kit._spec.messages import and_more
-from fp8kit._system import is_link, sync_folder
+from fp8kit._system import is_held, is_link, sync_folder
 from fp8kit._version import __version__
 from fp8kit.checkpoint._files import folders, pipelines, usual_names
 from fp8kit.checkpoint._files.durable import PARTIAL, copy_file, write_bytes
+from fp8kit.checkpoint._files.stamps import identity
 from fp8kit.checkpoint._results import CheckpointError, Finding
 from fp8kit.checkpoint._writing import shards
 from fp8kit.checkpoint._writing.evidence import without_figure
@@ -80,8 +81,7 @@ class Destination:
                 f"{self.folder} holds a pipeline, and the result is one model: choose another place"
             )
         above = self._output.source.path.parent
-        parts = ((above / part).resolve() for part in pipelines.parts_in(above))
-        if self.folder.resolve() in parts:
+        if identity(self.folder) in {identity(above / part) for part in pipelines.parts_in(above)}:
             raise CheckpointError(f"{self.folder} would change the source: choose another place")
 
     def _require_apart(self) -> None:
@@ -92,15 +92,15 @@ class Destination:
         if source.folder:
             inputs += [source.folder / source.config_name, source.folder / folders.MODELOPT_CONFIG]
 
-        def entry(path: Path) -> Path:
-            return path.parent.resolve() / path.name
+        def entry(path: Path) -> object:  # a hard link in another folder is another entry
+            return identity(path.parent), identity(path, follow=False)
 
-        parts = [(source.path / part).resolve() for part in source.parts]
-        taken = {*map(Path.resolve, inputs), *map(entry, inputs)}
+        parts = {identity(source.path / part) for part in source.parts}
+        taken = {*map(entry, map(Path.resolve, inputs)), *map(entry, inputs)}
         if (
             taken & {*map(entry, self._replaced())}
-            or source.path.resolve() == self.folder.resolve()
-            or any(self.folder.resolve().is_relative_to(part) for part in parts)
+            or identity(source.path) == identity(self.folder)
+            or parts & {*map(identity, (self.folder, *self.folder.resolve().parents))}
         ):
             raise CheckpointError(
                 f"{self._output.out} would change the source: choose another place"
@@ -210,6 +210,7 @@ class Destination:
         """Clear away whatever cannot be resumed. The caller has the lock."""
         self.require_free()
         self.require_room()
+        self._require_removable()
         self.staging.mkdir(parents=True, exist_ok=True)
         for partial in self.staging.glob(f".*{PARTIAL}"):
             partial.unlink()
@@ -232,7 +233,15 @@ class Destination:
         sync_folder(self.staging)
         sync_folder(self.folder)
 
+    def _require_removable(self) -> None:
+        if held := next(filter(is_held, self._replaced()), None):
+            raise CheckpointError(
+                f"{held} cannot be replaced: close the program that has it open, or make it "
+                "writable, and run again"
+            )
+
     def _remove_old_model(self) -> None:
+        self._require_removable()
         for path in self._replaced():
             path.unlink()
             with contextlib.suppress(OSError):  # unless that was its folder's last file

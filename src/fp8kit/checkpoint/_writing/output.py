@@ -53,7 +53,7 @@ def out_path(out: PathLike) -> Path:
 
 def is_one_file(out: Path) -> bool:
     """Whether a result is a lone safetensors file, not a folder."""
-    return out.suffix == ".safetensors"
+    return out.suffix.lower() == ".safetensors"
 
 
 def hidden_path(out: Path, name: str) -> Path:

@@ -1,14 +1,8 @@
-"""What mypy makes of a user's calls of the verbs."""
+"""A user's calls of the verbs, which mypy checks along with the source. Nothing runs them.
 
-import subprocess
-import sys
+Strict mode reports an unused `type: ignore`, so each line that has one must be rejected.
+"""
 
-import pytest
-
-from support.needs import ROOT
-
-# Strict mode reports an unused `type: ignore`, so each line that has one must be rejected.
-PROGRAM = """
 from typing import Any, assert_type
 
 import jax
@@ -51,13 +45,3 @@ def rejected(x: npt.NDArray[np.float32], t: torch.Tensor, bare: fp8.ScaledArray)
     fp8.quantize(bare)  # type: ignore[arg-type]
     fp8.dequantize(x)  # type: ignore[arg-type]
     fp8.dequantize(bare, dtype=32)  # type: ignore[arg-type]
-"""
-
-
-@pytest.mark.heavy
-def test_results_have_their_inputs_kind_and_mistakes_are_rejected(tmp_path):
-    """It runs in the checkout, to share the settings and the cache of the project's own mypy."""
-    (tmp_path / "user.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
