@@ -1,9 +1,8 @@
-"""Casts and scaling on the CPU, beside their peers: `python benchmarks/cpu.py [--chart FILE]`.
+"""Casts and scaling on the CPU, beside their peers: `python benchmarks/cpu.py`.
 
 Every call allocates its result. Figures are billions of elements a second.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -115,35 +114,10 @@ def print_latencies() -> None:
     print(f"import fp8kit, after NumPy: {statistics.median(times) * 1e3:.0f} ms")
 
 
-def draw(measured: list[Row], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
-    axes = figure.subplots()
-    for position, row in enumerate(measured):
-        peers = row.rates.keys() - {"fp8kit", "limit", "our cast"}
-        best = max(peers, key=row.rates.__getitem__)
-        for name, shift, colour in (("fp8kit", -0.2, "#1f6feb"), (best, 0.2, "#a8b1bb")):
-            bar = axes.barh(position + shift, row.rates[name], 0.38, color=colour)
-            axes.bar_label(bar, [f"{name} {row.rates[name]:.2f}"], padding=3, fontsize=8)
-    axes.set_yticks(range(len(measured)), [row.work for row in measured])
-    axes.set_xlabel("billion elements a second: fp8kit and the fastest peer")
-    axes.margins(x=0.14, y=0.02)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", help="write a chart to this image file")
-    chart = parser.parse_args().chart
     fp8.show_config()
     print("\n| Work | fp8kit | Peers | Ratio |\n|---|---|---|---|")
-    measured = rows()
-    for row in measured:
+    for row in rows():
         row.measure()
         print(row.markdown(), flush=True)
     print_latencies()
-    if chart:
-        draw(measured, chart)
