@@ -32,7 +32,7 @@ SLOW.append(pytest.param("nvcc on a GPU", marks=[pytest.mark.slow, pytest.mark.g
 SEED, OFFSET = 0xFEDCBA9876543210, 2**40 + 3
 
 
-@pytest.fixture(scope="module", params=["g++", *SLOW])
+@pytest.fixture(scope="module", params=[pytest.param("g++", marks=pytest.mark.heavy), *SLOW])
 def header(request, tmp_path_factory):
     program, environment = build(request.param, tmp_path_factory.mktemp("header"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -289,6 +289,7 @@ def test_packing_along_any_axis_of_either_factor(product, panel, isa):
     assert_within_bound(actual, *product)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("cpu", "expected"), [("cortex-a53", ["neon"]), ("cortex-a76", ["neon", "integers"])]
 )

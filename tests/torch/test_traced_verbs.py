@@ -66,7 +66,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)]
+)
 def test_every_verb_compiles_whole(backend):
     compiled = torch.compile(everything, fullgraph=True, backend=backend)
     assert_same(compiled(X), everything(X))

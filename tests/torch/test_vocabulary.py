@@ -163,6 +163,7 @@ def test_an_embedding_that_scales_its_rows(tmp_path):
     assert is_narrow(model)
 
 
+@pytest.mark.heavy
 @torch.no_grad()
 def test_compiling_and_exporting(folder):
     expected = with_plain_head(folder)(IDS).logits

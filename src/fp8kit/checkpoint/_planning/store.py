@@ -5,6 +5,7 @@ import copy
 import hashlib
 import io
 import shutil
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from fp8kit.checkpoint._writing.output import hidden_path
 from fp8kit.checkpoint._writing.run import Progress, executor
 
 _OVERHEAD = 8192  # the most bytes that a layer's file takes beyond its codes and scales
+# `np.load` parses headers with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_LOADING = threading.Lock()
 
 
 class Store:
@@ -124,7 +127,7 @@ class Store:
         """The arrays that were put under a name, or None."""
         if not (path := self._path(name)).exists():
             return None
-        with np.load(path) as arrays:
+        with _LOADING, np.load(path) as arrays:
             return dict(arrays)
 
     def put(self, name: str, /, **arrays: Any) -> None:
@@ -142,7 +145,7 @@ class Store:
         """The note that a layer was stored with, or None if it is not stored yet."""
         if not (path := self._path(layer.weight.name)).exists():
             return None
-        with np.load(path) as arrays:
+        with _LOADING, np.load(path) as arrays:
             return str(arrays["note"])
 
     def produce(self, layer: LayerPlan) -> Iterator[Callable[[], Produced]]:
