@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 
 def matcher(pattern: str) -> Callable[[str], object]:
@@ -14,6 +14,11 @@ def matcher(pattern: str) -> Callable[[str], object]:
         return re.compile(pattern[3:]).match
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{pattern} is not a regular expression: {error}") from None
+
+
+def listed(given: str | Iterable[str]) -> list[str]:
+    """One pattern or several, each once and in a fixed order."""
+    return sorted({given} if isinstance(given, str) else set(given))
 
 
 def advice(pattern: str) -> str:

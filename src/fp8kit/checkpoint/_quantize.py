@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fp8kit._spec import patterns
 from fp8kit.checkpoint._dialects.declaration import Activations
 from fp8kit.checkpoint._dialects.registry import WRITERS, Dialect
 from fp8kit.checkpoint._files import Location, PathLike, load
@@ -88,7 +89,7 @@ def quantize(
     target = out_path(out)
     activations: Activations = "none" if weights_only else "dynamic"
     require_options(target, scheme, dialect, activations, scales)
-    skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
+    skip, include = patterns.listed(skip), patterns.listed(include)
     is_one_model = is_one_file(target) or (dialect is not None and WRITERS[dialect].one_file)
     model = load(Location(source, revision, subfolder, file, copy), whole=not is_one_model)
     form: dict[str, Any] = {"scheme": scheme, "dialect": dialect, "requantize": True}

@@ -22,7 +22,9 @@ class CheckpointError(ValueError):
 class UnknownMethodError(CheckpointError):
     """A checkpoint is quantized in a way that fp8kit cannot read. Nothing says it is damaged."""
 
-    loaders: tuple[str, ...] = ()  # those that it is meant for, if they are not the usual ones
+    def __init__(self, message: str, loaders: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.loaders = loaders  # those that it is meant for, if they are not the usual ones
 
 
 @dataclass(frozen=True)

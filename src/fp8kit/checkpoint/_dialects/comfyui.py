@@ -123,9 +123,7 @@ def _lacking_prefix(source: Source, modules: list[str]) -> str:
 
 
 def _unknown(message: str) -> UnknownMethodError:
-    error = UnknownMethodError(message)
-    error.loaders = LOADERS
-    return error
+    return UnknownMethodError(message, LOADERS)
 
 
 def _require_readable(layers: dict[str, dict[str, Any]]) -> None:

@@ -64,11 +64,8 @@ def read(source: Source) -> Declaration | None:
         and (scaling := _in_blocks(source, module, records.get(f"{module}.weight", {})))
     }
     if other := next(_other_forms(source, records, in_blocks), None):
-        error = UnknownMethodError(
-            f"{other}; of torchao's forms, fp8kit reads FP8, and matrices in NVFP4, MXFP4 or MXFP8"
-        )
-        error.loaders = loaders
-        raise error
+        known = "of torchao's forms, fp8kit reads FP8, and matrices in NVFP4, MXFP4 or MXFP8"
+        raise UnknownMethodError(f"{other}; {known}", loaders)
     scalings = {}
     for module, weight in codes.items():
         if (name := f"{module}.weight") in source.tensors:

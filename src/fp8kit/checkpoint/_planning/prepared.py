@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+from fp8kit._spec import patterns
 from fp8kit._spec.messages import as_keywords
 from fp8kit._spec.options import require_choice
 from fp8kit.checkpoint._dialects.declaration import FP4_KINDS, Activations, kind_of
@@ -192,7 +193,7 @@ def prepare(
     target = out_path(out)
     require_options(target, scheme, dialect, activations, scales, for_budget)
     rest, mix = split_schemes(scheme)
-    skip, include = (sorted({x} if isinstance(x, str) else set(x)) for x in (skip, include))
+    skip, include = patterns.listed(skip), patterns.listed(include)
     remedy: str | None = "use the original model, or else `fp8kit dequantize`'s result"
     if requantize:
         is_changed = rest or mix or skip or adapter is not None or activations == "none"

@@ -91,8 +91,9 @@ def compare(
     with (folder / shard.name).open("rb") as file:
 
         def require_equal(content: RawArray, position: int) -> None:
-            stored = memoryview(bytearray(content.nbytes))
-            if stored[: read_at(file.fileno(), stored, position)].tobytes() != content.tobytes():
+            stored = bytearray(content.nbytes)
+            count = read_at(file.fileno(), memoryview(stored), position)
+            if count != len(stored) or stored != content.tobytes():
                 raise DiffersError
 
         return _Sink(shard, require_equal).fill(advance)

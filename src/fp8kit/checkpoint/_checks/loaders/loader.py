@@ -9,6 +9,7 @@ from fp8kit.checkpoint._dialects.support import Problem
 from fp8kit.checkpoint._results import UNVERIFIED, Finding
 
 USE_CHANNEL = "Use channel scales, or leave the layer unquantized"
+REWRITE_CONFIG = "Run `fp8kit convert`, which writes the configuration afresh"
 USE_CONVERT = "Run `fp8kit convert --dialect compressed-tensors`"
 
 

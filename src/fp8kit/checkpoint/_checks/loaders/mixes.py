@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._checks.loaders.loader import USE_CONVERT, Loader, unusual_type
+from fp8kit.checkpoint._checks.loaders.loader import (
+    REWRITE_CONFIG,
+    USE_CONVERT,
+    Loader,
+    unusual_type,
+)
 from fp8kit.checkpoint._dialects.declaration import LayerScaling
 from fp8kit.checkpoint._dialects.parse import Layer, ParsedCheckpoint
 from fp8kit.checkpoint._model import structure, vllm
@@ -10,7 +15,6 @@ from fp8kit.checkpoint._model.architecture import architecture_of
 from fp8kit.checkpoint._model.selection import unit_of
 from fp8kit.checkpoint._results import Finding
 
-_CONVERT = "Run `fp8kit convert`, which writes the configuration afresh"
 _FUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
 _FUSED |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 
@@ -42,7 +46,7 @@ def in_transformers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Findin
                 # Where no target matches, the skip list's rules have a finding.
                 if groups.matching(module) and groups.in_transformers(module) != own:
                     cause = f"calls it {module}, to which the config gives another scheme"
-                    yield loader.fault(name, "wrong-group", cause, _CONVERT)
+                    yield loader.fault(name, "wrong-group", cause, REWRITE_CONFIG)
 
 
 def can_be_widened(parsed: ParsedCheckpoint) -> bool:
@@ -85,13 +89,13 @@ def _groups_in_servers(loader: Loader, parsed: ParsedCheckpoint) -> Iterator[Fin
             cause = (
                 f"only transformers' name for it is a target, and {loader.name} may have another"
             )
-            yield loader.doubt(name, cause, _CONVERT)
+            yield loader.doubt(name, cause, REWRITE_CONFIG)
         elif groups.first_to_name(module) not in (own, None):
             cause = "takes the first target that matches it, whose group has another scheme"
-            yield loader.fault(name, "wrong-group", cause, _CONVERT)
+            yield loader.fault(name, "wrong-group", cause, REWRITE_CONFIG)
         elif (fused := _fused_name(module)) and groups.first_to_name(fused) not in (own, None):
             cause = f"{loader.name} may look it up as {fused}, which has another scheme"
-            yield loader.doubt(name, cause, _CONVERT)
+            yield loader.doubt(name, cause, REWRITE_CONFIG)
 
 
 def _fused_name(module: str) -> str | None:
@@ -120,4 +124,4 @@ def in_vllm(loader: Loader, parsed: ParsedCheckpoint, facts: vllm.Facts) -> Iter
             yield loader.fault(name, "cannot-be-named", cause, "Give all layers one scheme")
         elif absent := [n for n in vllm.filled(needs or (), module) if scaling_of(n) != own]:
             cause = f"looks for {absent[0]} among the targets of its config group"
-            yield loader.fault(name, "wrong-group", cause, _CONVERT)
+            yield loader.fault(name, "wrong-group", cause, REWRITE_CONFIG)

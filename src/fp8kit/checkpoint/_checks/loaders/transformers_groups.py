@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp8kit.checkpoint._checks.loaders.loader import Loader
+from fp8kit.checkpoint._checks.loaders.loader import REWRITE_CONFIG, Loader
 from fp8kit.checkpoint._dialects.groups import EMBEDDING
 from fp8kit.checkpoint._dialects.parse import ParsedCheckpoint
 from fp8kit.checkpoint._model import structure
 from fp8kit.checkpoint._model.layout import Layout
 from fp8kit.checkpoint._results import Finding
 
-_CONVERT = "Run `fp8kit convert`, which writes the configuration afresh"
 # compressed-tensors takes a module for an attention with a cache if it has one of these.
 _OF_THE_CACHE = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
@@ -24,16 +23,16 @@ def review(parsed: ParsedCheckpoint, layout: Layout, loader: Loader) -> Iterator
         for module in place.modules if place and place.kind == "embedding" else ():
             if groups.in_transformers(module, EMBEDDING):
                 cause = f"expects a scale for the embedding {module}, which a target matches"
-                yield loader.fault(name, "not-on-skip-list", cause, _CONVERT)
+                yield loader.fault(name, "not-on-skip-list", cause, REWRITE_CONFIG)
     for module, children in _attentions(parsed, layout).items():
         if groups.singling_out(module, children):
             cause = f"raises on a target that names the attention {module}, and not its layers"
-            yield loader.fault("config.json", "wrong-group", cause, _CONVERT)
+            yield loader.fault("config.json", "wrong-group", cause, REWRITE_CONFIG)
             break
     for target in parsed.declaration.targets:
         if target.isidentifier() and "Attention" in target:
             cause = f"transformers raises if the target {target} is the class of an attention"
-            yield loader.doubt("config.json", cause, _CONVERT)
+            yield loader.doubt("config.json", cause, REWRITE_CONFIG)
 
 
 def _attentions(parsed: ParsedCheckpoint, layout: Layout) -> dict[str, set[str]]:
