@@ -42,6 +42,8 @@ def describe(kind: Any) -> dict[str, Any]:
         return {}
     lists = [_lists(names) for names in models]
     always = set.intersection(*map(set, lists))
+    # A list that has one length in all models may equal a setting by chance.
+    counted = [s for s in sorted(always) if len({len(each[s]) for each in lists}) > 1]
     uneven = {s for x in lists for s, blocks in x.items() if len({*map(frozenset, blocks)}) > 1}
     float32 = kind._keep_in_fp32_modules or []
     is_varied = bool(changes)  # one configuration does not show what all of them have
@@ -49,7 +51,7 @@ def describe(kind: Any) -> dict[str, Any]:
         "modules": dict(sorted(modules.items())),
         "float32": [float32] if isinstance(float32, str) else list(float32),
         "needs": is_varied and sorted(n for n in set.intersection(*models) if not block_of(n)),
-        "counts": is_varied and {s: counts[s] for s in sorted(always) if counts[s].isidentifier()},
+        "counts": is_varied and {s: counts[s] for s in counted if counts[s].isidentifier()},
         "even": is_varied and sorted(counts.keys() - uneven),
     }
     return {key: value for key, value in fields.items() if value or key == "modules"}
